@@ -1,0 +1,1 @@
+"""From what callers hold to checked arrays, row samplers and sums over row blocks."""

@@ -1,0 +1,61 @@
+"""Checks of scalar options, and warnings that point at the caller's line."""
+
+import math
+import numbers
+import sys
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+
+def number(
+    name: str, value: Any, *, zero: bool = False, low: float = 0.0, high: float = math.inf
+) -> float:
+    """A finite real above `low` (or at it, with `zero`) and at most `high`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    value = float(value)
+    if not (math.isfinite(value) and (value >= low if zero else value > low) and value <= high):
+        bounds = f"{'[' if zero else '('}{low:g}, {high:g}{']' if high < math.inf else ')'}"
+        raise ValueError(f"{name} must be a finite number in {bounds}, got {value!r}")
+    return value
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value!r}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}")
+    return value
+
+
+def seed(random_state: Any) -> int:
+    """The seed of a run. NumPy's global generator is never read or advanced."""
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**63, dtype=np.int64))
+    if random_state is not None and not isinstance(random_state, np.random.Generator):
+        count("random_state", random_state, 0)
+    return int(np.random.default_rng(random_state).integers(2**63))
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn from the first frame outside this package."""
+    frame: Any = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == "fasthuber":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -1,0 +1,61 @@
+"""Threads. A pool lives for one public call, so it is safe after `fork` and inside other pools."""
+
+import numbers
+import operator
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, reduce
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+
+class Pool:
+    """Runs tasks on `n_jobs` threads, started on first need, and yields their results in order."""
+
+    def __init__(self, n_jobs: int | None = 1) -> None:
+        if n_jobs is not None:
+            if isinstance(n_jobs, bool) or not isinstance(n_jobs, numbers.Integral):
+                raise TypeError(f"n_jobs must be an integer or None, got {n_jobs!r}")
+            if n_jobs == 0:
+                raise ValueError("n_jobs must not be 0: give a count of threads, or -1 for all")
+        self._n_jobs = n_jobs
+        self._executor: ThreadPoolExecutor | None = None
+
+    @cached_property
+    def threads(self) -> int:
+        if self._n_jobs is not None and self._n_jobs > 0:
+            return self._n_jobs
+        from joblib import cpu_count  # knows affinity masks and container quotas
+
+        if self._n_jobs is not None:
+            return max(1, cpu_count() + 1 + self._n_jobs)
+        limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+        return min(cpu_count(), int(limit)) if limit.isdigit() and int(limit) else cpu_count()
+
+    def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
+        if len(items) < 2 or self.threads == 1:
+            yield from map(function, items)
+            return
+        self._executor = self._executor or ThreadPoolExecutor(self.threads, "fasthuber")
+        pending: deque[Future[T]] = deque()  # bounded, because a result may be a d × d matrix
+        for item in items:
+            pending.append(self._executor.submit(function, item))
+            if len(pending) > 2 * self.threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def sum(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Any:
+        """The results, added in order: the same bits for any thread count."""
+        return reduce(operator.iadd, self.map(function, items))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._executor:
+            self._executor.shutdown(cancel_futures=True)
+            self._executor = None

@@ -1,0 +1,83 @@
+"""Any SciPy sparse matrix, as CSR that kernels can trust.
+
+Kernels don't check bounds and neither do SciPy's conversions, so the structure is checked first.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._kernels import scan
+from .._kernels.jit import Array
+from .._kernels.rows import Csr
+from .matrix import Matrix, frozen
+from .pool import Pool
+from .tables import check_kind, float_type
+
+
+def as_csr(X: Any, mapped: bool, pool: Pool) -> Matrix:
+    check_kind(X.dtype, "X")
+    if X.format != "csr":
+        X = _convert(X)
+    matrix, unsorted = _checked(X.data, X.indices, X.indptr, X.shape, "row", "column", pool)
+    rows: Any = matrix.rows
+    data = np.ascontiguousarray(rows.data, float_type(X.dtype))
+    matrix = Matrix(rows._replace(data=frozen(data)), matrix.n, matrix.d, mapped)
+    if any(scan.has_duplicates(rows.indices, p, np.full(matrix.d, -1)) for p in unsorted):
+        merged = matrix.array().copy()
+        merged.sum_duplicates()
+        return as_csr(merged, False, pool)
+    return matrix
+
+
+def _convert(X: Any) -> Any:
+    if X.format == "csc":
+        _checked(X.data, X.indices, X.indptr, X.shape[::-1], "column", "row", Pool())
+    elif X.format == "bsr":
+        shape = tuple(np.floor_divide(X.shape, X.blocksize).tolist())
+        _checked(X.data[:, 0, 0], X.indices, X.indptr, shape, "block row", "block column", Pool())
+    elif X.format == "coo":
+        for axis, places, size in zip(("row", "column"), (X.row, X.col), X.shape, strict=True):
+            bad = places[(places < 0) | (places >= size)]
+            if len(bad):
+                raise ValueError(f"X has the {axis} index {bad[0]}, outside 0 to {size - 1}")
+        # Duplicates must add up as floats: as booleans or small integers they would wrap.
+        X = sp.coo_array((X.data.astype(float_type(X.dtype)), (X.row, X.col)), shape=X.shape)
+    return X.tocsr()
+
+
+def _unsigned(array: Array, name: str) -> Array:
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise ValueError(f"X.{name} must be a 1-D array of integers, got dtype {array.dtype}")
+    size = 4 if array.itemsize <= 4 else 8
+    return frozen(np.ascontiguousarray(array, f"i{size}").view(f"u{size}"))
+
+
+def _checked(
+    data: Array, indices: Array, indptr: Array, shape: Any, major: str, minor: str, pool: Pool
+) -> tuple[Matrix, list[Array]]:
+    """The matrix, and the pieces of `indptr` whose rows aren't sorted."""
+    n, d = map(int, shape)
+    rows = Csr(data, _unsigned(indices, "indices"), _unsigned(indptr, "indptr"))
+    if len(indptr) != n + 1 or indptr[0] != 0:
+        raise ValueError(f"X.indptr must start at 0 and have {n + 1} entries, one a {major} and 1")
+    falls = np.flatnonzero(indptr[1:] < indptr[:-1])
+    if len(falls):
+        raise ValueError(f"X.indptr falls at {major} {falls[0]}")
+    if data.ndim != 1 or len(data) != len(indices) or indptr[-1] > len(indices):
+        raise ValueError(
+            f"X.indptr counts {indptr[-1]} values, but X.indices has {len(indices)} "
+            f"and X.data has shape {data.shape}"
+        )
+    matrix = Matrix(rows, n, d)
+    pieces = [rows.indptr[part.start : part.stop + 1] for part in matrix.parts()]
+    orders = list(pool.map(lambda piece: scan.index_order(rows.indices, piece, d), pieces))
+    if scan.OUT_OF_RANGE in orders:
+        piece = pieces[orders.index(scan.OUT_OF_RANGE)]
+        k = int(piece[0]) + int(np.argmax(rows.indices[piece[0] : piece[-1]] >= d))
+        raise ValueError(
+            f"X has the {minor} index {indices[k]}, outside 0 to {d - 1}, "
+            f"in {major} {np.searchsorted(indptr, k, 'right') - 1}"
+        )
+    return matrix, [p for p, order in zip(pieces, orders, strict=True) if order == scan.UNSORTED]

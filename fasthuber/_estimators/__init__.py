@@ -1,0 +1,1 @@
+"""The scikit-learn facade. It holds no numerics."""

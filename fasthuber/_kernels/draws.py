@@ -1,0 +1,86 @@
+"""Random rows. Draw `k` is a pure function of the seed and `k`, whoever computes it.
+
+The bits are SplitMix64's (Steele, Lea and Flood, 2014). Their product with `n` gives a slot in
+its upper word and a coin in its lower one.
+
+An alias table (Walker, 1977) is one word a slot, so a draw misses the cache once: the low bits
+hold the alias, and the others the chance of keeping the slot's own row.
+"""
+
+import math
+
+import numpy as np
+
+from .intrinsics import multiply_high, prefetch
+from .jit import Array, helper, kernel
+from .rows import at
+
+_AHEAD = 32
+
+
+@helper
+def _random(seed: int, k: int) -> np.uint64:
+    z = at(seed) + at(k) * at(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> at(30))) * at(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> at(27))) * at(0x94D049BB133111EB)
+    return z ^ (z >> at(31))
+
+
+@helper
+def _slot(chance: float, alias: int, bits: int) -> np.uint64:
+    """Round the chance up, so that only a weight of zero is never drawn."""
+    levels = 1 << min(64 - bits, 52)
+    level = min(math.ceil(max(chance, 0.0) * levels), levels - 1)
+    return (at(level) << at(max(bits, 12))) | at(alias)
+
+
+@kernel
+def fill_slots(
+    shares: Array, full: float, bits: int, start: int, stop: int, donor: Array, table: Array
+) -> None:
+    """Top up the slots in `start:stop` whose share is below `full`, from the ones above.
+
+    Shares average 1, and `table` starts as `arange(n)`: each slot its own alias. `donor` carries
+    the giving slot, what it has left and the place of the search for the next one between calls.
+    """
+    j, left, following = int(donor[0]), donor[1], int(donor[2])
+    for i in range(start, stop):
+        if shares[at(i)] >= full:
+            continue
+        table[at(i)] = _slot(shares[at(i)], j, bits)
+        left -= 1.0 - shares[at(i)]
+        while left < 1.0 and following < len(shares):
+            if shares[at(following)] >= full:
+                table[at(j)] = _slot(left, following, bits)
+                j, left = following, shares[at(following)] - (1.0 - left)
+            following += 1
+    donor[0], donor[1], donor[2] = j, left, following
+
+
+@kernel
+def draw_alias(table: Array, bits: int, seed: int, first: int, out: Array) -> None:
+    n, mask = at(len(table)), at((1 << bits) - 1)
+    for k in range(len(out)):
+        prefetch(table, np.int64(multiply_high(_random(seed, first + k + _AHEAD), n)))
+        word = _random(seed, first + k)
+        own = multiply_high(word, n)
+        slot = table[own]
+        keep = at(0) - at(word * n < (slot & ~mask))  # all ones or none: a branch would mispredict
+        out[k] = (own & keep) | (slot & mask & ~keep)
+
+
+@kernel
+def draw_uniform(n: int, seed: int, first: int, out: Array) -> None:
+    for k in range(len(out)):
+        out[k] = multiply_high(_random(seed, first + k), at(n))
+
+
+@kernel
+def shuffle(order: Array, seed: int, first: int, start: int, stop: int) -> None:
+    """Settle `order[start:stop]` by Fisher and Yates's swaps, with draws from `first + start`."""
+    n = len(order)
+    for k in range(start, stop):
+        ahead = multiply_high(_random(seed, first + k + _AHEAD), at(max(n - k - _AHEAD, 0)))
+        prefetch(order, k + _AHEAD + np.int64(ahead))
+        other = at(k) + multiply_high(_random(seed, first + k), at(n - k))
+        order[at(k)], order[other] = order[other], order[at(k)]

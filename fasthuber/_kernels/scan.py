@@ -1,0 +1,49 @@
+"""Checks of the caller's arrays. They run before any kernel that trusts them."""
+
+import numpy as np
+
+from .jit import Array, kernel
+from .rows import at
+
+SORTED, UNSORTED, OUT_OF_RANGE = 0, 1, 2
+
+
+@kernel
+def count_beyond(data: Array, stride: int, width: int, runs: int, limit: float) -> int:
+    """How many values are NaN or larger than `limit`, in `runs` runs that start `stride` apart."""
+    count = 0
+    for run in range(runs):
+        for k in range(width):
+            count += not abs(data[at(run * stride + k)]) <= limit
+    return count
+
+
+@kernel
+def index_order(indices: Array, indptr: Array, width: int) -> int:
+    """Classify unsigned `indices`, given a sound `indptr`."""
+    first, last = np.int64(indptr[0]), np.int64(indptr[-1])
+    if first == last:
+        return SORTED
+    largest, falls = indices[at(first)], 0
+    for k in range(last - first - 1):
+        after = indices[at(first + k + 1)]
+        largest = max(largest, after)
+        falls += after <= indices[at(first + k)]
+    if largest >= at(width):
+        return OUT_OF_RANGE
+    for i in range(len(indptr) - 1):  # a fall from one row to the next is in order
+        start = np.int64(indptr[i])
+        if first < start < np.int64(indptr[i + 1]):
+            falls -= indices[at(start)] <= indices[at(start - 1)]
+    return UNSORTED if falls else SORTED
+
+
+@kernel
+def has_duplicates(indices: Array, indptr: Array, last_row: Array) -> bool:
+    """Whether a row names a column twice. `last_row` is scratch: -1 for each column."""
+    for i in range(len(indptr) - 1):
+        for k in range(indptr[i], indptr[i + 1]):
+            if last_row[indices[k]] == i:
+                return True
+            last_row[indices[k]] = i
+    return False

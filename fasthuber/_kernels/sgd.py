@@ -1,0 +1,86 @@
+"""Mini-batch SGD on the Huber loss (Robbins and Monro, 1951).
+
+    w ← (1 − η·alpha) w − η/|B| Σ factorᵢ ψ(rᵢ) xᵢ
+
+A step costs O(stored values of its rows). The penalty acts through `w = scale · v`, so that it
+changes one number. For the mean of the iterates, a change made at step `m` is added to `total`
+at once for all the iterates of the block that it will be part of: `tails[m]` times. Unlike a
+running sum of scales, this subtracts nothing and stays accurate under a strong penalty.
+"""
+
+from typing import NamedTuple
+
+from .jit import Array, kernel
+from .rows import Rows, at, clip, look_ahead, row_axpy, row_dot
+
+SCALE, INTERCEPT, INTERCEPT_TOTAL = range(3)
+
+
+class Rule(NamedTuple):
+    delta: float
+    alpha: float
+    intercept: float  # its column: 1 or 0
+    batch: int
+    average: bool
+
+
+class Iterate(NamedTuple):
+    v: Array
+    total: Array
+    scalars: Array
+    forces: Array  # scratch, one for each row of a batch
+
+
+@kernel
+def fill_tails(steps: Array, alpha: float, tails: Array) -> None:
+    """`tails[m]`: the sum of what is left of a unit at step `m` and after each later one."""
+    tail = 1.0
+    for m in range(len(steps) - 1, -1, -1):
+        tails[m] = tail
+        tail = 1.0 + (1.0 - steps[m] * alpha) * tail
+
+
+@kernel
+def take_steps(
+    X: Rows, targets: Array, rows: Array, steps: Array, tails: Array, rule: Rule, now: Iterate
+) -> None:
+    """One step for each batch of `rows`. A line of `targets` is `(yᵢ, factorᵢ)`."""
+    v, forces = now.v, now.forces
+    scale, b, b_total = now.scalars[SCALE], now.scalars[INTERCEPT], now.scalars[INTERCEPT_TOTAL]
+    for m in range(len(steps)):
+        first = m * rule.batch
+        size = min(rule.batch, len(rows) - first)
+        for p in range(size):
+            look_ahead(X, rows, first + p, targets)
+            i = rows[at(first + p)]
+            residual = scale * row_dot(X, i, v) + (b - targets[at(i), 0])
+            forces[p] = clip(residual, rule.delta) * targets[at(i), 1]
+        scale *= 1.0 - steps[m] * rule.alpha
+        if not 1e-150 < abs(scale) < 1e10:
+            for j in range(len(v)):
+                v[j] *= scale
+            scale = 1.0
+        rate = -steps[m] / size
+        for p in range(size):
+            i = rows[at(first + p)]
+            row_axpy(X, i, forces[p] * (rate / scale), v)
+            b += forces[p] * (rate * rule.intercept)
+            if rule.average:
+                row_axpy(X, i, forces[p] * (rate * tails[m]), now.total)
+        b_total += b
+    now.scalars[SCALE], now.scalars[INTERCEPT], now.scalars[INTERCEPT_TOTAL] = scale, b, b_total
+
+
+@kernel
+def add_gradients(
+    X: Rows, targets: Array, rows: Array, w: Array, b: float, delta: float, out: Array
+) -> float:
+    """Add a share of a large batch's gradient to `out`, and return the intercept's."""
+    total = 0.0
+    for p in range(len(rows)):
+        look_ahead(X, rows, p, targets)
+        i = rows[p]
+        force = clip(row_dot(X, i, w) + (b - targets[at(i), 0]), delta) * targets[at(i), 1]
+        row_axpy(X, i, force, out)
+        total += force
+    return total

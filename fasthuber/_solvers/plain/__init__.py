@@ -1,0 +1,1 @@
+"""Methods that run exactly as stated: no rescaling, stopping rule or hidden averaging."""
