@@ -75,7 +75,7 @@ def as_vector(value: Any, name: str, length: int | None, per: str = "row") -> Ar
         raise ValueError(f"{name} has {len(vector)} values, but X has {length} {per}s")
     if not len(vector):
         raise ValueError(f"{name} is empty")
-    vector = frozen(np.require(vector, np.float64, "CA"))
+    vector = frozen(np.require(vector, np.float64, ["C", "A"]))
     if not (vector.min() >= -LARGEST and vector.max() <= LARGEST):
         k = int(np.argmax(~(np.abs(vector) <= LARGEST)))
         raise ValueError(_describe(name, vector[k], f"{per} {k}"))
@@ -115,7 +115,9 @@ def _is_sparse_frame(X: Any) -> bool:
     return (
         is_a(X, "pandas", "DataFrame")
         and X.shape[1] > 0
-        and all(is_a(dtype, "pandas", "SparseDtype") and dtype.fill_value == 0 for dtype in X.dtypes)
+        and all(
+            is_a(dtype, "pandas", "SparseDtype") and dtype.fill_value == 0 for dtype in X.dtypes
+        )
     )
 
 

@@ -16,7 +16,10 @@ def number(
     """A finite real above `low` (or at it, with `zero`) and at most `high`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    value = float(value)
+    try:
+        value = float(value)
+    except OverflowError:
+        value = math.inf
     if not (math.isfinite(value) and (value >= low if zero else value > low) and value <= high):
         bounds = f"{'[' if zero else '('}{low:g}, {high:g}{']' if high < math.inf else ')'}"
         raise ValueError(f"{name} must be a finite number in {bounds}, got {value!r}")

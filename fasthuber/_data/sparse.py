@@ -22,7 +22,7 @@ def as_csr(X: Any, mapped: bool, pool: Pool) -> Matrix:
         X = _convert(X)
     matrix, unsorted = _checked(X.data, X.indices, X.indptr, X.shape, "row", "column", pool)
     rows: Any = matrix.rows
-    data = np.ascontiguousarray(rows.data, float_type(X.dtype))
+    data: Array = np.ascontiguousarray(rows.data, float_type(X.dtype))
     matrix = Matrix(rows._replace(data=frozen(data)), matrix.n, matrix.d, mapped)
     if any(scan.has_duplicates(rows.indices, p, np.full(matrix.d, -1)) for p in unsorted):
         merged = matrix.array().copy()

@@ -32,6 +32,16 @@ class _FiniteSum(Method):
         return np.append(self.w, 0.0)
 
 
+def _vectors_only(gradient: Gradient) -> Gradient:
+    """Turn any other result into an empty vector, which the loop refuses for its length."""
+
+    def checked(w: Array, i: int) -> Array:
+        part = np.asarray(gradient(w, i))
+        return part if part.ndim == 1 else np.empty(0)
+
+    return checked
+
+
 def finite_sum_sgd(
     gradient: Gradient,
     lipschitz: Any,
@@ -73,6 +83,10 @@ def finite_sum_sgd(
     constants = as_weights(lipschitz, "lipschitz", None)
     w = as_vector(w0, "w0", None, "position").copy()
     sampler = Sampler(check_sampling(sampling), constants, options.seed(random_state))
+    if not hasattr(gradient, "py_func"):  # Numba checks the types of its own functions
+        gradient = _vectors_only(gradient)
     method = _FiniteSum(gradient, sampler, options.count("batch_size", batch_size), w)
     method.smoothness = float(constants.mean())
+    if sampling == "importance" and not constants.any():  # no term may be drawn
+        method.factors[:] = 0.0
     return loop.run(method)

@@ -5,7 +5,15 @@ from typing import Any
 import numpy as np
 
 from ..._data import options
-from ..._data.inputs import LARGEST, Data, as_data, as_matrix, as_vector, as_weights
+from ..._data.inputs import (
+    LARGEST,
+    Data,
+    as_data,
+    as_matrix,
+    as_vector,
+    as_weights,
+    warn_of_indexes,
+)
 from ..._data.matrix import Matrix, frozen
 from ..._data.pool import Pool
 from ..._kernels import loss
@@ -167,4 +175,5 @@ def lipschitz(X: Any, *, fit_intercept: bool = False, sample_weight: Any = None)
         weights = as_weights(sample_weight, "sample_weight", matrix.n)
         if not weights.any():
             raise ValueError("sample_weight is zero in every row")
+        warn_of_indexes(X=X, sample_weight=sample_weight)
     return row_constants(matrix, relative_weights(weights), fit_intercept, Pool())

@@ -12,6 +12,7 @@ from .functions import Objective, row_constants
 from .loop import Callback, Loop, Method, Result
 
 _ARMIJO = 0.5  # every step up to 1/L passes, so halving ends by 1/(2L)
+_LONGEST = 1e300  # halving an infinite step would never end
 
 
 class _Descent(Method):
@@ -34,7 +35,7 @@ class _Descent(Method):
         slope = np.square(gradient).sum()
         step = self.accepted or safe
         if slope > 0:
-            step *= 2
+            step = min(2 * step, _LONGEST)
             while True:
                 self.searched += self.n
                 rise = self.objective.rise(self.theta, -step * gradient)

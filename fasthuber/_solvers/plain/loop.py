@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..._data import options
+from ..._data.inputs import LARGEST
 from ..._kernels.jit import Array
 from .functions import Objective
 
@@ -105,7 +106,7 @@ class Loop:
         self._callback = callback
         self._every = math.inf if callback is None else 1.0
         if record_every is not None:
-            self._every = options.number("record_every", record_every)
+            self._every = min(options.number("record_every", record_every), LARGEST)
         self._history: list[dict[str, Any]] = []
         self._n_steps = self._accesses = 0
 
@@ -121,7 +122,8 @@ class Loop:
             before = method.objective.value(first)
             unclear = abs(value - before) <= 1e-9 * before  # as where an outlier dwarfs the rest
             rise = method.objective.rise(first, theta - first) if unclear else value - before
-            if rise > 1e-14 * min(before, method.objective.delta**2):
+            delta = method.objective.delta
+            if rise > 1e-14 * min(before, delta * delta):  # `**` would raise on overflow
                 options.warn(
                     f"The run ended above its starting objective ({value:.6g} against "
                     f"{before:.6g}): try a step below {step:.3g}, or a decreasing schedule",
@@ -179,7 +181,7 @@ class Loop:
     def _evaluate(self) -> tuple[Array, float | None]:
         theta, objective = self._finite(self._method.point()), self._method.objective
         with np.errstate(over="ignore", invalid="ignore"):
-            return theta, objective and self._finite(objective.value(theta))
+            return theta, self._finite(objective.value(theta)) if objective else None
 
     def _finite(self, value: Any) -> Any:
         if not np.isfinite(value).all():
