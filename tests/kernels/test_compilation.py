@@ -1,0 +1,165 @@
+"""The disk cache and the generated code, in new processes on a copy of the package."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fasthuber
+
+PROBE = Path(__file__).with_name("probe.py").read_text()
+ROW_KERNELS = {"sgd.take_steps", "sgd.add_gradients"} | {
+    f"passes.{name}" for name in ("multiply", "pull_back", "squared_norms")
+}
+DRAW_KERNELS = {f"draws.{name}" for name in ("fill_slots", "draw_alias", "draw_uniform", "shuffle")}
+
+
+def copy_package(folder):
+    source = Path(fasthuber.__file__).parent
+    shutil.copytree(source, folder / "fasthuber", ignore=shutil.ignore_patterns("__pycache__"))
+    return folder
+
+
+def run(folder, script, stdin=None, **variables):
+    """What the script prints, as JSON. It imports the package from `folder`."""
+    env = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
+    env |= {"PYTHONPATH": str(folder), **variables}
+    script += "\nimport os, fasthuber; assert os.path.samefile(fasthuber.__path__[0], 'fasthuber')"
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(
+        command, cwd=folder, env=env, input=stdin, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    folder = copy_package(tmp_path_factory.mktemp("package"))
+    return folder, run(folder, PROBE)
+
+
+@pytest.fixture
+def kernels(first_run):
+    found = first_run[1]["kernels"]
+    for layout in ("Dense", "Csr"):
+        assert {k["name"] for k in found if layout in k["signature"]} >= ROW_KERNELS
+    assert {k["name"] for k in found} >= DRAW_KERNELS
+    return found
+
+
+def body(kernel):
+    """The kernel's own function, without the wrappers that Python calls it through."""
+    pattern = rf'^define [^\n]*@"?{re.escape(kernel["symbol"])}"?\(.*?^}}'
+    return re.search(pattern, kernel["ir"], re.MULTILINE | re.DOTALL).group()
+
+
+def test_a_second_process_compiles_nothing(first_run):
+    folder, first = first_run
+    second = run(folder, PROBE)
+    assert first["compiled"] > 0
+    assert second["compiled"] == 0
+    assert second["values"] == first["values"]
+
+
+EDIT_EACH_FILE = """
+import importlib, json, pathlib, sys
+
+def compiles():
+    for name in [name for name in sys.modules if name.startswith("fasthuber")]:
+        del sys.modules[name]
+    kernel = importlib.import_module("fasthuber._kernels.draws").draw_uniform
+    kernel(3, 0, 0, sys.modules["numpy"].empty(1, "i8"))
+    return bool(kernel.stats.cache_misses)
+
+seen = {"first": compiles(), "no edit": compiles()}
+for path in pathlib.Path("fasthuber/_kernels").rglob("*.py"):
+    path.write_bytes(path.read_bytes() + b"# edited\\n")
+    seen[path.name] = compiles()
+print(json.dumps(seen))
+"""
+
+
+def test_an_edit_to_any_kernel_file_recompiles(tmp_path):
+    seen = run(copy_package(tmp_path), EDIT_EACH_FILE)
+    assert {"rows.py", "intrinsics.py", "jit.py"} <= set(seen)
+    assert [name for name, compiled in seen.items() if not compiled] == ["no edit"]
+
+
+def test_an_edited_helper_reaches_its_callers_in_other_files(tmp_path):
+    script = "import fasthuber; print(fasthuber.objective([[1.0]], [3.0], [0.0]))"
+    assert run(copy_package(tmp_path), script) == 2.5
+    with (tmp_path / "fasthuber/_kernels/rows.py").open("a") as file:
+        file.write("\n@helper\ndef clip(value, bound):\n    return value\n")
+    assert run(tmp_path, script) == 4.5
+
+
+def test_no_cache_folder_is_needed(tmp_path):
+    """A file stands where each folder would go, which stops root too."""
+    copy_package(tmp_path)
+    blocked = tmp_path / "fasthuber/_kernels/__pycache__"
+    blocked.touch()
+    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked / "folder"))
+    script = "import fasthuber; print(fasthuber.sgd([[2.0]], [1.0], epochs=1).coef[0])"
+    assert run(tmp_path, script, **homes) == 0.5
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+def test_import_leaves_out_scikit_learn_and_the_extras(tmp_path):
+    script = "import fasthuber, json, sys; print(json.dumps(list(sys.modules)))"
+    loaded = set(run(copy_package(tmp_path), script))
+    assert "fasthuber" in loaded
+    assert not loaded & {"sklearn", "pandas", "polars", "dask", "tqdm"}
+
+
+def test_kernels_neither_allocate_nor_count_references(kernels):
+    for kernel in kernels:
+        called = set(re.findall(r"(?:call|invoke) [^@\n]*@\"?([\w.]+)", body(kernel)))
+        assert not re.search("NRT_|alloc", " ".join(called)), kernel["name"]
+        if kernel["name"] in ROW_KERNELS | DRAW_KERNELS:  # nor through a helper: all are inlined
+            assert all(name.startswith("llvm.") for name in called), kernel["name"]
+
+
+def test_dense_rows_use_vectors_and_random_rows_are_prefetched(kernels):
+    for kernel in kernels:
+        if kernel["name"] in ROW_KERNELS and "Dense" in kernel["signature"]:
+            vectors = r"(fmul|fmuladd)[^\n]*<(vscale x )?\d+ x double>"
+            assert re.search(vectors, body(kernel)), kernel["name"]
+        if kernel["name"] in {"sgd.take_steps", "sgd.add_gradients", "draws.draw_alias"}:
+            assert "@llvm.prefetch" in body(kernel), kernel["name"]
+
+
+COMPILE_FOR_ARM = """
+import json, sys
+import llvmlite.binding as llvm
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+triple, assembly = "aarch64-unknown-linux-gnu", []
+try:
+    machine = llvm.Target.from_triple(triple).create_target_machine(opt=1)
+except RuntimeError:
+    assembly = None
+else:
+    for text in json.load(sys.stdin):
+        module = llvm.parse_assembly(text)
+        module.triple, module.data_layout = triple, str(machine.target_data)
+        module.verify()
+        assembly.append(machine.emit_assembly(module))
+print(json.dumps(assembly))
+"""
+
+
+def test_kernels_compile_for_arm(first_run, kernels):
+    assert not any("@llvm.x86" in kernel["ir"] for kernel in kernels)
+    assembly = run(first_run[0], COMPILE_FOR_ARM, json.dumps([k["ir"] for k in kernels]))
+    if assembly is None:
+        pytest.skip("this llvmlite has no AArch64 target")
+    for kernel, text in zip(kernels, assembly, strict=True):
+        assert kernel["symbol"] in text
+        assert "prfm" in text or "@llvm.prefetch" not in body(kernel)
