@@ -118,6 +118,36 @@ class Matrix:
         passes.pull_back(self.rows, frozen(forces), out)
         return out
 
+    def gram_times(self, weights: Array, theta: Array) -> Array:
+        """`A.T @ (weights * (A @ theta))`, where `A` is X with a last column of ones."""
+        if isinstance(self.rows, Columns):
+            forces = weights * self.dot(theta[:-1], theta[-1])
+            return np.append(self.pull_back(forces), forces.sum())
+        out = np.zeros(self.d + 1)
+        out[-1] = passes.gram_times(self.rows, frozen(weights), frozen(theta), theta[-1], out)
+        return out
+
+    def presence(self, weights: Array) -> Array:
+        """For each column, the weight of the rows that store it."""
+        if not self.sparse:
+            return np.full(self.d, weights.sum())
+        out = np.zeros(self.d)
+        passes.add_presence(self.rows, frozen(weights), out)
+        return out
+
+    def take(self, chosen: Array) -> Any:
+        """A copy of a few rows, as `array` would give them."""
+        rows = self.rows
+        if not isinstance(rows, Csr):
+            return np.ascontiguousarray(self.array()[chosen])
+        starts = rows.indptr[chosen].astype(np.int64)
+        counts = rows.indptr[chosen + 1].astype(np.int64) - starts
+        indptr = np.append(0, np.cumsum(counts))
+        places = np.repeat(starts - indptr[:-1], counts) + np.arange(indptr[-1])
+        signed = f"i{rows.indices.itemsize}"
+        arrays = rows.data[places], rows.indices[places].view(signed), indptr.astype(signed)
+        return sp.csr_array(arrays, shape=(len(chosen), self.d))
+
     def predict(self, w: Array, b: float, pool: Pool) -> Array:
         """`dot`, block by block."""
         out = np.empty(self.n)

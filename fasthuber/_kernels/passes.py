@@ -1,7 +1,7 @@
 """Sequential passes over a block of rows. Sums are float64 whatever X holds."""
 
 from .jit import Array, kernel
-from .rows import Rows, row_axpy, row_dot, row_square
+from .rows import Rows, about, entry, row_axpy, row_dot, row_square, span
 
 
 @kernel
@@ -23,3 +23,37 @@ def pull_back(X: Rows, forces: Array, out: Array) -> None:
 def squared_norms(X: Rows, out: Array) -> None:
     for i in range(len(out)):
         out[i] = row_square(X, i)
+
+
+@kernel
+def gram_times(X: Rows, weights: Array, w: Array, b: float, out: Array) -> float:
+    """With `forces = weights * (X @ w + b)`: `out += X.T @ forces`. Returns their sum."""
+    total = 0.0
+    for i in range(len(weights)):
+        if weights[i] != 0.0:
+            force = weights[i] * (row_dot(X, i, w) + b)
+            row_axpy(X, i, force, out)
+            total += force
+    return total
+
+
+@kernel
+def scaled_norms(X: Rows, centre: Array | None, reach: Array, out: Array) -> None:
+    """`out[i] = Σ reach[j] * (X[i, j] - centre[j])²` over stored values."""
+    for i in range(len(out)):
+        start, count = span(X, i)
+        total = 0.0
+        for k in range(count):
+            j, x = entry(X, start, k)
+            x = about(x, centre, j)
+            total += x * reach[j] * x
+        out[i] = total
+
+
+@kernel
+def add_presence(X: Rows, weights: Array, out: Array) -> None:
+    """`out[j] +=` the weight of the rows that store column `j`."""
+    for i in range(len(weights)):
+        start, count = span(X, i)
+        for k in range(count):
+            out[entry(X, start, k)[0]] += weights[i]

@@ -81,12 +81,20 @@ entry = _by_layout(
 is_sparse = _by_layout(lambda X: False, lambda X: False, lambda X: True)
 
 
-def _dot(X: Rows, i: int, w: Array) -> float:
+@helper
+def about(x: float, centre: Array | None, j: int) -> float:
+    """`x - centre[j]`. With None, the compiled code doesn't even look."""
+    if centre is None:
+        return x
+    return x - centre[j]
+
+
+def _dot(X: Rows, i: int, w: Array, centre: Array | None) -> float:
     start, count = span(X, i)
     total = 0.0
     for k in range(count):
         j, x = entry(X, start, k)
-        total += x * w[j]
+        total += about(x, centre, j) * w[j]
     return total
 
 
@@ -100,8 +108,13 @@ def _square(X: Rows, i: int) -> float:
 
 
 # Reordering a CSR sum makes LLVM emit gathers, which are slower than scalar loads.
-row_dot = _by_layout(_dot, _dot, _dot, ANY_ORDER)
+centred_dot = _by_layout(_dot, _dot, _dot, ANY_ORDER)
 row_square = _by_layout(_square, _square, _square, ANY_ORDER)
+
+
+@helper
+def row_dot(X: Rows, i: int, w: Array) -> float:
+    return centred_dot(X, i, w, None)
 
 
 @helper
@@ -137,7 +150,7 @@ def _prefetch_csr(X: Csr, near: int, far: int) -> None:
     _prefetch_run(X.indices, start, count)
 
 
-_prefetch_rows = _by_layout(_prefetch_dense, lambda X, near, far: None, _prefetch_csr)
+prefetch_row = _by_layout(_prefetch_dense, lambda X, near, far: None, _prefetch_csr)
 
 
 @helper
@@ -146,7 +159,7 @@ def look_ahead(X: Rows, rows: Array, p: int, records: Array) -> None:
     last = len(rows) - 1
     far = rows[at(min(p + FAR, last))]
     prefetch(records, far * records.shape[1])
-    _prefetch_rows(X, rows[at(min(p + NEAR, last))], far)
+    prefetch_row(X, rows[at(min(p + NEAR, last))], far)
 
 
 @helper

@@ -1,0 +1,188 @@
+"""The data as solvers see it: blocks that hold residuals, and facts about the targets."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._data.blocks import Block, Blocks
+from .._data.median import Histogram, median
+from .._kernels import residuals
+from .._kernels.jit import Array
+
+MAD_TO_SD = 0.6744897501960817
+ROUNDING = 4 * float(np.finfo(np.float64).eps)
+_FLOOR = 1e-8  # the least threshold, as a share of the targets' spread
+_FEW = 31  # rows that a block's centre is taken from
+
+
+class State(NamedTuple):
+    """What a block keeps for each row."""
+
+    s: Array  # weights, which sum to 1 over all blocks
+    r: Array  # residuals
+    q: Array  # their change along the current direction
+    nu: Array  # dual values
+    h: Array  # the curvature that each row has in Newton's Gram matrix
+
+
+class Probe(NamedTuple):
+    """Weighted means over the rows, at the residuals `r + t * q`."""
+
+    rise: float  # of the loss, since t = 0
+    slope: float  # its derivatives in t
+    bend: float
+    travel: float  # |q|
+    loss: float
+    squares: float  # ψ²
+    beyond: float  # the share of rows beyond the threshold
+    gap: float  # the rows' part of the duality gap
+    t: float
+    sizes: Histogram | None  # of |r + t * q|
+
+
+@dataclass
+class _Survey:
+    weight: float
+    low: float
+    high: float
+    centre: Array  # typical values; NaN for a sparse column that some row leaves out
+
+    def __add__(self, other: "_Survey") -> "_Survey":
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        return _Survey(self.weight + other.weight, low, high, np.maximum(self.centre, other.centre))
+
+
+def block_weights(block: Block, total: float = 1.0) -> Array:
+    return np.full(block.X.n, 1 / total) if block.weights is None else block.weights / total
+
+
+def _survey(block: Block, _: Any) -> _Survey | None:
+    X, y, weights = block[:3]
+    live = np.arange(X.n) if weights is None else np.flatnonzero(weights > 0)
+    if not len(live):
+        return None
+    few = X.take(live[:: len(live) // _FEW + 1])
+    count = few.shape[0]
+    if X.sparse:
+        columns, times = np.unique(few.indices, return_counts=True)
+        columns = columns[times == count]
+        if len(columns):
+            columns = columns[X.presence(np.sign(block_weights(block)))[columns] == len(live)]
+        centre = np.full(X.d, np.nan)
+        if len(columns):
+            centre[columns] = np.sort(few[:, columns].toarray(), axis=0)[count // 2]
+    else:
+        centre = np.sort(few, axis=0)[count // 2].astype(np.float64)
+    y = y if weights is None else y[live]
+    return _Survey(X.n if weights is None else float(weights.sum()), y.min(), y.max(), centre)
+
+
+def _bin_targets(
+    block: Block, _: Any, total: float, level: float | None, *window: float
+) -> Histogram:
+    weights = block_weights(block, total)
+    if level is None:
+        return Histogram(block.y, weights, *window)
+    return Histogram(np.abs(block.y - level), weights * (block.y != level), *window)
+
+
+def _bin_sizes(_: Any, state: State, t: float, *window: float) -> Histogram:
+    return Histogram(np.abs(state.r + t * state.q if t else state.r), state.s, *window)
+
+
+def probe_block(block: Block, state: State, t: float, delta: float, guess: float | None) -> Any:
+    sums = np.empty(8)
+    residuals.probe(state.r, state.q, t, state.nu, state.s, delta, sums)
+    return sums, _bin_sizes(block, state, t, guess / 1.35, guess * 1.35) if guess else None
+
+
+def _move_to(
+    block: Block, state: State | None, total: float, theta: Array, duals: Any, *probe: Any
+) -> tuple[Any, State]:
+    X, w, delta = block.X, theta[:-1], probe[0]
+    r = X.dot(w, theta[-1]) if w.any() else np.full(X.n, theta[-1])
+    r -= block.y
+    zeros = np.zeros(X.n)
+    if isinstance(duals, np.ndarray):
+        nu = np.clip(duals[block.part], -delta, delta)
+    else:
+        nu = np.clip(r, -delta, delta) if duals else zeros
+    s, h = (state.s, state.h) if state else (block_weights(block, total), zeros)
+    state = State(s, r, zeros, nu, h)
+    return probe_block(block, state, 0.0, *probe), state
+
+
+def _count_misses(block: Block, state: State, t: float, level: float, margin: float) -> int:
+    missed = np.abs(state.r + t * state.q) > margin + 1e-6 * np.abs(block.y - level)
+    return int(np.count_nonzero(missed & (state.s > 0)))
+
+
+class Problem:
+    def __init__(self, blocks: Blocks, fit_intercept: bool) -> None:
+        self.blocks, self.fit_intercept, self.d = blocks, fit_intercept, blocks.d
+        survey = blocks.sum(_survey)
+        if survey is None:
+            raise ValueError("sample_weight is zero in every row")
+        self.weight, self._low, self._high = survey.weight, float(survey.low), float(survey.high)
+        if 0 < self._high - self._low < 1e-100:
+            raise ValueError("y varies by less than 1e-100: rescale it")
+        self.full = ~np.isnan(survey.centre)  # columns that can be centred row by row
+        self.centre = np.nan_to_num(survey.centre, copy=False)
+
+    def _target_median(self, level: float | None, low: float, high: float, rtol: float) -> float:
+        def zoom(*window: float) -> Histogram:
+            return self.blocks.sum(_bin_targets, self.weight, level, *window)
+
+        return median(zoom(low, high), zoom, rtol)
+
+    @cached_property
+    def level(self) -> float:
+        """The median target."""
+        return self._target_median(None, self._low, self._high, 0.0)
+
+    @cached_property
+    def spread(self) -> float:
+        """The median of the nonzero `|y − level|`, to 1%."""
+        reach = self._high - self._low
+        return self._target_median(self.level, reach / 4000, reach, 0.01)
+
+    def rounding(self, theta: Array) -> float:
+        """The rounding error of a typical residual."""
+        size = abs(theta[-1]) + np.abs(self.centre * theta[:-1]).sum()
+        return max(ROUNDING * float(max(size, self._low, -self._high)), 1e-140)
+
+    def floored(self, delta: float, theta: Array) -> float:
+        """`delta`, or the least threshold where that is higher."""
+        if delta < _FLOOR * (self._high - self._low):  # spares most fits the search for `spread`
+            delta = max(delta, _FLOOR * self.spread)
+        return max(delta, self.rounding(theta))
+
+    def move_to(self, theta: Array, delta: float, guess: float | None, duals: Any = True) -> Probe:
+        """Compute the residuals afresh. `duals` are an array, or true for ψ and false for 0."""
+        sums, sizes = self.blocks.update(_move_to, self.weight, theta, duals, delta, guess)
+        return as_probe(sums, 0.0, sizes)
+
+    def probe(self, t: float, delta: float, guess: float | None) -> Probe:
+        """`guess` asks for a histogram of the residuals' sizes, fine around that value."""
+        sums, sizes = self.blocks.sum(probe_block, t, delta, guess)
+        return as_probe(sums, t, sizes)
+
+    def scale(self, probe: Probe, rtol: float) -> float:
+        """The median absolute residual at the latest probe, over 0.67449."""
+
+        def zoom(*window: float) -> Histogram:
+            return self.blocks.sum(_bin_sizes, probe.t, *window)
+
+        size = probe.squares**0.5
+        return median(probe.sizes or zoom(size / 64, size * 2), zoom, rtol) / MAD_TO_SD
+
+    def fits_exactly(self, probe: Probe, theta: Array) -> bool:
+        """Whether every residual could be rounding, even float32's."""
+        margin = 1e-6 * self.spread + 16 * self.rounding(theta)
+        return not self.blocks.sum(_count_misses, probe.t, self.level, margin)
+
+
+def as_probe(sums: Array, t: float, sizes: Histogram | None) -> Probe:
+    return Probe._make((*sums.tolist(), t, sizes))

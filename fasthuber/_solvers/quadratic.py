@@ -1,0 +1,189 @@
+"""Newton's subproblem: the minimum of a quadratic model of the loss, plus the penalty.
+
+The intercept is eliminated by centring, and columns are scaled by the model's diagonal, both
+implicitly. With the Gram matrix at hand the model is solved by Cholesky's method. Otherwise, and
+where that matrix is too near singular to be trusted, conjugate gradients multiply by X itself.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import lapack
+
+from .._kernels.jit import Array
+from .curvature import Curvature, diagonal_of
+from .penalty import Penalty, dot
+
+_RIDGE = 1e-11  # above the rounding of a scaled Gram matrix
+_ROUGH = 0.1  # a rough solve ends when its latest gain is this share of the mean gain
+
+
+class Quadratic:
+    """`times` multiplies by the loss's curvature. A duality gap of `goal` is small enough."""
+
+    def __init__(
+        self, curvature: Curvature, times: Callable[[Array], Array], penalty: Penalty, goal: float
+    ) -> None:
+        self.mean, self.diagonal = curvature.mean, diagonal_of(curvature.scatter)
+        self.matrix = curvature.scatter if curvature.scatter.ndim == 2 else None
+        self.stiffness = curvature.stiffness(penalty.l2, 1e-12 if self.matrix is None else 1e-20)
+        self.usable = self.diagonal > 0
+        self._times, self.penalty, self.goal = times, penalty, goal
+        self._noise = np.where(self.usable, 1e-28 * curvature.total * self.mean**2, 1.0)
+        self._noise += 1e-28 * self.diagonal
+
+    def solve(self, w: Array, pull: Array, finish: float) -> tuple[Array, Array]:
+        """The move from `w`, where `pull` is minus the loss's gradient; and the pull after it.
+
+        Iterations stop early unless the model falls by less than `finish`: then the fit may be
+        over, and the answer must be exact enough to prove that.
+        """
+        if not self.penalty.smooth:
+            return self._solve_orthants(w, pull, finish)
+        move, bend = self._solve_linear(pull - self.penalty.l2 * w, self.usable, 0.0, finish)
+        return move, pull - bend
+
+    def _by_rows(self, move: Array) -> Array:
+        out = self._times(np.append(move, -dot(self.mean, move)))
+        return out[:-1] - out[-1] * self.mean
+
+    def _product(self, move: Array) -> Array:
+        return self._by_rows(move) if self.matrix is None else np.einsum("ij,j", self.matrix, move)
+
+    def _solve_linear(
+        self, force: Array, free: Array, damping: float, finish: float
+    ) -> tuple[Array, Array]:
+        """The best move of the `free` columns, and the loss's curvature times it."""
+        force = force * free
+        ridge = self._noise + self.penalty.l2
+        if damping:
+            ridge += damping * self.diagonal
+        if not force.any():
+            return force, np.zeros_like(force)
+        if self.matrix is None:
+            inverse = free / (self.diagonal + ridge)
+            return self._iterate(force, free, ridge, lambda v: inverse * v, finish, 5000)
+        factor = _Factor(self.matrix, ridge, free)
+        move = factor.solve(force)
+        bend = self._product(move)
+        left = (force - bend - ridge * move) * free
+        if damping or self._gap(left) <= max(self.goal / 4, 1e-3 * dot(force, move)):
+            return move, bend
+        return self._iterate(force, free, ridge, factor.apply, np.inf, 100)
+
+    def _gap(self, left: Array) -> float:
+        return dot(left, left / self.stiffness) / 2
+
+    def _iterate(
+        self,
+        left: Array,
+        free: Array,
+        ridge: Array,
+        inverse: Callable[[Array], Array],
+        finish: float,
+        most: int,
+    ) -> tuple[Array, Array]:
+        """Preconditioned conjugate gradients. `left` is the force, and is used up."""
+        move, bend, search = np.zeros_like(left), np.zeros_like(left), inverse(left)
+        size, gained, exact = dot(left, search), 0.0, False
+        for count in range(1, most + 1):
+            product = self._by_rows(search)
+            bent = dot(search, product) + dot(search, ridge * search)
+            if not (bent > 0 and size > 0):
+                break
+            length = size / bent
+            move += length * search
+            product *= length
+            bend += product
+            left -= (product + length * ridge * search) * free
+            gained += length * size / 2
+            if self._gap(left) <= self.goal / 4:
+                break
+            if not exact and count * length * size / 2 <= _ROUGH * gained:
+                exact = gained <= finish
+                if not exact:
+                    break
+            scaled, before = inverse(left), size
+            size = dot(left, scaled)
+            search *= size / before
+            search += scaled
+        return move, bend
+
+    def _solve_orthants(self, w: Array, start: Array, finish: float) -> tuple[Array, Array]:
+        """An active-set method: guess the signs and solve, with more damping if that fails."""
+        direct = self.matrix is not None
+        now, pull, gained, damping = w, start, 0.0, 1e-6 if direct else 1e-3
+        for _ in range(200 if direct else 30):
+            if self.penalty.gap(now, pull, self.stiffness) <= self.goal / 2 or damping > 1e12:
+                break
+            trial = self._try_signs(now, pull, damping, finish - gained)
+            bend = self._product(trial - now)
+            gain = dot(trial - now, pull - bend / 2) - self.penalty.rise(now, trial - now)
+            if gain <= 0 and gained and -gain < 1e-6 * self.goal:
+                gain = 0.0  # rounding hides the gain of a last correction
+            elif gain <= 0:
+                damping = max(damping * 30, 1e-4)
+                continue
+            now, pull, gained = trial, pull - bend, gained + gain
+            damping = max(damping / 30, 1e-14)
+            if gained > finish and gain <= (1e-4 if direct else 1.0) * gained:
+                break
+        return now - w, pull
+
+    def _try_signs(self, now: Array, pull: Array, damping: float, finish: float) -> Array:
+        l2, l1, positive = self.penalty
+        urge = (pull if positive else np.abs(pull)) - l1
+        entering = np.flatnonzero((now == 0) & (urge > 0) & self.usable)
+        room = max(64, int(np.count_nonzero(now)))
+        if len(entering) > room:
+            strength = urge[entering] / np.sqrt(self.diagonal[entering] + l2)
+            entering = entering[np.argpartition(strength, -room)[-room:]]
+        signs = np.sign(now)
+        signs[entering] = np.sign(pull[entering])
+        trial, free = now, signs != 0
+        for left in range(2 if self.matrix is None else 20, -1, -1):
+            force = pull - l2 * trial - l1 * signs - damping * self.diagonal * (trial - now)
+            move, bend = self._solve_linear(force, free, damping, finish)
+            trial = trial + move
+            crossed = trial * signs < 0
+            overshoot = trial * crossed
+            trial[crossed] = 0.0
+            if not (left and crossed.any()):
+                break
+            pull, free = pull - bend + self._product(overshoot), free & ~crossed
+        return trial
+
+
+class _Factor:
+    """Cholesky's factor of `matrix + diag(ridge)` on the `free` columns, scaled and made definite."""
+
+    def __init__(self, matrix: Array, ridge: Array, free: Array) -> None:
+        self._free = free
+        self._scale = 1 / np.sqrt((np.diagonal(matrix) + ridge)[free])
+        self._scaled = (matrix if free.all() else matrix[np.ix_(free, free)]) * self._scale
+        self._scaled *= self._scale[:, None]
+        self._shift, failed = _RIDGE / 100, True
+        while failed:
+            self._shift *= 100
+            np.fill_diagonal(self._scaled, 1 + self._shift)
+            self._factor, failed = lapack.dpotrf(self._scaled.T, clean=False)
+
+    def _spread(self, scaled: Array) -> Array:
+        out = np.zeros(len(self._free))
+        out[self._free] = scaled * self._scale
+        return out
+
+    def apply(self, force: Array) -> Array:
+        return self._spread(lapack.dpotrs(self._factor, force[self._free] * self._scale)[0])
+
+    def solve(self, force: Array) -> Array:
+        """`apply`, with the shift's bias taken out."""
+        first = move = lapack.dpotrs(self._factor, force[self._free] * self._scale)[0]
+        for _ in range(2):
+            move = first + lapack.dpotrs(self._factor, self._shift * move)[0]
+        if len(move) <= 64 and np.diagonal(self._factor).min() < 1e-3:
+            # Where it is cheap, keep rounding noise out of combinations that are constant.
+            values, vectors = np.linalg.eigh(self._scaled)
+            flat = vectors[:, values < self._shift + 1e-15 * values[-1] * len(move) ** 0.5]
+            move = move - flat @ (flat.T @ move)
+        return self._spread(move)
