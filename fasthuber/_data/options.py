@@ -5,9 +5,11 @@ import numbers
 import sys
 import warnings
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 def number(
@@ -62,3 +64,9 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == "fasthuber":
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def public(cls: type[T]) -> type[T]:
+    """Pickles name a class by its module, and private modules must stay free to move."""
+    cls.__module__ = "fasthuber"
+    return cls

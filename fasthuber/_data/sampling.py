@@ -12,17 +12,18 @@ from .inputs import as_weights
 from .matrix import frozen
 
 SAMPLINGS = ("importance", "uniform", "shuffle", "cyclic")
+_RUN = 16  # neighbouring rows that a sweep visits together
 _CALL = 1 << 21  # rows a kernel call, so that Ctrl-C is heard
 
 
+@options.public
 class AliasTable:
     """Draws indices in proportion to given weights: O(n) to build, O(1) a draw.
 
     Parameters
     ----------
     weights : array-like of shape (n,)
-        Finite and not negative, with at least one above zero. An index of weight zero is never
-        drawn.
+        From 0 to 1e100, with at least one above zero. An index of weight zero is never drawn.
 
     Examples
     --------
@@ -83,6 +84,8 @@ class AliasTable:
 def check_sampling(sampling: Any, *also: str) -> Any:
     if isinstance(sampling, AliasTable):
         return sampling
+    if not isinstance(sampling, str) and hasattr(sampling, "__len__"):
+        raise ValueError("sampling takes weights of rows only as AliasTable(weights)")
     return options.choice("sampling", sampling, (*also, *SAMPLINGS))
 
 
@@ -131,6 +134,37 @@ class Sampler:
         else:
             draws.draw_alias(table._slots, table._bits, self._seed, self._first + start, out)
         return out
+
+
+class Sweeps:
+    """An epoch visits every row of positive importance, and the weightier ones several times.
+
+    Rows come in short runs of neighbours, in a new order each epoch. That costs memory far less
+    than single draws do. Only a method that needs no unbiased draws can use it.
+    """
+
+    def __init__(self, importance: Array, seed: int) -> None:
+        rows = np.flatnonzero(importance > 0).astype(np.min_scalar_type(-len(importance)))
+        visits = importance[rows] * (len(rows) / importance.sum())
+        visits = np.minimum(np.rint(visits), 64)
+        sweeps = []
+        while len(rows):
+            sweeps.append(rows)
+            again = visits > len(sweeps)
+            rows, visits = rows[again], visits[again]
+        order = np.concatenate(sweeps)
+        run = min(_RUN, len(order) // 1024 + 1)
+        self._runs = np.resize(order, (-(-len(order) // run), run))
+        self.n = self._runs.size
+        self._order = Sampler("shuffle", self._runs[:, 0], seed)
+
+    def next_epoch(self) -> None:
+        self._order.next_epoch()
+
+    def rows(self, start: int, stop: int) -> Array:
+        run = self._runs.shape[1]
+        chosen = self._order.rows(-(-start // run), -(-stop // run))
+        return np.take(self._runs, chosen, axis=0).astype(np.int64).ravel()
 
 
 def _unbiased(table: AliasTable, importance: Array) -> AliasTable:

@@ -8,6 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 _I32 = ir.IntType(32)
+LANES = 8
 PANEL_ROWS, PANEL_COLUMNS = 4, 8
 
 
@@ -15,17 +16,59 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> 
     return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
 
 
+def _prefetch(builder: Any, address: Any) -> None:
+    address = builder.bitcast(address, cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+    builder.call(function, [address, _I32(0), _I32(3), _I32(1)])  # read, keep, data
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Start loading `array.flat[offset]`. An offset past the end is harmless."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_address(context, builder, array, *args), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
-        builder.call(function, [address, _I32(0), _I32(3), _I32(1)])  # read, keep, data
+        _prefetch(builder, _address(context, builder, array, *args))
 
     return types.void(array, types.intp), generate
+
+
+@intrinsic
+def lane_dot(_: Any, data: Any, start: Any, groups: Any, w: Any, centre: Any, ahead: Any) -> Any:
+    """`(data[start:] - centre) @ w` over `groups * LANES` values, prefetching from `data[ahead]`.
+
+    LLVM won't vectorise a loop that prefetches, and a burst of prefetches before it stalls.
+    """
+    assert data.layout == w.layout == "C"
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = ir.VectorType(ir.DoubleType(), LANES)
+
+        def load(which: int, offset: Any) -> Any:
+            kind = signature.args[which]
+            stored = ir.VectorType(context.get_data_type(kind.dtype), LANES)
+            address = _address(context, builder, kind, args[which], offset)
+            value = builder.load(builder.bitcast(address, stored.as_pointer()), align=1)
+            if isinstance(kind.dtype, types.Integer):
+                return (builder.sitofp if kind.dtype.signed else builder.uitofp)(value, lanes)
+            return builder.fpext(value, lanes)
+
+        sums = cgutils.alloca_once(builder, lanes, zfill=True)
+        with cgutils.for_range(builder, args[2]) as loop:
+            k = builder.mul(loop.index, loop.index.type(LANES))
+            _prefetch(builder, _address(context, builder, data, args[0], builder.add(args[5], k)))
+            x = load(0, builder.add(args[1], k))
+            if centre != types.none:
+                x = builder.fsub(x, load(4, k))
+            terms = builder.fmul(x, load(3, k), flags=["contract"])
+            builder.store(builder.fadd(builder.load(sums), terms, flags=["contract"]), sums)
+        total = builder.load(sums)
+        for half in (4, 2, 1):
+            swap = ir.Constant(ir.VectorType(_I32, LANES), [k ^ half for k in range(LANES)])
+            total = builder.fadd(total, builder.shuffle_vector(total, total, swap))
+        return builder.extract_element(total, _I32(0))
+
+    return types.float64(data, types.intp, types.intp, w, centre, types.intp), generate
 
 
 @intrinsic

@@ -6,20 +6,20 @@ subtracted from stored values only, so it must be 0 for a column that some row l
 
 from .intrinsics import PANEL_COLUMNS, PANEL_ROWS, add_panel
 from .jit import Array, kernel
-from .rows import Rows, at, entry, prefetch_row, span
+from .rows import Rows, about, at, entry, prefetch_row, span, streamed
 
 DEPTH = 64  # rows packed at a time
 
 
 @kernel
-def add_squares(X: Rows, centre: Array, weights: Array, out: Array) -> None:
+def add_squares(X: Rows, centre: Array | None, weights: Array, out: Array) -> None:
     """`out[j] +=` the first and the second moment of column `j`."""
     for i in range(len(weights)):
         if weights[i] != 0.0:
             start, count = span(X, i)
             for k in range(count):
-                j, x = entry(X, start, k)
-                x -= centre[j]
+                j, x = streamed(X, start, k)
+                x = about(x, centre, j)
                 out[j, 0] += weights[i] * x
                 out[j, 1] += weights[i] * x * x
 
@@ -49,7 +49,7 @@ def add_gram_by_panels(
     for first in range(0, len(rows), DEPTH):
         depth = min(DEPTH, len(rows) - first)
         for p in range(depth):
-            prefetch_row(X, rows[min(first + p + 4, len(rows) - 1)], 0)
+            prefetch_row(X, rows[min(first + p + 4, len(rows) - 1)])
             i = rows[first + p]
             start, count = span(X, i)
             weight = weights[i]

@@ -1,7 +1,7 @@
 """Sequential passes over a block of rows. Sums are float64 whatever X holds."""
 
 from .jit import Array, kernel
-from .rows import Rows, about, entry, row_axpy, row_dot, row_square, span
+from .rows import Rows, about, row_axpy, row_dot, row_square, span, streamed
 
 
 @kernel
@@ -16,7 +16,11 @@ def pull_back(X: Rows, forces: Array, out: Array) -> None:
     """`out += X.T @ forces`."""
     for i in range(len(forces)):
         if forces[i] != 0.0:
-            row_axpy(X, i, forces[i], out)
+            start, count = span(X, i)
+            force = forces[i]
+            for k in range(count):
+                j, x = streamed(X, start, k)
+                out[j] += force * x
 
 
 @kernel
@@ -44,7 +48,7 @@ def scaled_norms(X: Rows, centre: Array | None, reach: Array, out: Array) -> Non
         start, count = span(X, i)
         total = 0.0
         for k in range(count):
-            j, x = entry(X, start, k)
+            j, x = streamed(X, start, k)
             x = about(x, centre, j)
             total += x * reach[j] * x
         out[i] = total
@@ -56,4 +60,4 @@ def add_presence(X: Rows, weights: Array, out: Array) -> None:
     for i in range(len(weights)):
         start, count = span(X, i)
         for k in range(count):
-            out[entry(X, start, k)[0]] += weights[i]
+            out[streamed(X, start, k)[0]] += weights[i]

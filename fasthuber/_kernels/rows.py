@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import overload
 
-from .intrinsics import prefetch
+from .intrinsics import LANES, lane_dot, prefetch
 from .jit import ANY_ORDER, IN_ORDER, INLINE, Array, helper
 
 at = np.uint64
@@ -81,6 +81,28 @@ entry = _by_layout(
 is_sparse = _by_layout(lambda X: False, lambda X: False, lambda X: True)
 
 
+_LINE = 64
+_STREAM = 512  # values ahead, in storage order
+NEAR, FAR = 12, 24  # draws ahead: of rows, and of what locates them
+_FAR_BYTES = 8192  # of dense rows on their way at once
+
+
+def _fetch_csr(X: Csr, offset: int) -> None:
+    prefetch(X.data, offset)
+    prefetch(X.indices, offset)
+
+
+_fetch = _by_layout(lambda X, offset: prefetch(X.data, offset), lambda X, offset: None, _fetch_csr)
+
+
+@helper
+def streamed(X: Rows, start: int, k: int) -> tuple[Any, float]:
+    """`entry` for a pass in storage order, where the hardware alone doesn't keep up with CSR."""
+    if is_sparse(X):
+        _fetch(X, start + k + _STREAM)
+    return entry(X, start, k)
+
+
 @helper
 def about(x: float, centre: Array | None, j: int) -> float:
     """`x - centre[j]`. With None, the compiled code doesn't even look."""
@@ -89,77 +111,92 @@ def about(x: float, centre: Array | None, j: int) -> float:
     return x - centre[j]
 
 
-def _dot(X: Rows, i: int, w: Array, centre: Array | None) -> float:
+@helper
+def _term(X: Rows, start: int, k: int, w: Array, centre: Array | None) -> float:
+    j, x = entry(X, start, k)
+    return about(x, centre, j) * w[j]
+
+
+def _dot_in_fours(X: Rows, i: int, w: Array, centre: Array | None, ahead: int) -> float:
+    """Four sums by hand: left to reorder them, LLVM emits gathers, which are slower."""
     start, count = span(X, i)
-    total = 0.0
-    for k in range(count):
-        j, x = entry(X, start, k)
-        total += about(x, centre, j) * w[j]
+    a = b = c = d = 0.0
+    for k in range(0, count - 3, 4):
+        _fetch(X, ahead + k)
+        a += _term(X, start, k, w, centre)
+        b += _term(X, start, k + 1, w, centre)
+        c += _term(X, start, k + 2, w, centre)
+        d += _term(X, start, k + 3, w, centre)
+    for k in range(count & ~3, count):
+        a += _term(X, start, k, w, centre)
+    return (a + b) + (c + d)
+
+
+def _dot_in_lanes(X: Dense, i: int, w: Array, centre: Array | None, ahead: int) -> float:
+    start, count = span(X, i)
+    total = lane_dot(X.data, start, count // LANES, w, centre, ahead)
+    _fetch(X, ahead + count - count % LANES)
+    for k in range(count - count % LANES, count):
+        total += _term(X, start, k, w, centre)
     return total
+
+
+# (X[i] - centre) @ w. Meanwhile it starts loading as many values from the offset `ahead` on.
+centred_dot = _by_layout(_dot_in_lanes, _dot_in_fours, _dot_in_fours)
+
+
+@helper
+def row_dot(X: Rows, i: int, w: Array) -> float:
+    """`X[i] @ w`, in a pass in storage order."""
+    return centred_dot(X, i, w, None, span(X, i)[0] + _STREAM)
 
 
 def _square(X: Rows, i: int) -> float:
     start, count = span(X, i)
     total = 0.0
     for k in range(count):
-        x = entry(X, start, k)[1]
+        x = streamed(X, start, k)[1]
         total += x * x
     return total
 
 
-# Reordering a CSR sum makes LLVM emit gathers, which are slower than scalar loads.
-centred_dot = _by_layout(_dot, _dot, _dot, ANY_ORDER)
 row_square = _by_layout(_square, _square, _square, ANY_ORDER)
 
 
 @helper
-def row_dot(X: Rows, i: int, w: Array) -> float:
-    return centred_dot(X, i, w, None)
-
-
-@helper
 def row_axpy(X: Rows, i: int, factor: float, w: Array) -> None:
-    """`w += factor * X[i]`."""
+    """`w += factor * X[i]`, for a row that has just been read."""
     start, count = span(X, i)
     for k in range(count):
         j, x = entry(X, start, k)
         w[j] += factor * x
 
 
-_LINE = 64
-_MOST_BYTES = 1024  # the hardware follows a longer row by itself
-NEAR, FAR = 8, 16  # draws ahead: of rows, and of what locates them
+@helper
+def prefetch_row(X: Rows, i: int) -> None:
+    start, count = span(X, i)
+    for k in range(0, count, _LINE // X.data.itemsize):
+        _fetch(X, start + k)
+    _fetch(X, start + count - 1)
+
+
+_lead = _by_layout(
+    lambda X: min(_FAR_BYTES // (X.width * X.data.itemsize) + 1, NEAR), lambda X: 0, lambda X: NEAR
+)
+_locate = _by_layout(lambda X, i: None, lambda X, i: None, lambda X, i: prefetch(X.indptr, i))
 
 
 @helper
-def _prefetch_run(array: Array, start: int, count: int) -> None:
-    count = min(count, _MOST_BYTES // array.itemsize)
-    for k in range(0, count, _LINE // array.itemsize):
-        prefetch(array, start + k)
-    prefetch(array, start + count - 1)
-
-
-def _prefetch_dense(X: Dense, near: int, far: int) -> None:
-    _prefetch_run(X.data, near * X.stride, X.width)
-
-
-def _prefetch_csr(X: Csr, near: int, far: int) -> None:
-    prefetch(X.indptr, far)
-    start, count = span(X, near)
-    _prefetch_run(X.data, start, count)
-    _prefetch_run(X.indices, start, count)
-
-
-prefetch_row = _by_layout(_prefetch_dense, lambda X, near, far: None, _prefetch_csr)
-
-
-@helper
-def look_ahead(X: Rows, rows: Array, p: int, records: Array) -> None:
-    """Start loading the rows that come after `rows[p]`, and their lines of `records`."""
+def look_ahead(X: Rows, rows: Array, p: int, records: Array) -> int:
+    """Start loading what comes after `rows[p]`. Returns where `centred_dot` goes on loading."""
     last = len(rows) - 1
     far = rows[at(min(p + FAR, last))]
     prefetch(records, far * records.shape[1])
-    prefetch_row(X, rows[at(min(p + NEAR, last))], far)
+    _locate(X, far)
+    start, count = span(X, rows[at(min(p + _lead(X), last))])
+    _fetch(X, start)
+    _fetch(X, start + count - 1)
+    return start
 
 
 @helper

@@ -45,9 +45,9 @@ def take_steps(
     for first in range(0, len(rows), rule.batch):
         size = min(rule.batch, len(rows) - first)
         for p in range(size):
-            look_ahead(X, rows, first + p, table)
+            ahead = look_ahead(X, rows, first + p, table)
             i = rows[at(first + p)]
-            r = centred_dot(X, i, w, centre) + (w[-1] - table[at(i), TARGET])
+            r = centred_dot(X, i, w, centre, ahead) + (w[-1] - table[at(i), TARGET])
             psi[p] = clip(r, rule.delta)
         for p in range(size):
             i = rows[at(first + p)]

@@ -19,10 +19,10 @@ def take_steps(
     """The last places of `w` and `reach` belong to the intercept."""
     b, b_reach = w[-1], reach[-1]
     for p in range(len(rows)):
-        look_ahead(X, rows, p, table)
+        ahead = look_ahead(X, rows, p, table)
         i = rows[p]
         old = table[at(i), DUAL]
-        r = centred_dot(X, i, w, centre) + (b - table[at(i), TARGET])
+        r = centred_dot(X, i, w, centre, ahead) + (b - table[at(i), TARGET])
         new = clip(old + (r - old) * table[at(i), RATE], delta)
         if new != old:
             table[at(i), DUAL] = new

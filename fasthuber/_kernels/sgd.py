@@ -11,7 +11,7 @@ running sum of scales, this subtracts nothing and stays accurate under a strong 
 from typing import NamedTuple
 
 from .jit import Array, kernel
-from .rows import Rows, at, clip, look_ahead, row_axpy, row_dot
+from .rows import Rows, at, centred_dot, clip, look_ahead, row_axpy
 
 SCALE, INTERCEPT, INTERCEPT_TOTAL = range(3)
 
@@ -51,9 +51,9 @@ def take_steps(
         first = m * rule.batch
         size = min(rule.batch, len(rows) - first)
         for p in range(size):
-            look_ahead(X, rows, first + p, targets)
+            ahead = look_ahead(X, rows, first + p, targets)
             i = rows[at(first + p)]
-            residual = scale * row_dot(X, i, v) + (b - targets[at(i), 0])
+            residual = scale * centred_dot(X, i, v, None, ahead) + (b - targets[at(i), 0])
             forces[p] = clip(residual, rule.delta) * targets[at(i), 1]
         scale *= 1.0 - steps[m] * rule.alpha
         if not 1e-150 < abs(scale) < 1e10:
@@ -78,9 +78,10 @@ def add_gradients(
     """Add a share of a large batch's gradient to `out`, and return the intercept's."""
     total = 0.0
     for p in range(len(rows)):
-        look_ahead(X, rows, p, targets)
+        ahead = look_ahead(X, rows, p, targets)
         i = rows[p]
-        force = clip(row_dot(X, i, w) + (b - targets[at(i), 0]), delta) * targets[at(i), 1]
+        residual = centred_dot(X, i, w, None, ahead) + (b - targets[at(i), 0])
+        force = clip(residual, delta) * targets[at(i), 1]
         row_axpy(X, i, force, out)
         total += force
     return total

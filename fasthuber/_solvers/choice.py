@@ -55,11 +55,9 @@ def make_solver(
     full = wants_gram(problem.blocks, penalty)
     if name == "newton":
         return Newton(problem, theta, delta, full)
-    if settings.sampling == "auto":
-        # Visiting every row once an epoch about halves the epochs that SDCA needs.
-        settings = settings._replace(
-            sampling="shuffle" if settings.solver == "auto" and name == "sdca" else "importance"
-        )
+    sweeps = settings.solver == "auto" and name == "sdca"
+    if settings.sampling == "auto" and not sweeps:
+        settings = settings._replace(sampling="importance")
     if name == "sdca":
         return Sdca(problem, theta, settings)
     return {"saga": Saga, "sgd": Sgd}[name](problem, theta, settings, full)

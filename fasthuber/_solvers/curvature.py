@@ -1,6 +1,7 @@
 """The curvature of a weighted sum of squares, as moments of the columns."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ def moments(X: Matrix, centre: Array, weights: Array, full: bool) -> Moments:
     total = float(weights.sum())
     if not full:
         out = np.zeros((d, 2))
-        kernels.add_squares(X.rows, centre, weights, out)
+        kernels.add_squares(X.rows, centre if centre.any() else None, weights, out)
         return total, out[:, 0], out[:, 1]
     width = (d // PANEL_COLUMNS + 1) * PANEL_COLUMNS
     width += PANEL_COLUMNS * (width % 64 == 0)  # or all packed rows would share a few cache sets
@@ -96,3 +97,14 @@ class Curvature:
         diagonal = diagonal_of(self.scatter)
         least = np.maximum(resolution * diagonal, 1e-20 * self.total * self.mean**2)
         return np.where(diagonal > 0, np.maximum(least, l2), np.inf)
+
+
+class Past(NamedTuple):
+    """A quadratic that stands for rows which are gone: its gradient and curvature at `theta`."""
+
+    theta: Array
+    gradient: Array
+    curvature: Curvature
+
+    def gradient_at(self, theta: Array) -> Array:
+        return self.gradient + self.curvature.times(theta - self.theta)

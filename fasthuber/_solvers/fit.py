@@ -12,7 +12,6 @@ from .._data.inputs import Data, as_matrix
 from .._data.matrix import frozen
 from .._kernels.jit import Array
 from .choice import make_solver, solver_name, wants_gram
-from .newton import Newton
 from .penalty import Penalty
 from .problem import Probe, Problem
 from .solver import Aim, Progress, Settings, Solver
@@ -141,7 +140,9 @@ class Fit:
         threshold = self.threshold
         probe = self.problem.move_to(theta, threshold.delta, threshold.guess, near)
         penalty = threshold.penalty(self._given)
-        self.solver = make_solver(name, self.problem, theta, threshold.delta, penalty, self.settings)
+        self.solver = make_solver(
+            name, self.problem, theta, threshold.delta, penalty, self.settings
+        )
         self._passes += self.solver.passes + bool(theta[:-1].any())
         self._unit = self._unit_at(probe)
         return probe

@@ -2,33 +2,22 @@
 
 A step takes two passes: one for the gradient and the curvature, and one for the change `q` of the
 residuals along the step. Only rows whose curvature changed are added to the Gram matrix again, and
-the line search reads the residuals alone. The step also predicts the dual values `ψ(r) + h·q`, which
+the line search reads the residuals alone. The step also predicts dual values `ψ(r) + h·q`, which
 balance the penalty; the gap to them bounds the excess.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .._data.blocks import Block, add
 from .._kernels import residuals
 from .._kernels.jit import Array
-from .curvature import Curvature, Moments, diagonal_of, moments
-from .penalty import dot
+from .curvature import Curvature, Moments, Past, diagonal_of, moments
+from .penalty import Penalty, dot
 from .problem import ROUNDING, Probe, Problem, State, as_probe, probe_block
 from .quadratic import Quadratic
 from .solver import Aim, Progress, Solver
-
-
-class Past(NamedTuple):
-    """A quadratic that stands for rows which are gone: its gradient and curvature at `theta`."""
-
-    theta: Array
-    gradient: Array
-    curvature: Curvature
-
-    def gradient_at(self, theta: Array) -> Array:
-        return self.gradient + self.curvature.times(theta - self.theta)
 
 
 def _advance(
@@ -95,7 +84,11 @@ class Newton(Solver):
         bound = self._bound(aim, probe)
         return Progress(probe, bound, bound)
 
-    def measure(self, delta: float) -> tuple[Array, Curvature]:
+    def past(self, penalty: Penalty, probe: Probe) -> Past:
+        gradient = np.append(-self._pull, 0.0)
+        return Past(self.theta, gradient, self._curvature)
+
+    def _measure(self, delta: float) -> tuple[Array, Curvature]:
         """The gradient and the curvature of the loss at `theta`."""
         problem, afresh = self.problem, self._sums is None
         gradient, change = problem.blocks.update(
@@ -121,7 +114,8 @@ class Newton(Solver):
 
     def _direct(self, aim: Aim, t: float, finish: float | None = None) -> Probe:
         """Find the step, and probe it at the length `t`."""
-        gradient, curvature = self.measure(aim.delta)
+        gradient, curvature = self._measure(aim.delta)
+        self._curvature = curvature
         if not self.problem.fit_intercept:
             gradient[-1], curvature = 0.0, curvature.about_origin()
         model = Quadratic(curvature, self._product, aim.penalty, aim.goal)

@@ -169,14 +169,19 @@ class Problem:
         sums, sizes = self.blocks.sum(probe_block, t, delta, guess)
         return as_probe(sums, t, sizes)
 
-    def scale(self, probe: Probe, rtol: float) -> float:
-        """The median absolute residual at the latest probe, over 0.67449."""
+    def scale(self, probe: Probe, rtol: float, more: tuple[Array, Array] | None = None) -> float:
+        """The median absolute residual at the latest probe, over 0.67449.
+
+        `more` are the sizes and the weights of other residuals to count.
+        """
 
         def zoom(*window: float) -> Histogram:
-            return self.blocks.sum(_bin_sizes, probe.t, *window)
+            own = self.blocks.sum(_bin_sizes, probe.t, *window)
+            return own + Histogram(*more, *window) if more else own
 
         size = probe.squares**0.5
-        return median(probe.sizes or zoom(size / 64, size * 2), zoom, rtol) / MAD_TO_SD
+        first = zoom(size / 64, size * 2) if more or not probe.sizes else probe.sizes
+        return median(first, zoom, rtol) / MAD_TO_SD
 
     def fits_exactly(self, probe: Probe, theta: Array) -> bool:
         """Whether every residual could be rounding, even float32's."""

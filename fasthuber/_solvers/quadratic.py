@@ -155,7 +155,7 @@ class Quadratic:
 
 
 class _Factor:
-    """Cholesky's factor of `matrix + diag(ridge)` on the `free` columns, scaled and made definite."""
+    """Cholesky's factor of `matrix + diag(ridge)` on the `free` columns, scaled, made definite."""
 
     def __init__(self, matrix: Array, ridge: Array, free: Array) -> None:
         self._free = free

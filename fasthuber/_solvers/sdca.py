@@ -7,22 +7,22 @@ and the heaviest columns get an extra pull towards an anchor, which follows them
 
 import numpy as np
 
-from .._data.sampling import Sampler
+from .._data.sampling import Sampler, Sweeps
 from .._kernels import sdca as kernels
 from .._kernels.jit import Array
 from .problem import Problem
 from .solver import Aim, Progress, Settings
 from .stochastic import Stochastic
 
-import os
-_HEAVY = float(os.environ.get("HEAVY", 1.0))  # the most that a row's columns may add to ‖x‖²/(alpha·n)
-_OVER = float(os.environ.get("OVER", 1.0))
-_B = float(os.environ.get("BB", 1.0))
-_EPOCHS = int(os.environ.get("EP", 2))  # between looks at the residuals
+_HEAVY = 5e-3  # a column is heavy where alpha is below about this share of its mean square
+_OVERSHOOT = 1.3  # of each step; any value below 2 still ascends
+_EPOCHS = 2  # between looks at the residuals
 
 
 class Sdca(Stochastic):
     name = "sdca"
+    _stiffness: Array  # of each column: the penalty's, and the pull of the anchor
+    _extra: Array  # the latter
 
     def __init__(self, problem: Problem, theta: Array, settings: Settings) -> None:
         super().__init__(problem, theta, settings)
@@ -35,20 +35,22 @@ class Sdca(Stochastic):
         if self.penalty:
             self._pull = self._stiffness * self.w - self._extra * self._anchor
         live = table[:, kernels.WEIGHT] > 0
-        share = (X.stored / X.n + 1) / (_HEAVY * np.count_nonzero(live))
+        share = (X.stored / X.n + 1) / int(np.count_nonzero(live))
+        share = min(max(share, _HEAVY), 50 * share)
         own = np.append(np.full(X.d, aim.penalty.l2), 0.0)
-        self._stiffness = np.maximum(own, min(share, 1.0) * np.append(self.squares, _B))
+        self._stiffness = np.maximum(own, min(share, 1.0) * np.append(self.squares, 1.0))
         self._extra = self._stiffness - own
-        self._reach = np.append(self.usable, self.problem.fit_intercept) / self._stiffness
-        self.w = (self._pull + self._extra * self._anchor) * self._reach
-        stiff = self.row_constants(self._reach) + 1
-        table[:, kernels.RATE] = _OVER / stiff
-        sampling = self.settings.sampling
-        self._sampler = Sampler(sampling, stiff * live, self.settings.seed + self.iterations)
-        if sampling == "shuffle" and os.environ.get("REP"):
-            c = np.maximum(np.rint(stiff / stiff.mean() * float(os.environ["REP"])), 1).astype(int)
-            self._sampler._order = np.repeat(np.arange(X.n), c); self._sampler.n = c.sum(); self._sampler._first = 0
-            print("len", c.mean().round(2), end=" ")
+        reach = np.append(self.usable, self.problem.fit_intercept) / self._stiffness
+        w = (self._pull + self._extra * self._anchor) * reach
+        # A sparse row finds a column's two values in one cache line; a dense one wants vectors.
+        self.w, self._reach = np.array([w, reach], order="F" if X.sparse else "C")
+        stiff = self.row_constants(reach) + 1
+        table[:, kernels.RATE] = _OVERSHOOT / stiff
+        sampling, seed = self.settings.sampling, self.settings.seed + self.iterations
+        stiff *= live
+        self._sampler = (
+            Sweeps(stiff, seed) if sampling == "auto" else Sampler(sampling, stiff, seed)
+        )
         self.penalty = aim.penalty
 
     def step(self, aim: Aim, most: int) -> Progress:
@@ -62,7 +64,13 @@ class Sdca(Stochastic):
                 self._anchor -= moved
             for rows in self.stretches(self._sampler, 1 << 16):
                 kernels.take_steps(
-                    self.X.rows, self.kernel_centre, self._reach, self.table, rows, aim.delta, self.w
+                    self.X.rows,
+                    self.kernel_centre,
+                    self._reach,
+                    self.table,
+                    rows,
+                    aim.delta,
+                    self.w,
                 )
         self.theta, self.passes = self.uncentred(self.w), self.passes + 1
         duals = self.table[:, kernels.DUAL]

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from .._kernels.jit import Array
+from .curvature import Past
 from .penalty import Penalty
 from .problem import Probe, Problem
 
@@ -46,6 +47,10 @@ class Solver(ABC):
     @abstractmethod
     def step(self, aim: Aim, most: int) -> Progress:
         """Make at least one iteration, and at most `most`."""
+
+    @abstractmethod
+    def past(self, penalty: Penalty, probe: Probe) -> Past:
+        """The loss about `theta`, taken to be the optimum, from what is at hand: no pass."""
 
     def certify(self, aim: Aim, progress: Progress) -> Progress:
         """Spend more on a tighter bound for the latest step."""

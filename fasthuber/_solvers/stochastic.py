@@ -8,9 +8,9 @@ from .._data.blocks import Block, LocalBlocks
 from .._data.matrix import frozen
 from .._kernels import passes
 from .._kernels.jit import Array
-from .curvature import Curvature, Moments, moments
+from .curvature import Curvature, Moments, Past, moments
 from .penalty import Penalty, dot
-from .problem import Problem, State
+from .problem import Probe, Problem, State
 from .solver import Aim, Settings, Solver
 
 _CALL_VALUES = 1 << 22  # work for one kernel call
@@ -54,6 +54,11 @@ class Stochastic(Solver):
 
     def uncentred(self, w: Array) -> Array:
         return np.append(w[:-1], w[-1] - dot(self.centre, w[:-1]))
+
+    def past(self, penalty: Penalty, probe: Probe) -> Past:
+        w = self.theta[:-1]
+        gradient = np.append(-penalty.l2 * w - penalty.l1 * np.sign(w), 0.0)
+        return Past(self.theta, gradient, self.columns * max(1 - probe.beyond, 0.01))
 
     def row_constants(self, reach: Array) -> Array:
         """Each row's weight times its squared norm, with `reach` as the columns' weights."""

@@ -74,7 +74,7 @@ def gradient_descent(
     step : float or "line_search", optional
         By default `1/L`. `"line_search"` is Armijo backtracking: it tries twice the last accepted
         step (at first `2/L`), and halves it until the objective falls by `step · ‖∇f‖² / 2`. It
-        takes only the constant schedule.
+        takes only the constant schedule. Its trials count in `n_accesses`, and not in `epochs`.
 
     Examples
     --------
@@ -84,7 +84,8 @@ def gradient_descent(
     search = isinstance(step, str)
     if search:
         options.choice("step", step, ["line_search"])
-        options.choice("schedule, with a line search,", schedule, ["constant"])
+        if schedule != "constant":
+            raise ValueError(f"schedule must be 'constant' for a line search, got {schedule!r}")
     loop = Loop(None if isinstance(step, str) else step, schedule, epochs, record_every, callback)
     with Pool(n_jobs) as pool:
         objective = Objective(as_data(X, y, sample_weight, pool), delta, alpha, pool)

@@ -24,10 +24,12 @@ _SCHEDULES: dict[str, Callable[[Array, int], Array]] = {
 }
 
 
+@options.public
 class DivergenceError(ArithmeticError):
     """The iterates stopped being finite. The message names the epoch, the step and `1/L`."""
 
 
+@options.public
 @dataclass(frozen=True, eq=False)
 class Result:
     """What `sgd`, `gradient_descent` and `finite_sum_sgd` return.
@@ -98,6 +100,8 @@ class Loop:
         callback: Callback | None,
     ) -> None:
         self._clock = time.perf_counter()
+        if isinstance(step, str):
+            raise TypeError(f"step must be a number, got {step!r}: only gradient_descent searches")
         self._given_step = None if step is None else options.number("step", step)
         self._schedule = _SCHEDULES[options.choice("schedule", schedule, _SCHEDULES)]
         self._epochs = options.count("epochs", epochs, 0)
@@ -126,7 +130,8 @@ class Loop:
             if rise > 1e-14 * min(before, delta * delta):  # `**` would raise on overflow
                 options.warn(
                     f"The run ended above its starting objective ({value:.6g} against "
-                    f"{before:.6g}): try a step below {step:.3g}, or a decreasing schedule",
+                    f"{before:.6g}): try more epochs, or a step below {step:.3g} "
+                    f"(1/L is {self._safe_step:.3g})",
                     RuntimeWarning,
                 )
         accesses = self._accesses + method.searched
@@ -186,7 +191,8 @@ class Loop:
     def _finite(self, value: Any) -> Any:
         if not np.isfinite(value).all():
             raise DivergenceError(
-                f"The iterates stopped being finite in epoch {-(-self._accesses // self._method.n)}"
-                f", with step={self._step:.3g}; 1/L is {self._safe_step:.3g}"
+                f"The iterates or their objective stopped being finite by epoch "
+                f"{-(-self._accesses // self._method.n)}, with step={self._step:.3g}; "
+                f"1/L is {self._safe_step:.3g}"
             )
         return value
