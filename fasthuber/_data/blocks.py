@@ -10,9 +10,10 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from .._kernels.jit import Array
-from .inputs import Data
+from .inputs import Data, as_data
 from .matrix import Matrix
 from .pool import Pool
+from .tables import is_dask
 
 
 class Block(NamedTuple):
@@ -71,3 +72,11 @@ class LocalBlocks(Blocks):
             return summary
 
         return self._run(task)
+
+
+def as_blocks(X: Any, y: Any, weights: Any, pool: Pool) -> Blocks:
+    if is_dask(X):
+        from .cluster import DaskBlocks
+
+        return DaskBlocks(X, y, weights)
+    return LocalBlocks(as_data(X, y, weights, pool), pool)

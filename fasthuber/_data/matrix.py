@@ -52,6 +52,10 @@ class Matrix:
             return int(self.rows.indptr[-1]) - int(self.rows.indptr[0])
         return self.n * self.d
 
+    def __sizeof__(self) -> int:
+        """Dask's scheduler reads this, and sends the work to the block and not the reverse."""
+        return sum(field.nbytes for field in self.rows if isinstance(field, np.ndarray))
+
     def __getitem__(self, part: slice) -> "Matrix":
         rows: Rows = self.rows
         if isinstance(rows, Csr):

@@ -5,7 +5,7 @@ import operator
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import cached_property, reduce
 from typing import Any, Self, TypeVar
 
@@ -15,13 +15,14 @@ T = TypeVar("T")
 class Pool:
     """Runs tasks on `n_jobs` threads, started on first need, and yields their results in order."""
 
-    def __init__(self, n_jobs: int | None = 1) -> None:
+    def __init__(self, n_jobs: int | None = 1, within: "Pool | None" = None) -> None:
+        """A pool used by a task of the pool `within` gives up when that one does, as on Ctrl-C."""
         if n_jobs is not None:
             if isinstance(n_jobs, bool) or not isinstance(n_jobs, numbers.Integral):
                 raise TypeError(f"n_jobs must be an integer or None, got {n_jobs!r}")
             if n_jobs == 0:
                 raise ValueError("n_jobs must not be 0: give a count of threads, or -1 for all")
-        self._n_jobs = n_jobs
+        self._n_jobs, self._within, self._closed = n_jobs, within, False
         self._executor: ThreadPoolExecutor | None = None
 
     @cached_property
@@ -36,6 +37,8 @@ class Pool:
         return min(cpu_count(), int(limit)) if limit.isdigit() and int(limit) else cpu_count()
 
     def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
+        if self._within and self._within._closed:
+            raise CancelledError
         if len(items) < 2 or self.threads == 1:
             yield from map(function, items)
             return
@@ -56,6 +59,7 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closed = True
         if self._executor:
             self._executor.shutdown(cancel_futures=True)
             self._executor = None
