@@ -63,7 +63,7 @@ class Plan(NamedTuple):
 def warn_unless_converged(outcome: Outcome, settings: Settings, where: str = "") -> None:
     if outcome.converged:
         return
-    state = f"an excess of up to {outcome.excess:.2g}, against tol={settings.tol:g}"
+    state = f"an excess of about {outcome.excess:.2g}, against tol={settings.tol:g}"
     if outcome.excess <= settings.tol:
         state = f"an excess of {outcome.excess:.2g}, but a threshold {outcome.mismatch:.2%} off"
     if outcome.n_iter < settings.max_iter:

@@ -80,7 +80,7 @@ class FastHuberRegressor(LinearModel):
     converged_ : bool
         Whether the excess is within `tol`. If not, `fit` warns. `partial_fit` removes it.
     excess_ : float
-        A bound on the excess. `partial_fit` removes it.
+        A bound on the excess; above 1, only an estimate. `partial_fit` removes it.
     history_ : list of dict
         Records of `epoch`, `n_accesses`, `objective`, `seconds`, `delta` and `excess`, which is an
         estimate until the last. `partial_fit` removes it.
@@ -178,6 +178,7 @@ class FastHuberRegressor(LinearModel):
 
     def _set_fit(self, problem: Problem, theta: Any, delta: float, scale: float) -> None:
         self.coef_, self.intercept_ = theta[:-1] + 0.0, float(theta[-1])
+        scale *= problem.floored(2 * scale, theta) == 2 * scale or self.delta is None
         self.delta_, self.scale_ = float(delta), float(scale)
         self._least_scale = 0.0 if scale else problem.floored(0.0, theta)
 

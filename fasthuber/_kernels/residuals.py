@@ -52,17 +52,15 @@ def predict_duals(r: Array, q: Array, h: Array, delta: float, nu: Array) -> None
 
 @helper
 def _row_gap(r: float, nu: float, delta: float) -> float:
-    """Where `nu` oversteps its bound, this assumes that `|r|` grows by at most `delta`."""
     psi, inside = clip(r, delta), clip(nu, delta)
-    beyond = nu - inside
     gap = (psi - inside) * (0.5 * (psi - inside) + (r - psi))
-    return gap + abs(beyond) * delta + 2.0 * max(-beyond * r, 0.0)
+    return gap + 2.0 * max((inside - nu) * r, 0.0)
 
 
 @summing_kernel
 def probe(r: Array, q: Array, t: float, nu: Array, s: Array, delta: float, out: Array) -> None:
     """The weighted sums of `problem.Probe`, at `r + t * q`."""
-    change = slope = bend = travel = loss = squares = beyond = gap = 0.0
+    change = slope = bend = travel = loss = squares = beyond = gap = overstep = 0.0
     for i in range(len(r)):
         now = r[i] + t * q[i]
         psi = clip(now, delta)
@@ -75,5 +73,6 @@ def probe(r: Array, q: Array, t: float, nu: Array, s: Array, delta: float, out: 
         squares += s[i] * psi * psi
         beyond += outside
         gap += s[i] * _row_gap(now, nu[i], delta)
+        overstep += s[i] * max(abs(nu[i]) - delta, 0.0) * delta
     out[0], out[1], out[2], out[3] = change, slope, bend, travel
-    out[4], out[5], out[6], out[7] = loss, squares, beyond, gap
+    out[4], out[5], out[6], out[7], out[8] = loss, squares, beyond, gap, overstep

@@ -104,7 +104,7 @@ class Fit:
         if warm and self._settled():
             progress = self._step(self.solver.check, self._aim(), 10 * self._aim().goal)
         self._record(progress)
-        if self._done(progress):
+        if warm and self._done(progress):
             self.solver.name = name
             return progress
         if warm and name != "newton":

@@ -69,13 +69,15 @@ class Newton(Solver):
         gain, bound = -self._rise(aim, probe), self._bound(aim, probe)
         self.theta = self.theta + probe.t * self._move
         self._t, self.iterations = probe.t, self.iterations + 1
-        self._drift = max(self._drift, ROUNDING * probe.t * probe.travel)
+        travel = max(probe.travel, self._size(self._move) / self._curvature.total**0.5)
+        self._drift = max(self._drift, ROUNDING * probe.t * travel)
         self._idle = self._idle + 1 if aim.final and gain <= 1e-4 * aim.goal else 0
         self.stuck = self._idle > 6
-        if self._drift > max(8 * self.problem.rounding(self.theta), 1e-3 * aim.goal**0.5):
+        least = max(self.problem.rounding(self.theta), ROUNDING * self._size(self.theta))
+        if self._drift > max(8 * least, 1e-3 * aim.goal**0.5):
             probe, bound = self.problem.move_to(self.theta, aim.delta, aim.guess), np.inf
             self._t = self._drift = 0.0
-        self._drift = max(self._drift, self.problem.rounding(self.theta))
+        self._drift = max(self._drift, least)
         return Progress(probe, min(bound, gain) if probe.t > 0.5 and gain > 0 else bound, bound)
 
     def check(self, aim: Aim, finish: float = np.inf) -> Progress:
@@ -138,6 +140,11 @@ class Newton(Solver):
         sums, sizes = self.problem.blocks.update(_aim, self._move, t, aim.delta, aim.guess)
         return as_probe(sums, t, sizes)
 
+    def _size(self, theta: Array) -> float:
+        """Of the terms of `X @ theta`, before they cancel."""
+        w = theta[:-1]
+        return dot(w * diagonal_of(self._curvature.scatter), w) ** 0.5
+
     def _rise(self, aim: Aim, probe: Probe) -> float:
         (slope, bend), t = self._past_line, probe.t
         penalty = aim.penalty.rise(self.theta[:-1], t * self._move[:-1])
@@ -146,7 +153,8 @@ class Newton(Solver):
     def _bound(self, aim: Aim, probe: Probe) -> float:
         w = self.theta[:-1] + probe.t * self._move[:-1]
         past = (1 - probe.t) ** 2 * self._past_line[1] / 2
-        return probe.gap + past + aim.penalty.gap(w, self._pull, self._stiffness)
+        blur = (ROUNDING / 4 * self._size(self.theta)) ** 2 / 2  # of residuals, by huge terms
+        return probe.gap + past + blur + aim.penalty.gap(w, self._pull, self._stiffness)
 
     def _search(self, aim: Aim, probe: Probe) -> Probe:
         """Find a length at which the objective has fallen and its slope has mostly gone."""
@@ -156,22 +164,25 @@ class Newton(Solver):
         low, high = 0.0, np.inf
         if first >= 0 or self._bound(aim, probe) <= aim.goal:
             return probe
+        longest = np.inf
+        if not penalty.smooth:  # no coefficient may cross zero
+            longest = 0.999 * np.min(-w[w * move < 0] / move[w * move < 0], initial=np.inf)
         for _ in range(60):
             t = probe.t
             slope = probe.slope + penalty.slope(w + t * move, move)
             slope += self._past_line[0] + t * self._past_line[1]
             if self._rise(aim, probe) <= 0 and (
                 abs(slope) <= -0.3 * first
-                or (t == 1 and not penalty.smooth and slope <= -first)
+                or (t == 1 and not penalty.smooth and 0 <= slope <= -first)
                 or high - low <= 0.05 * low
             ):
                 return probe
             low, high = (t, high) if slope < 0 else (low, t)
             t = t - slope / (probe.bend + bend) if probe.bend + bend > 0 else np.inf
             if high == np.inf:
-                if not penalty.smooth:
+                t = min(max(t, 1.2 * low), 8 * low, longest)
+                if t <= low:
                     break
-                t = min(max(t, 1.2 * low), 8 * low)
             elif not low + 0.1 * (high - low) < t < high - 0.1 * (high - low):
                 t = (low * high) ** 0.5 if low else high / 4
             probe = self.problem.probe(t, aim.delta, aim.guess)

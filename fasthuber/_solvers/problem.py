@@ -93,7 +93,7 @@ def _bin_sizes(_: Any, state: State, t: float, *window: float) -> Histogram:
 
 
 def probe_block(block: Block, state: State, t: float, delta: float, guess: float | None) -> Any:
-    sums = np.empty(8)
+    sums = np.empty(9)
     residuals.probe(state.r, state.q, t, state.nu, state.s, delta, sums)
     return sums, _bin_sizes(block, state, t, guess / 1.35, guess * 1.35) if guess else None
 
@@ -190,4 +190,8 @@ class Problem:
 
 
 def as_probe(sums: Array, t: float, sizes: Histogram | None) -> Probe:
-    return Probe._make((*sums.tolist(), t, sizes))
+    """A dual value beyond its bound costs as much as its residual may yet grow. That is taken to
+    be `delta` where most rows are inliers, and far more where few are.
+    """
+    *first, beyond, gap, overstep = sums.tolist()
+    return Probe._make((*first, beyond, gap + overstep / max(1 - beyond, 1e-3) ** 2, t, sizes))

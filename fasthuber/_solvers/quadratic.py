@@ -110,48 +110,61 @@ class Quadratic:
         return move, bend
 
     def _solve_orthants(self, w: Array, start: Array, finish: float) -> tuple[Array, Array]:
-        """An active-set method: guess the signs and solve, with more damping if that fails."""
-        direct = self.matrix is not None
-        now, pull, gained, damping = w, start, 0.0, 1e-6 if direct else 1e-3
-        for _ in range(200 if direct else 30):
+        """An active-set method: guess the signs, solve, and drop the columns that cross zero.
+
+        Dropping them all at once is quick, but may fail. With the Gram matrix they are then
+        dropped one at a time, which can't; without it, the step is damped.
+        """
+        direct, careful = self.matrix is not None, False
+        now, pull, gained, damping = w, start, 0.0, 1e-12 if direct else 1e-3
+        for _ in range(100 if direct else 30):
             if self.penalty.gap(now, pull, self.stiffness) <= self.goal / 2 or damping > 1e12:
                 break
-            trial = self._try_signs(now, pull, damping, finish - gained)
-            bend = self._product(trial - now)
-            gain = dot(trial - now, pull - bend / 2) - self.penalty.rise(now, trial - now)
-            if gain <= 0 and gained and -gain < 1e-6 * self.goal:
+            move = self._try_signs(now, pull, damping, finish - gained, careful)
+            bend = self._product(move)
+            gain = dot(move, pull - bend / 2) - self.penalty.rise(now, move)
+            if gain <= 0 and -gain < 1e-6 * self.goal:
                 gain = 0.0  # rounding hides the gain of a last correction
             elif gain <= 0:
-                damping = max(damping * 30, 1e-4)
+                damping = damping if direct and not careful else max(damping * 30, 1e-4)
+                careful = direct
                 continue
-            now, pull, gained = trial, pull - bend, gained + gain
+            now, pull, gained = now + move, pull - bend, gained + gain
             damping = max(damping / 30, 1e-14)
             if gained > finish and gain <= (1e-4 if direct else 1.0) * gained:
                 break
         return now - w, pull
 
-    def _try_signs(self, now: Array, pull: Array, damping: float, finish: float) -> Array:
+    def _try_signs(
+        self, now: Array, pull: Array, damping: float, finish: float, careful: bool
+    ) -> Array:
         l2, l1, positive = self.penalty
         urge = (pull if positive else np.abs(pull)) - l1
         entering = np.flatnonzero((now == 0) & (urge > 0) & self.usable)
-        room = max(64, int(np.count_nonzero(now)))
+        room = max(4, np.count_nonzero(now) // 8) if careful else max(64, np.count_nonzero(now))
         if len(entering) > room:
             strength = urge[entering] / np.sqrt(self.diagonal[entering] + l2)
             entering = entering[np.argpartition(strength, -room)[-room:]]
         signs = np.sign(now)
         signs[entering] = np.sign(pull[entering])
-        trial, free = now, signs != 0
-        for left in range(2 if self.matrix is None else 20, -1, -1):
-            force = pull - l2 * trial - l1 * signs - damping * self.diagonal * (trial - now)
+        total, free = np.zeros_like(now), signs != 0
+        for left in range(2 if self.matrix is None else 200 if careful else 20, -1, -1):
+            trial = now + total
+            force = pull - l2 * trial - l1 * signs - damping * self.diagonal * total
             move, bend = self._solve_linear(force, free, damping, finish)
-            trial = trial + move
-            crossed = trial * signs < 0
-            overshoot = trial * crossed
-            trial[crossed] = 0.0
+            crossed = (trial + move) * signs < 0
+            if careful and crossed.any():
+                lengths = -trial[crossed] / move[crossed]
+                crossed[crossed] = lengths == lengths.min()
+                move, bend = move * lengths.min(), bend * lengths.min()
+            overshoot = (trial + move) * crossed
+            total = np.where(crossed, -now, total + move)
             if not (left and crossed.any()):
                 break
-            pull, free = pull - bend + self._product(overshoot), free & ~crossed
-        return trial
+            pull, free = pull - bend, free & ~crossed
+            if not careful:
+                pull += self._product(overshoot)
+        return total
 
 
 class _Factor:

@@ -81,10 +81,11 @@ class MedianThreshold(Threshold):
         short = wanted - delta
         slow = abs(short) > 0.5 * self._before or wanted < delta / 3
         self._before = abs(short)
-        if 2 * error > (0.3 * short) ** 2:  # the fit's own error could explain the shortfall
+        size = 0.3 * abs(short)
+        if 2 * error > size * min(size, 0.3 * delta):  # the fit's error could explain the shortfall
             self._patience -= slow
             if self._patience >= 0:
-                self.delta, self._trusted = max(wanted, delta / 3), None
+                self.delta, self._trusted = min(max(wanted, delta / 3), 8 * delta), None
             return
         self._low, self._high = (delta, self._high) if short > 0 else (self._low, delta)
         if self._high - self._low < 0.1 * abs(short):  # an earlier look misled
