@@ -4,9 +4,17 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_blas_thread():
+    """On small matrices, and beside other test processes, more threads only wait."""
+    with threadpool_limits(1):
+        yield
 
 
 def _strided(X):

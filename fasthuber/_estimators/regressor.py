@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from .._data import options
@@ -156,12 +155,15 @@ class FastHuberRegressor(LinearModel):
             with progress_bar(self.verbose, plan.settings.tol) as report:
                 outcome = fit.run(penalty, report)
             theta, probe = outcome.theta, outcome.probe
-            scale = problem.scale(probe, 0.0) if plan.delta else outcome.delta / plan.epsilon
+            scale, zero = outcome.delta / plan.epsilon, outcome.at_floor
+            if plan.delta:
+                scale = problem.scale(probe, 0.0)
+                zero = problem.floored(scale, theta) > scale
             inexact = outcome.at_floor and not problem.fits_exactly(probe, theta)
-            draft._set_fit(problem, theta, outcome.delta, 0.0 if outcome.at_floor else scale)
-            draft._memory = Memory.of_fit(
-                problem, fit.solver.past(penalty, probe), scale
-            ).to_state()
+            memory = Memory.of_fit(problem, fit.solver.past(penalty, probe), scale)
+            scales = (0.0, problem.floored(0.0, theta)) if zero else (scale, 0.0)
+        draft._set_fit(theta, outcome.delta, *scales)
+        draft._memory = memory.to_state()
         draft.solver_, draft.n_iter_, draft.history_ = (
             outcome.solver,
             outcome.n_iter,
@@ -176,11 +178,9 @@ class FastHuberRegressor(LinearModel):
             options.warn(AT_FLOOR)
         return self
 
-    def _set_fit(self, problem: Problem, theta: Any, delta: float, scale: float) -> None:
+    def _set_fit(self, theta: Any, delta: float, scale: float, floor: float) -> None:
         self.coef_, self.intercept_ = theta[:-1] + 0.0, float(theta[-1])
-        scale *= problem.floored(2 * scale, theta) == 2 * scale or self.delta is None
-        self.delta_, self.scale_ = float(delta), float(scale)
-        self._least_scale = 0.0 if scale else problem.floored(0.0, theta)
+        self.delta_, self.scale_, self._least_scale = float(delta), float(scale), floor
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, decay: float = 1.0) -> Self:
         """Learn from one chunk, in raw units, and keep none of its rows.
@@ -209,13 +209,12 @@ class FastHuberRegressor(LinearModel):
                 if hasattr(self, "feature_names_in_"):
                     draft.feature_names_in_ = self.feature_names_in_
                 before = Memory.from_state(self._memory).faded(decay)
-            rows = data.X.n if data.weights is None else int(np.count_nonzero(data.weights))
-            if not rows:
+            if data.weights is not None and not data.weights.any():
                 return self
-            problem = Problem(LocalBlocks(data, pool), plan.fit_intercept)
             threshold = plan.threshold(self.delta_ if before else 0.0)
-            new = learn(problem, rows, before, threshold, plan.penalty(plan.alpha))
-            draft._set_fit(problem, new.memory.past.theta, new.delta, new.scale)
+            blocks, penalty = LocalBlocks(data, pool), plan.penalty(plan.alpha)
+            new = learn(blocks, plan.fit_intercept, before, threshold, penalty)
+        draft._set_fit(new.memory.past.theta, new.delta, new.scale, new.floor)
         draft._memory, draft.solver_, draft.n_iter_ = new.memory.to_state(), "newton", new.steps
         self._adopt(draft)
         return self

@@ -75,7 +75,7 @@ class Saga(Stochastic):
     def step(self, aim: Aim, most: int) -> Progress:
         if aim.penalty != self.penalty:
             self._prepare(aim)
-        self.theta, self.passes = self.uncentred(self._epoch(aim)), self.passes + 1
+        self.theta, self.passes = self.point(self._epoch(aim)), self.passes + 1
         probe = self.problem.move_to(self.theta, aim.delta, aim.guess)
         bound, self._hopeful = self.gaps(aim)
         value = probe.loss + aim.penalty.value(self.theta[:-1])
@@ -102,13 +102,13 @@ class Sgd(Saga):
 
     name = "sgd"
     _remember = 0.0
-    _rows = _snapshots = 0
+    _begun = 0.0  # the threshold when the mean began
 
     def _epoch(self, aim: Aim) -> Array:
         X = self.X
         size = max(X.n // 64, 32, X.d * X.n // (X.stored + X.n))  # a snapshot costs O(d)
-        if not self._snapshots:
-            self._average = self.w.copy()
+        if not self._begun / 4 < aim.delta < 4 * self._begun:  # another objective: start afresh
+            self._average, self._begun, self._rows, self._snapshots = self.w.copy(), aim.delta, 0, 0
         for rows in self.stretches(self._sampler, size, self._batch):
             slowing = 1 + self._rows / (16 * (X.d + 1) + 16 * self._batch)
             self._run(rows, 2 * self._step / slowing**0.5, aim)

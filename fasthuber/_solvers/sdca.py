@@ -72,7 +72,7 @@ class Sdca(Stochastic):
                     aim.delta,
                     self.w,
                 )
-        self.theta, self.passes = self.uncentred(self.w), self.passes + 1
+        self.theta, self.passes = self.point(self.w), self.passes + 1
         duals = self.table[:, kernels.DUAL]
         probe = self.problem.move_to(self.theta, aim.delta, aim.guess, duals)
         return Progress(probe, self._hope * probe.gap, np.inf)

@@ -39,7 +39,6 @@ class Stochastic(Solver):
         X, y, weights = self.blocks.data
         self.X = X.row_major()
         self.table = np.zeros((X.n, 4))  # side by side, a row's values cost one cache miss
-        self.table[:, 0] = y
         self.table[:, 1] = (1.0 if weights is None else weights) / problem.weight
         columns = Curvature.of(self.blocks.sum(_squares, problem.centre), problem.centre)
         self.columns = columns if problem.fit_intercept else columns.about_origin()
@@ -47,13 +46,20 @@ class Stochastic(Solver):
         self.centre = self.columns.mean * problem.full
         self.squares = self.columns.scatter + (self.columns.mean - self.centre) ** 2
         self.kernel_centre = frozen(self.centre) if self.centre.any() else None
-        self.w = np.append(theta[:-1] * self.usable, theta[-1] + dot(self.centre, theta[:-1]))
-        self.theta = self.uncentred(self.w)
+        self.w = np.append(theta[:-1] * self.usable, 0.0)
+        self._level = theta[-1] + dot(self.centre, theta[:-1])  # kept apart, or it eats digits
+        self.table[:, 0] = y - self._level
+        self.theta = self.point(self.w)
         self.penalty: Penalty | None = None
         self.passes = 1.0
 
     def uncentred(self, w: Array) -> Array:
         return np.append(w[:-1], w[-1] - dot(self.centre, w[:-1]))
+
+    def point(self, w: Array) -> Array:
+        theta = self.uncentred(w)
+        theta[-1] += self._level
+        return theta
 
     def past(self, penalty: Penalty, probe: Probe) -> Past:
         w = self.theta[:-1]

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._data.blocks import Block
+from .._data.blocks import Block, LocalBlocks
 from .._kernels.jit import Array
 from .curvature import Curvature, Past, diagonal_of, moments
 from .fit import Fit
@@ -98,27 +98,41 @@ class Update(NamedTuple):
     memory: Memory
     delta: float
     scale: float  # 0 at the threshold's floor
+    floor: float
     steps: int
 
 
 def learn(
-    problem: Problem, rows: int, before: Memory | None, threshold: Threshold, penalty: Penalty
+    blocks: LocalBlocks,
+    fit_intercept: bool,
+    before: Memory | None,
+    threshold: Threshold,
+    penalty: Penalty,
 ) -> Update:
-    """Take in a chunk with `rows` rows of positive weight."""
-    chunk = _Chunk(problem, rows, before)
+    """Take in a chunk, of which some row has weight."""
+    chunk = _Chunk(Problem(blocks, fit_intercept), before)
     theta, delta, steps = chunk.fit(threshold, penalty)
+    trust = chunk.trust(theta, delta)
+    if before and trust < 0.9:
+        blocks, before = LocalBlocks(blocks.data, blocks.pool), before.faded(trust * (trust > 0.1))
+        chunk = _Chunk(Problem(blocks, fit_intercept), before)
+        theta, delta, steps = chunk.fit(threshold, penalty)
     memory, scale = chunk.remember(theta, delta)
     if isinstance(threshold, MedianThreshold):
-        delta = problem.floored(threshold.epsilon * scale, theta)
+        delta = chunk.problem.floored(threshold.epsilon * scale, theta)
         scale *= delta == threshold.epsilon * scale
-    return Update(memory, delta, scale, steps)
+    return Update(memory, delta, scale, chunk.problem.floored(0.0, theta), steps)
 
 
 class _Chunk:
-    def __init__(self, problem: Problem, rows: int, before: Memory | None) -> None:
+    def __init__(self, problem: Problem, before: Memory | None) -> None:
+        assert isinstance(problem.blocks, LocalBlocks)
+        X, _, weights = self.data = problem.blocks.data
+        rows = X.n if weights is None else np.count_nonzero(weights)
         self.problem, self.full = problem, problem.d <= GRAM_COLUMNS
         self.before = before if before and before.weight > 1e-30 * problem.weight else None
         self.rows, self.share, self.boost = float(rows), 0.0, 1.0
+        self.few = rows <= 2 * problem.d + 2  # too few for their own residuals to set a threshold
         self.sizes = np.empty(0), np.empty(0)
         if not self.before:
             return
@@ -130,7 +144,10 @@ class _Chunk:
             curvature = replace(curvature, scatter=np.diag(curvature.scatter))
         self.curvature = curvature = curvature * share
         sizes, weights = self.before.sizes
-        if not self.full:
+        if self.full:  # or rounding in the gradient would drive a flat direction without end
+            ridge = np.diag(1e-12 * np.diagonal(curvature.scatter))
+            curvature = replace(curvature, scatter=curvature.scatter + ridge)
+        else:
             curvature = replace(curvature, scatter=curvature.scatter / 2)
             self.boost = 1 + share + share**2  # the past keeps share³ of the histogram
             weights = weights * share**2 / self.boost
@@ -140,6 +157,8 @@ class _Chunk:
         """The optimum with the past, its threshold, and the steps that it took."""
         problem, tol = self.problem, 1e-7 if self.full else 1e-4
         if not self.before:
+            if isinstance(threshold, MedianThreshold):
+                threshold = MedianThreshold(threshold.epsilon)
             outcome = Fit(problem, threshold, Settings("newton", tol=tol, max_iter=50)).run(penalty)
             return outcome.theta, outcome.delta, outcome.n_iter
         w, b = self.past.theta[:-1], self.past.theta[-1] * problem.fit_intercept
@@ -150,12 +169,12 @@ class _Chunk:
             running.begin(problem, theta)
             running.look(problem, problem.move_to(theta, running.delta, None), theta, 0.01)
             running.adopt()
-            threshold = running if self.full else Threshold(running.delta)
+            threshold = running if self.full and not self.few else Threshold(running.delta)
         problem.move_to(theta, threshold.delta, None)
         newton = Newton(problem, theta, threshold.delta, self.full, self.past)
         while True:
-            size = max(threshold.delta, 1e3 * problem.rounding(theta))
-            goal = tol * max(1 - self.share, 1e-9) * size**2
+            size = max(tol**0.5 * threshold.delta, 10 * problem.rounding(newton.theta))
+            goal = max(1 - self.share, 1e-9) * size**2
             progress = newton.step(Aim(threshold.delta, penalty, goal, False, None))
             threshold.look(problem, progress.probe, newton.theta, 0.005)
             settled = threshold.mismatch <= 0.02
@@ -163,6 +182,19 @@ class _Chunk:
                 return newton.theta, threshold.delta, newton.iterations
             if not settled:
                 threshold.move(progress.estimate)
+
+    def _drift(self, theta: Array) -> tuple[float, Array]:
+        if not self.before:
+            return 0.0, np.zeros_like(theta)
+        move, slope = theta - self.past.theta, self.share * self.before.drift_gradient
+        bend = self.curvature.times(move)
+        return max(self.share * self.before.drift + dot(move, 2 * slope + bend), 0.0), slope + bend
+
+    def trust(self, theta: Array, delta: float) -> float:
+        """Below 1 where the earlier rows' residuals have typically moved by more than `delta`."""
+        drift = self._drift(theta)[0]
+        allowed = max(delta, 1e3 * self.problem.rounding(theta)) ** 2
+        return allowed * self.curvature.total / drift if drift > 0 else 1.0
 
     def remember(self, theta: Array, delta: float) -> tuple[Memory, float]:
         """The memory with this chunk in it, and the scale of all residuals so far."""
@@ -174,17 +206,20 @@ class _Chunk:
             _summarise, delta, doubt, problem.centre, self.full
         )
         sizes, weights = np.concatenate(sizes), np.concatenate(weights)
+        inexact = sizes > 16 * problem.floored(0.0, theta)
+        if self.before and self.full and self.few and doubt == 1:
+            # The fit bends to these few rows. For least squares, this mean undoes that exactly.
+            X, y, _ = self.data
+            sizes = np.sqrt(sizes * np.abs(X.dot(self.past.theta[:-1], self.past.theta[-1]) - y))
         if self.rows < 2 * d + 20:  # so few rows can be fitted exactly, which says nothing
-            weights *= sizes > 16 * problem.floored(0.0, theta)
-        curvature, drift, slope = Curvature.of(sums, problem.centre), 0.0, np.zeros(d + 1)
+            weights *= inexact
+        curvature = Curvature.of(sums, problem.centre)
         if self.before:
-            move, slope = theta - self.past.theta, self.share * self.before.drift_gradient
-            bend = self.curvature.times(move)
-            drift = max(self.share * self.before.drift + dot(move, 2 * slope + bend), 0.0)
-            gradient, slope = gradient + self.past.gradient_at(theta), slope + bend
-            curvature += self.curvature
+            gradient, curvature = (
+                gradient + self.past.gradient_at(theta),
+                curvature + self.curvature,
+            )
         weights = np.append(self.sizes[1], weights) * self.boost
         sizes = _binned(np.append(self.sizes[0], sizes), weights)
-        past, moved = Past(theta, gradient, curvature), (drift / curvature.total) ** 0.5
-        memory = Memory(problem.weight, self.rows, past, drift, slope, sizes)
-        return memory.faded(delta / moved) if moved > delta else memory, scale
+        past = Past(theta, gradient, curvature)
+        return Memory(problem.weight, self.rows, past, *self._drift(theta), sizes), scale

@@ -1,0 +1,155 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fasthuber import FastHuberRegressor
+from tests import judge
+from tests.estimators.test_optimum import words
+from tests.reference import basic
+
+X, y = basic()
+dense_and_csr = pytest.mark.parametrize("layout", ["C", "csr_int32"], indirect=True)
+
+
+def stream(X, y, size, weights=None, model=None, decay=1.0, **options):
+    model = model or FastHuberRegressor(**options)
+    for k in range(0, len(y), size):
+        part = slice(k, k + size)
+        model.partial_fit(X[part], y[part], None if weights is None else weights[part], decay=decay)
+    return model
+
+
+def near_the_batch_fit(model, X, y, weights=None, excess=2e-3, off=0.1):
+    batch = FastHuberRegressor(**model.get_params()).fit(X, y, weights)
+    assert judge.excess(model, X, y, weights, batch.delta_) < excess
+    assert_allclose(model.delta_, batch.delta_, rtol=off)
+    assert_allclose(model.scale_, batch.scale_, rtol=off)
+
+
+@dense_and_csr
+@pytest.mark.parametrize("size", [1, 50, 500])
+def test_a_chunk_is_not_a_batch(layout, size):
+    near_the_batch_fit(stream(layout(X), y, size), X, y)
+
+
+@pytest.mark.parametrize("size", [1, 7])
+@pytest.mark.parametrize("delta", [None, 1.0])
+@pytest.mark.parametrize(("row", "value"), [(0, 1e3), (2, 1e9), (1, 1e15), (9, 1e9), (300, 1e15)])
+def test_a_gross_outlier_at_any_time(size, delta, row, value):
+    spoilt = np.where(np.arange(500) == row, value, y)
+    model = stream(X, spoilt, size, delta=delta)
+    assert_allclose(model.coef_, [1, -2, 3], atol=0.1)
+    assert_allclose(model.scale_, 0.5, rtol=0.25)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"alpha": 0.05},
+        {"alpha": 0.05, "l1_ratio": 1.0},
+        {"positive": True},
+        {"fit_intercept": False},
+        {"delta": 0.4},
+    ],
+    ids=str,
+)
+def test_options_and_weights(options):
+    weights = np.arange(500) % 4.0
+    near_the_batch_fit(stream(X, y, 100, weights, **options), X, y, weights)
+
+
+@dense_and_csr
+def test_raw_units_and_late_columns(layout):
+    i = np.arange(500.0)
+    raw = np.c_[X * [1e-6, 1, 1e6], 1.6e12 + 1000 * i, 7 + (i >= 200), (i > 400) * X[:, 0] ** 2]
+    targets = 1e4 * (y + i / 100 + 30 * raw[:, 4] - 5 * raw[:, 5])
+    near_the_batch_fit(stream(layout(raw), targets, 50), raw, targets, excess=5e-3)
+
+
+@pytest.mark.parametrize("size", [1, 100])
+def test_tied_ratings(size):
+    stars = np.clip(np.round(y / 3 + 4.7), 1, 5)
+    order = np.r_[np.flatnonzero(stars == 5)[:8], np.arange(500)]
+    near_the_batch_fit(stream(X[order], stars[order], size, alpha=0.01), X, stars, None, 0.05, 0.2)
+
+
+def test_exact_data():
+    model = stream(X, X @ [1.0, -2, 3] + 4, 20)
+    assert_allclose(np.append(model.coef_, model.intercept_), [1, -2, 3, 4], atol=1e-9)
+
+
+def test_wide_sparse_data():
+    wide, targets = words(6000, 1500)
+    model = FastHuberRegressor(alpha=1e-3)
+    for _ in range(5):
+        stream(wide, targets, 1000, model=model)
+    batch = FastHuberRegressor(alpha=1e-3).fit(wide, targets)
+    move = model.predict(wide) - batch.predict(wide)
+    r, delta = batch.predict(wide) - targets, batch.delta_
+    penalty = 1e-3 / 2 * (model.coef_ @ model.coef_ - batch.coef_ @ batch.coef_)
+    gap = judge.rises(r, move, delta).mean() + penalty
+    assert gap < 3e-2 * np.mean(np.clip(r, -delta, delta) ** 2) / 2
+    assert_allclose(model.delta_, delta, rtol=0.05)
+    assert len(pickle.dumps(model)) < 200 * wide.shape[1]
+
+
+def test_goes_on_from_fit(make):
+    model = stream(X[250:], y[250:], 25, model=make().fit(X[:250], y[:250]))
+    assert not {"converged_", "excess_", "history_"} & set(vars(model))
+    near_the_batch_fit(model, X, y, excess=5e-3, off=0.2)
+    noisy = y + 5 * np.random.default_rng(0).normal(size=500)
+    assert_allclose(make().fit(X, y).partial_fit(X, noisy).scale_, 5, rtol=0.2)
+
+
+def test_one_outlier_after_fit_is_an_outlier():
+    model = FastHuberRegressor().fit(X, y).partial_fit(X[:1], [1e9])
+    assert_allclose(model.coef_, [1, -2, 3], atol=0.1)
+
+
+def test_decay():
+    weights = 0.8 ** np.repeat(np.arange(4, -1, -1), 100)
+    expected = FastHuberRegressor(delta=1.0).fit(X, y, weights).coef_
+    assert_allclose(stream(X, y, 100, decay=0.8, delta=1.0).coef_, expected, atol=2e-3)
+    changed = stream(X, -y, 50, model=stream(X, y, 50), decay=0.5)
+    assert_allclose(changed.coef_, [-1, 2, -3], atol=0.15)
+    fresh = stream(X, y, 50).partial_fit(X, 9 - y, decay=0.0)
+    assert judge.excess(fresh, X, 9 - y) < 1e-6
+    with pytest.raises(ValueError, match="decay"):
+        fresh.partial_fit(X, y, decay=1.5)
+
+
+@pytest.mark.parametrize("data", [basic(), words(500, 1500)], ids=["narrow", "wide"])
+def test_resumes_from_a_pickle_bit_for_bit(data):
+    X, y = data
+    half = pickle.loads(pickle.dumps(stream(X[:250], y[:250], 50, alpha=0.01)))
+    resumed, whole = stream(X[250:], y[250:], 50, model=half), stream(X, y, 50, alpha=0.01)
+    assert_array_equal(resumed.coef_, whole.coef_)
+    assert (resumed.intercept_, resumed.delta_) == (whole.intercept_, whole.delta_)
+
+
+def test_zero_weights_change_nothing():
+    for model in FastHuberRegressor(), stream(X, y, 100), FastHuberRegressor().fit(X, y):
+        before = pickle.dumps(model)
+        assert pickle.dumps(model.partial_fit(X, -y, np.zeros(500), decay=0.5)) == before
+
+
+def test_state_is_bounded():
+    rng, sizes, model = np.random.default_rng(0), [], FastHuberRegressor()
+    for _ in range(40):
+        model.partial_fit(np.tile(X, (20, 1)), np.tile(y, 20) + rng.normal(size=10_000))
+        sizes.append(len(pickle.dumps(model)))
+    assert sizes[-1] < 1.5 * sizes[3] < 100_000
+
+
+def test_columns_must_match():
+    frame = pd.DataFrame(X, columns=list("abc"))
+    model = stream(frame, y, 100)
+    assert model.feature_names_in_.tolist() == list("abc")
+    with pytest.raises(ValueError, match="same order"):
+        model.partial_fit(frame[list("cab")], y)
+    with pytest.raises(ValueError, match="2 features"):
+        stream(X, y, 100).partial_fit(sp.csr_array(X[:, :2]), y)
