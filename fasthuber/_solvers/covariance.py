@@ -16,7 +16,7 @@ from .._data.inputs import Data
 from .._kernels.jit import Array
 
 MOST_COLUMNS = 5000
-_FLAT = 1e-13  # a combination of scaled columns with less variance than this is constant
+_FLAT = 1e-12  # a combination of scaled columns with less variance than this is constant
 
 
 class Inseparable(Exception):

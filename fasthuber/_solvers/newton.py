@@ -120,7 +120,7 @@ class Newton(Solver):
         self._curvature = curvature
         if not self.problem.fit_intercept:
             gradient[-1], curvature = 0.0, curvature.about_origin()
-        model = Quadratic(curvature, self._product, aim.penalty, aim.goal)
+        model = Quadratic(curvature, self._product, aim.penalty, aim.goal, not self._past)
         w = self.theta[:-1]
         if w[~model.usable].any():  # constant columns get 0
             idle = w * ~model.usable

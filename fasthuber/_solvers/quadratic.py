@@ -19,14 +19,24 @@ _ROUGH = 0.1  # a rough solve ends when its latest gain is this share of the mea
 
 
 class Quadratic:
-    """`times` multiplies by the loss's curvature. A duality gap of `goal` is small enough."""
+    """`times` multiplies by the loss's curvature: `exact`ly, if it does so row by row.
+
+    A duality gap of `goal` is small enough.
+    """
 
     def __init__(
-        self, curvature: Curvature, times: Callable[[Array], Array], penalty: Penalty, goal: float
+        self,
+        curvature: Curvature,
+        times: Callable[[Array], Array],
+        penalty: Penalty,
+        goal: float,
+        exact: bool,
     ) -> None:
         self.mean, self.diagonal = curvature.mean, diagonal_of(curvature.scatter)
         self.matrix = curvature.scatter if curvature.scatter.ndim == 2 else None
-        self.stiffness = curvature.stiffness(penalty.l2, 1e-12 if self.matrix is None else 1e-20)
+        resolution = 1e-20 if penalty.smooth else 1e-15
+        resolution = resolution if exact and self.matrix is not None else 1e-12
+        self.stiffness = curvature.stiffness(penalty.l2, resolution)
         self.usable = self.diagonal > 0
         self._times, self.penalty, self.goal = times, penalty, goal
         self._noise = np.where(self.usable, 1e-28 * curvature.total * self.mean**2, 1.0)
@@ -86,10 +96,14 @@ class Quadratic:
         """Preconditioned conjugate gradients. `left` is the force, and is used up."""
         move, bend, search = np.zeros_like(left), np.zeros_like(left), inverse(left)
         size, gained, exact = dot(left, search), 0.0, False
+        least = np.where(free, self.stiffness, 0.0)
         for count in range(1, most + 1):
             product = self._by_rows(search)
             bent = dot(search, product) + dot(search, ridge * search)
-            if not (bent > 0 and size > 0):
+            if not (size > 0 and 2 * bent > dot(search, search * least)):
+                # X is flat this way, so the force is rounding, and following it would never end.
+                if self.matrix is not None and size <= self.goal:
+                    bend += left
                 break
             length = size / bent
             move += length * search
@@ -141,7 +155,8 @@ class Quadratic:
         l2, l1, positive = self.penalty
         urge = (pull if positive else np.abs(pull)) - l1
         entering = np.flatnonzero((now == 0) & (urge > 0) & self.usable)
-        room = max(4, np.count_nonzero(now) // 8) if careful else max(64, np.count_nonzero(now))
+        active = int(np.count_nonzero(now))
+        room = max(4, active // 8) if careful else max(64, active)
         if len(entering) > room:
             strength = urge[entering] / np.sqrt(self.diagonal[entering] + l2)
             entering = entering[np.argpartition(strength, -room)[-room:]]
@@ -197,6 +212,6 @@ class _Factor:
         if len(move) <= 64 and np.diagonal(self._factor).min() < 1e-3:
             # Where it is cheap, keep rounding noise out of combinations that are constant.
             values, vectors = np.linalg.eigh(self._scaled)
-            flat = vectors[:, values < self._shift + 1e-15 * values[-1] * len(move) ** 0.5]
+            flat = vectors[:, values < 1.2 * self._shift]
             move = move - flat @ (flat.T @ move)
         return self._spread(move)

@@ -153,3 +153,11 @@ def test_columns_must_match():
         model.partial_fit(frame[list("cab")], y)
     with pytest.raises(ValueError, match="2 features"):
         stream(X, y, 100).partial_fit(sp.csr_array(X[:, :2]), y)
+
+
+def test_collinear_one_hots_stay_small():
+    rng = np.random.default_rng(0)
+    hot = np.hstack([np.eye(k)[rng.integers(k, size=300_000)] for k in (2, 3, 70)])
+    model = stream(hot, (rng.random(len(hot)) < 0.3 + 0.3 * hot[:, 0]) * 1.0, 10_000)
+    assert np.abs(model.coef_).max() < 0.5
+    assert_allclose(model.coef_[0] - model.coef_[1], 0.3, atol=0.02)

@@ -28,7 +28,7 @@ def test_stack_loss():
 @dense_and_csr
 @pytest.mark.parametrize("intercept", [True, False])
 def test_classic_equals_statsmodels(layout, intercept):
-    raw = np.c_[X + [0, 5, -2], np.arange(500) % 3 == 0]
+    raw = np.c_[X + np.array([0, 5, -2]), np.arange(500) % 3 == 0]
     design = sm.add_constant(raw) if intercept else raw
     peer = sm.RLM(y, design).fit(tol=1e-12, conv="coefs")
     found = summary(layout(raw), y, model={"fit_intercept": intercept}, cov="classic")
