@@ -152,6 +152,14 @@ class Matrix:
         arrays = rows.data[places], rows.indices[places].view(signed), indptr.astype(signed)
         return sp.csr_array(arrays, shape=(len(chosen), self.d))
 
+    def columns(self, chosen: Array) -> "Matrix":
+        """A copy of a few columns."""
+        if not isinstance(self.rows, Csr):
+            return Matrix.of_array(np.ascontiguousarray(self.array()[:, chosen]))
+        few, kind = self.array()[:, chosen], self.rows.indices.dtype
+        arrays = few.data, few.indices.astype(kind), few.indptr.astype(self.rows.indptr.dtype)
+        return Matrix(Csr(*map(frozen, arrays)), self.n, len(chosen))
+
     def predict(self, w: Array, b: float, pool: Pool) -> Array:
         """`dot`, block by block."""
         out = np.empty(self.n)

@@ -56,6 +56,10 @@ def fit_path(problem: Problem, plan: Plan, alphas: Array) -> tuple[Path, Outcome
     path = Path(alphas, np.empty((k, problem.d)), np.empty(k), np.empty(k), np.empty(k, bool))
     fit = Fit(problem, plan.threshold(), plan.settings)
     for k, alpha in enumerate(alphas.tolist()):
+        if k >= 3:  # the threshold moves smoothly, and each step spent on finding it costs passes
+            before, last = np.diff(np.log(path.deltas[k - 3 : k]))
+            growth = np.clip(last / before, 0.0, 1.5) if abs(before) > 2e-3 else 0.0
+            fit.threshold.delta *= float(np.exp(np.clip(last * growth, -0.5, 0.5)))
         outcome = fit.run(plan.penalty(alpha))
         path.coefs[k], path.intercepts[k] = outcome.theta[:-1] + 0.0, outcome.theta[-1]
         path.deltas[k], path.converged[k] = outcome.delta, outcome.converged

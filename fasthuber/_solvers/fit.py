@@ -72,7 +72,9 @@ class Fit:
             if spent or self.solver.stuck:
                 return self._give_up(*best[1:])
             if polish or threshold.mismatch > self._rtol / 2:
-                threshold.move(progress.estimate)
+                # With many rows a column, the median hardly feels the error of a Newton step.
+                tall = self.solver.name == "newton" and self.problem.blocks.n > 200 * self.problem.d
+                threshold.move(progress.estimate / 100 if tall else progress.estimate)
             if self._should_switch():
                 self._use("newton", self.solver.theta, True)
 

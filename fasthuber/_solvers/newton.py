@@ -37,6 +37,10 @@ def _rebuild(block: Block, state: State, centre: Array, full: bool) -> Moments:
     return moments(block.X, centre, state.s * state.h, full)
 
 
+def _few_columns(block: Block, state: State, columns: Array, centre: Array) -> Moments:
+    return moments(block.X.columns(columns), centre, state.s * state.h, True)
+
+
 def _times(block: Block, state: State, theta: Array) -> Array:
     return block.X.gram_times(state.s * state.h, theta)
 
@@ -114,13 +118,20 @@ class Newton(Solver):
         product = self.problem.blocks.sum(_times, theta)
         return product + self._past.curvature.times(theta) if self._past else product
 
+    def _gram(self, columns: Array) -> Curvature:
+        self.passes += 1
+        centre = self.problem.centre[columns]
+        few = Curvature.of(self.problem.blocks.sum(_few_columns, columns, centre), centre)
+        return few if self.problem.fit_intercept else few.about_origin()
+
     def _direct(self, aim: Aim, t: float, finish: float | None = None) -> Probe:
         """Find the step, and probe it at the length `t`."""
         gradient, curvature = self._measure(aim.delta)
         self._curvature = curvature
         if not self.problem.fit_intercept:
             gradient[-1], curvature = 0.0, curvature.about_origin()
-        model = Quadratic(curvature, self._product, aim.penalty, aim.goal, not self._past)
+        gram = None if self._past else self._gram
+        model = Quadratic(curvature, self._product, gram, aim.penalty, aim.goal)
         w = self.theta[:-1]
         if w[~model.usable].any():  # constant columns get 0
             idle = w * ~model.usable

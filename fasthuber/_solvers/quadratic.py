@@ -15,30 +15,31 @@ from .curvature import Curvature, diagonal_of
 from .penalty import Penalty, dot
 
 _RIDGE = 1e-11  # above the rounding of a scaled Gram matrix
+_WORKING_SET = 800  # columns up to which an L1 step on wide data forms their Gram matrix
 _ROUGH = 0.1  # a rough solve ends when its latest gain is this share of the mean gain
 
 
 class Quadratic:
-    """`times` multiplies by the loss's curvature: `exact`ly, if it does so row by row.
+    """`times` multiplies by the loss's curvature, and `gram` gives it whole for a few columns.
 
-    A duality gap of `goal` is small enough.
+    `gram` is None where some rows are gone. A duality gap of `goal` is small enough.
     """
 
     def __init__(
         self,
         curvature: Curvature,
         times: Callable[[Array], Array],
+        gram: Callable[[Array], Curvature] | None,
         penalty: Penalty,
         goal: float,
-        exact: bool,
     ) -> None:
         self.mean, self.diagonal = curvature.mean, diagonal_of(curvature.scatter)
         self.matrix = curvature.scatter if curvature.scatter.ndim == 2 else None
         resolution = 1e-20 if penalty.smooth else 1e-15
-        resolution = resolution if exact and self.matrix is not None else 1e-12
+        resolution = resolution if gram and self.matrix is not None else 1e-12
         self.stiffness = curvature.stiffness(penalty.l2, resolution)
         self.usable = self.diagonal > 0
-        self._times, self.penalty, self.goal = times, penalty, goal
+        self._times, self._gram, self.penalty, self.goal = times, gram, penalty, goal
         self._noise = np.where(self.usable, 1e-28 * curvature.total * self.mean**2, 1.0)
         self._noise += 1e-28 * self.diagonal
 
@@ -163,6 +164,11 @@ class Quadratic:
         signs = np.sign(now)
         signs[entering] = np.sign(pull[entering])
         total, free = np.zeros_like(now), signs != 0
+        if self.matrix is None and self._gram and 0 < np.count_nonzero(free) <= _WORKING_SET:
+            gram = self._gram(np.flatnonzero(free))
+            few = Quadratic(gram, gram.times, self._gram, self.penalty, self.goal / 4)
+            total[free] = few.solve(now[free], pull[free], finish)[0]
+            return total
         for left in range(2 if self.matrix is None else 200 if careful else 20, -1, -1):
             trial = now + total
             force = pull - l2 * trial - l1 * signs - damping * self.diagonal * total

@@ -45,6 +45,7 @@ class MedianThreshold(Threshold):
     def __init__(self, epsilon: float, delta: float = 0.0) -> None:
         super().__init__(delta)
         self.epsilon = epsilon
+        self._slope = -1.0  # of the shortfall in the threshold; it carries over along a path
 
     @property
     def guess(self) -> float | None:
@@ -94,6 +95,10 @@ class MedianThreshold(Threshold):
             slope = (short - self._trusted[1]) / (delta - self._trusted[0])
             leap = delta - short / slope if slope < 0 else delta + 30 * short
             wanted = min(max(leap, min(wanted, delta) / 30), 4 * max(wanted, delta))
+            if abs(self._trusted[1]) > 3e-3 * delta:  # well above the median's own noise
+                self._slope = min(max(slope, -5.0), -0.4)
+        elif delta / 2 < wanted < 2 * delta:
+            wanted = delta - short / self._slope
         if not self._low < wanted < self._high:
             inside = self._low and self._high < float("inf")
             wanted = (self._low * self._high) ** 0.5 if inside else self._wanted
