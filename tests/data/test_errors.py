@@ -44,6 +44,7 @@ def test_features_that_are_not_finite(layout, value, word):
 
 
 @pytest.mark.parametrize("layout", ["C", "fortran", "strided", "csr_int32"], indirect=True)
+@pytest.mark.bounds
 def test_a_bad_last_value_of_a_large_matrix(layout):
     bad = layout(changed(np.ones((400_000, 3)), (-1, -1), np.nan))
     refused("NaN at row 399999, column 2", bad, np.ones(400_000), ["sgd"], n_jobs=2)
@@ -150,6 +151,7 @@ def test_missing_values_are_nan(column):
         ("indptr", lambda a: a[:-1], "X.indptr must.*have 9 entries"),
     ],
 )
+@pytest.mark.bounds
 def test_broken_csr(name, damage, message, index_type):
     broken = sp.csr_array(np.ones((8, 3)))
     broken.indices = broken.indices.astype(index_type)
@@ -162,6 +164,7 @@ def test_broken_csr(name, damage, message, index_type):
 @pytest.mark.parametrize(
     ("kind", "name"), [("csc", "indices"), ("bsr", "indices"), ("coo", "row"), ("coo", "col")]
 )
+@pytest.mark.bounds
 def test_other_broken_sparse_formats(kind, name, value):
     broken = sp.csr_array(np.ones((8, 3))).asformat(kind)
     getattr(broken, name)[0] = value

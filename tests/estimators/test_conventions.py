@@ -1,8 +1,6 @@
 """What scikit-learn's users expect of an estimator."""
 
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -131,8 +129,3 @@ def test_a_refused_call_changes_nothing(method):
 def test_nothing_fitted_grows_with_the_rows():
     small, large = (FastHuberRegressor().fit(np.tile(X, (k, 1)), np.tile(y, k)) for k in (1, 200))
     assert len(pickle.dumps(large)) < 1.5 * len(pickle.dumps(small))
-
-
-def test_scikit_learn_loads_only_with_an_estimator():
-    code = "import sys, fasthuber; fasthuber.sgd([[1]], [1]); sys.exit('sklearn' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

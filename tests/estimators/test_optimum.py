@@ -102,6 +102,7 @@ def test_every_layout(layout, solver):
 
 @pytest.mark.parametrize("sampling", ["uniform", "shuffle", "cyclic", AliasTable(range(1, 501))])
 @pytest.mark.parametrize(("solver", "batch"), [("auto", 1), ("saga", 16), ("sdca", 1)])
+@pytest.mark.bounds
 def test_every_sampling(sampling, solver, batch):
     X, y = basic()
     options = {"solver": solver, "sampling": sampling, "batch_size": batch, "max_iter": 5000}
@@ -164,6 +165,7 @@ def words(n=4000, d=3000, seed=0):
     ],
     ids=str,
 )
+@pytest.mark.bounds
 def test_optimality_conditions_on_wide_sparse_data(options):
     X, y = words()
     model = FastHuberRegressor(tol=1e-12, **options).fit(X, y)

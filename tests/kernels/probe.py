@@ -1,4 +1,4 @@
-"""Run as a script: calls every plain kernel, and prints what was compiled and its LLVM IR."""
+"""Run as a script: calls the kernels, and prints what was compiled and its LLVM IR."""
 
 import json
 import sys
@@ -23,6 +23,9 @@ with event.install_recorder("numba:compile") as recorder:
             {"sampling": "uniform", "batch_size": len(y)},
         ):
             values.append(fasthuber.sgd(data, y, epochs=1, random_state=0, **settings).objective)
+        for solver in ("newton", "saga", "sdca"):
+            model = fasthuber.FastHuberRegressor(alpha=1.0, solver=solver, tol=0.1)
+            values.append(model.fit(data[:300], y[:300]).delta_)
 
 compiled = {e.data["dispatcher"] for _, e in recorder.buffer}
 kernels = [

@@ -12,8 +12,9 @@ import pytest
 
 import fasthuber
 
+pytestmark = pytest.mark.xdist_group("compilation")  # they share one slow fixture
 PROBE = Path(__file__).with_name("probe.py").read_text()
-ROW_KERNELS = {"sgd.take_steps", "sgd.add_gradients"} | {
+ROW_KERNELS = {"sgd.take_steps", "sgd.add_gradients", "saga.take_steps", "sdca.take_steps"} | {
     f"passes.{name}" for name in ("multiply", "pull_back", "squared_norms")
 }
 DRAW_KERNELS = {f"draws.{name}" for name in ("fill_slots", "draw_alias", "draw_uniform", "shuffle")}
@@ -105,8 +106,8 @@ def test_no_cache_folder_is_needed(tmp_path):
     blocked = tmp_path / "fasthuber/_kernels/__pycache__"
     blocked.touch()
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked / "folder"))
-    script = "import fasthuber; print(fasthuber.sgd([[2.0]], [1.0], epochs=1).coef[0])"
-    assert run(tmp_path, script, **homes) == 0.5
+    script = "import fasthuber as f; print(f.FastHuberRegressor().fit([[0], [2]], [0, 1]).coef_[0])"
+    assert run(tmp_path, script, **homes) == pytest.approx(0.5)
     assert not list(tmp_path.rglob("*.nbi"))
 
 

@@ -22,6 +22,7 @@ def huber_term(w, i):
 
 @pytest.mark.parametrize("term", [huber_term, numba.njit(huber_term)], ids=["python", "numba"])
 @pytest.mark.parametrize("sampling", [*SAMPLINGS, fasthuber.AliasTable(np.arange(30, 60))])
+@pytest.mark.bounds
 def test_equals_the_reference(term, sampling):
     for schedule, size in zip(SCHEDULES, [1, 7, 30, 1], strict=True):
         settings = {"sampling": sampling, "schedule": schedule, "batch_size": size, "epochs": 3}

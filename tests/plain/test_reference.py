@@ -1,4 +1,4 @@
-"""Every kernel against NumPy. This file is the one to run with bounds checking on."""
+"""Every kernel against NumPy."""
 
 import itertools
 
@@ -11,7 +11,7 @@ import fasthuber
 from .. import reference
 from .replay import SAMPLINGS, SCHEDULES, assert_close, check_sgd, path, point
 
-pytestmark = pytest.mark.filterwarnings("ignore:The run ended above")
+pytestmark = [pytest.mark.bounds, pytest.mark.filterwarnings("ignore:The run ended above")]
 dense_and_csr = pytest.mark.parametrize("layout", ["C", "csr_int32"], indirect=True)
 
 X, y, weights = reference.problem()

@@ -1,0 +1,194 @@
+"""Compare fasthuber with its peers, in one run on one thread, and print Markdown tables.
+
+python -m asv_bench.compare [--plot FILE] [fits] [epochs] [features] [startup]
+"""
+
+import argparse
+import functools
+import subprocess
+import sys
+import time
+import warnings
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.linear_model import HuberRegressor, SGDRegressor
+from threadpoolctl import threadpool_limits
+
+import fasthuber
+from fasthuber import FastHuberRegressor
+
+from . import epochs, peers, scaling, startup
+from .common import FITS, dense, excess, flights, seconds, sparse
+
+PATIENCE = 5.0  # seconds; a run that takes longer is a peer's last
+PROBLEMS = {
+    **{name: (build, {"alpha": alpha}) for name, (build, alpha) in FITS.items()},
+    "small dense": (lambda: dense(20_000, 3), {}),
+    "tall lasso": (lambda: dense(100_000, 100), {"alpha": 0.1, "l1_ratio": 1.0}),
+    "wide lasso": (lambda: dense(500, 5000), {"alpha": 5.0, "l1_ratio": 1.0}),
+}
+PEERS = {
+    "fasthuber": peers.ours,
+    "L-BFGS": peers.lbfgs,
+    "HuberRegressor": peers.huber_regressor,
+    "SGDRegressor": peers.sgd_regressor,
+    "skglm": peers.skglm,
+    "RLM": peers.rlm,
+}
+
+
+def table(head, rows):
+    for line in [head, ["---"] * len(head), *rows]:
+        print("| " + " | ".join(map(str, line)) + " |")
+    print(flush=True)
+
+
+def curve(fit, A, X, y, best, centre=0.0, units=1.0):
+    """Seconds and excess of ever longer runs on `A`, which is `(X − centre) / units`."""
+    A = peers.by_columns(A) if fit is peers.skglm else A
+    if fit in (peers.ours, peers.skglm):
+        fit(A, y, best, 2)  # compiles
+    points = []
+    for effort in range(20):
+        start = time.perf_counter()
+        w, b = fit(A, y, best, effort)
+        took, w = time.perf_counter() - start, w / units
+        points.append((took, max(excess(X, y, w, b - np.sum(centre * w), best), 1e-12)))
+        if points[-1][1] <= peers.TARGET and took < 1:
+            points[-1] = seconds(functools.partial(fit, A, y, best, effort)), points[-1][1]
+        if points[-1][1] <= peers.TARGET or took > PATIENCE:
+            break
+    return points
+
+
+def curves(X, y, options):
+    """Keyed by the peer, and by whether its columns were standardised, free of charge."""
+    found, best = {}, FastHuberRegressor(tol=1e-11, **options).fit(X, y)
+    for name, fit in PEERS.items():
+        if best.alpha if name == "RLM" else best.l1_ratio and name in ("L-BFGS", "HuberRegressor"):
+            continue
+        aim = peers.joint_optimum(X, y, best) if name == "HuberRegressor" else best
+        found[name, False] = curve(fit, X, X, y, aim)
+        if not best.alpha and name != "fasthuber":  # with a penalty it would be another problem
+            centre, units = X.mean(axis=0), X.std(axis=0)
+            found[name, True] = curve(fit, (X - centre) / units, X, y, aim, centre, units)
+        elif name == "L-BFGS" and sp.issparse(X):
+            units = np.sqrt(np.ravel(X.power(2).mean(axis=0)) + best.alpha)
+            found[name, True] = curve(functools.partial(fit, units=units), X, X, y, aim)
+    return found
+
+
+def compare_fits(plot):
+    def cell(points):
+        took, reached = points[-1]
+        return f"{took:.3g}" if reached <= peers.TARGET else f"({min(e for _, e in points):.0e})"
+
+    results, rows = {}, []
+    for problem, (build, options) in PROBLEMS.items():
+        X, y = build()
+        title = f"{problem}, {X.shape[0]:,} × {X.shape[1]:,}"
+        results[title] = found = curves(X, y, options)
+        cells = [[cell(v) for (peer, _), v in found.items() if peer == name] for name in PEERS]
+        rows.append([title, *(" / ".join(both) or "–" for both in cells)])
+    table(["Seconds to an excess of 1e-6", *PEERS], rows)
+    if plot:
+        draw(results, plot)
+
+
+def draw(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((11, 6), layout="constrained")
+    panels = figure.subplots(2, 4, sharey=True).ravel()
+    for axes, (title, found) in zip(panels, results.items(), strict=False):
+        for (name, standardised), points in found.items():
+            style = {
+                "color": f"C{list(PEERS).index(name)}",
+                "lw": 2.5 if name == "fasthuber" else 1,
+            }
+            label = name + ", standardised" * standardised
+            axes.loglog(
+                *np.transpose(points), ".--" if standardised else ".-", label=label, **style
+            )
+        axes.axhline(peers.TARGET, color="0.8", zorder=0)
+        axes.set(xlabel="seconds", ylim=(1e-9, 1e4))
+        axes.set_title(title, fontsize=10)
+    figure.supylabel("excess", fontsize=10)
+    panels[-1].legend(*panels[0].get_legend_handles_labels(), loc="center", fontsize=9)
+    panels[-1].set_axis_off()
+    figure.savefig(path, dpi=90)
+
+
+def compare_epochs(_):
+    rows, options = [], {"penalty": None, "fit_intercept": False, "max_iter": 10, "tol": None}
+    peer = SGDRegressor("huber", epsilon=1, learning_rate="constant", eta0=1e-4, **options)
+    for layout, build in epochs.LAYOUTS.items():
+        X, y = build(1_000_000)
+        ours = seconds(functools.partial(fasthuber.sgd, X, y, random_state=0))
+        theirs = seconds(functools.partial(peer.fit, X, y), 2)
+        rows.append([layout, f"{ours * 100:.0f}", f"{theirs * 100:.0f}", f"{theirs / ours:.1f}"])
+    table(["Layout and values a row", "`sgd`, ns a row", "`SGDRegressor`", "Ratio"], rows)
+
+
+def path_share(X, y, l1_ratio):
+    path = functools.partial(fasthuber.huber_path, X, y, l1_ratio=l1_ratio, n_jobs=1)
+    models = [FastHuberRegressor(alpha=a, l1_ratio=l1_ratio, n_jobs=1) for a in path().alphas]
+    return f"{seconds(path) / seconds(lambda: [model.fit(X, y) for model in models]):.2f}"
+
+
+def compare_features(_):
+    rows, (X, y) = [], flights("dense")
+    for name, data in ("flights", (X, y)), ("csr 50,000 × 20,000", sparse(50_000, 20_000, 30)):
+        shares = " / ".join(path_share(*data, l1_ratio) for l1_ratio in (0.0, 1.0))
+        rows.append([f"A path's time over that of 20 fits, L2 / L1: {name}", shares])
+    ours, theirs = fasthuber.compat.HuberRegressor(), HuberRegressor()
+    ratio = seconds(lambda: theirs.fit(X, y), 1) / seconds(lambda: ours.fit(X, y))
+    rows.append(["`compat.HuberRegressor`'s speed over scikit-learn's: flights", f"{ratio:.0f}"])
+    X, y = dense(1_000_000, 100)
+    one, two = (seconds(lambda k=k: FastHuberRegressor(n_jobs=k).fit(X, y)) for k in (1, 2))
+    rows.append(["Two threads' speed over one's: dense 1,000,000 × 100", f"{one / two:.2f}"])
+    for name, passes, shuffle in (
+        ("flights", 1, 1),
+        ("flights", 1, 0),
+        ("flights csr", 5, 1),
+        ("csr", 5, 1),
+    ):
+        reached, ratio = scaling.stream(name, passes, shuffle)
+        how = f"{name}, {passes} × {'shuffled' if shuffle else 'in date order'}"
+        rows.append(
+            [f"A stream's excess / threshold's ratio: {how}", f"{reached:.0e} / {ratio:.3f}"]
+        )
+    table(["Measure", "Value"], rows)
+
+
+def compare_startup(_):
+    def run(code):
+        return f"{seconds(lambda: subprocess.run([sys.executable, '-c', code], check=True), 5):.2f}"
+
+    peer = "from sklearn.linear_model import HuberRegressor; HuberRegressor().fit(X, y)"
+    X, y = dense(500, 5)
+    models = FastHuberRegressor(), HuberRegressor()
+    rows = [
+        ["A new process, to its first fit", run(startup.FIT), run(startup.DATA + peer)],
+        ["The same with an empty cache", run(startup.COLD + startup.FIT), "–"],
+        ["A fit of 500 × 5", *(f"{seconds(lambda m=m: m.fit(X, y), 200):.4f}" for m in models)],
+    ]
+    table(["Seconds", "fasthuber", "`HuberRegressor`"], rows)
+
+
+def main():
+    parts = {"fits": compare_fits, "epochs": compare_epochs}
+    parts |= {"features": compare_features, "startup": compare_startup}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", help="where to save the plot of excess against seconds")
+    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    with threadpool_limits(1):
+        for name in arguments.parts:
+            parts[name](arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
