@@ -4,6 +4,8 @@ The dual of the Huber loss has one value `ν` in `[−delta, delta]` for each ro
 of the gap is `h(r) + ν²/2 − ν r`. At the optimum `ν = ψ(r)`.
 """
 
+from typing import NamedTuple
+
 from .jit import Array, helper, kernel, summing_kernel
 from .loss import rise
 from .rows import clip
@@ -11,35 +13,45 @@ from .rows import clip
 LEAST_SLACK = 1e-4
 
 
+class State(NamedTuple):
+    """What a block keeps for each row."""
+
+    s: Array  # weights, which sum to 1 over all blocks
+    r: Array  # residuals
+    q: Array  # their change along the current direction
+    nu: Array  # dual values
+    h: Array  # the curvature that each row has in Newton's Gram matrix
+
+
 @kernel
-def reweigh(
-    before: Array, r: Array, nu: Array, old: float, delta: float, h: Array, out: Array
-) -> None:
-    """The curvature that a Newton step gives each row, after its residual went `before` → `r`.
+def reweigh(rows: State, t: float, old: float, delta: float, r: Array, h: Array) -> None:
+    """The residuals `r` after a step of length `t`, and the curvature `h` that the next one uses.
 
     It is 1 within the threshold. Beyond it, the true curvature of 0 would allow endless steps,
     so it is `slack · delta/|r|`, where the slack tells how far the row's dual value is from its
-    bound (Hintermüller and Stadler, 2006). A value within four times the old one `h` is kept,
-    which spares the Gram matrix an update.
+    bound (Hintermüller and Stadler, 2006). A value within four times the old one is kept, which
+    spares the Gram matrix an update.
     """
+    before, q, nu, kept, per_old = rows.r, rows.q, rows.nu, rows.h, 1.0 / old
     for i in range(len(r)):
-        size = max(abs(r[i]), delta)
-        pull = clip(nu[i] / old, 1.0)
-        was = h[i] * max(abs(before[i]) / old, 1.0)
-        slack = max(1.0 - (pull if r[i] > 0.0 else -pull), max(0.1 * was, LEAST_SLACK))
+        now = before[i] + t * q[i]
+        size = max(abs(now), delta)
+        pull = clip(nu[i] * per_old, 1.0)
+        was = kept[i] * max(abs(before[i]) * per_old, 1.0)
+        slack = max(1.0 - (pull if now > 0.0 else -pull), max(0.1 * was, LEAST_SLACK))
         wanted = min(slack * delta / size, 1.0)
-        near = (h[i] > 0.25 * wanted) & (h[i] < 4.0 * wanted)
-        wanted = h[i] if near else wanted
-        out[i] = wanted if size > delta else 1.0
+        near = (kept[i] > 0.25 * wanted) & (kept[i] < 4.0 * wanted)
+        wanted = kept[i] if near else wanted
+        r[i], h[i] = now, wanted if size > delta else 1.0
 
 
 @summing_kernel
-def add_forces(r: Array, s: Array, delta: float, forces: Array) -> float:
-    """`forces = s · ψ(r)`. Returns their sum."""
-    total = 0.0
+def weigh(rows: State, delta: float, was: Array, keep: float, forces: Array, bends: Array) -> float:
+    """`forces = s · ψ(r)`, whose sum it returns, and `bends = s · (h − keep · was)`."""
+    s, r, h, total = rows.s, rows.r, rows.h, 0.0
     for i in range(len(r)):
         force = s[i] * clip(r[i], delta)
-        forces[i] = force
+        forces[i], bends[i] = force, s[i] * (h[i] - keep * was[i])
         total += force
     return total
 
@@ -58,12 +70,13 @@ def _row_gap(r: float, nu: float, delta: float) -> float:
 
 
 @summing_kernel
-def probe(r: Array, q: Array, t: float, nu: Array, s: Array, delta: float, out: Array) -> None:
-    """The weighted sums of `problem.Probe`, at `r + t * q`."""
+def probe(rows: State, t: float, delta: float, sizes: Array, out: Array) -> None:
+    """The weighted sums of `problem.Probe` at the residuals `r + t * q`, and their sizes."""
+    s, r, q, nu, _ = rows
     change = slope = bend = travel = loss = squares = beyond = gap = overstep = 0.0
     for i in range(len(r)):
         now = r[i] + t * q[i]
-        psi = clip(now, delta)
+        psi, sizes[i] = clip(now, delta), abs(now)
         outside = s[i] if psi != now else 0.0
         change += s[i] * rise(r[i], t * q[i], delta)
         slope += s[i] * psi * q[i]

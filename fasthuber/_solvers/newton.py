@@ -23,14 +23,12 @@ from .solver import Aim, Progress, Solver
 def _advance(
     block: Block, state: State, t: float, old: float, delta: float, centre: Array, *how: bool
 ) -> tuple[Any, State]:
-    (s, before, q, nu, was), (full, afresh) = state, how
-    r = before + t * q if t else before
-    h, forces = np.empty_like(r), np.empty_like(r)
-    residuals.reweigh(before, r, nu, old, delta, was, h)
-    total = residuals.add_forces(r, s, delta, forces)
+    (r, h, forces, bends), (full, afresh) = (np.empty(block.X.n) for _ in range(4)), how
+    residuals.reweigh(state, t, old, delta, r, h)
+    new = State(state.s, r, state.q, state.nu, h)
+    total = residuals.weigh(new, delta, state.h, float(not afresh), forces, bends)
     gradient = np.append(block.X.pull_back(forces), total)
-    change = moments(block.X, centre, s * (h if afresh else h - was), full)
-    return (gradient, change), State(s, r, q, nu, h)
+    return (gradient, moments(block.X, centre, bends, full)), new
 
 
 def _rebuild(block: Block, state: State, centre: Array, full: bool) -> Moments:

@@ -9,7 +9,7 @@ from .._kernels.jit import Array
 
 def dot(a: Array, b: Array) -> float:
     """An inner product that wakes no BLAS threads, which would compete with the pool's."""
-    return float(np.einsum("i,i", a, b))
+    return float(a @ b if len(a) < 1000 else np.einsum("i,i", a, b))
 
 
 class Penalty(NamedTuple):

@@ -10,21 +10,13 @@ from .._data.blocks import Block, Blocks
 from .._data.median import Histogram, median
 from .._kernels import residuals
 from .._kernels.jit import Array
+from .._kernels.residuals import State
+from .penalty import dot
 
 MAD_TO_SD = 0.6744897501960817
 ROUNDING = 4 * float(np.finfo(np.float64).eps)
 _FLOOR = 1e-8  # the least threshold, as a share of the targets' spread
 _FEW = 31  # rows that a block's centre is taken from
-
-
-class State(NamedTuple):
-    """What a block keeps for each row."""
-
-    s: Array  # weights, which sum to 1 over all blocks
-    r: Array  # residuals
-    q: Array  # their change along the current direction
-    nu: Array  # dual values
-    h: Array  # the curvature that each row has in Newton's Gram matrix
 
 
 class Probe(NamedTuple):
@@ -92,10 +84,10 @@ def _bin_sizes(_: Any, state: State, t: float, *window: float) -> Histogram:
     return Histogram(np.abs(state.r + t * state.q if t else state.r), state.s, *window)
 
 
-def probe_block(block: Block, state: State, t: float, delta: float, guess: float | None) -> Any:
-    sums = np.empty(9)
-    residuals.probe(state.r, state.q, t, state.nu, state.s, delta, sums)
-    return sums, _bin_sizes(block, state, t, guess / 1.35, guess * 1.35) if guess else None
+def probe_block(_: Any, state: State, t: float, delta: float, guess: float | None) -> Any:
+    sums, sizes = np.empty(9), np.empty(len(state.r))
+    residuals.probe(state, t, delta, sizes, sums)
+    return sums, Histogram(sizes, state.s, guess / 1.35, guess * 1.35) if guess else None
 
 
 def _move_to(
@@ -129,7 +121,9 @@ class Problem:
         if 0 < self._high - self._low < 1e-100:
             raise ValueError("y varies by less than 1e-100: rescale it")
         self.full = ~np.isnan(survey.centre)  # columns that can be centred row by row
-        self.centre = np.nan_to_num(survey.centre, copy=False)
+        self.centre = np.where(self.full, survey.centre, 0.0)
+        self._off_centre = np.flatnonzero(self.centre)
+        self._centre_sizes = np.abs(self.centre[self._off_centre])
 
     def _target_median(self, level: float | None, low: float, high: float, rtol: float) -> float:
         def zoom(*window: float) -> Histogram:
@@ -150,7 +144,7 @@ class Problem:
 
     def rounding(self, theta: Array) -> float:
         """The rounding error of a typical residual."""
-        size = abs(theta[-1]) + np.abs(self.centre * theta[:-1]).sum()
+        size = abs(theta[-1]) + dot(np.abs(theta[self._off_centre]), self._centre_sizes)
         return max(ROUNDING * float(max(size, self._low, -self._high)), 1e-140)
 
     def floored(self, delta: float, theta: Array) -> float:
