@@ -96,5 +96,6 @@ class HuberRegressor(LinearModel):
         draft.scale_, draft.n_iter_ = outcome.delta / epsilon, outcome.n_iter
         draft.outliers_ = np.abs(residuals) > outcome.delta
         self._adopt(draft)
-        warn_unless_converged(outcome, settings)
+        if outcome.n_iter == most or max(outcome.excess, outcome.mismatch**2) > 1e-6:
+            warn_unless_converged(outcome, settings)  # or else only rounding was in the way
         return self

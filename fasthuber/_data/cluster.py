@@ -5,8 +5,11 @@ tree of sums in a fixed order. Tasks are pure, so the scheduler can redo what a 
 """
 
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 import dask
@@ -15,25 +18,41 @@ import numpy as np
 
 from .._kernels.jit import Array
 from .blocks import Block, Blocks, add
-from .inputs import as_data, as_matrix, as_vector, as_weights
+from .inputs import DIFFERENT_INDEXES, as_data, as_matrix, as_vector, as_weights
+from .options import warn
 from .pool import Pool
-from .tables import as_floats, is_dask
+from .tables import as_floats, is_a, is_dask
 
 _FAN = 8  # summaries that one task adds up
 
 
 def _pieces(value: Any, name: str) -> list[Any]:
     """Whole rows, lazily."""
-    if isinstance(value, da.Array):
-        if value.ndim not in ((2,) if name == "X" else (1, 2)):
-            raise ValueError(f"{name} must be {1 + (name == 'X')}-D, got shape {value.shape}")
-        if value.numblocks[-1] > 1 and value.ndim == 2:
-            value = value.rechunk({1: -1})
+    if value.ndim not in ((2,) if name == "X" else (1, 2)):
+        raise ValueError(f"{name} must be {1 + (name == 'X')}-D, but is {value.ndim}-D")
+    if isinstance(value, da.Array) and value.ndim == 2 and value.numblocks[1] > 1:
+        value = value.rechunk({1: -1})
     return list(np.ravel(value.to_delayed()) if isinstance(value, da.Array) else value.to_delayed())
 
 
 def _length(piece: Any) -> int:
     return int(piece.shape[0])
+
+
+def _index_sums(piece: Any) -> tuple[int, int]:
+    """Of the index's hashes, plain and weighted by place: enough to compare whole indexes."""
+    hashes = sys.modules["pandas"].util.hash_pandas_object(piece.index).to_numpy()
+    return int(hashes.sum()), int(hashes @ np.arange(len(hashes), dtype=np.uint64))
+
+
+def _warn_of_indexes(sums: dict[str, Any], lengths: dict[str, list[int]]) -> None:
+    def digest(name: str) -> int:
+        starts = accumulate(lengths.get(name, []), initial=0)
+        return sum(k * a + b for k, (a, b) in zip(starts, sums[name], strict=False)) % 2**64
+
+    for first, name in pairwise(sums):
+        if digest(first) != digest(name):
+            warn(DIFFERENT_INDEXES.format(first, name))
 
 
 def _recut(value: Any, name: str, pieces: Any, lengths: Any, wanted: list[int]) -> list[Any]:
@@ -62,12 +81,23 @@ def _as_column(piece: Any, name: str) -> Array:
     return column.reshape(-1).astype(np.float64)
 
 
-def _checked(X: Any, y: Any, weights: Any, start: int) -> Block:
+@contextmanager
+def _counting_from(start: float) -> Iterator[None]:
+    """Make errors name a row's place among all rows, where that is known."""
     try:
-        return Block(*as_data(X, y, weights, Pool(), allow_no_weight=True))
+        yield
     except (TypeError, ValueError) as error:
-        message = re.sub(r"(?<= (?:at|in) row )\d+", lambda k: str(int(k[0]) + start), str(error))
-        raise type(error)(message) from None
+
+        def place(row: re.Match[str]) -> str:
+            return f"{row[0]} of a block" if np.isnan(start) else str(int(row[0]) + int(start))
+
+        raise type(error)(re.sub(r"(?<= (?:at|in) row )\d+", place, str(error))) from None
+
+
+def _checked(X: Any, y: Any, weights: Any, start: int) -> Block:
+    with _counting_from(start):  # indexes have been compared, so the vectors leave theirs behind
+        y, weights = as_floats(y, "y"), None if weights is None else as_floats(weights, "weights")
+        return Block(*as_data(X, y, weights, Pool(), allow_no_weight=True))
 
 
 def _measure(block: Block) -> tuple[int, int, bool]:
@@ -98,7 +128,12 @@ class DaskBlocks(Blocks):
         held = dict(zip(lazy, dask.persist(*lazy.values()), strict=True))
         pieces = {name: _pieces(value, name) for name, value in held.items()}
         lengths = {name: list(map(dask.delayed(_length), p)) for name, p in pieces.items()}
-        (lengths,) = dask.compute(lengths)
+        sums = {
+            name: list(map(dask.delayed(_index_sums), pieces.get(name, [value])))
+            for name, value in named.items()
+            if is_a(getattr(value, "_meta", value), "pandas", "DataFrame", "Series")
+        }
+        lengths, sums = dask.compute(lengths, sums if len(sums) > 1 else {})
         counts, self.n = lengths["X"], sum(lengths["X"])
         if not self.n:
             raise ValueError("X has no rows")
@@ -106,6 +141,7 @@ class DaskBlocks(Blocks):
             _recut(named[name], name, pieces.get(name), lengths.get(name), counts)
             for name in ("y", "sample_weight")
         )
+        _warn_of_indexes(sums, lengths)
         starts = np.cumsum([0, *counts]).tolist()
         blocks = [
             dask.delayed(_checked)(pieces["X"][k], targets[k], shares[k], starts[k])
@@ -145,10 +181,11 @@ class DaskBlocks(Blocks):
         return total
 
 
-def _predict(X: Any, theta: Array) -> Array:
+def _predict(X: Any, theta: Array, start: float) -> Array:
     if not _length(X):
         return np.empty(0)
-    matrix = as_matrix(X, Pool())
+    with _counting_from(start):
+        matrix = as_matrix(X, Pool())
     if matrix.d != len(theta) - 1:
         raise ValueError(f"X has a block of {matrix.d} columns, but the model has {len(theta) - 1}")
     return matrix.dot(theta[:-1], theta[-1])
@@ -159,7 +196,7 @@ def predict(X: Any, theta: Array) -> Any:
     pieces, shared = _pieces(X, "X"), dask.delayed(theta, traverse=False)
     lengths = X.chunks[0] if isinstance(X, da.Array) else [np.nan] * len(pieces)
     parts = [
-        da.from_delayed(dask.delayed(_predict)(piece, shared), (length,), np.float64)
-        for piece, length in zip(pieces, lengths, strict=True)
+        da.from_delayed(dask.delayed(_predict)(piece, shared, start), (length,), np.float64)
+        for piece, length, start in zip(pieces, lengths, np.cumsum([0, *lengths]), strict=False)
     ]
     return da.concatenate(parts, allow_unknown_chunksizes=True)

@@ -16,6 +16,7 @@ from .sparse import as_csr
 from .tables import as_floats, column_label, is_a
 
 LARGEST = 1e100  # sums of squares of such values stay finite
+DIFFERENT_INDEXES = "{} and {} have different indexes; their rows are matched by position"
 MOST_COLUMNS = 2**31 - 1
 
 
@@ -42,7 +43,7 @@ def warn_of_indexes(**named: Any) -> None:
     for name in list(indexed)[1:]:
         first = next(iter(indexed))
         if not indexed[name].equals(indexed[first]):
-            warn(f"{first} and {name} have different indexes; their rows are matched by position")
+            warn(DIFFERENT_INDEXES.format(first, name))
 
 
 def as_matrix(X: Any, pool: Pool) -> Matrix:

@@ -91,6 +91,14 @@ class LinearModel(RegressorMixin, BaseEstimator):
                 self._check_columns(X, matrix.d)
             return matrix.predict(theta[:-1], theta[-1], pool)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², which is not robust: a few gross outliers in y decide it."""
+        from sklearn.metrics import r2_score  # slow to import
+
+        vectors = y, self.predict(X), sample_weight
+        y, fitted, weights = (v.compute() if is_dask(v) else v for v in vectors)
+        return r2_score(y, fitted, sample_weight=weights)
+
     def standardized_residuals(self, X: Any, y: Any) -> Any:
         """`(y − predict(X)) / scale_`, on any rows: the way to flag outliers.
 

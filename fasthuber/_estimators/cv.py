@@ -1,5 +1,6 @@
 """Choosing the penalty by cross-validation."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -110,6 +111,8 @@ class FastHuberRegressorCV(LinearModel):
         best = FastHuberRegressor(
             **{k: v for k, v in self.get_params(False).items() if k not in _OWN}
         )
+        if not (self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring)):
+            raise TypeError(f"scoring must be one name or one callable, got {self.scoring!r}")
         scorer = None if self.scoring is None else check_scoring(best, self.scoring)
         with self._pool() as pool:
             data = as_data(X, y, sample_weight, pool)
@@ -122,8 +125,8 @@ class FastHuberRegressorCV(LinearModel):
                 counts = np.bincount(split[0], minlength=data.X.n).astype(np.float64)
                 weights = frozen(counts if data.weights is None else counts * data.weights)
                 blocks = LocalBlocks(data._replace(weights=weights), Pool(1, pool))
-                path, worst = fit_path(Problem(blocks, plan.fit_intercept), plan, alphas)
-                fold = Fold(split[1], np.vstack([path.coefs.T, path.intercepts]))
+                path, worst, _ = fit_path(Problem(blocks, plan.fit_intercept), plan, alphas)
+                fold = Fold(split[1], np.vstack([path.coefs.T, path.intercepts]), path.deltas)
                 return fold, (path, worst) if worst else None
 
             folds, failures = zip(*pool.map(run, splits), strict=True)
@@ -170,7 +173,14 @@ def _splits(splits: Any, data: Data) -> list[tuple[Array, Array]]:
 def _scores(scorer: Any, model: FastHuberRegressor, X: Any, data: Data, fold: Fold) -> list[float]:
     held_out, losses = _safe_indexing(indexable(X)[0], fold.rows), []
     weights = {} if data.weights is None else {"sample_weight": data.weights[fold.rows]}
-    for theta in fold.thetas.T:
-        model.coef_, model.intercept_ = theta[:-1], float(theta[-1])
-        losses.append(-float(scorer(model, held_out, data.y[fold.rows], **weights)))
+    for theta, delta in zip(fold.thetas.T, fold.deltas, strict=True):
+        model._set_fit(theta, delta, np.nan if model.delta else delta / model.epsilon, 0.0)
+        score = partial(scorer, model, held_out, data.y[fold.rows])
+        try:
+            losses.append(-float(score(**weights)))
+        except TypeError as error:
+            if not weights or "sample_weight" not in str(error):
+                raise
+            options.warn("scoring takes no sample_weight, so held-out rows count equally")
+            losses.append(-float(score()))
     return losses

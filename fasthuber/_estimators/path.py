@@ -14,7 +14,7 @@ from .._kernels.jit import Array
 from .._solvers.fit import Fit, Outcome
 from .._solvers.path import grid
 from .._solvers.problem import Problem
-from .plan import Plan, warn_unless_converged
+from .plan import AT_FLOOR, Plan, warn_unless_converged
 
 
 @options.public
@@ -44,15 +44,17 @@ class Path:
 
 
 def choose_alphas(alphas: Any, problem: Problem, plan: Plan) -> Array:
-    if isinstance(alphas, numbers.Number):
+    if not isinstance(alphas, numbers.Integral) and np.ndim(alphas) == 0:
+        raise TypeError(f"alphas must be a count, or a list such as [0.1, 1.0]; got {alphas!r}")
+    if isinstance(alphas, numbers.Integral):
         count = options.count("alphas", alphas)
         return grid(problem, plan.threshold(), plan.penalty(1.0), count)
     return np.sort(as_weights(alphas, "alphas", None))[::-1].copy()
 
 
-def fit_path(problem: Problem, plan: Plan, alphas: Array) -> tuple[Path, Outcome | None]:
-    """The path, and the worst of its fits that didn't converge."""
-    k, worst = len(alphas), None
+def fit_path(problem: Problem, plan: Plan, alphas: Array) -> tuple[Path, Outcome | None, bool]:
+    """The path, the worst of its fits that didn't converge, and whether one lost its scale."""
+    k, worst, floored = len(alphas), None, False
     path = Path(alphas, np.empty((k, problem.d)), np.empty(k), np.empty(k), np.empty(k, bool))
     fit = Fit(problem, plan.threshold(), plan.settings)
     for k, alpha in enumerate(alphas.tolist()):
@@ -65,7 +67,9 @@ def fit_path(problem: Problem, plan: Plan, alphas: Array) -> tuple[Path, Outcome
         path.deltas[k], path.converged[k] = outcome.delta, outcome.converged
         if not outcome.converged and (worst is None or outcome.excess > worst.excess):
             worst = outcome
-    return path, worst
+        if outcome.at_floor and not floored:
+            floored = not problem.fits_exactly(outcome.probe, outcome.theta)
+    return path, worst, floored
 
 
 def warn_of_path(path: Path, worst: Outcome | None, plan: Plan) -> None:
@@ -113,6 +117,8 @@ def huber_path(
     plan = Plan.of(locals())
     with Pool(n_jobs) as pool:
         problem = Problem(as_blocks(X, y, sample_weight, pool), plan.fit_intercept)
-        path, worst = fit_path(problem, plan, choose_alphas(alphas, problem, plan))
+        path, worst, floored = fit_path(problem, plan, choose_alphas(alphas, problem, plan))
     warn_of_path(path, worst, plan)
+    if floored:
+        options.warn(AT_FLOOR)
     return path

@@ -16,9 +16,9 @@ from .._solvers.solver import Settings
 from .._solvers.threshold import MedianThreshold, Threshold
 
 AT_FLOOR = (
-    "Over half of the rows fit exactly, so scale_ is 0 and the other rows have almost no say. "
-    "Give delta, in the units of y, to let them count. A Huber fit is not a mean: it follows "
-    "the majority"
+    "Over half of the rows fit exactly (counted by weight), so scale_ is 0 and the other rows "
+    "have almost no say. Give delta, in the units of y, to let them count. A Huber fit is not a "
+    "mean: it follows the majority"
 )
 
 
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
         return cls(
             None if delta is None else options.number("delta", delta, low=1e-100, high=LARGEST),
             options.number("epsilon", given["epsilon"], high=1e15),
-            options.number("alpha", given.get("alpha", 0.0), zero=True, high=LARGEST),
+            options.number("alpha", given.get("alpha", 0.0), zero=True, high=LARGEST**2.5),
             options.number("l1_ratio", given["l1_ratio"], zero=True, high=1.0),
             options.flag("positive", given["positive"]),
             options.flag("fit_intercept", given["fit_intercept"]),
@@ -63,11 +63,11 @@ class Plan(NamedTuple):
 def warn_unless_converged(outcome: Outcome, settings: Settings, where: str = "") -> None:
     if outcome.converged:
         return
-    state = f"an excess of about {outcome.excess:.2g}, against tol={settings.tol:g}"
+    state = f"an excess of about {outcome.excess:.2g}, against a goal of {settings.tol:g}"
     if outcome.excess <= settings.tol:
         state = f"an excess of {outcome.excess:.2g}, but a threshold {outcome.mismatch:.2%} off"
     if outcome.n_iter < settings.max_iter:
-        advice = "Rounding stops further progress: raise tol, or alpha"
+        advice = "It had stopped making progress: raise alpha or tol, or give a larger delta"
     elif outcome.solver == "newton" or settings.solver == "auto":
         advice = "Raise max_iter, tol or alpha"
     else:

@@ -8,8 +8,9 @@ from .._data import options
 from .._data.blocks import LocalBlocks, as_blocks
 from .._data.inputs import as_data
 from .._solvers.fit import Fit
+from .._solvers.memory import Memory
 from .._solvers.problem import Problem
-from .._solvers.stream import Memory, learn
+from .._solvers.stream import learn
 from .base import LinearModel
 from .plan import AT_FLOOR, Plan, progress_bar, warn_unless_converged
 
@@ -217,6 +218,8 @@ class FastHuberRegressor(LinearModel):
         draft._set_fit(new.memory.past.theta, new.delta, new.scale, new.floor)
         draft._memory, draft.solver_, draft.n_iter_ = new.memory.to_state(), "newton", new.steps
         self._adopt(draft)
+        if new.inexact:
+            options.warn(AT_FLOOR)
         return self
 
     def summary(

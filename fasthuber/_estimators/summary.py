@@ -10,7 +10,6 @@ from .._data import options
 from .._data.blocks import LocalBlocks
 from .._data.inputs import as_data, as_matrix, warn_of_indexes
 from .._data.pool import Pool
-from .._data.tables import is_a
 from .._kernels.jit import Array
 from .._solvers.covariance import MOST_COLUMNS, Covariance, Inseparable, centred, covariance
 from .._solvers.problem import Problem
@@ -44,7 +43,8 @@ class Summary:
         variances = np.append(origin @ found.matrix @ origin, np.diagonal(found.matrix)[:-1])
         self._names = ["intercept", *names][skip:]
         self.params: Array = np.roll(self._theta, 1)[skip:]
-        self.bse: Array = np.sqrt(np.maximum(variances[skip:], 0.0))
+        self._unit = model.delta_
+        self.bse: Array = self._unit * np.sqrt(np.maximum(variances[skip:], 0.0))
         self._ratios = self.params / np.maximum(self.bse, 1e-300 * np.abs(self.params) + 1e-300)
         self.pvalues: Array = 2 * special.stdtr(self._freedom, -np.abs(self._ratios))
 
@@ -72,7 +72,7 @@ class Summary:
             A = centred(rows.toarray() if sp.issparse(rows) else rows, self._centre)
             variances[start : start + size] = np.einsum("ij,ij->i", A @ self._matrix, A)
         fitted = matrix.predict(self._theta[:-1], self._theta[-1], Pool())
-        return self._around(fitted, np.sqrt(np.maximum(variances, 0.0)), level)
+        return self._around(fitted, self._unit * np.sqrt(np.maximum(variances, 0.0)), level)
 
     def _table(self) -> dict[str, Array]:
         low, high = self.conf_int().T
@@ -108,10 +108,10 @@ def _names(model: Any, given: Any, d: int) -> list[str]:
 
 
 def _codes(groups: Any, n: int) -> Array:
-    labels = np.asarray(groups)
+    labels = np.asarray(groups, None if hasattr(groups, "dtype") else object)
     if labels.shape != (n,):
         raise ValueError(f"groups must have one label for each of {n} rows, got {labels.shape}")
-    if is_a(groups, "pandas", "Series", "Index"):
+    if hasattr(groups, "isna"):
         missing = np.asarray(groups.isna())
     elif labels.dtype == object:
         missing = np.array([label is None or label != label for label in labels])
@@ -142,6 +142,8 @@ def summarise(
     model: Any, X: Any, y: Any, weights: Any, cov: str, groups: Any, feature_names: Any
 ) -> Summary:
     plan = Plan.of(vars(model))
+    if model.intercept_ and not plan.fit_intercept:
+        raise ValueError("fit_intercept has changed since the fit: fit again")
     _check_model(model, plan)
     sandwich = options.choice("cov", cov, ("sandwich", "classic")) == "sandwich"
     if groups is not None and not sandwich:
@@ -178,6 +180,11 @@ def summarise(
         options.warn(
             f"The model is not at the optimum of these rows (an excess of about {found.excess:.1g})"
             ": give summary the X, y and sample_weight of a converged fit"
+        )
+    if found.inliers < min(p + 30, size / 2):
+        options.warn(
+            f"Only {found.inliers:g} rows lie within delta_, too few for standard errors, which "
+            "come out too small: fit with a larger delta"
         )
     errors = f"clustered in {found.groups} groups" if found.groups else cov
     title = f"Huber regression: n = {size:.15g}, scale = {model.scale_:.4g}, errors {errors}"

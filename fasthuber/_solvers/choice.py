@@ -1,5 +1,7 @@
 """Which solver suits the data and the options."""
 
+from typing import Any
+
 from .._data.blocks import Blocks, LocalBlocks
 from .._kernels.jit import Array
 from .newton import Newton
@@ -58,6 +60,5 @@ def make_solver(
     sweeps = settings.solver == "auto" and name == "sdca"
     if settings.sampling == "auto" and not sweeps:
         settings = settings._replace(sampling="importance")
-    if name == "sdca":
-        return Sdca(problem, theta, settings)
-    return {"saga": Saga, "sgd": Sgd}[name](problem, theta, settings, full)
+    kind: Any = {"saga": Saga, "sdca": Sdca, "sgd": Sgd}[name]
+    return kind(problem, theta, settings, full)

@@ -24,7 +24,8 @@ class Inseparable(Exception):
 
 
 class Covariance(NamedTuple):
-    matrix: Array
+    matrix: Array  # in units of delta²
+    inliers: float
     excess: float  # of the fit on these rows, by Newton's estimate
     groups: int
 
@@ -105,7 +106,7 @@ def covariance(
         share = max(inliers / S, 1 / S)
         correction = 1 + p / S * (1 - share) / share
         return Covariance(
-            inverse * (correction * delta / share) ** 2 * squares / (S - p), excess, 0
+            inverse * (correction / share) ** 2 * squares / (S - p), inliers, excess, 0
         )
     factor = S / (S - p)
     if codes is not None:
@@ -114,4 +115,4 @@ def covariance(
             joined[name] = joined[name] + score
         meat, groups = meat + _gram(np.array(list(joined.values()))), len(np.unique(codes[order]))
         factor = groups / max(groups - 1, 1) * (S - 1) / (S - p)
-    return Covariance(inverse @ meat @ inverse * (factor * delta**2), excess, groups)
+    return Covariance(inverse @ meat @ inverse * factor, inliers, excess, groups)

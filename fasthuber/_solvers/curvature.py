@@ -11,6 +11,7 @@ from .._kernels.intrinsics import PANEL_COLUMNS
 from .._kernels.jit import Array
 from .penalty import dot
 
+FINEST = 1e-16  # the resolution for dense columns, short of a whole Gram matrix
 Moments = tuple[float, Array, Array]  # of order 0, 1 and 2, about a centre
 
 

@@ -18,6 +18,7 @@ from .solver import Aim, Progress, Settings, Solver
 from .threshold import Threshold
 
 Record = dict[str, Any]
+_PATIENCE = 5000  # passes without progress, after which Newton's method gives up
 _SMALL = 20_000  # stored values up to which a few more steps cost nothing
 
 
@@ -52,7 +53,8 @@ class Fit:
         if resting:
             return self._outcome(self.solver.theta, resting)
         threshold, most = self.threshold, self.settings.max_iter
-        best, polish = None, 0
+        best = np.inf, self.solver.theta, threshold.delta
+        polish, progressed, lowest = 0, 0.0, np.inf
         while True:
             progress = self._step(self.solver.step, self._aim(), most - self._n_iter)
             self._look(progress.probe)
@@ -67,13 +69,16 @@ class Fit:
                 if spent or not small or polish > 6 or threshold.mismatch <= self.settings.tol:
                     return self._outcome(self.solver.theta, progress)
             rank = max(excess, threshold.mismatch**2)
-            if best is None or rank <= best[0] or self.solver.name == "newton":
-                best = rank, self.solver.theta, threshold.delta
-            if spent or self.solver.stuck:
+            newton = self.solver.name == "newton"
+            if rank < 0.9 * best[0] or threshold.delta < lowest / 2:
+                progressed, lowest = self._passes, min(lowest, threshold.delta)
+            if rank <= best[0] or (newton and threshold.delta == best[2]):
+                best = min(rank, best[0]), self.solver.theta, threshold.delta
+            if spent or self.solver.stuck or (newton and self._passes > progressed + _PATIENCE):
                 return self._give_up(*best[1:])
             if polish or threshold.mismatch > self._rtol / 2:
                 # With many rows a column, the median hardly feels the error of a Newton step.
-                tall = self.solver.name == "newton" and self.problem.blocks.n > 200 * self.problem.d
+                tall = newton and self.problem.blocks.n > 200 * self.problem.d
                 threshold.move(progress.estimate / 100 if tall else progress.estimate)
             if self._should_switch():
                 self._use("newton", self.solver.theta, True)

@@ -130,6 +130,7 @@ class Newton(Solver):
             gradient[-1], curvature = 0.0, curvature.about_origin()
         gram = None if self._past else self._gram
         model = Quadratic(curvature, self._product, gram, aim.penalty, aim.goal)
+        model.couple(self.problem.full)
         w = self.theta[:-1]
         if w[~model.usable].any():  # constant columns get 0
             idle = w * ~model.usable

@@ -32,7 +32,8 @@ def grid(problem: Problem, threshold: Threshold, shape: Penalty, count: int) -> 
 
     `shape` is the penalty at `alpha=1`.
     """
-    null = Fit(problem, threshold, Settings("newton", tol=1e-8)).run(Penalty(l1=1e250))
+    with np.errstate(over="ignore"):
+        null = Fit(problem, threshold, Settings("newton", tol=1e-8)).run(Penalty(l1=1e250))
     probe = problem.move_to(null.theta, null.delta, None)
     gradient, sums = problem.blocks.sum(_null_sums, null.delta, problem.centre)
     columns = Curvature.of(sums, problem.centre)
@@ -43,14 +44,18 @@ def grid(problem: Problem, threshold: Threshold, shape: Penalty, count: int) -> 
     tall, typical = n > 2 * len(variances), float(np.median(variances))
     pull = columns.mean * gradient[-1] - gradient[:-1]
     strongest = pull.max() if shape.positive and pull.max() > 0 else np.abs(pull).max()
+    # Ridge is at its best near the total variance over n times the signal-to-noise ratio.
+    top = 10 * variances.sum()
+    bottom = min(variances.sum(), typical * len(variances)) / n / (100 if tall else 10)
+    if tall:  # a dense column in small units must get its turn too
+        faintest = np.min(columns.scatter[problem.full & (columns.scatter > 0)], initial=typical)
+        typical, bottom = faintest, min(bottom, faintest / 100)
     if shape.l1 and strongest > 0:
         noise = (probe.squares * typical / n) ** 0.5  # the pull of a column that doesn't matter
         top = 1.001 * strongest / shape.l1
-        bottom = min(top / 1000, noise / 10 / shape.l1) if tall else top / 100
-    else:  # ridge is at its best near the total variance over n times the signal-to-noise ratio
-        top = 10 * variances.sum()
-        bottom = min(variances.sum(), typical * len(variances)) / n / (100 if tall else 10)
-    return np.geomspace(top, max(bottom, 1e-15 * top), count)
+        lasso = min(top / 1000, noise / 30 / shape.l1) if tall else top / 100
+        bottom = min(lasso, bottom / shape.l2) if shape.l2 else lasso
+    return np.geomspace(top, bottom, count)
 
 
 class Fold(NamedTuple):
@@ -58,6 +63,7 @@ class Fold(NamedTuple):
 
     rows: Array
     thetas: Array
+    deltas: Array
 
     def predictions(self, data: Data, every: int = 1) -> Iterator[tuple[Array, Array, Array]]:
         """Predictions (a row for each fit), targets and weights, in batches."""

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from .._kernels.jit import Array
-from .curvature import Curvature, diagonal_of
+from .curvature import FINEST, Curvature, diagonal_of
 from .penalty import Penalty, dot
 
 _RIDGE = 1e-11  # above the rounding of a scaled Gram matrix
@@ -42,6 +42,25 @@ class Quadratic:
         self._times, self._gram, self.penalty, self.goal = times, gram, penalty, goal
         self._noise = np.where(self.usable, 1e-28 * curvature.total * self.mean**2, 1.0)
         self._noise += 1e-28 * self.diagonal
+        self._curvature, self._damped = curvature, self.diagonal
+        self._heavy: tuple[Array, Array] | None = None
+
+    def couple(self, dense: Array) -> None:
+        """Without the whole Gram matrix, use that of the largest `dense` columns.
+
+        Such columns, a start and an end time for example, can be far nearer collinear than
+        sparse ones ever are.
+        """
+        columns = np.flatnonzero(dense & self.usable)
+        if self.matrix is not None or not self._gram or len(columns) < 2:
+            return
+        columns = np.sort(columns[np.argsort(self.diagonal[columns])[-64:]])
+        self._heavy = columns, self._gram(columns).scatter
+        size = np.sqrt(self.diagonal[columns])
+        least = min(max(np.linalg.eigvalsh(self._heavy[1] / size / size[:, None])[0], 1e-12), 1.0)
+        finer = self._curvature.stiffness(self.penalty.l2, max(1e-12 * least, FINEST))
+        self.stiffness[columns], self._damped = finer[columns], self.diagonal.copy()
+        self._damped[columns] *= least
 
     def solve(self, w: Array, pull: Array, finish: float) -> tuple[Array, Array]:
         """The move from `w`, where `pull` is minus the loss's gradient; and the pull after it.
@@ -68,19 +87,33 @@ class Quadratic:
         force = force * free
         ridge = self._noise + self.penalty.l2
         if damping:
-            ridge += damping * self.diagonal
+            ridge += damping * self._damped
         if not force.any():
             return force, np.zeros_like(force)
         if self.matrix is None:
-            inverse = free / (self.diagonal + ridge)
-            return self._iterate(force, free, ridge, lambda v: inverse * v, finish, 5000)
+            return self._iterate(force, free, ridge, self._inverse(free, ridge), finish, 5000)
         factor = _Factor(self.matrix, ridge, free)
-        move = factor.solve(force)
+        move = factor.solve(force, self.penalty.smooth)
         bend = self._product(move)
         left = (force - bend - ridge * move) * free
         if damping or self._gap(left) <= max(self.goal / 4, 1e-3 * dot(force, move)):
             return move, bend
         return self._iterate(force, free, ridge, factor.apply, np.inf, 100)
+
+    def _inverse(self, free: Array, ridge: Array) -> Callable[[Array], Array]:
+        """A preconditioner."""
+        scales = free / (self.diagonal + ridge)
+        if not (self._heavy and free[self._heavy[0]].any()):
+            return lambda force: scales * force
+        columns, matrix = self._heavy
+        factor = _Factor(matrix, ridge[columns], free[columns])
+
+        def apply(force: Array) -> Array:
+            out = scales * force
+            out[columns] = factor.apply(force[columns])
+            return out
+
+        return apply
 
     def _gap(self, left: Array) -> float:
         return dot(left, left / self.stiffness) / 2
@@ -171,7 +204,7 @@ class Quadratic:
             return total
         for left in range(2 if self.matrix is None else 200 if careful else 20, -1, -1):
             trial = now + total
-            force = pull - l2 * trial - l1 * signs - damping * self.diagonal * total
+            force = pull - l2 * trial - l1 * signs - damping * self._damped * total
             move, bend = self._solve_linear(force, free, damping, finish)
             crossed = (trial + move) * signs < 0
             if careful and crossed.any():
@@ -210,12 +243,12 @@ class _Factor:
     def apply(self, force: Array) -> Array:
         return self._spread(lapack.dpotrs(self._factor, force[self._free] * self._scale)[0])
 
-    def solve(self, force: Array) -> Array:
-        """`apply`, with the shift's bias taken out."""
+    def solve(self, force: Array, smooth: bool) -> Array:
+        """`apply`, without the shift's bias. Unless `smooth`, forces do act where X is flat."""
         first = move = lapack.dpotrs(self._factor, force[self._free] * self._scale)[0]
         for _ in range(2):
             move = first + lapack.dpotrs(self._factor, self._shift * move)[0]
-        if len(move) <= 64 and np.diagonal(self._factor).min() < 1e-3:
+        if smooth and len(move) <= 64 and np.diagonal(self._factor).min() < 1e-3:
             # Where it is cheap, keep rounding noise out of combinations that are constant.
             values, vectors = np.linalg.eigh(self._scaled)
             flat = vectors[:, values < 1.2 * self._shift]

@@ -5,7 +5,6 @@ import numpy as np
 from .._data.sampling import Sampler
 from .._kernels import saga as kernels
 from .._kernels.jit import Array
-from .newton import Newton
 from .penalty import dot
 from .problem import Problem
 from .solver import Aim, Progress, Settings
@@ -17,8 +16,8 @@ class Saga(Stochastic):
     _remember = 1.0
 
     def __init__(self, problem: Problem, theta: Array, settings: Settings, full: bool) -> None:
-        super().__init__(problem, theta, settings)
-        self._full, self._batch = full, min(settings.batch_size, self.X.n)
+        super().__init__(problem, theta, settings, full)
+        self._batch = min(settings.batch_size, self.X.n)
         self._mean = np.zeros_like(self.w)
         self._hope = 1.0  # what the excess has lately been, over its hopeful estimate
         self._best, self._waited, self._delta = np.inf, 0, 0.0
@@ -85,13 +84,9 @@ class Saga(Stochastic):
         return Progress(probe, min(self._hope * self._hopeful, bound), bound)
 
     def certify(self, aim: Aim, progress: Progress) -> Progress:
-        """A Newton step, which is not taken, gives far better dual values than ψ."""
         if progress.bound <= aim.goal:
             return progress
-        self.problem.move_to(self.theta, aim.delta, None)
-        newton = Newton(self.problem, self.theta, aim.delta, self._full)
-        bound = min(newton.check(aim).bound, progress.bound)
-        self.passes += newton.passes + 1
+        bound = min(self.newton_bound(aim), progress.bound)
         if self._hopeful > 0:
             self._hope = min(max(bound / self._hopeful, 1.0), 30 * self._hope)
         return Progress(progress.probe, bound, bound)

@@ -24,8 +24,8 @@ class Sdca(Stochastic):
     _stiffness: Array  # of each column: the penalty's, and the pull of the anchor
     _extra: Array  # the latter
 
-    def __init__(self, problem: Problem, theta: Array, settings: Settings) -> None:
-        super().__init__(problem, theta, settings)
+    def __init__(self, problem: Problem, theta: Array, settings: Settings, full: bool) -> None:
+        super().__init__(problem, theta, settings, full)
         self._anchor = self.w.copy()
         self._pull = np.zeros_like(self.w)  # −Σ s ν x
         self._hope = 1.0  # what the gap has lately been, over the rows' part of it
@@ -79,6 +79,8 @@ class Sdca(Stochastic):
 
     def certify(self, aim: Aim, progress: Progress) -> Progress:
         bound = self.gaps(aim)[0]
+        if bound > aim.goal and aim.penalty.l2 < 1e-12 * self.columns.scatter.max():
+            bound = min(bound, self.newton_bound(aim))  # the penalty is too faint for a tight gap
         if progress.probe.gap > 0:
             self._hope = min(max(bound / progress.probe.gap, 1.0) ** 0.8, 1e6)
         return Progress(progress.probe, bound, bound)

@@ -8,7 +8,8 @@ from .._data.blocks import Block, LocalBlocks
 from .._data.matrix import frozen
 from .._kernels import passes
 from .._kernels.jit import Array
-from .curvature import Curvature, Moments, Past, moments
+from .curvature import FINEST, Curvature, Moments, Past, moments
+from .newton import Newton
 from .penalty import Penalty, dot
 from .problem import Probe, Problem, State
 from .solver import Aim, Settings, Solver
@@ -33,7 +34,7 @@ def _balance(block: Block, state: State, delta: float, shift: float) -> tuple[Ar
 class Stochastic(Solver):
     """Kernels see columns about their means, where all rows store them, and `w` in those terms."""
 
-    def __init__(self, problem: Problem, theta: Array, settings: Settings) -> None:
+    def __init__(self, problem: Problem, theta: Array, settings: Settings, full: bool) -> None:
         assert isinstance(problem.blocks, LocalBlocks)
         self.problem, self.settings, self.blocks = problem, settings, problem.blocks
         X, y, weights = self.blocks.data
@@ -51,7 +52,7 @@ class Stochastic(Solver):
         self.table[:, 0] = y - self._level
         self.theta = self.point(self.w)
         self.penalty: Penalty | None = None
-        self.passes = 1.0
+        self.passes, self._full = 1.0, full
 
     def uncentred(self, w: Array) -> Array:
         return np.append(w[:-1], w[-1] - dot(self.centre, w[:-1]))
@@ -101,8 +102,16 @@ class Stochastic(Solver):
         self.passes += 1
         pull = self.columns.mean * gradient[-1] - gradient[:-1]
         rows, w = self.problem.probe(0.0, aim.delta, None).gap, self.theta[:-1]
-        least = self.columns.stiffness(aim.penalty.l2, 1e-12)
+        least = self.columns.stiffness(aim.penalty.l2, FINEST)
         hopeful = rows + aim.penalty.gap(w, pull, np.maximum(least, self.columns.scatter))
         if not balanced:
             return np.inf, hopeful + total**2 / 2
         return rows + aim.penalty.gap(w, pull, least), hopeful
+
+    def newton_bound(self, aim: Aim) -> float:
+        """A Newton step, which is not taken, gives far better dual values than ψ."""
+        self.problem.move_to(self.theta, aim.delta, None)
+        newton = Newton(self.problem, self.theta, aim.delta, self._full)
+        bound = newton.check(aim).bound
+        self.passes += newton.passes + 1
+        return bound

@@ -71,6 +71,10 @@ def test_frames_of_unknown_and_empty_partitions(client):
     assert model.feature_names_in_.tolist() == names
     assert_allclose(model.predict(lazy[names]).compute(), model.predict(frame[names]))
     at_the_optimum(model, frame[names].to_numpy(float), frame.y.to_numpy(), frame.s.to_numpy())
+    assert model.score(lazy[names], lazy.y) == pytest.approx(model.score(frame[names], frame.y))
+    FastHuberRegressor().fit(lazy[names], frame.y)
+    with pytest.warns(UserWarning, match="X and y have different indexes"):
+        FastHuberRegressor().fit(lazy[names], frame.y[::-1])
     with pytest.raises(ValueError, match="same order"):
         model.predict(lazy[names[::-1]])
 
@@ -127,6 +131,8 @@ def test_errors_name_the_row_among_all(one_process):
     ]:
         with pytest.raises(ValueError, match=message):
             FastHuberRegressor().fit(*data)
+    with pytest.raises(ValueError, match="NaN at row 1234"):
+        FastHuberRegressor().fit(X, y).predict(da.from_array(bad, chunks=(500, -1))).compute()
     with pytest.raises(ValueError, match="solver='newton'"):
         FastHuberRegressor(solver="saga").fit(lazy, y)
     with pytest.raises(TypeError, match="lazy"):

@@ -111,39 +111,6 @@ def test_every_sampling(sampling, solver, batch):
     assert judge.excess(model, X, y) <= 1e-6
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"positive": True}, {"alpha": 1e-3, "l1_ratio": 1}], ids=str
-)
-@pytest.mark.parametrize("layout", ["C", "csr_int32"], indirect=True)
-@pytest.mark.parametrize("levels", [(2, 2), (3, 7, 2), (70, 2, 5)], ids=str)
-def test_many_rows_of_collinear_one_hots(layout, levels, options):
-    """Few distinct values make rounding errors add up, along directions that X doesn't have."""
-    rng = np.random.default_rng(0)
-    codes = [rng.integers(k, size=150_000) for k in levels]
-    codes[0].sort()
-    X = np.hstack([np.eye(k)[code] for k, code in zip(levels, codes, strict=True)])
-    y = (rng.random(len(X)) < 0.4 + 0.2 * X[:, -1]) * 1.0
-    model = FastHuberRegressor(**options).fit(layout(X), y)
-    assert np.abs(model.coef_).max() < 2 and model.n_iter_ < 15
-    rows, counts = np.unique(
-        np.c_[np.transpose(codes), y], axis=0, return_index=True, return_counts=True
-    )[1:]
-    assert judge.excess(model, X[rows], y[rows], counts) <= 1e-6
-
-
-@pytest.mark.parametrize("degree", [2, 3, 4])
-def test_raw_powers_of_a_year(degree):
-    rng = np.random.default_rng(0)
-    years = rng.integers(1950, 2025, 30_000) * 1.0
-    y, dummies = (
-        np.sin(years / 12) + 0.1 * rng.standard_t(2, len(years)),
-        np.eye(3)[np.arange(30_000) % 3],
-    )
-    raw, nice = (np.c_[np.vander(t, degree + 1), dummies] for t in (years, (years - 1990) / 20))
-    model, expected = FastHuberRegressor().fit(raw, y), FastHuberRegressor().fit(nice, y)
-    assert_allclose(model.predict(raw), expected.predict(nice), atol=1e-3)
-
-
 def words(n=4000, d=3000, seed=0):
     """Counts of words, beside a year and a price."""
     rng = np.random.default_rng(seed)

@@ -113,3 +113,38 @@ def test_scoring_equals_a_grid_search():
     assert_allclose(model.loss_path_.mean(axis=1), -search.cv_results_["mean_test_score"], 1e-5)
     assert_allclose(model.predict(frame), search.predict(frame))
     assert model.best_estimator_.feature_names_in_[0] == "x0"
+
+
+@pytest.mark.parametrize(
+    ("units", "factor", "l1_ratio"),
+    [
+        ([1, 1, 1, 1], 1e3, 0.5),
+        ([1, 1, 1, 1], 1, 1e-4),
+        ([1e4, 1e4, 1, 1e12], 1, 0),
+        ([1e4, 1e4, 1, 1e4], 1, 1),
+        (1e60, 1, 0),
+        (1e-80, 1, 0),
+    ],
+    ids=str,
+)
+def test_the_grid_ends_where_the_penalty_hardly_acts(units, factor, l1_ratio):
+    raw = X[:, :4] * units
+    path, free = (
+        huber_path(raw, y * factor, l1_ratio=l1_ratio),
+        FastHuberRegressor().fit(raw, y * factor),
+    )
+    assert_allclose(path.coefs[-1], free.coef_, rtol=0.03)
+
+
+def test_scorers_that_take_no_weights_or_use_the_scale():
+    def flagged(model, X, y):
+        return -np.mean(np.abs(model.standardized_residuals(X, y)) > 3)
+
+    with pytest.warns(UserWarning, match="takes no sample_weight"):
+        model = FastHuberRegressorCV(alphas=3, scoring=flagged).fit(X, y, weights)
+    assert 0 < model.loss_path_.mean() < 0.5
+
+
+def test_a_lost_scale_is_reported():
+    with pytest.warns(UserWarning, match="Over half"):
+        huber_path(X[:, :2], y * (np.arange(150) % 4 == 0), alphas=[0.1])

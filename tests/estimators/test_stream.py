@@ -102,12 +102,39 @@ def test_goes_on_from_fit(make):
     assert not {"converged_", "excess_", "history_"} & set(vars(model))
     near_the_batch_fit(model, X, y, excess=5e-3, off=0.2)
     noisy = y + 5 * np.random.default_rng(0).normal(size=500)
-    assert_allclose(make().fit(X, y).partial_fit(X, noisy).scale_, 5, rtol=0.2)
+    model = make().fit(X, y).partial_fit(X, noisy)
+    assert_allclose(model.scale_, judge.scale(np.r_[y, noisy] - np.tile(model.predict(X), 2)), 0.1)
+    assert_allclose(model.partial_fit(X, noisy, decay=0.01).scale_, 5, rtol=0.2)
 
 
-def test_one_outlier_after_fit_is_an_outlier():
-    model = FastHuberRegressor().fit(X, y).partial_fit(X[:1], [1e9])
+@pytest.mark.parametrize("count", [1, 40])
+def test_outliers_after_fit_are_outliers(count):
+    model = FastHuberRegressor().fit(X, y).partial_fit(X[:count], np.full(count, 1e9))
     assert_allclose(model.coef_, [1, -2, 3], atol=0.1)
+    assert model.scale_ < 0.7
+
+
+@pytest.mark.parametrize("size", [1, 10])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tenth_of_gross_outliers_in_tiny_chunks(size, seed):
+    spoilt = np.where(np.random.default_rng(seed).random(500) < 0.1, 1e9, y)
+    model = stream(X, np.append(1e9, spoilt[1:]), size)
+    assert_allclose(model.coef_, [1, -2, 3], atol=0.15)
+    assert not len(model._memory["latest"])
+
+
+@pytest.mark.parametrize(("size", "outliers"), [(20, 0), (100, 0.05)])
+def test_small_chunks_of_wide_data_without_a_penalty(size, outliers):
+    rng = np.random.default_rng(0)
+    wide = sp.random_array((6000, 1025), density=0.01, format="csr", random_state=rng)
+    truth = wide @ rng.normal(size=1025) + 3
+    targets = np.where(rng.random(6000) < outliers, 1e9, truth + 0.3 * rng.normal(size=6000))
+    assert np.std(stream(wide, targets, size).predict(wide) - truth) < truth.std() / 4
+
+
+def test_a_lost_scale_is_reported():
+    with pytest.warns(UserWarning, match="Over half"):
+        FastHuberRegressor().partial_fit(X, y * (np.arange(500) % 4 == 0))
 
 
 def test_decay():

@@ -86,7 +86,8 @@ def test_weights_are_repeated_rows(how):
 @dense_and_csr
 def test_timestamps(layout):
     shifted = X * [1e3, 1, 1] + [1.6e12, 0, 0]
-    found, plain = summary(layout(shifted)), summary()
+    found = FastHuberRegressor().fit(layout(shifted), y).summary(layout(shifted), y)
+    plain = summary()
     assert_allclose(found.bse[1:] * [1e3, 1, 1], plain.bse[1:], rtol=1e-3)
     assert_allclose(found.fitted_interval(shifted), plain.fitted_interval(X), atol=1e-3)
 
@@ -110,6 +111,7 @@ def test_where_it_does_not_apply():
         ({"sample_weight": np.full(500, 1 / 500)}, "must exceed p = 4"),
         ({"groups": np.zeros(500)}, "at least 2 groups"),
         ({"groups": pd.Series([None, *"ab" * 249, "c"])}, "missing at row 0"),
+        ({"groups": ["a", np.nan] * 250}, "missing at row 1"),
         ({"groups": np.arange(500), "cov": "classic"}, "groups needs"),
         ({"feature_names": ["a"]}, "1 names"),
     ]:
@@ -118,6 +120,8 @@ def test_where_it_does_not_apply():
 
 
 def test_warnings():
+    with pytest.warns(UserWarning, match="too few for standard errors"):
+        summary(model={"delta": 1e-3})
     with pytest.warns(UserWarning, match="isn't all integers"):
         summary(sample_weight=np.full(500, 1.5))
     with pytest.warns(UserWarning, match="not at the optimum of these rows"):
