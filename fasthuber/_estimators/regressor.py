@@ -213,6 +213,7 @@ class FastHuberRegressor(LinearModel):
             if data.weights is not None and not data.weights.any():
                 return self
             threshold = plan.threshold(self.delta_ if before else 0.0)
+            threshold.at_floor = bool(before and not self.scale_)
             blocks, penalty = LocalBlocks(data, pool), plan.penalty(plan.alpha)
             new = learn(blocks, plan.fit_intercept, before, threshold, penalty)
         draft._set_fit(new.memory.past.theta, new.delta, new.scale, new.floor)

@@ -15,7 +15,7 @@ from .penalty import dot
 
 MAD_TO_SD = 0.6744897501960817
 ROUNDING = 4 * float(np.finfo(np.float64).eps)
-_FLOOR = 1e-8  # the least threshold, as a share of the targets' spread
+FLOOR = 1e-8  # the least threshold, as a share of the targets' spread
 _FEW = 31  # rows that a block's centre is taken from
 
 
@@ -112,6 +112,8 @@ def _count_misses(block: Block, state: State, t: float, level: float, margin: fl
 
 
 class Problem:
+    most = np.inf  # the most that the size of these targets counts for in the threshold's floor
+
     def __init__(self, blocks: Blocks, fit_intercept: bool) -> None:
         self.blocks, self.fit_intercept, self.d = blocks, fit_intercept, blocks.d
         survey = blocks.sum(_survey)
@@ -145,12 +147,12 @@ class Problem:
     def rounding(self, theta: Array) -> float:
         """The rounding error of a typical residual."""
         size = abs(theta[-1]) + dot(np.abs(theta[self._off_centre]), self._centre_sizes)
-        return max(ROUNDING * float(max(size, self._low, -self._high)), 1e-140)
+        return max(ROUNDING * float(max(size, min(max(self._low, -self._high), self.most))), 1e-140)
 
     def floored(self, delta: float, theta: Array) -> float:
         """`delta`, or the least threshold where that is higher."""
-        if delta < _FLOOR * (self._high - self._low):  # spares most fits the search for `spread`
-            delta = max(delta, _FLOOR * self.spread)
+        if delta < FLOOR * min(self._high - self._low, self.most):  # spares most fits `spread`
+            delta = max(delta, FLOOR * min(self.spread, self.most))
         return max(delta, self.rounding(theta))
 
     def move_to(self, theta: Array, delta: float, guess: float | None, duals: Any = True) -> Probe:

@@ -24,7 +24,7 @@ from .fit import Fit
 from .memory import GRAM_COLUMNS, Memory, binned
 from .newton import Newton
 from .penalty import Penalty, dot
-from .problem import Probe, Problem, State
+from .problem import FLOOR, Probe, Problem, State
 from .solver import Aim, Settings
 from .threshold import MedianThreshold, Threshold
 
@@ -146,6 +146,8 @@ class _Chunk:
         if not self.before and self.full:
             outcome = Fit(problem, threshold, Settings("newton", tol=tol, max_iter=50)).run(penalty)
             return outcome.theta, outcome.delta, outcome.n_iter
+        if self.before:  # the whole chunk may be gross outliers
+            problem.most = threshold.delta / (FLOOR if threshold.at_floor else 1e-4)
         w, b = self.past.theta[:-1], self.past.theta[-1] * problem.fit_intercept
         theta = np.append(np.maximum(w, 0.0) if penalty.positive else w, b)
         if isinstance(threshold, MedianThreshold):

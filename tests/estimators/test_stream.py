@@ -109,7 +109,7 @@ def test_goes_on_from_fit(make):
 
 @pytest.mark.parametrize("count", [1, 40])
 def test_outliers_after_fit_are_outliers(count):
-    model = FastHuberRegressor().fit(X, y).partial_fit(X[:count], np.full(count, 1e9))
+    model = FastHuberRegressor().fit(X, y).partial_fit(X[:count], 1e15 * y[:count])
     assert_allclose(model.coef_, [1, -2, 3], atol=0.1)
     assert model.scale_ < 0.7
 
