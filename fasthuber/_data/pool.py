@@ -43,6 +43,11 @@ class Pool:
             yield from map(function, items)
             return
         self._executor = self._executor or ThreadPoolExecutor(self.threads, "fasthuber")
+        if len(items) <= self.threads:  # working here spares the wait for one thread to wake
+            others = [self._executor.submit(function, item) for item in items[1:]]
+            yield function(items[0])
+            yield from (future.result() for future in others)
+            return
         pending: deque[Future[T]] = deque()  # bounded, because a result may be a d × d matrix
         for item in items:
             pending.append(self._executor.submit(function, item))

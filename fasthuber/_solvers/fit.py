@@ -78,8 +78,7 @@ class Fit:
                 return self._give_up(*best[1:])
             if polish or threshold.mismatch > self._rtol / 2:
                 # With many rows a column, the median hardly feels the error of a Newton step.
-                tall = newton and self.problem.blocks.n > 200 * self.problem.d
-                threshold.move(progress.estimate / 100 if tall else progress.estimate)
+                threshold.move(progress.estimate / 100 if self._tall else progress.estimate)
             if self._should_switch():
                 self._use("newton", self.solver.theta, True)
 
@@ -87,12 +86,21 @@ class Fit:
     def _rtol(self) -> float:
         return min(self.settings.tol**0.5, 0.1) / 2
 
+    @property
+    def _tall(self) -> bool:
+        return self.solver.name == "newton" and self.problem.blocks.n > 200 * self.problem.d
+
     def _begin(self) -> Progress | None:
         """Set up a solver. Returns the progress of a warm start that is already optimal."""
         problem, penalty = self.problem, self._given
         name = solver_name(self.settings, penalty, problem.blocks)
         if self.solver:
             self.threshold.begin(problem, self.solver.theta)
+            leapt = self.solver.leap(self._aim()) if self._tall else None
+            if leapt:
+                self._passes += 1
+                self._look(leapt)
+                self.threshold.adopt()
             return None
         theta = self._start
         if theta is None and name == "newton":
@@ -156,12 +164,14 @@ class Fit:
 
     def _should_switch(self) -> bool:
         """Whether "auto" should leave SDCA, whose steady rate tells how long it will need."""
-        if self.settings.solver != "auto" or self.solver.name != "sdca" or len(self._history) < 8:
+        if self.settings.solver != "auto" or self.solver.name != "sdca" or self._n_iter < 15:
             return False
-        before, now = (self._history[k] for k in (-6, -1))
+        now = self._history[-1]
+        before = next(r for r in reversed(self._history) if r["epoch"] <= now["epoch"] - 10)
         if self.threshold.mismatch**2 > now["excess"] or now["excess"] <= 0:
             return False
-        rate = np.log(max(before["excess"], 1e-300) / now["excess"]) / 10
+        fall = np.log(max(before["excess"], 1e-300) / now["excess"])
+        rate = fall / (now["epoch"] - before["epoch"])
         return bool(np.log(now["excess"] / self.settings.tol) > 150 * rate)
 
     def _step(self, action: Callable[..., Progress], *args: Any) -> Progress:
@@ -191,7 +201,9 @@ class Fit:
         """Half the mean of ψ², kept above what rounding lets a solver resolve."""
         theta = self.solver.theta
         noise = self.problem.rounding(theta) / max(self.settings.tol, 1e-6) ** 0.5
-        return self.problem.floored(max(probe.squares**0.5, noise), theta) ** 2 / 2
+        size = max(probe.squares**0.5, noise)
+        # Only an exact fit needs the threshold's floor, which gross outliers can set.
+        return (size if probe.beyond else self.problem.floored(size, theta)) ** 2 / 2
 
     def _objective(self, probe: Probe) -> float:
         return probe.loss + self.threshold.penalty(self._given).value(self.solver.theta[:-1])

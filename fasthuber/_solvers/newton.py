@@ -88,6 +88,21 @@ class Newton(Solver):
         bound = self._bound(aim, probe)
         return Progress(probe, bound, bound)
 
+    def leap(self, aim: Aim) -> Probe | None:
+        """Go to the last model's minimum under a new penalty, which spares the gradient's pass."""
+        if not self._full:
+            return None
+        curvature = self._curvature
+        if not self.problem.fit_intercept:
+            curvature = curvature.about_origin()
+        model = Quadratic(curvature, self._product, None, aim.penalty, aim.goal)
+        move = model.solve(self.theta[:-1], self._pull, 0.0)[0]
+        move = np.append(move, -dot(curvature.mean, move))
+        if dot(move, curvature.times(move)) < 30 * aim.goal:
+            return None
+        self.theta, self._t, self.passes = self.theta + move, 0.0, self.passes + 1
+        return self.problem.move_to(self.theta, self._delta, aim.guess)
+
     def past(self, penalty: Penalty, probe: Probe) -> Past:
         gradient = np.append(-self._pull, 0.0)
         return Past(self.theta, gradient, self._curvature)

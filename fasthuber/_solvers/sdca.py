@@ -29,6 +29,7 @@ class Sdca(Stochastic):
         self._anchor = self.w.copy()
         self._pull = np.zeros_like(self.w)  # −Σ s ν x
         self._hope = 1.0  # what the gap has lately been, over the rows' part of it
+        self._log_gap, self._rate = np.inf, 0.0  # of the rows' part, and its fall an epoch
 
     def _prepare(self, aim: Aim) -> None:
         X, table = self.X, self.table
@@ -56,7 +57,8 @@ class Sdca(Stochastic):
     def step(self, aim: Aim, most: int) -> Progress:
         if aim.penalty != self.penalty:
             self._prepare(aim)
-        for _ in range(min(_EPOCHS, most)):
+        epochs = min(self._epochs(aim), most)
+        for _ in range(epochs):
             moved, self._anchor = self.w - self._anchor, self.w.copy()
             if self.iterations:
                 self.w += self._extra * self._reach * moved
@@ -75,7 +77,16 @@ class Sdca(Stochastic):
         self.theta, self.passes = self.point(self.w), self.passes + 1
         duals = self.table[:, kernels.DUAL]
         probe = self.problem.move_to(self.theta, aim.delta, aim.guess, duals)
+        log_gap = np.log(max(probe.gap, 1e-300))
+        self._log_gap, self._rate = log_gap, (self._log_gap - log_gap) / epochs
         return Progress(probe, self._hope * probe.gap, np.inf)
+
+    def _epochs(self, aim: Aim) -> int:
+        """Once the threshold has settled, the steady fall of the gap tells when to look again."""
+        if not (aim.final and 0.1 < self._rate < np.inf and aim.goal > 0):
+            return _EPOCHS
+        left = np.log(self._hope) + self._log_gap - np.log(aim.goal)
+        return int(np.clip(np.ceil(left / self._rate + 0.1), 1, 5))
 
     def certify(self, aim: Aim, progress: Progress) -> Progress:
         bound = self.gaps(aim)[0]

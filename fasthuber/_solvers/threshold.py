@@ -1,5 +1,7 @@
 """The threshold: given, or the fixed point of a rule on the fit's own residuals."""
 
+from math import inf
+
 from .._kernels.jit import Array
 from .penalty import Penalty
 from .problem import MAD_TO_SD, Probe, Problem
@@ -55,9 +57,10 @@ class MedianThreshold(Threshold):
         if not self.delta or self.at_floor:
             size = max(problem.spread, 0.0 if problem.fit_intercept else abs(problem.level))
             self.delta = problem.floored(self.epsilon * size / MAD_TO_SD, theta)
-        self.mismatch = self._before = float("inf")
-        self._trusted: tuple[float, float] | None = None  # a threshold and its shortfall
-        self._low, self._high = 0.0, float("inf")
+        self.mismatch = inf
+        self._last = self.delta, inf  # a threshold and its shortfall
+        self._trusted: tuple[float, float] | None = None  # the same, of a good fit
+        self._low, self._high = 0.0, inf
         self._patience = 3
 
     def _rule(self, problem: Problem, probe: Probe, rtol: float) -> float:
@@ -79,18 +82,21 @@ class MedianThreshold(Threshold):
 
     def move(self, error: float) -> None:
         delta, wanted = self.delta, self._wanted
-        short = wanted - delta
-        slow = abs(short) > 0.5 * self._before or wanted < delta / 3
-        self._before = abs(short)
+        short, (last, last_short) = wanted - delta, self._last
+        slow = abs(short) > 0.5 * abs(last_short) or wanted < delta / 3
+        self._last = delta, short
         size = 0.3 * abs(short)
         if 2 * error > size * min(size, 0.3 * delta):  # the fit's error could explain the shortfall
             self._patience -= slow
             if self._patience >= 0:
+                if -inf < short * last_short < 0 and delta != last:  # it overshot: damp the swing
+                    wanted = delta + short / min(max((last_short - short) / (delta - last), 1), 3)
                 self.delta, self._trusted = min(max(wanted, delta / 3), 8 * delta), None
             return
         self._low, self._high = (delta, self._high) if short > 0 else (self._low, delta)
-        if self._high - self._low < 0.1 * abs(short):  # an earlier look misled
-            self._low, self._high = (delta, float("inf")) if short > 0 else (0.0, delta)
+        creeping = self._trusted and last_short and 0.3 < short / last_short < 1
+        if self._high - self._low < (3 if creeping else 0.1) * abs(short):  # an earlier look misled
+            self._low, self._high = (delta, inf) if short > 0 else (0.0, delta)
         if self._trusted and self._trusted[0] != delta:
             slope = (short - self._trusted[1]) / (delta - self._trusted[0])
             leap = delta - short / slope if slope < 0 else delta + 30 * short
@@ -100,7 +106,7 @@ class MedianThreshold(Threshold):
         elif delta / 2 < wanted < 2 * delta:
             wanted = delta - short / self._slope
         if not self._low < wanted < self._high:
-            inside = self._low and self._high < float("inf")
+            inside = self._low and self._high < inf
             wanted = (self._low * self._high) ** 0.5 if inside else self._wanted
         self._patience -= slow
         self.delta, self._trusted = self._floor(wanted), (delta, short)

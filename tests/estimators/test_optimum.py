@@ -169,3 +169,16 @@ def test_solver_choice_follows_the_data():
     X, y = words()
     assert FastHuberRegressor(alpha=1e-3).fit(X[:, :-2], y).solver_ == "sdca"
     assert FastHuberRegressor(batch_size=8).fit(*basic()).solver_ == "saga"
+
+
+@pytest.mark.parametrize("solver", ["newton", "sdca", "saga"])
+@pytest.mark.parametrize("delta", [None, 3e-4])
+def test_outliers_among_tied_targets_do_not_set_the_unit_of_the_excess(solver, delta):
+    X, y = np.random.default_rng(0).normal(size=(300, 3)), np.zeros(300)
+    y[:2] = 1e8
+    model = FastHuberRegressor(alpha=0.1, delta=delta, solver=solver)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=UserWarning)
+        model.fit(X, y)
+    assert model.converged_
+    assert judge.excess(model, X, y) <= model.tol
