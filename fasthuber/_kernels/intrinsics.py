@@ -26,9 +26,14 @@ def _prefetch(builder: Any, address: Any) -> None:
 @intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Start loading `array.flat[offset]`. An offset past the end is harmless."""
+    assert array.layout == "C" or array.ndim == 1
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        _prefetch(builder, _address(context, builder, array, *args))
+        if array.layout == "C":
+            _prefetch(builder, _address(context, builder, array, *args))
+        else:
+            view = context.make_array(array)(context, builder, args[0])
+            _prefetch(builder, cgutils.get_item_pointer(context, builder, array, view, args[1:]))
 
     return types.void(array, types.intp), generate
 

@@ -83,7 +83,8 @@ is_sparse = _by_layout(lambda X: False, lambda X: False, lambda X: True)
 
 _LINE = 64
 _STREAM = 512  # values ahead, in storage order
-NEAR, FAR = 12, 24  # draws ahead: of rows, and of what locates them
+_SOON, NEAR, FAR = 4, 12, 24  # draws ahead: of coefficients, of rows, and of what locates rows
+_CACHED_BYTES = 2 << 20  # of coefficients, up to which prefetching them costs more than it saves
 _FAR_BYTES = 8192  # of dense rows on their way at once
 
 
@@ -187,7 +188,14 @@ _locate = _by_layout(lambda X, i: None, lambda X, i: None, lambda X, i: prefetch
 
 
 @helper
-def look_ahead(X: Rows, rows: Array, p: int, records: Array) -> int:
+def _prefetch_coefficients(X: Rows, i: int, w: Array) -> None:
+    start, count = span(X, i)
+    for k in range(count):
+        prefetch(w, np.int64(entry(X, start, k)[0]))
+
+
+@helper
+def look_ahead(X: Rows, rows: Array, p: int, records: Array, w: Array) -> int:
     """Start loading what comes after `rows[p]`. Returns where `centred_dot` goes on loading."""
     last = len(rows) - 1
     far = rows[at(min(p + FAR, last))]
@@ -196,6 +204,8 @@ def look_ahead(X: Rows, rows: Array, p: int, records: Array) -> int:
     start, count = span(X, rows[at(min(p + _lead(X), last))])
     _fetch(X, start)
     _fetch(X, start + count - 1)
+    if is_sparse(X) and len(w) * w.strides[0] > _CACHED_BYTES:
+        _prefetch_coefficients(X, rows[at(min(p + _SOON, last))], w)
     return start
 
 

@@ -45,7 +45,7 @@ def take_steps(
     for first in range(0, len(rows), rule.batch):
         size = min(rule.batch, len(rows) - first)
         for p in range(size):
-            ahead = look_ahead(X, rows, first + p, table)
+            ahead = look_ahead(X, rows, first + p, table, w)
             i = rows[at(first + p)]
             r = centred_dot(X, i, w, centre, ahead) + (w[-1] - table[at(i), TARGET])
             psi[p] = clip(r, rule.delta)

@@ -19,7 +19,7 @@ def take_steps(
     """The last places of `w` and `reach` belong to the intercept."""
     b, b_reach = w[-1], reach[-1]
     for p in range(len(rows)):
-        ahead = look_ahead(X, rows, p, table)
+        ahead = look_ahead(X, rows, p, table, w)
         i = rows[p]
         old = table[at(i), DUAL]
         r = centred_dot(X, i, w, centre, ahead) + (b - table[at(i), TARGET])

@@ -51,7 +51,7 @@ def take_steps(
         first = m * rule.batch
         size = min(rule.batch, len(rows) - first)
         for p in range(size):
-            ahead = look_ahead(X, rows, first + p, targets)
+            ahead = look_ahead(X, rows, first + p, targets, v)
             i = rows[at(first + p)]
             residual = scale * centred_dot(X, i, v, None, ahead) + (b - targets[at(i), 0])
             forces[p] = clip(residual, rule.delta) * targets[at(i), 1]
@@ -78,7 +78,7 @@ def add_gradients(
     """Add a share of a large batch's gradient to `out`, and return the intercept's."""
     total = 0.0
     for p in range(len(rows)):
-        ahead = look_ahead(X, rows, p, targets)
+        ahead = look_ahead(X, rows, p, targets, w)
         i = rows[p]
         residual = centred_dot(X, i, w, None, ahead) + (b - targets[at(i), 0])
         force = clip(residual, delta) * targets[at(i), 1]
