@@ -182,3 +182,13 @@ def test_outliers_among_tied_targets_do_not_set_the_unit_of_the_excess(solver, d
         model.fit(X, y)
     assert model.converged_
     assert judge.excess(model, X, y) <= model.tol
+
+
+@pytest.mark.bounds
+@pytest.mark.parametrize("solver", ["saga", "sdca"])
+def test_rows_so_wide_that_their_coefficients_are_prefetched(solver):
+    X, y = basic()
+    wide = sp.hstack([sp.csr_array((len(y), 300_000)), sp.csr_array(X)], format="csr")
+    model = FastHuberRegressor(alpha=0.1, solver=solver).fit(wide, y)
+    assert not model.coef_[:300_000].any()
+    assert_allclose(model.coef_[300_000:], FastHuberRegressor(alpha=0.1).fit(X, y).coef_, atol=3e-3)

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fasthuber
@@ -159,3 +160,11 @@ def test_fortran_order_in_a_file(tmp_path):
     np.save(tmp_path / "X.npy", np.asfortranarray(X))
     mapped = np.load(tmp_path / "X.npy", mmap_mode="r")
     check_sgd(lambda _: mapped, X, y, average=True, batch_size=2, **loss)
+
+
+@pytest.mark.parametrize("settings", [{}, {"average": True, "batch_size": 7}], ids=str)
+def test_rows_so_wide_that_their_coefficients_are_prefetched(settings):
+    wide = sp.hstack([sp.csr_array((len(y), 300_000)), sp.csr_array(X)], format="csr")
+    settings = {"alpha": 0.1, "random_state": 0, **settings}
+    result = fasthuber.sgd(wide, y, **settings)
+    assert_close(result.coef, np.append(np.zeros(300_000), fasthuber.sgd(X, y, **settings).coef))
