@@ -67,7 +67,8 @@ class Matrix:
 
     def parts(self) -> list[slice]:
         """Row ranges of like cost. They depend on the data alone, never on the thread count."""
-        values = max(BLOCK_VALUES, 8 * self.d, min(self.d**2, 4 * BLOCK_VALUES))
+        larger = max(self.d**2, self.stored // 32)  # fewer sums of d × d, and fewer hand-overs
+        values = max(BLOCK_VALUES, 8 * self.d, min(larger, 4 * BLOCK_VALUES))
         count = min(self.n, (self.stored + _ROW_COST * self.n) // values)
         if count < 2:
             return [slice(0, self.n)]

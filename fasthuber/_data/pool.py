@@ -43,10 +43,13 @@ class Pool:
             yield from map(function, items)
             return
         self._executor = self._executor or ThreadPoolExecutor(self.threads, "fasthuber")
-        if len(items) <= self.threads:  # working here spares the wait for one thread to wake
-            others = [self._executor.submit(function, item) for item in items[1:]]
-            yield function(items[0])
-            yield from (future.result() for future in others)
+        if len(items) <= 2 * self.threads:  # wake each thread once, and work here meanwhile
+            size = -(-len(items) // self.threads)
+            runs = [map(function, items[k : k + size]) for k in range(0, len(items), size)]
+            others: list[Future[list[T]]] = [self._executor.submit(list, run) for run in runs[1:]]
+            yield from runs[0]
+            for future in others:
+                yield from future.result()
             return
         pending: deque[Future[T]] = deque()  # bounded, because a result may be a d × d matrix
         for item in items:

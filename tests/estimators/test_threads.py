@@ -67,6 +67,20 @@ def test_after_fork_and_inside_joblib(tall):
     assert_allclose(joblib.Parallel(2)(calls), [expected] * 2, rtol=1e-12)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 3, 5])
+def test_a_pool_keeps_the_order_of_results_and_of_errors(threads):
+    def fail_from_two(k):
+        if k >= 2:
+            raise ValueError(k)
+
+    with Pool(threads) as pool:
+        for count in range(13):
+            assert list(pool.map(str, range(count))) == [str(k) for k in range(count)]
+        for count in range(3, 13):
+            with pytest.raises(ValueError, match=r"^2$"):
+                list(pool.map(fail_from_two, range(count)))
+
+
 def test_default_threads_respect_the_environment(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert Pool(None).threads == 1
