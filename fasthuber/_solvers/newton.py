@@ -63,22 +63,23 @@ class Newton(Solver):
         self._sums: Moments | None = None
         self._peak: Any = 0.0
         self._drift = problem.rounding(theta)  # the error that residuals have gathered
+        self._dropped: Any = 0.0  # of the last step, in rounding `theta`
         self._idle = 0
 
     def step(self, aim: Aim, most: int = 1) -> Progress:
         self._idle *= aim.delta == self._delta
         probe = self._search(aim, self._direct(aim, 1.0))
         gain, bound = -self._rise(aim, probe), self._bound(aim, probe)
-        self.theta = self.theta + probe.t * self._move
+        self._take(probe.t * self._move)
         self._t, self.iterations = probe.t, self.iterations + 1
         travel = max(probe.travel, self._size(self._move) / self._curvature.total**0.5)
-        self._drift = max(self._drift, ROUNDING * probe.t * travel)
+        self._drift += ROUNDING * probe.t * travel
         self._idle = self._idle + 1 if aim.final and gain <= 1e-4 * aim.goal else 0
         self.stuck = self._idle > 6
         least = max(self.problem.rounding(self.theta), ROUNDING * self._size(self.theta))
-        if self._drift > max(8 * least, 1e-3 * aim.goal**0.5):
+        if self._drift > max(2 * least, 1e-3 * aim.goal**0.5):
             probe, bound = self.problem.move_to(self.theta, aim.delta, aim.guess), np.inf
-            self._t = self._drift = 0.0
+            self._t = self._drift = self._dropped = 0.0
         self._drift = max(self._drift, least)
         return Progress(probe, min(bound, gain) if probe.t > 0.5 and gain > 0 else bound, bound)
 
@@ -101,11 +102,22 @@ class Newton(Solver):
         if dot(move, curvature.times(move)) < 30 * aim.goal:
             return None
         self.theta, self._t, self.passes = self.theta + move, 0.0, self.passes + 1
+        self._dropped = 0.0
         return self.problem.move_to(self.theta, self._delta, aim.guess)
 
     def past(self, penalty: Penalty, probe: Probe) -> Past:
         gradient = np.append(-self._pull, 0.0)
         return Past(self.theta, gradient, self._curvature)
+
+    def _take(self, step: Array) -> None:
+        """Residuals take steps whole, so what rounding drops from one is added to the next.
+
+        It never changes a coefficient's sign, nor moves one off zero.
+        """
+        old = self.theta
+        step = step + self._dropped * (np.abs(old + step) > 2 * np.abs(self._dropped))
+        self.theta = old + step
+        self._dropped = step - (self.theta - old)
 
     def _measure(self, delta: float) -> tuple[Array, Curvature]:
         """The gradient and the curvature of the loss at `theta`."""
