@@ -14,7 +14,7 @@ from .._kernels.rows import Columns, Csr, Dense, Rows
 from .pool import Pool
 
 BLOCK_VALUES = 1 << 20  # enough work to hide a Python call
-_ROW_COST = 8  # what a row costs a pass, counted in values
+ROW_COST = 8  # what a row costs a pass, counted in values
 
 
 def frozen(array: Array) -> Array:
@@ -69,7 +69,7 @@ class Matrix:
         """Row ranges of like cost. They depend on the data alone, never on the thread count."""
         larger = max(self.d**2, self.stored // 32)  # fewer sums of d × d, and fewer hand-overs
         values = max(BLOCK_VALUES, 8 * self.d, min(larger, 4 * BLOCK_VALUES))
-        count = min(self.n, (self.stored + _ROW_COST * self.n) // values)
+        count = min(self.n, (self.stored + ROW_COST * self.n) // values)
         if count < 2:
             return [slice(0, self.n)]
         count += count % 2

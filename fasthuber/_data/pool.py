@@ -1,13 +1,18 @@
 """Threads. A pool lives for one public call, so it is safe after `fork` and inside other pools."""
 
 import numbers
-import operator
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from .._kernels import turns
+from .._kernels.jit import Array
 
 T = TypeVar("T")
 
@@ -59,9 +64,23 @@ class Pool:
         while pending:
             yield pending.popleft().result()
 
-    def sum(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Any:
-        """The results, added in order: the same bits for any thread count."""
-        return reduce(operator.iadd, self.map(function, items))
+    def take_turns(
+        self, kernel: Callable[[Array, int], int], count: int, at_once: int, threads: int
+    ) -> None:
+        """Have `kernel(counts, stop)` do `count` turns, as `_kernels/turns.py` describes."""
+        counts = np.zeros(turns.COUNTERS, np.int64)
+
+        def work(stop: int) -> None:
+            try:
+                while needed := turns.OVER - kernel(counts, stop):
+                    while counts[turns.DONE] < needed:  # the late thread may need this core
+                        time.sleep(1e-4)
+            except BaseException:  # as on Ctrl-C: the others must neither go on nor wait
+                counts[turns.NEXT] = counts[turns.DONE] = count
+                raise
+
+        for start in range(0, count, at_once):
+            list(self.map(work, [min(start + at_once, count)] * threads))
 
     def __enter__(self) -> Self:
         return self

@@ -10,10 +10,12 @@ from .._kernels.jit import Array
 from . import options
 from .inputs import as_weights
 from .matrix import frozen
+from .pool import Pool
 
 SAMPLINGS = ("importance", "uniform", "shuffle", "cyclic")
 _RUN = 16  # neighbouring rows that a sweep visits together
 _CALL = 1 << 21  # rows a kernel call, so that Ctrl-C is heard
+_PIECE = 1 << 15  # draws that pay for waking a thread
 
 
 @options.public
@@ -128,8 +130,18 @@ class Sampler:
     def rows(self, start: int, stop: int) -> Array:
         if self._order is not None:
             return self._order[start:stop]
-        out, table = np.empty(stop - start, np.int64), self._table
-        if table is None:
+        return self._draw(start, np.empty(stop - start, np.int64))
+
+    def fill(self, start: int, out: Array, pool: Pool) -> None:
+        """Write the rows from `start` on into `out`."""
+        size = min(max(-(-len(out) // pool.threads), _PIECE), _CALL)
+        list(pool.map(lambda k: self._draw(start + k, out[k : k + size]), range(0, len(out), size)))
+
+    def _draw(self, start: int, out: Array) -> Array:
+        table = self._table
+        if self._order is not None:
+            out[:] = self._order[start : start + len(out)]
+        elif table is None:
             draws.draw_uniform(self.n, self._seed, self._first + start, out)
         else:
             draws.draw_alias(table._slots, table._bits, self._seed, self._first + start, out)

@@ -99,6 +99,38 @@ def float_bits(_: Any, value: Any) -> Any:
 
 
 @intrinsic
+def read_shared(_: Any, counts: Any, k: Any) -> Any:
+    """`counts[k]`, afresh, and with it all that was written before it was last changed."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(_address(context, builder, counts, *args), "acquire", 8)
+
+    return types.int64(counts, types.intp), generate
+
+
+@intrinsic
+def add_shared(_: Any, counts: Any, k: Any, more: Any) -> Any:
+    """`counts[k] += more`, in one step."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _address(context, builder, counts, *args[:2])
+        builder.atomic_rmw("add", address, args[2], "acq_rel")
+
+    return types.void(counts, types.intp, types.int64), generate
+
+
+@intrinsic
+def swap_shared(_: Any, counts: Any, k: Any, old: Any, new: Any) -> Any:
+    """Whether `counts[k]` was `old`; if so it has become `new`, in the same step."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, counts, *args[:2])
+        return builder.extract_value(builder.cmpxchg(address, *args[2:], "acq_rel", "acquire"), 1)
+
+    return types.boolean(counts, types.intp, types.int64, types.int64), generate
+
+
+@intrinsic
 def add_panel(_: Any, out: Any, left: Any, right: Any, i: Any, j: Any, depth: Any) -> Any:
     """`out[i:i+4, j:j+8] += left[:depth, i:i+4].T @ right[:depth, j:j+8]`, summed in registers.
 

@@ -69,19 +69,3 @@ def take_steps(
                 row_axpy(X, i, forces[p] * (rate * tails[m]), now.total)
         b_total += b
     now.scalars[SCALE], now.scalars[INTERCEPT], now.scalars[INTERCEPT_TOTAL] = scale, b, b_total
-
-
-@kernel
-def add_gradients(
-    X: Rows, targets: Array, rows: Array, w: Array, b: float, delta: float, out: Array
-) -> float:
-    """Add a share of a large batch's gradient to `out`, and return the intercept's."""
-    total = 0.0
-    for p in range(len(rows)):
-        ahead = look_ahead(X, rows, p, targets, w)
-        i = rows[p]
-        residual = centred_dot(X, i, w, None, ahead) + (b - targets[at(i), 0])
-        force = clip(residual, delta) * targets[at(i), 1]
-        row_axpy(X, i, force, out)
-        total += force
-    return total

@@ -14,7 +14,7 @@ import fasthuber
 
 pytestmark = pytest.mark.xdist_group("compilation")  # they share one slow fixture
 PROBE = Path(__file__).with_name("probe.py").read_text()
-ROW_KERNELS = {"sgd.take_steps", "sgd.add_gradients", "saga.take_steps", "sdca.take_steps"} | {
+ROW_KERNELS = {"sgd.take_steps", "batches.take_turns", "saga.take_steps", "sdca.take_steps"} | {
     f"passes.{name}" for name in ("multiply", "pull_back", "squared_norms")
 }
 DRAW_KERNELS = {f"draws.{name}" for name in ("fill_slots", "draw_alias", "draw_uniform", "shuffle")}
@@ -131,7 +131,7 @@ def test_dense_rows_use_vectors_and_random_rows_are_prefetched(kernels):
         if kernel["name"] in ROW_KERNELS and "Dense" in kernel["signature"]:
             vectors = r"(fmul|fmuladd)[^\n]*<(vscale x )?\d+ x double>"
             assert re.search(vectors, body(kernel)), kernel["name"]
-        if kernel["name"] in {"sgd.take_steps", "sgd.add_gradients", "draws.draw_alias"}:
+        if kernel["name"] in {"sgd.take_steps", "batches.take_turns", "draws.draw_alias"}:
             assert "@llvm.prefetch" in body(kernel), kernel["name"]
 
 

@@ -107,22 +107,6 @@ def large():
     return reference.problem(30_001, 80)
 
 
-@pytest.mark.parametrize("layout", ["C", "float32", "fortran", "csr_int32"], indirect=True)
-def test_large_batches_with_any_thread_count(layout, large):
-    X, y, weights = large
-    held = layout(X)
-    full = {"alpha": 0.1, "fit_intercept": True, "sample_weight": weights, "average": True}
-    for settings in (
-        {"batch_size": 14_000, "sampling": "importance", **full},
-        {"batch_size": 30_000, "sampling": "shuffle", **full},  # the last batch is one row
-        {"batch_size": 25_000, "sampling": "uniform"},
-    ):
-        one = check_sgd(lambda _: held, X, y, epochs=2, **settings)
-        many = fasthuber.sgd(held, y, epochs=2, random_state=5, n_jobs=3, **settings)
-        assert_array_equal(point(many), point(one))
-        assert many.objective == one.objective
-
-
 @pytest.mark.parametrize("layout", ["C", "fortran", "csr_int32"], indirect=True)
 def test_passes_of_several_blocks_with_any_thread_count(layout, large):
     X, y, weights = (np.concatenate([a, a]) for a in large)

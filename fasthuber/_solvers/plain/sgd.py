@@ -1,6 +1,5 @@
 """Stochastic and mini-batch gradient descent on the Huber loss."""
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,25 +10,23 @@ from ..._data.pool import Pool
 from ..._data.sampling import AliasTable, Sampler, check_sampling
 from ..._kernels import sgd as kernels
 from ..._kernels.jit import Array
+from ..._kernels.sgd import Rule
+from .batches import LargeBatches, count_shares
 from .functions import Objective, row_constants
 from .loop import Callback, Loop, Method, Result
 
 _BLOCK_ROWS, _BLOCK_VALUES = 1 << 14, 1 << 24
-_SHARE_VALUES = 1 << 18  # the least work that pays for waking a thread
 
 
 class _Sgd(Method):
-    """Batches that one thread runs, inside the kernel."""
+    """Single rows and small batches, on one thread."""
 
     def __init__(
-        self, objective: Objective, sampler: Sampler, rule: kernels.Rule, theta: Array
+        self, objective: Objective, sampler: Sampler, targets: Array, rule: Rule, theta: Array
     ) -> None:
-        self.objective, self.sampler, self.rule = objective, sampler, rule
+        self.objective, self.sampler, self.targets, self.rule = objective, sampler, targets, rule
         X = objective.X
         self.X, self.n, self.batch = X.rows, X.n, rule.batch
-        self.targets = np.empty((X.n, 2))  # side by side, they cost one cache miss
-        self.targets[:, 0] = objective.y
-        sampler.factors(objective.weights, out=self.targets[:, 1])
         per_row = X.stored // X.n + 1
         rows = max(min(_BLOCK_ROWS, _BLOCK_VALUES // per_row), min(X.d // per_row, 1 << 19))
         self.block = max(1, rows // self.batch)
@@ -52,15 +49,12 @@ class _Sgd(Method):
                 self.now.total[:] += self.ahead * self.now.scalars[kernels.SCALE] * self.now.v
 
     def advance(self, start: int, stop: int, steps: Array) -> None:
-        self._take(start, stop, steps)
+        rows = self.sampler.rows(start, stop)
+        kernels.take_steps(self.X, self.targets, rows, steps, self.tails, self.rule, self.now)
         self.taken += len(steps)
         if self.rule.average:
             self.ahead = self.tails[len(steps) - 1] - 1
             self.tails = self.tails[len(steps) :]
-
-    def _take(self, start: int, stop: int, steps: Array) -> None:
-        rows = self.sampler.rows(start, stop)
-        kernels.take_steps(self.X, self.targets, rows, steps, self.tails, self.rule, self.now)
 
     def point(self) -> Array:
         scale, intercept, intercept_total = self.now.scalars
@@ -69,34 +63,6 @@ class _Sgd(Method):
             if self.rule.average and self.taken:
                 return np.append(self.now.total - self.ahead * w, intercept_total) / self.taken
         return np.append(w, intercept)
-
-
-class _SharedSgd(_Sgd):
-    """Batches so large that a vector of length d for each share of their rows costs little."""
-
-    shares: int
-    pool: Pool
-
-    def _take(self, start: int, stop: int, steps: Array) -> None:
-        (w, total, scalars, _), rule = self.now, self.rule
-
-        def share(edges: tuple[int, int]) -> Array:
-            out, rows, b = np.zeros(len(w) + 1), self.sampler.rows(*edges), scalars[1]
-            out[-1] = kernels.add_gradients(self.X, self.targets, rows, w, b, rule.delta, out)
-            return out
-
-        for m, step in enumerate(steps):
-            first = start + m * self.batch
-            size = min(self.batch, stop - first)
-            edges = [first + size * k // self.shares for k in range(self.shares + 1)]
-            move = self.pool.sum(share, list(pairwise(edges)))
-            move *= -step / size
-            w *= 1 - step * rule.alpha
-            w += move[:-1]
-            scalars[kernels.INTERCEPT] += move[-1] * rule.intercept
-            scalars[kernels.INTERCEPT_TOTAL] += scalars[kernels.INTERCEPT]
-            if rule.average:
-                total += self.tails[m] * move[:-1]
 
 
 def sgd(
@@ -183,11 +149,12 @@ def sgd(
         objective = Objective(data._replace(X=matrix), delta, alpha, pool)
         constants = row_constants(matrix, objective.weights, fit_intercept, pool)
         batch = min(batch, matrix.n)
-        rule = kernels.Rule(objective.delta, objective.alpha, float(fit_intercept), batch, average)
-        parts = objective, Sampler(sampling, constants, seed), rule, objective.start(w0)
-        shares = batch * matrix.stored // matrix.n // max(_SHARE_VALUES, 2 * matrix.d)
-        method = _Sgd(*parts) if min(shares, batch) < 2 else _SharedSgd(*parts)
-        if isinstance(method, _SharedSgd):  # a power of two divides well among threads
-            method.shares, method.pool = 1 << (min(shares, batch).bit_length() - 1), pool
+        rule = Rule(objective.delta, objective.alpha, float(fit_intercept), batch, average)
+        sampler = Sampler(sampling, constants, seed)
+        targets = np.empty((matrix.n, 2))  # side by side, they cost one cache miss
+        targets[:, 0] = objective.y
+        sampler.factors(objective.weights, out=targets[:, 1])
+        kind = LargeBatches if count_shares(matrix, batch) > 1 else _Sgd
+        method = kind(objective, sampler, targets, rule, objective.start(w0))
         method.smoothness = float(constants.mean()) + objective.alpha
         return loop.run(method)
