@@ -1,6 +1,6 @@
-"""Compare fasthuber with its peers, in one run on one thread, and print Markdown tables.
+"""Compare fasthuber with its peers, in one run, and print Markdown tables.
 
-python -m asv_bench.compare [--plot FILE] [fits] [epochs] [features] [startup]
+python -m asv_bench.compare [--plot FILE] [fits] [epochs] [features] [threads] [startup]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import scipy.sparse as sp
@@ -145,9 +146,6 @@ def compare_features(_):
     ours, theirs = fasthuber.compat.HuberRegressor(), HuberRegressor()
     ratio = seconds(lambda: theirs.fit(X, y), 1) / seconds(lambda: ours.fit(X, y))
     rows.append(["`compat.HuberRegressor`'s speed over scikit-learn's: flights", f"{ratio:.0f}"])
-    X, y = dense(1_000_000, 100)
-    one, two = (seconds(lambda k=k: FastHuberRegressor(n_jobs=k).fit(X, y)) for k in (1, 2))
-    rows.append(["Two threads' speed over one's: dense 1,000,000 × 100", f"{one / two:.2f}"])
     for name, passes, shuffle in (
         ("flights", 1, 1),
         ("flights", 1, 0),
@@ -160,6 +158,30 @@ def compare_features(_):
             [f"A stream's excess / threshold's ratio: {how}", f"{reached:.0e} / {ratio:.3f}"]
         )
     table(["Measure", "Value"], rows)
+
+
+def gains(call):
+    """Of two threads in one call, and of two separate calls at once, which share no work."""
+    with ThreadPoolExecutor(2) as pool:
+        ways = lambda: call(1), lambda: call(2), lambda: list(pool.map(call, [1, 1]))
+        call(2)
+        one, two, both = np.array([[seconds(way, 1) for way in ways] for _ in range(15)]).T
+    spreads = (np.percentile(gain, [50, 10, 90]) for gain in (one / two, 2 * one / both))
+    return [f"{np.median(one):.2f}", *("{:.2f} ({:.2f}–{:.2f})".format(*s) for s in spreads)]
+
+
+def compare_threads(_):
+    tall, wide = dense(1_000_000, 100), sparse(1_000_000, 50_000, 50)
+    sgd = functools.partial(fasthuber.sgd, epochs=5, random_state=0)
+    calls = {
+        "`fit`, dense": lambda k: FastHuberRegressor(n_jobs=k).fit(*tall),
+        "`sgd`, dense, batches of 16,384": lambda k: sgd(*tall, batch_size=16_384, n_jobs=k),
+        "`sgd`, dense, batches of 1,024": lambda k: sgd(*tall, batch_size=1024, n_jobs=k),
+        "`sgd`, csr, batches of 16,384": lambda k: sgd(*wide, batch_size=16_384, n_jobs=k),
+        "`sgd`, csr, batches of 1,024": lambda k: sgd(*wide, batch_size=1024, n_jobs=k),
+    }
+    head = ["Call", "Seconds on one thread", "Gain from two", "Gain of two separate calls"]
+    table(head, [[name, *gains(call)] for name, call in calls.items()])
 
 
 def compare_startup(_):
@@ -179,7 +201,7 @@ def compare_startup(_):
 
 def main():
     parts = {"fits": compare_fits, "epochs": compare_epochs}
-    parts |= {"features": compare_features, "startup": compare_startup}
+    parts |= {"features": compare_features, "threads": compare_threads, "startup": compare_startup}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", help="where to save the plot of excess against seconds")
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))

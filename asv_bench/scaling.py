@@ -13,15 +13,19 @@ class Threads(Timed):
     params, param_names = [1, 2], ["n_jobs"]
 
     def setup(self, n_jobs):
-        self.data = dense(200_000, 100)
+        self.data, self.csr = dense(200_000, 100), sparse(200_000, 50_000, 50)
         self.time_fit(n_jobs)
         self.time_large_batches(n_jobs)
+        self.time_csr_batches(n_jobs)
 
     def time_fit(self, n_jobs):
         fasthuber.FastHuberRegressor(n_jobs=n_jobs).fit(*self.data)
 
     def time_large_batches(self, n_jobs):
         fasthuber.sgd(*self.data, batch_size=16_384, epochs=5, random_state=0, n_jobs=n_jobs)
+
+    def time_csr_batches(self, n_jobs):
+        fasthuber.sgd(*self.csr, batch_size=2048, epochs=5, random_state=0, n_jobs=n_jobs)
 
 
 def stream(name, passes, shuffle=True):

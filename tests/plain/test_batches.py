@@ -62,7 +62,7 @@ def test_random_shapes_and_options(layout, seed):
 
 
 @dense_and_csr
-@pytest.mark.parametrize("batch_size", [2, 3, 24])
+@pytest.mark.parametrize("batch_size", [8, 23, 24])
 def test_columns_in_several_ranges(layout, batch_size):
     X, y, _ = reference.problem(24, 40_003)
     check(layout(X), X, y, batch_size=batch_size, alpha=10.0, fit_intercept=True, average=True)

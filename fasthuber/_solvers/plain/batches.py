@@ -12,11 +12,12 @@ from ..._kernels.sgd import Rule
 from .functions import Objective
 from .loop import Method
 
-# Work is counted in stored values.
+# Work is counted in stored values, with `ROW_COST` more for each row.
 _SHARE = 1 << 15  # hides the cache misses at the start of a share
 _WAKE = 1 << 18  # pays for waking a thread
 _CALL = 1 << 25  # about 0.1 s
-_SUMS = 1 << 21  # numbers that the shares' gradients may take up, beyond 8 a column
+
+_SUMS = 1 << 21  # numbers in all the shares' gradients, unless there are at most 8 shares
 _PADDING = 16  # keeps two shares' gradients off one cache line
 
 
@@ -25,15 +26,20 @@ def _row_work(X: Matrix) -> float:
 
 
 def count_shares(X: Matrix, batch: int) -> int:
-    """A power of two, which the thread count has no part in. Each share costs O(d) a step."""
+    """Into how many shares to cut a batch: a power of two, whatever the thread count.
+
+    Each costs O(d) a step, which must not outgrow the work on its rows.
+    """
     work = batch * _row_work(X)
-    if batch < 2 or work < max(_SHARE, X.d):
+    if batch < 8 or work < max(_SHARE, X.d):
         return 1
     most = min(batch, work / max(_SHARE, 4 * X.d), max(64, work / _CALL), max(8, _SUMS / X.d))
     return 1 << max(1, int(most).bit_length() - 1)
 
 
 class LargeBatches(Method):
+    """It plans the calls of `batches.take_turns`. Where a call ends has no effect on any bit."""
+
     def __init__(
         self, objective: Objective, sampler: Sampler, targets: Array, rule: Rule, theta: Array
     ) -> None:
