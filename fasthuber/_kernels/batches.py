@@ -1,30 +1,36 @@
 """SGD on large batches, which any number of threads run together.
 
 A step is one round of `turns`. First each share of the batch's rows sums its gradient into a vector
-of its own. Then each range of columns adds those up in order, and moves. So no bit depends on which
+of its own. Then each range of columns moves by those, in order. So no bit depends on which
 thread took which turn.
 """
 
 from typing import NamedTuple
 
+from .intrinsics import prefetch
 from .jit import Array, helper, kernel
 from .rows import Rows, at, centred_dot, clip, look_ahead, row_axpy
 from .sgd import Rule
 from .turns import claim, finish
 
+_LINE = 8  # numbers in a cache line
+PADDING = 2 * _LINE  # so that a gradient can be cleared by whole lines, and shares none
+
 
 class Shared(NamedTuple):
     theta: Array  # the coefficients, and then the intercept
     total: Array  # of the iterates so far, if they are averaged
-    sums: Array  # a line for each share, at least as long as `theta`
+    sums: Array  # a gradient for each of an even number of shares, with `PADDING` to spare
     ranges: int  # of columns
 
 
 @helper
 def _sum_share(X: Rows, targets: Array, rows: Array, rule: Rule, theta: Array, out: Array) -> None:
     d = len(theta) - 1
-    for j in range(d):
-        out[j] = 0.0
+    for j in range(0, d, _LINE):
+        prefetch(theta, j)  # other cores wrote it, and it comes far faster in order than at random
+        for k in range(_LINE):
+            out[at(j + k)] = 0.0
     b, total = theta[d], 0.0
     for p in range(len(rows)):
         ahead = look_ahead(X, rows, p, targets, theta)
@@ -38,13 +44,14 @@ def _sum_share(X: Rows, targets: Array, rows: Array, rule: Rule, theta: Array, o
 
 @helper
 def _move(now: Shared, start: int, stop: int, rate: float, shrink: float, average: bool) -> None:
-    theta, gradient, d = now.theta, now.sums[0], len(now.theta) - 1
-    for share in range(1, len(now.sums)):
-        more = now.sums[share]
+    """It only reads the sums: a write would take their lines from the cores that fill them."""
+    theta, d = now.theta, len(now.theta) - 1
+    for share in range(0, len(now.sums), 2):
+        one, other = now.sums[share], now.sums[share + 1]
         for j in range(start, stop):
-            gradient[at(j)] += more[at(j)]
-    for j in range(start, stop):
-        theta[at(j)] = theta[at(j)] * (shrink if j < d else 1.0) + rate * gradient[at(j)]
+            kept = theta[at(j)] * (shrink if j < d else 1.0)
+            theta[at(j)] = kept + rate * (one[at(j)] + other[at(j)])
+        shrink = 1.0
     if average:
         for j in range(start, stop):
             now.total[at(j)] += theta[at(j)]

@@ -18,7 +18,6 @@ _WAKE = 1 << 18  # pays for waking a thread
 _CALL = 1 << 25  # about 0.1 s
 
 _SUMS = 1 << 21  # numbers in all the shares' gradients, unless there are at most 8 shares
-_PADDING = 16  # keeps two shares' gradients off one cache line
 
 
 def _row_work(X: Matrix) -> float:
@@ -49,7 +48,7 @@ class LargeBatches(Method):
         self.shares, self.row_work = count_shares(X, rule.batch), _row_work(X)
         share = int(rule.batch * self.row_work) // self.shares
         ranges = min(self.shares, 2 * self.shares * X.d // _SHARE + 1)
-        sums = np.zeros((self.shares, X.d + 1 + _PADDING))
+        sums = np.zeros((self.shares, X.d + 1 + batches.PADDING))
         total = np.zeros(X.d + 1 if rule.average else 0)
         self.now = batches.Shared(theta, total, sums, ranges)
         at_once = min(self.pool.threads, self.shares) * max(1, _CALL // share)  # shares a call
