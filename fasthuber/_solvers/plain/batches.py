@@ -32,7 +32,7 @@ def count_shares(X: Matrix, batch: int) -> int:
     work = batch * _row_work(X)
     if batch < 8 or work < max(_SHARE, X.d):
         return 1
-    most = min(batch, work / max(_SHARE, 4 * X.d), max(64, work / _CALL), max(8, _SUMS / X.d))
+    most = min(batch, work / max(_SHARE, 8 * X.d), max(64, work / _CALL), max(8, _SUMS / X.d))
     return 1 << max(1, int(most).bit_length() - 1)
 
 
