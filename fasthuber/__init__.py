@@ -3,43 +3,60 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ._data.sampling import AliasTable
-from ._solvers.plain.finite_sum import finite_sum_sgd
-from ._solvers.plain.functions import gradient, lipschitz, objective
-from ._solvers.plain.gradient_descent import gradient_descent
-from ._solvers.plain.loop import DivergenceError, Result
-from ._solvers.plain.sgd import sgd
+from ._data.alias import AliasTable
+from ._data.svmlight.load import iter_svmlight, load_svmlight
+from ._textbook.finite_sum import finite_sum_sgd
+from ._textbook.functions import gradient, lipschitz, objective
+from ._textbook.gradient_descent import gradient_descent
+from ._textbook.loop import DivergenceError, Result
+from ._textbook.sgd import sgd
 
 if TYPE_CHECKING:
     from ._estimators.cv import FastHuberRegressorCV
+    from ._estimators.huber import FastHuberRegressor
+    from ._estimators.many import Fits, fit_many
+    from ._estimators.mm import FastMMRegressor
     from ._estimators.path import Path, huber_path
-    from ._estimators.regressor import FastHuberRegressor
-    from ._estimators.summary import Summary
+    from ._estimators.quantile import FastQuantileRegressor
+    from ._inference.leverage import LeverageWarning
+    from ._inference.summary import Summary
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AliasTable",
     "DivergenceError",
     "FastHuberRegressor",
     "FastHuberRegressorCV",
+    "FastMMRegressor",
+    "FastQuantileRegressor",
+    "Fits",
+    "LeverageWarning",
     "Path",
     "Result",
     "Summary",
     "finite_sum_sgd",
+    "fit_many",
     "gradient",
     "gradient_descent",
     "huber_path",
+    "iter_svmlight",
     "lipschitz",
+    "load_svmlight",
     "objective",
     "sgd",
 ]
 
-# These import scikit-learn, which takes longer than all the rest, so they load on first use.
+# These load on first use, since scikit-learn and LAPACK take longer to import than all the rest.
 _LAZY = {
-    "FastHuberRegressor": "._estimators.regressor",
+    "FastHuberRegressor": "._estimators.huber",
     "FastHuberRegressorCV": "._estimators.cv",
+    "FastMMRegressor": "._estimators.mm",
+    "FastQuantileRegressor": "._estimators.quantile",
+    "Fits": "._estimators.many",
+    "LeverageWarning": "._inference.leverage",
     "Path": "._estimators.path",
-    "Summary": "._estimators.summary",
+    "Summary": "._inference.summary",
+    "fit_many": "._estimators.many",
     "huber_path": "._estimators.path",
     "compat": ".compat",
 }

@@ -6,19 +6,24 @@ import numpy as np
 
 from ._data import options
 from ._data.blocks import LocalBlocks
-from ._data.inputs import LARGEST, as_data
-from ._estimators.base import LinearModel
-from ._estimators.plan import warn_unless_converged
-from ._solvers.fit import Fit
-from ._solvers.penalty import Penalty
+from ._data.inputs import LARGEST
+from ._data.reader import Reader
+from ._estimators.facade import ScaledResiduals
+from ._estimators.messages import warn_unless_converged
+from ._solvers.fit import descend
+from ._solvers.methods.solver import Settings
+from ._solvers.objective.penalty import Penalty
 from ._solvers.problem import Problem
-from ._solvers.solver import Settings
-from ._solvers.threshold import JointThreshold
+from ._solvers.scale.fixed_point import JointRule
+from ._solvers.task import Task
 
 __all__ = ["HuberRegressor"]
 
+_FINEST_TOL, _LOOSEST_TOL = 1e-7, 0.1  # its square is the excess, which rounding limits
+_GOOD_ENOUGH = 1e-6  # a fit that stalls within this excess had only rounding in its way
 
-class HuberRegressor(LinearModel):
+
+class HuberRegressor(ScaledResiduals):
     """A drop-in for `sklearn.linear_model.HuberRegressor` that is right on unscaled data too.
 
     Over the coefficients and a scale `σ` together, it minimises
@@ -80,22 +85,27 @@ class HuberRegressor(LinearModel):
         """Fit the model. The arguments are those of `FastHuberRegressor.fit`, in memory."""
         epsilon = options.number("epsilon", self.epsilon, zero=True, low=1.0, high=LARGEST)
         alpha = options.number("alpha", self.alpha, zero=True, high=LARGEST)
-        tol = min(max(options.number("tol", self.tol, zero=True), 1e-7), 0.1) ** 2
+        tol = min(max(options.number("tol", self.tol, zero=True), _FINEST_TOL), _LOOSEST_TOL) ** 2
         most = max(options.count("max_iter", self.max_iter, 0), 1)
-        settings, warm = Settings("newton", tol=tol, max_iter=most), self.warm_start
+        settings = Settings("newton", tol=tol, max_iter=most)
+        intercept = options.flag("fit_intercept", self.fit_intercept)
+        warm = options.flag("warm_start", self.warm_start)
         with self._pool() as pool:
-            data = as_data(X, y, sample_weight, pool)
-            draft, intercept = self._draft(X, y, data.X.d), self.fit_intercept
-            problem = Problem(LocalBlocks(data, pool), options.flag("fit_intercept", intercept))
-            warm = options.flag("warm_start", warm) and len(getattr(self, "coef_", ())) == data.X.d
-            threshold = JointThreshold(epsilon, epsilon * self.scale_ if warm else 0.0)
-            fit = Fit(problem, threshold, settings, self._theta if warm else None)
-            outcome = fit.run(Penalty(alpha / problem.weight))
-            draft.coef_, draft.intercept_ = outcome.theta[:-1] + 0.0, float(outcome.theta[-1])
+            rows = self._reader().learn(X, y, sample_weight, pool)
+            data, encoding = rows.data, rows.origin.encoding
+            draft = self._draft(X, y, encoding.width)
+            problem = Problem(LocalBlocks(data, pool, rows.origin), intercept)
+            task = Task(problem, JointRule(epsilon), Penalty(alpha / problem.weight), settings)
+            warm = warm and len(getattr(self, "coef_", ())) == data.X.d
+            outcome = descend(task, None, (self._theta(), epsilon * self.scale_) if warm else None)
+            draft._set_theta(outcome.theta, encoding, np.empty(0))
             residuals = data.y - data.X.predict(draft.coef_, draft.intercept_, pool)
         draft.scale_, draft.n_iter_ = outcome.delta / epsilon, outcome.n_iter
         draft.outliers_ = np.abs(residuals) > outcome.delta
-        self._adopt(draft)
-        if outcome.n_iter == most or max(outcome.excess, outcome.mismatch**2) > 1e-6:
-            warn_unless_converged(outcome, settings)  # or else only rounding was in the way
-        return self
+        status = outcome.status
+        if outcome.n_iter == most or max(status.excess, status.reading.mismatch**2) > _GOOD_ENOUGH:
+            warn_unless_converged(outcome, settings)
+        return self._adopt(draft)
+
+    def _reader(self) -> Reader:
+        return Reader(categories=False)

@@ -1,82 +1,187 @@
 """A full pass is a sum over fixed row blocks, added in order.
 
-Solvers hand in a pure function of one block and its state. Threads, memory maps and Dask differ
-only in who runs it, so results never depend on the thread count.
+Solvers hand in a pure function of one block. Threads, memory maps and Dask differ only in who runs
+it, so results never depend on the thread count. What a pass leaves for each row, such as its
+residual, comes back as an opaque state, which a later pass may take.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, reduce
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._kernels.jit import Array
-from .inputs import Data, as_data
-from .matrix import Matrix
+from .design import Design, frozen
+from .inputs import LARGEST, Data, Origin
+from .layouts.stack import stack
 from .pool import Pool
-from .tables import is_dask
+
+State = Sequence[Any]
+_JITTERS = 1021  # a prime, so that no period in the rows lines up with a sample's
 
 
 class Block(NamedTuple):
-    X: Matrix
+    X: Design
     y: Array
     weights: Array | None
-    part: slice | None = None  # its place among all rows, where they are in one process
+    start: int  # the place of its first row among all rows
+
+    @property
+    def data(self) -> Data:
+        return Data(self.X, self.y, self.weights)
+
+    @property
+    def part(self) -> slice:
+        return slice(self.start, self.start + len(self.y))
+
+    def local(self, rows: Array) -> Array:
+        """Of sorted row numbers among all rows, this block's, counted from its start."""
+        first, last = rows.searchsorted([self.start, self.part.stop])
+        return rows[first:last] - self.start
+
+
+class Shape(NamedTuple):
+    """What the choice of a method rests on; see `Design`."""
+
+    n: int
+    d: int
+    stored: int
+    gram_cost: float
+    factors: tuple[range, ...]
+
+    @classmethod
+    def of(cls, X: Design) -> "Shape":
+        return cls(X.n, X.d, X.stored, X.gram_cost, X.factors)
 
 
 def add(total: Any, more: Any) -> Any:
-    """The sum of two summaries: numbers, arrays, objects with `+`, None, or tuples of those."""
-    if isinstance(total, tuple):
+    """The sum of two summaries: anything with `+`, None, or plain tuples of those."""
+    if type(total) is tuple:
         return tuple(map(add, total, more))
     if total is None or more is None:
         return more if total is None else total
     return total + more
 
 
+def join(pieces: Sequence[Data]) -> Data:
+    if len(pieces) == 1:
+        return pieces[0]
+    y, weights = np.concatenate([piece.y for piece in pieces]), None
+    if any(piece.weights is not None for piece in pieces):
+        each = [np.ones(len(p.y)) if p.weights is None else p.weights for p in pieces]
+        weights = frozen(np.concatenate(each))
+    return Data(stack([piece.X for piece in pieces]), frozen(y), weights)
+
+
+@cache
+def _jitters() -> Array:
+    return np.random.default_rng(0).random(_JITTERS)
+
+
+def spread_rows(n: int, size: int, seed: int = 0) -> Array:
+    """One random row from each of `size` equal stretches, so that sorted data is no harm."""
+    if size >= n:
+        return np.arange(n)
+    jitters = np.random.default_rng(seed).random(size) if seed else np.resize(_jitters(), size)
+    edges = np.arange(size + 1) * n // size
+    return edges[:-1] + (jitters * (edges[1:] - edges[:-1])).astype(np.int64)
+
+
+def sample_of(data: Data, size: int, seed: int = 0) -> Data:
+    """About `size` rows of positive weight."""
+    if data.weights is None:
+        return data if size >= len(data.y) else data.take(spread_rows(len(data.y), size, seed))
+    live = np.flatnonzero(data.weights)
+    return data.take(live[spread_rows(len(live), size, seed)])
+
+
+def _take(block: Block, _: Any, rows: Array) -> list[Data]:
+    own = block.local(rows)
+    return [block.data.take(own)] if len(own) else []
+
+
 class Blocks(ABC):
-    n: int
-    d: int
-    stored: int
-    sparse: bool
-    rounds = 0  # calls so far; on a cluster each costs a network trip
+    shape: Shape
+    rounds: int | None = None  # trips to a cluster so far
+    local: Data | None = None  # all rows, where this process can read any of them
+    pool = Pool()
 
     @abstractmethod
-    def sum(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Add up `function(block, state, *args)`."""
+    def sum(self, function: Callable[..., Any], *args: Any, state: State | None = None) -> Any:
+        """Add up `function(block, its state, *args)`."""
 
     @abstractmethod
-    def update(self, function: Callable[..., tuple[Any, Any]], *args: Any) -> Any:
+    def map(
+        self, function: Callable[..., tuple[Any, Any]], *args: Any, state: State | None = None
+    ) -> tuple[Any, State]:
         """`sum` for a function that returns a summary and the block's new state."""
+
+    @abstractmethod
+    def derive(self, function: Callable[..., Data], *args: Any) -> "Blocks":
+        """The blocks `function(block, *args)`, which has the same rows in another form."""
+
+    @abstractmethod
+    def sample(self, size: int, seed: int = 0) -> Data:
+        """About `size` rows of positive weight, from all over. Their values may be unchecked."""
+
+    @abstractmethod
+    def check(self, extents: Array | None = None) -> Array:
+        """Refuse values of X that aren't finite. Returns a bound on each column's magnitudes.
+
+        A pass that has seen every value may give its `extents`, which spares another.
+        """
+
+    def take(self, rows: Array) -> Data:
+        """A copy of some rows, by rising number."""
+        return join(self.sum(_take, rows))
 
 
 class LocalBlocks(Blocks):
-    def __init__(self, data: Data, pool: Pool) -> None:
-        X, y, weights = data
-        self.data, self.pool = data, pool
-        self.n, self.d, self.stored, self.sparse = X.n, X.d, X.stored, X.sparse
-        self._blocks = [
-            Block(X[part], y[part], None if weights is None else weights[part], part)
+    local: Data
+
+    def __init__(self, data: Data, pool: Pool, origin: Origin | None = None) -> None:
+        """Without an `origin`, the values have been checked."""
+        self.local, self.pool, self.shape, self._origin = data, pool, Shape.of(data.X), origin
+        self._extents: Array | None = None
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        X, y, weights = self.local
+        return [
+            Block(X[part], y[part], None if weights is None else weights[part], part.start)
             for part in X.parts()
         ]
-        self._states: list[Any] = [None] * len(self._blocks)
 
-    def _run(self, task: Callable[[int], Any]) -> Any:
-        self.rounds += 1
-        return reduce(add, self.pool.map(task, range(len(self._blocks))))
+    def _results(self, function: Callable[..., Any], args: Any, state: State | None) -> Any:
+        pairs = list(zip(self._blocks, state or [None] * len(self._blocks), strict=True))
+        return self.pool.map(lambda pair: function(*pair, *args), pairs)
 
-    def sum(self, function: Callable[..., Any], *args: Any) -> Any:
-        return self._run(lambda k: function(self._blocks[k], self._states[k], *args))
+    def sum(self, function: Callable[..., Any], *args: Any, state: State | None = None) -> Any:
+        return reduce(add, self._results(function, args, state))
 
-    def update(self, function: Callable[..., tuple[Any, Any]], *args: Any) -> Any:
-        def task(k: int) -> Any:
-            summary, self._states[k] = function(self._blocks[k], self._states[k], *args)
-            return summary
+    def map(
+        self, function: Callable[..., tuple[Any, Any]], *args: Any, state: State | None = None
+    ) -> tuple[Any, State]:
+        total, states = None, []
+        for summary, new in self._results(function, args, state):
+            total = add(total, summary)
+            states.append(new)
+        return total, states
 
-        return self._run(task)
+    def derive(self, function: Callable[..., Data], *args: Any) -> Blocks:
+        self.check()
+        return LocalBlocks(function(Block(*self.local, 0), *args), self.pool)
 
+    def sample(self, size: int, seed: int = 0) -> Data:
+        return sample_of(self.local, size, seed)
 
-def as_blocks(X: Any, y: Any, weights: Any, pool: Pool) -> Blocks:
-    if is_dask(X):
-        from .cluster import DaskBlocks
-
-        return DaskBlocks(X, y, weights)
-    return LocalBlocks(as_data(X, y, weights, pool), pool)
+    def check(self, extents: Array | None = None) -> Array:
+        if self._extents is None:
+            if extents is None or not extents.max() <= LARGEST:
+                X = self.local.X
+                largest = self._origin.check(X, self.pool) if self._origin else LARGEST
+                extents = np.broadcast_to(largest, X.d)
+            self._extents = extents
+        return self._extents

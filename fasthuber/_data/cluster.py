@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -17,17 +17,21 @@ import dask.array as da
 import numpy as np
 
 from .._kernels.jit import Array
-from .blocks import Block, Blocks, add
-from .inputs import DIFFERENT_INDEXES, as_data, as_matrix, as_vector, as_weights
+from .arrays import is_dask
+from .blocks import Block, Blocks, Shape, State, add, join, sample_of
+from .encoding import Encoding
+from .frames import as_floats, index_of
+from .inputs import DIFFERENT_INDEXES, Data, as_column, as_weights, require_targets
 from .options import warn
 from .pool import Pool
-from .tables import as_floats, is_a, is_dask
+from .reader import Reader, encoding_of, require_declared
 
 _FAN = 8  # summaries that one task adds up
 
 
 def _pieces(value: Any, name: str) -> list[Any]:
     """Whole rows, lazily."""
+    value = value if hasattr(value, "to_delayed") else value.data  # xarray holds a Dask array
     if value.ndim not in ((2,) if name == "X" else (1, 2)):
         raise ValueError(f"{name} must be {1 + (name == 'X')}-D, but is {value.ndim}-D")
     if isinstance(value, da.Array) and value.ndim == 2 and value.numblocks[1] > 1:
@@ -60,7 +64,7 @@ def _recut(value: Any, name: str, pieces: Any, lengths: Any, wanted: list[int]) 
     if value is None:
         return [None] * len(wanted)
     if not is_dask(value):
-        whole = da.asarray((as_vector if name == "y" else as_weights)(value, name, sum(wanted)))
+        whole = da.asarray((as_column if name == "y" else as_weights)(value, name, sum(wanted)))
     elif sum(lengths) != sum(wanted):
         raise ValueError(f"{name} has {sum(lengths)} values, but X has {sum(wanted)} rows")
     elif lengths == wanted:
@@ -94,18 +98,38 @@ def _counting_from(start: float) -> Iterator[None]:
         raise type(error)(re.sub(r"(?<= (?:at|in) row )\d+", place, str(error))) from None
 
 
-def _checked(X: Any, y: Any, weights: Any, start: int) -> Block:
+def _read(X: Any, y: Any, weights: Any, start: int, reader: Reader, encoding: Any) -> Any:
+    """A block with its shape and its largest value, or None if all of its rows are dropped."""
     with _counting_from(start):  # indexes have been compared, so the vectors leave theirs behind
         y, weights = as_floats(y, "y"), None if weights is None else as_floats(weights, "weights")
-        return Block(*as_data(X, y, weights, Pool(), allow_no_weight=True))
+        encoding = encoding or encoding_of(reader.table(X))
+        rows = reader.read(X, encoding, y, weights, Pool())
+        if not len(rows.data.y):
+            return None, None
+        return rows.data, (Shape.of(rows.data.X), rows.origin.check(rows.data.X, Pool()))
 
 
-def _measure(block: Block) -> tuple[int, int, bool]:
-    return block.X.d, block.X.stored, block.X.sparse
+def _derive(block: Block, call: "_Call") -> Any:
+    data = call(block)
+    return data, (Shape.of(data.X), data.X.largest())
 
 
-def _call(block: Block, state: Any, call: "_Call") -> Any:
-    return call.function(block, state, *call.args)
+def _place(pair: Any, start: int) -> Block:
+    X, y, weights = pair[0]
+    return Block(X, y, weights, start)
+
+
+def _sample(block: Block, _: Any, share: float, seed: int) -> list[Data]:
+    size = int(share * len(block.y)) + 1
+    return [sample_of(block.data, size, seed)] if _live(block, None) else []
+
+
+def _live(block: Block, _: Any) -> int:
+    return len(block.y) if block.weights is None else int(np.count_nonzero(block.weights))
+
+
+def _call(call: "_Call", *first: Any) -> Any:
+    return call(*first)
 
 
 def _add_all(*summaries: Any) -> Any:
@@ -118,50 +142,108 @@ class _Call:
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.function, self.args = function, args
 
+    def __call__(self, *first: Any) -> Any:
+        return self.function(*first, *self.args)
+
+
+def header(X: Any) -> Any:
+    """A frame's columns with no rows, or None for an array."""
+    meta = getattr(X, "_meta", None)
+    return meta if hasattr(meta, "columns") else None
+
+
+def _encoding(X: Any, reader: Reader) -> Encoding | None:
+    """That of a frame. Arrays are numbers alone."""
+    if header(X) is None:
+        if reader.listed:
+            raise ValueError("A Dask array has no categorical columns: give X as a Dask frame")
+        return None
+    table = reader.table(X._meta_nonempty.reset_index(drop=True))
+    for j, labels in table.factors.items():
+        unknown = labels.declared and not X[X.columns[j]].cat.known
+        table.factors[j] = labels._replace(declared=labels.declared and not unknown)
+    require_declared(table, "A Dask frame (see its categorize method)")
+    return encoding_of(table)
+
+
+def read(X: Any, y: Any, weights: Any, reader: Reader) -> tuple["DaskBlocks", Encoding, int]:
+    """The blocks, their encoding, and the number of rows dropped."""
+    named = {"X": X, "y": require_targets(y), "sample_weight": weights}
+    encoding = _encoding(X, reader)
+    lazy = {name: value for name, value in named.items() if is_dask(value)}
+    held = dict(zip(lazy, _together(*lazy.values()), strict=True))
+    pieces = {name: _pieces(value, name) for name, value in held.items()}
+    lengths = {name: list(map(dask.delayed(_length), p)) for name, p in pieces.items()}
+    sums = {
+        name: list(map(dask.delayed(_index_sums), pieces.get(name, [value])))
+        for name, value in named.items()
+        if index_of(getattr(value, "_meta", value)) is not None
+    }
+    lengths, sums = dask.compute(lengths, sums if len(sums) > 1 else {})
+    counts = lengths["X"]
+    if not sum(counts):
+        raise ValueError("X has no rows")
+    targets, shares = (
+        _recut(named[name], name, pieces.get(name), lengths.get(name), counts)
+        for name in ("y", "sample_weight")
+    )
+    _warn_of_indexes(sums, lengths)
+    starts = np.cumsum([0, *counts]).tolist()
+    call = dask.delayed(_Call(_read, (reader, encoding)), traverse=False)
+    tasks = [
+        dask.delayed(_call)(call, pieces["X"][k], targets[k], shares[k], starts[k])
+        for k in np.flatnonzero(counts)
+    ]
+    blocks = DaskBlocks(tasks, _Rounds())
+    return blocks, encoding or Encoding(blocks.shape.d, None, {}), sum(counts) - blocks.shape.n
+
+
+def _together(*values: Any) -> list[Any]:
+    """Persist any collections among these from one evaluation of what they have in common.
+
+    After a merge or a shuffle, a second evaluation may order the rows differently.
+    """
+    held = iter(dask.persist(*filter(is_dask, values)))
+    return [next(held) if is_dask(value) else value for value in values]
+
+
+def computed_together(X: Any, y: Any, weights: Any, function: Callable[[Any], Any]) -> Any:
+    """`function(X)`, y and the weights, in memory."""
+    X, y, weights = _together(X, y, weights)
+    return [v.compute() if is_dask(v) else v for v in (function(X), y, weights)]
+
+
+class _Rounds:
+    count = 1
+
 
 class DaskBlocks(Blocks):
-    def __init__(self, X: Any, y: Any, weights: Any) -> None:
-        if y is None:
-            raise ValueError("fasthuber requires y to be passed, but the target y is None")
-        named = {"X": X, "y": y, "sample_weight": weights}
-        lazy = {name: value for name, value in named.items() if is_dask(value)}
-        held = dict(zip(lazy, dask.persist(*lazy.values()), strict=True))
-        pieces = {name: _pieces(value, name) for name, value in held.items()}
-        lengths = {name: list(map(dask.delayed(_length), p)) for name, p in pieces.items()}
-        sums = {
-            name: list(map(dask.delayed(_index_sums), pieces.get(name, [value])))
-            for name, value in named.items()
-            if is_a(getattr(value, "_meta", value), "pandas", "DataFrame", "Series")
-        }
-        lengths, sums = dask.compute(lengths, sums if len(sums) > 1 else {})
-        counts, self.n = lengths["X"], sum(lengths["X"])
-        if not self.n:
-            raise ValueError("X has no rows")
-        targets, shares = (
-            _recut(named[name], name, pieces.get(name), lengths.get(name), counts)
-            for name in ("y", "sample_weight")
-        )
-        _warn_of_indexes(sums, lengths)
-        starts = np.cumsum([0, *counts]).tolist()
-        blocks = [
-            dask.delayed(_checked)(pieces["X"][k], targets[k], shares[k], starts[k])
-            for k in np.flatnonzero(counts)
-        ]
-        self._blocks = dask.persist(*blocks, optimize_graph=False)
-        widths, stored, sparse = zip(
-            *dask.compute(*map(dask.delayed(_measure), self._blocks)), strict=True
-        )
+    def __init__(self, tasks: list[Any], rounds: _Rounds) -> None:
+        """Each task gives a block's data, and its shape and largest value."""
+        pairs = dask.persist(*tasks, optimize_graph=False)
+        facts = dask.compute(*(pair[1] for pair in pairs), optimize_graph=False)
+        if not any(facts):
+            raise ValueError("Every row has a missing value, so none is left to fit")
+        pairs = [pair for pair, found in zip(pairs, facts, strict=True) if found]
+        shapes, largest = zip(*filter(None, facts), strict=True)
+        lengths, widths, stored, costs, factors = zip(*shapes, strict=True)
         if len(set(widths)) > 1:
             raise ValueError(f"X's blocks have from {min(widths)} to {max(widths)} columns")
-        self.d, self.stored, self.sparse = widths[0], sum(stored), any(sparse)
-        self._states: Any = [None] * len(blocks)
-        self.rounds = 2
+        self.shape = Shape(sum(lengths), widths[0], sum(stored), max(costs), factors[0])
+        placed = map(dask.delayed(_place), pairs, accumulate(lengths, initial=0))
+        self._blocks = dask.persist(*placed, optimize_graph=False)
+        self._largest, self._rounds = max(largest), rounds
+        rounds.count += 1
 
-    def _tasks(self, function: Callable[..., Any], args: tuple[Any, ...]) -> list[Any]:
-        self.rounds += 1
+    @property
+    def rounds(self) -> int:  # type: ignore[override]
+        return self._rounds.count
+
+    def _tasks(self, function: Callable[..., Any], args: Any, state: State | None) -> list[Any]:
+        self._rounds.count += 1
         call = dask.delayed(_Call(function, args), traverse=False)
-        task = dask.delayed(_call)
-        return [task(*pair, call) for pair in zip(self._blocks, self._states, strict=True)]
+        pairs = zip(self._blocks, state or [None] * len(self._blocks), strict=True)
+        return [dask.delayed(_call)(call, *pair) for pair in pairs]
 
     @staticmethod
     def _total(summaries: list[Any]) -> Any:
@@ -170,33 +252,45 @@ class DaskBlocks(Blocks):
             summaries = [dask.delayed(_add_all)(*summaries[k : k + _FAN]) for k in starts]
         return summaries[0]
 
-    def sum(self, function: Callable[..., Any], *args: Any) -> Any:
-        return self._total(self._tasks(function, args)).compute(optimize_graph=False)
+    def sum(self, function: Callable[..., Any], *args: Any, state: State | None = None) -> Any:
+        return self._total(self._tasks(function, args, state)).compute(optimize_graph=False)
 
-    def update(self, function: Callable[..., tuple[Any, Any]], *args: Any) -> Any:
-        pairs = self._tasks(function, args)
+    def map(
+        self, function: Callable[..., tuple[Any, Any]], *args: Any, state: State | None = None
+    ) -> tuple[Any, State]:
+        pairs = self._tasks(function, args, state)
         total = self._total([pair[0] for pair in pairs])
         total, *states = dask.persist(total, *(pair[1] for pair in pairs), optimize_graph=False)
-        total, self._states = total.compute(optimize_graph=False), states
-        return total
+        return total.compute(optimize_graph=False), states
+
+    def derive(self, function: Callable[..., Data], *args: Any) -> Blocks:
+        call = dask.delayed(_Call(function, args), traverse=False)
+        return DaskBlocks([dask.delayed(_derive)(b, call) for b in self._blocks], self._rounds)
+
+    @cached_property
+    def _live(self) -> int:
+        return self.sum(_live)
+
+    def sample(self, size: int, seed: int = 0) -> Data:
+        return join(self.sum(_sample, size / self._live, seed))
+
+    def check(self, extents: Array | None = None) -> Array:
+        return np.broadcast_to(self._largest, self.shape.d) if extents is None else extents
 
 
-def _predict(X: Any, theta: Array, start: float) -> Array:
+def _apply(function: Callable[[Any], Array], X: Any, start: float) -> Array:
     if not _length(X):
         return np.empty(0)
     with _counting_from(start):
-        matrix = as_matrix(X, Pool())
-    if matrix.d != len(theta) - 1:
-        raise ValueError(f"X has a block of {matrix.d} columns, but the model has {len(theta) - 1}")
-    return matrix.dot(theta[:-1], theta[-1])
+        return function(X)
 
 
-def predict(X: Any, theta: Array) -> Any:
-    """A lazy `X @ coef + intercept`, with X's row blocks."""
-    pieces, shared = _pieces(X, "X"), dask.delayed(theta, traverse=False)
-    lengths = X.chunks[0] if isinstance(X, da.Array) else [np.nan] * len(pieces)
+def map_rows(function: Callable[..., Array], X: Any) -> Any:
+    """A lazy array of one value for each row, with X's row blocks."""
+    pieces, shared = _pieces(X, "X"), dask.delayed(function, traverse=False)
+    lengths = X.chunks[0] if header(X) is None else [np.nan] * len(pieces)
     parts = [
-        da.from_delayed(dask.delayed(_predict)(piece, shared, start), (length,), np.float64)
+        da.from_delayed(dask.delayed(_apply)(shared, piece, start), (length,), np.float64)
         for piece, length, start in zip(pieces, lengths, np.cumsum([0, *lengths]), strict=False)
     ]
     return da.concatenate(parts, allow_unknown_chunksizes=True)

@@ -1,19 +1,18 @@
-"""The door: every X, y and weight vector is checked here before a kernel reads it."""
+"""The door: every X, y and weight vector is checked here before a kernel relies on it."""
 
-import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
-from .._kernels import scan
 from .._kernels.jit import Array
-from .._kernels.rows import Csr, Dense
-from .matrix import Matrix, frozen
-from .options import warn
+from .design import Design, frozen
+from .encoding import Encoding
+from .frames import as_floats, as_table, index_of
+from .layouts.csr import sparse_design
+from .layouts.dense import dense_design
+from .options import check_memory, warn
 from .pool import Pool
-from .sparse import as_csr
-from .tables import as_floats, column_label, is_a
 
 LARGEST = 1e100  # sums of squares of such values stay finite
 DIFFERENT_INDEXES = "{} and {} have different indexes; their rows are matched by position"
@@ -21,50 +20,71 @@ MOST_COLUMNS = 2**31 - 1
 
 
 class Data(NamedTuple):
-    X: Matrix
+    X: Design
     y: Array
     weights: Array | None  # None where all are 1
 
+    def take(self, rows: Array) -> "Data":
+        weights = None if self.weights is None else frozen(self.weights[rows])
+        return Data(self.X.take(rows), frozen(self.y[rows]), weights)
 
-def as_data(X: Any, y: Any, weights: Any, pool: Pool, *, allow_no_weight: bool = False) -> Data:
+
+class Origin(NamedTuple):
+    """Where a design's values came from, for messages."""
+
+    encoding: Encoding
+    rows: Array | None = None  # their numbers, if some were dropped
+    hint: str = ""  # for missing values
+
+    def check(self, X: Design, pool: Pool) -> float:
+        """Refuse values that aren't finite, or are too large. Returns the largest magnitude."""
+        parts = X.parts()
+        sizes = list(pool.map(lambda part: X[part].largest(), parts))
+        for part, size in zip(parts, sizes, strict=True):
+            if not size <= LARGEST:
+                block = sp.coo_array(X[part].array())
+                k = int(np.argmax(~(np.abs(block.data, dtype=np.float64) <= LARGEST)))
+                row = part.start + block.row[k]
+                row = row if self.rows is None else self.rows[row]
+                where = f"row {row}, {self.encoding.label(block.col[k])}"
+                raise ValueError(describe("X", block.data[k], where, self.hint))
+        return max(sizes)
+
+
+def as_data(X: Any, y: Any, weights: Any, pool: Pool) -> Data:
+    """Numbers alone, checked at once. The estimators read tables through `reader.py`."""
     matrix = as_matrix(X, pool)
-    if y is None:
-        raise ValueError("fasthuber requires y to be passed, but the target y is None")
-    targets = as_vector(y, "y", matrix.n)
+    targets = as_targets(y, matrix.n)
     checked = None if weights is None else as_weights(weights, "sample_weight", matrix.n)
-    if checked is not None and not allow_no_weight and not checked.any():
+    if checked is not None and not checked.any():
         raise ValueError("sample_weight is zero in every row")
     warn_of_indexes(X=X, y=y, sample_weight=weights)
     return Data(matrix, targets, checked)
 
 
 def warn_of_indexes(**named: Any) -> None:
-    indexed = {k: v.index for k, v in named.items() if is_a(v, "pandas", "DataFrame", "Series")}
-    for name in list(indexed)[1:]:
-        first = next(iter(indexed))
-        if not indexed[name].equals(indexed[first]):
-            warn(DIFFERENT_INDEXES.format(first, name))
+    indexes = [(name, index_of(value)) for name, value in named.items()]
+    indexes = [(name, index) for name, index in indexes if index is not None]
+    for name, index in indexes[1:]:
+        if not index.equals(indexes[0][1]):
+            warn(DIFFERENT_INDEXES.format(indexes[0][0], name))
 
 
-def as_matrix(X: Any, pool: Pool) -> Matrix:
-    values = X.sparse.to_coo() if _is_sparse_frame(X) else X
-    if sp.issparse(values):
-        _check_shape(values.shape)
-        matrix = as_csr(values, _is_mapped(getattr(values, "data", None)), pool)
-    else:
-        matrix = _as_dense(values)
-    parts = matrix.parts()
-    for part, bad in zip(parts, pool.map(lambda p: _count_bad(matrix[p]), parts), strict=True):
-        if bad:
-            block = sp.coo_array(matrix[part].array())
-            k = int(np.argmax(~(np.abs(block.data, dtype=np.float64) <= LARGEST)))
-            where = f"row {part.start + block.row[k]}, {column_label(X, block.col[k])}"
-            raise ValueError(_describe("X", block.data[k], where))
+def as_matrix(X: Any, pool: Pool) -> Design:
+    numbers, _, names = as_table(X)
+    check_shape(numbers.shape)
+    matrix = as_design(numbers, pool)
+    Origin(Encoding(matrix.d, names, {})).check(matrix, pool)
     return matrix
 
 
-def as_vector(value: Any, name: str, length: int | None, per: str = "row") -> Array:
-    """Finite float64 values, one for each row or column of X."""
+def as_design(numbers: Any, pool: Pool) -> Design:
+    """Its structure is checked, and its values are not."""
+    return sparse_design(numbers, pool) if sp.issparse(numbers) else dense_design(numbers)
+
+
+def as_column(value: Any, name: str, length: int | None, per: str = "row") -> Array:
+    """Float64 values, one for each row or column of X. They are not yet checked."""
     if sp.issparse(value):
         raise TypeError(f"{name} must be dense, not a sparse matrix")
     vector = as_floats(value, name)
@@ -76,11 +96,28 @@ def as_vector(value: Any, name: str, length: int | None, per: str = "row") -> Ar
         raise ValueError(f"{name} has {len(vector)} values, but X has {length} {per}s")
     if not len(vector):
         raise ValueError(f"{name} is empty")
-    vector = frozen(np.require(vector, np.float64, ["C", "A"]))
+    return frozen(np.require(vector, np.float64, ["C", "A"]))
+
+
+def check_values(vector: Array, name: str, per: str = "row", hint: str = "") -> Array:
     if not (vector.min() >= -LARGEST and vector.max() <= LARGEST):
         k = int(np.argmax(~(np.abs(vector) <= LARGEST)))
-        raise ValueError(_describe(name, vector[k], f"{per} {k}"))
+        raise ValueError(describe(name, vector[k], f"{per} {k}", hint))
     return vector
+
+
+def as_vector(value: Any, name: str, length: int | None, per: str = "row") -> Array:
+    return check_values(as_column(value, name, length, per), name, per)
+
+
+def require_targets(y: Any) -> Any:
+    if y is None:
+        raise ValueError("fasthuber requires y to be passed, but the target y is None")
+    return y
+
+
+def as_targets(y: Any, length: int) -> Array:
+    return as_vector(require_targets(y), "y", length)
 
 
 def as_weights(value: Any, name: str, length: int | None) -> Array:
@@ -93,13 +130,15 @@ def as_weights(value: Any, name: str, length: int | None) -> Array:
     return weights
 
 
-def _describe(name: str, value: float, where: str) -> str:
+def describe(name: str, value: float, where: str, hint: str = "") -> str:
     if np.isfinite(value):
         return f"{name} contains {value:g} at {where}; the largest size allowed is {LARGEST:g}"
-    return f"{name} contains {'NaN' if np.isnan(value) else 'infinity'} at {where}"
+    if np.isnan(value):
+        return f"{name} contains NaN at {where}{hint}"
+    return f"{name} contains infinity at {where}"
 
 
-def _check_shape(shape: tuple[int, ...]) -> None:
+def check_shape(shape: tuple[int, ...]) -> None:
     if len(shape) != 2:
         raise ValueError(
             f"X must be 2-D, got shape {shape}. Reshape your data: X.reshape(-1, 1) is one "
@@ -110,43 +149,4 @@ def _check_shape(shape: tuple[int, ...]) -> None:
             raise ValueError(f"X has no {what} (shape={shape}) while a minimum of 1 is required.")
     if shape[1] > MOST_COLUMNS:
         raise ValueError(f"X has {shape[1]} columns; the most allowed is {MOST_COLUMNS}")
-
-
-def _is_sparse_frame(X: Any) -> bool:
-    return (
-        is_a(X, "pandas", "DataFrame")
-        and X.shape[1] > 0
-        and all(
-            is_a(dtype, "pandas", "SparseDtype") and dtype.fill_value == 0 for dtype in X.dtypes
-        )
-    )
-
-
-def _is_mapped(array: Any) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap)
-
-
-def _as_dense(X: Any) -> Matrix:
-    # Kernels read integers as they are, so a file of them needn't be loaded to be converted.
-    as_is = type(X) is np.memmap and X.dtype.kind in "iu" and X.dtype.isnative
-    array = X if as_is else as_floats(X, "X")
-    _check_shape(array.shape)
-    mapped = _is_mapped(array)
-    has_runs = array.itemsize in array.strides and all(
-        stride > 0 and stride % array.itemsize == 0 for stride in array.strides
-    )
-    if not (array.flags.aligned and (array.flags.forc or has_runs)):
-        array, mapped = np.array(array, order="C"), False
-    return Matrix.of_array(array, mapped)
-
-
-def _count_bad(block: Matrix) -> int:
-    rows = block.rows
-    if isinstance(rows, Csr):
-        return scan.count_beyond(rows.data[int(rows.indptr[0]) :], 0, block.stored, 1, LARGEST)
-    width, runs = (block.d, block.n) if isinstance(rows, Dense) else (block.n, block.d)
-    if rows.stride == width:
-        width, runs = width * runs, 1
-    return scan.count_beyond(rows.data, rows.stride, width, runs, LARGEST)
+    check_memory(shape[1], "columns of X", 8)

@@ -4,12 +4,13 @@ import math
 import numbers
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
+_SURELY_FITS = 1 << 30  # bytes
 
 
 def number(
@@ -46,6 +47,27 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}")
     return value
+
+
+def columns(name: str, value: Any, default: str) -> tuple[Any, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise TypeError(
+            f"{name} must be {default!r} or a list of names or positions, got {value!r}"
+        )
+    return tuple(value)
+
+
+def check_memory(count: int, what: str, bytes_each: int) -> None:
+    """Refuse at once what would fill the machine's memory."""
+    if count * bytes_each > _SURELY_FITS:
+        import psutil
+
+        memory = psutil.virtual_memory().total
+        if count * bytes_each > memory:
+            raise ValueError(
+                f"{count:,} {what} need {count * bytes_each / 1e9:,.0f} GB: the limit with this "
+                f"machine's {memory / 1e9:.0f} GB of memory is {memory // bytes_each:,}"
+            )
 
 
 def seed(random_state: Any) -> int:

@@ -4,7 +4,7 @@ import numbers
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -15,6 +15,8 @@ from .._kernels import turns
 from .._kernels.jit import Array
 
 T = TypeVar("T")
+_AHEAD = 12  # items that one thread can read while others work on them
+_NAP = 1e-4  # seconds, about as long as it takes to wake a thread
 
 
 class Pool:
@@ -47,22 +49,45 @@ class Pool:
         if len(items) < 2 or self.threads == 1:
             yield from map(function, items)
             return
-        self._executor = self._executor or ThreadPoolExecutor(self.threads, "fasthuber")
-        if len(items) <= 2 * self.threads:  # wake each thread once, and work here meanwhile
-            size = -(-len(items) // self.threads)
-            runs = [map(function, items[k : k + size]) for k in range(0, len(items), size)]
-            others: list[Future[list[T]]] = [self._executor.submit(list, run) for run in runs[1:]]
-            yield from runs[0]
-            for future in others:
-                yield from future.result()
+        if len(items) > 2 * self.threads:
+            yield from self.stream(function, items, 2 * self.threads)
             return
-        pending: deque[Future[T]] = deque()  # bounded, because a result may be a d × d matrix
-        for item in items:
-            pending.append(self._executor.submit(function, item))
-            if len(pending) > 2 * self.threads:
+        size = -(-len(items) // self.threads)  # wake each thread once, and work here meanwhile
+        runs = [map(function, items[k : k + size]) for k in range(0, len(items), size)]
+        others: list[Future[list[T]]] = [self._started().submit(list, run) for run in runs[1:]]
+        yield from runs[0]
+        for future in others:
+            yield from future.result()
+
+    def stream(
+        self, function: Callable[[Any], T], items: Iterable[Any], ahead: int = _AHEAD
+    ) -> Iterator[T]:
+        """`map` that takes only so many items `ahead`, since they or their results may be large.
+
+        If taking an item fails, the results of the earlier ones still come first.
+        """
+        if self.threads == 1:
+            yield from map(function, items)
+            return
+        pending: deque[Future[T]] = deque()
+        source, failure = iter(items), None
+        while True:
+            try:
+                item = next(source)
+            except Exception as error:
+                failure = None if isinstance(error, StopIteration) else error
+                break
+            pending.append(self._started().submit(function, item))
+            if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+        if failure:
+            raise failure
+
+    def _started(self) -> ThreadPoolExecutor:
+        self._executor = self._executor or ThreadPoolExecutor(self.threads, "fasthuber")
+        return self._executor
 
     def take_turns(
         self, kernel: Callable[[Array, int], int], count: int, at_once: int, threads: int
@@ -74,7 +99,7 @@ class Pool:
             try:
                 while needed := turns.OVER - kernel(counts, stop):
                     while counts[turns.DONE] < needed:  # the late thread may need this core
-                        time.sleep(1e-4)
+                        time.sleep(_NAP)
             except BaseException:  # as on Ctrl-C: the others must neither go on nor wait
                 counts[turns.NEXT] = counts[turns.DONE] = count
                 raise

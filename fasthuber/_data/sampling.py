@@ -1,86 +1,133 @@
 """Which rows a stochastic method visits, and in what order."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from .._kernels import draws
 from .._kernels.jit import Array
 from . import options
-from .inputs import as_weights
-from .matrix import frozen
+from .alias import CALL, AliasTable, draw_from, table_of
+from .design import Design
 from .pool import Pool
 
-SAMPLINGS = ("importance", "uniform", "shuffle", "cyclic")
-_RUN = 16  # neighbouring rows that a sweep visits together
-_CALL = 1 << 21  # rows a kernel call, so that Ctrl-C is heard
+SAMPLINGS = ("importance", "uniform", "shuffle", "cyclic", "tiled")
 _PIECE = 1 << 15  # draws that pay for waking a thread
+_LEAST_CHANCE = 1e-290  # one over less would overflow
+_RUN_BYTES = 8 << 10  # of neighbouring rows in a tile: two pages, which the hardware streams
+_TILE_RUNS = 48  # they fit in a core's own cache
+_LEAST_RUNS = 1024  # small data gets shorter runs, or sorted rows would come in too few pieces
+_SWEEP_RUN = 16  # neighbouring rows that a sweep visits together
+_MOST_VISITS = 64  # to one row in a sweep
 
 
-@options.public
-class AliasTable:
-    """Draws indices in proportion to given weights: O(n) to build, O(1) a draw.
+class RowOrder(ABC):
+    """The rows of each epoch. Any stretch of one can be asked for, from any thread."""
 
-    Parameters
-    ----------
-    weights : array-like of shape (n,)
-        From 0 to 1e100, with at least one above zero. An index of weight zero is never drawn.
+    n: int
 
-    Examples
-    --------
-    >>> table = AliasTable([1, 0, 3])
-    >>> table.probabilities
-    array([0.25, 0.  , 0.75])
-    >>> sorted(set(table.draw(100, random_state=0).tolist()))
-    [0, 2]
-    """
+    @abstractmethod
+    def next_epoch(self) -> None: ...
 
-    def __init__(self, weights: ArrayLike) -> None:
-        checked = as_weights(weights, "weights", None)
-        if not checked.any():
-            raise ValueError("weights are all zero")
-        self._build(checked / checked.sum())
+    @abstractmethod
+    def rows(self, start: int, stop: int) -> Array: ...
 
-    def _build(self, probabilities: Array) -> None:
-        n = len(probabilities)
-        self._probabilities = frozen(probabilities)
-        self._bits = n.bit_length()
-        self._slots = np.arange(n, dtype=np.uint64)
-        shares = probabilities * n
-        full = min(1.0, float(shares.max()))  # rounding may leave every share below 1
-        first = int(np.argmax(shares >= full))
-        donor = np.array([first, shares[first], first + 1])
-        for start in range(0, n, _CALL):
-            stop = min(start + _CALL, n)
-            draws.fill_slots(shares, full, self._bits, start, stop, donor, self._slots)
 
-    @property
-    def probabilities(self) -> Array:
-        """The chance of each index, read-only."""
-        return self._probabilities
+class Sampler(RowOrder):
+    """A row order in which each row's expected count is known."""
 
-    def draw(self, size: int, random_state: Any = None) -> Array:
-        """Draw `size` independent indices.
+    def __init__(self, n: int, seed: int, chances: Array | None = None) -> None:
+        """Without `chances`, all rows have the same."""
+        self.n, self._seed, self._first, self._chances = n, seed, -n, chances
 
-        Parameters
-        ----------
-        size : int
-            How many.
-        random_state : int, Generator, RandomState or None
-            The seed. None takes fresh entropy.
-        """
-        out = np.empty(options.count("size", size, 0), np.int64)
-        seed = options.seed(random_state)
-        for start in range(0, len(out), _CALL):
-            draws.draw_alias(self._slots, self._bits, seed, start, out[start : start + _CALL])
+    def next_epoch(self) -> None:
+        self._first += self.n
+
+    @abstractmethod
+    def _draw(self, start: int, out: Array) -> None: ...
+
+    def rows(self, start: int, stop: int) -> Array:
+        out = np.empty(stop - start, np.int64)
+        self._draw(start, out)
         return out
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"format": 1, "probabilities": self._probabilities}
+    def fill(self, start: int, out: Array, pool: Pool) -> None:
+        """Write the rows from `start` on into `out`."""
+        size = min(max(-(-len(out) // pool.threads), _PIECE), CALL)
+        list(pool.map(lambda k: self._draw(start + k, out[k : k + size]), range(0, len(out), size)))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._build(state["probabilities"])
+    def factors(self, weights: Array | None = None, out: Array | None = None) -> Array:
+        """`weightᵢ / (n P(i))`, which makes a drawn gradient unbiased; 0 for rows never drawn."""
+        out = np.empty(self.n) if out is None else out
+        if self._chances is None:
+            out[:] = 1.0 if weights is None else weights
+        else:
+            out[:] = 0.0
+            share = 1 / self.n if weights is None else weights / self.n
+            np.divide(share, self._chances, out=out, where=self._chances > _LEAST_CHANCE)
+        return out
+
+
+class _Uniform(Sampler):
+    def _draw(self, start: int, out: Array) -> None:
+        draws.draw_uniform(self.n, self._seed, self._first + start, out)
+
+
+class _Alias(Sampler):
+    def __init__(self, table: AliasTable, seed: int) -> None:
+        super().__init__(len(table.probabilities), seed, table.probabilities)
+        self._table = table
+
+    def _draw(self, start: int, out: Array) -> None:
+        draw_from(self._table, self._seed, self._first + start, out)
+
+
+class _Cyclic(Sampler):
+    """An epoch's order is stored whole."""
+
+    def __init__(self, n: int, seed: int, chances: Array | None = None) -> None:
+        super().__init__(n, seed, chances)
+        self._order = np.arange(n)
+
+    def rows(self, start: int, stop: int) -> Array:
+        return self._order[start:stop]
+
+    def _draw(self, start: int, out: Array) -> None:
+        out[:] = self._order[start : start + len(out)]
+
+
+class _Shuffle(_Cyclic):
+    def next_epoch(self) -> None:
+        super().next_epoch()
+        for start in range(0, self.n, CALL):
+            draws.shuffle(self._order, self._seed, self._first, start, min(start + CALL, self.n))
+
+
+class _Tiled(_Cyclic):
+    """Runs of neighbouring rows come in random order. Systematic resampling gives each row its
+    share of the draws, and the draws of a few runs at a time are shuffled.
+    """
+
+    def __init__(self, chances: Array, seed: int, row_bytes: float) -> None:
+        super().__init__(len(chances), seed, chances)
+        self._shares = chances
+        self._run = max(1, min(int(_RUN_BYTES / row_bytes), self.n // _LEAST_RUNS))
+        self._runs = _Shuffle(-(-self.n // self._run), seed ^ 1)
+
+    def next_epoch(self) -> None:
+        super().next_epoch()
+        self._runs.next_epoch()
+        run, order, tile = self._run, self._order, self._run * _TILE_RUNS
+        drawn, shuffled = draws.first_offset(self._seed ^ 2, self._first), 0
+        for first in range(0, self._runs.n, step := max(1, _PIECE // run)):
+            runs = self._runs.rows(first, first + step)
+            drawn = draws.resample_runs(self._shares, runs, run, drawn, order)
+            ready = min(int(drawn), self.n) // tile * tile
+            draws.shuffle_tiles(order[shuffled:ready], tile, self._seed, self._first + shuffled)
+            shuffled = ready
+        order[int(drawn) :] = order[min(int(drawn), self.n) - 1]  # if rounding lost the last draw
+        draws.shuffle_tiles(order[shuffled:], tile, self._seed, self._first + shuffled)
 
 
 def check_sampling(sampling: Any, *also: str) -> Any:
@@ -91,64 +138,22 @@ def check_sampling(sampling: Any, *also: str) -> Any:
     return options.choice("sampling", sampling, (*also, *SAMPLINGS))
 
 
-class Sampler:
-    """The rows of each epoch. Any stretch of one can be asked for, from any thread."""
-
-    def __init__(self, sampling: Any, importance: Array, seed: int) -> None:
-        self.n = len(importance)
-        self._seed, self._first = seed, -self.n
-        self._table = None
-        self._order = None
-        if isinstance(sampling, AliasTable):
-            self._table = _unbiased(sampling, importance)
-        elif sampling == "importance" and importance.any():
-            self._table = AliasTable.__new__(AliasTable)
-            self._table._build(importance / importance.sum())
-        elif sampling in ("shuffle", "cyclic"):
-            self._order = np.arange(self.n)
-        self._shuffles = sampling == "shuffle"
-
-    def factors(self, weights: Array | None = None, out: Array | None = None) -> Array:
-        """`weightᵢ / (n P(i))`, which makes a drawn gradient unbiased; 0 for rows never drawn."""
-        out = np.empty(self.n) if out is None else out
-        if self._table is None:
-            out[:] = 1.0 if weights is None else weights
-        else:
-            chances = self._table.probabilities
-            out[:] = 0.0
-            share = 1 / self.n if weights is None else weights / self.n
-            np.divide(share, chances, out=out, where=chances > 1e-290)
-        return out
-
-    def next_epoch(self) -> None:
-        self._first += self.n
-        if self._shuffles and self._order is not None:
-            for start in range(0, self.n, _CALL):
-                stop = min(start + _CALL, self.n)
-                draws.shuffle(self._order, self._seed, self._first, start, stop)
-
-    def rows(self, start: int, stop: int) -> Array:
-        if self._order is not None:
-            return self._order[start:stop]
-        return self._draw(start, np.empty(stop - start, np.int64))
-
-    def fill(self, start: int, out: Array, pool: Pool) -> None:
-        """Write the rows from `start` on into `out`."""
-        size = min(max(-(-len(out) // pool.threads), _PIECE), _CALL)
-        list(pool.map(lambda k: self._draw(start + k, out[k : k + size]), range(0, len(out), size)))
-
-    def _draw(self, start: int, out: Array) -> Array:
-        table = self._table
-        if self._order is not None:
-            out[:] = self._order[start : start + len(out)]
-        elif table is None:
-            draws.draw_uniform(self.n, self._seed, self._first + start, out)
-        else:
-            draws.draw_alias(table._slots, table._bits, self._seed, self._first + start, out)
-        return out
+def sampler_for(sampling: Any, importance: Array, seed: int, X: Design | None = None) -> Sampler:
+    """ "auto" is tiled for rows in a file, and else independent importance sampling."""
+    n = len(importance)
+    if isinstance(sampling, AliasTable):
+        return _Alias(_unbiased(sampling, importance), seed)
+    if sampling in ("shuffle", "cyclic"):
+        return (_Shuffle if sampling == "shuffle" else _Cyclic)(n, seed)
+    if sampling == "uniform" or not importance.any():
+        return _Uniform(n, seed)
+    chances = importance / importance.sum()
+    if sampling == "tiled" or (sampling == "auto" and X and X.mapped):
+        return _Tiled(chances, seed, X.row_bytes if X else _RUN_BYTES)
+    return _Alias(table_of(chances), seed)
 
 
-class Sweeps:
+class Sweeps(RowOrder):
     """An epoch visits every row of positive importance, and the weightier ones several times.
 
     Rows come in short runs of neighbours, in a new order each epoch. That costs memory far less
@@ -158,17 +163,17 @@ class Sweeps:
     def __init__(self, importance: Array, seed: int) -> None:
         rows = np.flatnonzero(importance > 0).astype(np.min_scalar_type(-len(importance)))
         visits = importance[rows] * (len(rows) / importance.sum())
-        visits = np.minimum(np.rint(visits), 64)
+        visits = np.minimum(np.rint(visits), _MOST_VISITS)
         sweeps = []
         while len(rows):
             sweeps.append(rows)
             again = visits > len(sweeps)
             rows, visits = rows[again], visits[again]
         order = np.concatenate(sweeps)
-        run = min(_RUN, len(order) // 1024 + 1)
+        run = min(_SWEEP_RUN, len(order) // _LEAST_RUNS + 1)
         self._runs = np.resize(order, (-(-len(order) // run), run))
         self.n = self._runs.size
-        self._order = Sampler("shuffle", self._runs[:, 0], seed)
+        self._order = _Shuffle(len(self._runs), seed)
 
     def next_epoch(self) -> None:
         self._order.next_epoch()

@@ -1,4 +1,4 @@
-"""What the estimators share: prediction, column names, pickles and all-or-nothing fits."""
+"""What all estimators share: columns, prediction, pickles and all-or-nothing fits."""
 
 import copy
 from typing import Any, Self
@@ -9,23 +9,34 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._data import options
-from .._data.inputs import as_matrix, as_vector, warn_of_indexes
+from .._data.arrays import is_dask
+from .._data.encoding import Encoding
+from .._data.frames import column_names
+from .._data.inputs import require_targets
 from .._data.pool import Pool
-from .._data.tables import is_dask
+from .._data.reader import Reader
 from .._kernels.jit import Array
+from .pickles import FORMAT, migrated
+from .predictor import Predictor
 
-FORMAT = 1  # of pickles; see docs/architecture.md before changing what is stored
+# What a fit replaces. Any other attribute is a subclass's or the user's, and stays.
+_FITTED = (
+    *("coef_", "intercept_", "delta_", "scale_", "solver_", "n_iter_", "converged_", "excess_"),
+    *("history_", "n_rounds_", "n_dropped_", "n_features_in_", "feature_names_in_", "outliers_"),
+    *("alpha_", "alphas_", "loss_path_", "best_estimator_", "_least_scale", "_levels", "_memory"),
+)
 
 
 class LinearModel(RegressorMixin, BaseEstimator):
     coef_: Array
     intercept_: float
-    scale_: float
-    _least_scale: float  # stands in for a scale of 0
+    # By a categorical column's position: all levels that its dtype declared, and their weights.
+    _levels: dict[int, tuple[list[Any], Array]] = {}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = getattr(self, "missing", None) == "drop"
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -35,20 +46,20 @@ class LinearModel(RegressorMixin, BaseEstimator):
         return {**self.__dict__, "format": FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] > FORMAT:
-            raise ValueError(f"This pickle has format {state['format']}: upgrade fasthuber")
-        self.__dict__.update({name: value for name, value in state.items() if name != "format"})
+        self.__dict__.update(migrated(state))
 
-    @property
-    def _theta(self) -> Array:
-        return np.append(self.coef_, self.intercept_).astype(np.float64, copy=False)
+    def _pool(self) -> Pool:
+        return Pool(getattr(self, "n_jobs", None))
 
-    def _draft(self, X: Any, y: Any, d: int) -> Self:
+    def _reader(self) -> Reader:
+        return Reader()
+
+    def _draft(self, X: Any, y: Any, width: int) -> Self:
         """An unfitted copy that knows X's columns. Nothing changes until `_adopt` takes it."""
         draft = copy.copy(self)
-        for name in [name for name in draft.__dict__ if name.endswith("_")]:
-            delattr(draft, name)
-        draft._check_columns(X, d, reset=True)
+        for name in _FITTED:
+            draft.__dict__.pop(name, None)
+        draft._check_columns(X, width, reset=True)
         if len(getattr(y, "shape", ())) == 2 or (isinstance(y, list) and np.ndim(y[0]) == 1):
             options.warn(
                 "A column-vector y was passed when a 1d array was expected; it is used as one",
@@ -56,64 +67,103 @@ class LinearModel(RegressorMixin, BaseEstimator):
             )
         return draft
 
-    def _adopt(self, draft: Self) -> None:
+    def _adopt(self, draft: Self) -> Self:
+        """The last thing that a fit does, since a warning may be raised as an error."""
         self.__dict__ = draft.__dict__
+        return self
 
-    def _check_columns(self, X: Any, d: int, reset: bool = False) -> None:
-        header = X._meta if is_dask(X) else X
-        header = header if hasattr(header, "columns") else np.empty((0, d))
-        validate_data(self, header, reset=reset, skip_check_array=True)
+    def _check_columns(self, X: Any, width: int | None = None, reset: bool = False) -> None:
+        """Of a frame, or of any X whose `width` is known. Wrong columns explain more than their
+        contents would, so this comes first.
+        """
+        header = getattr(X, "_meta", None) if is_dask(X) else X
+        shape: Any = getattr(X, "shape", ())
+        if width is None and len(shape) == 2 and shape[1] == shape[1]:  # Dask's may be NaN
+            width = shape[1]
+        if column_names(header) is not None:
+            validate_data(self, header, reset=reset, skip_check_array=True)
+        elif reset and width is not None:
+            self.__dict__.pop("feature_names_in_", None)
+            self.n_features_in_ = int(width)
+        elif width:
+            validate_data(self, np.empty((0, width)), reset=False, skip_check_array=True)
 
-    def _pool(self) -> Pool:
-        return Pool(getattr(self, "n_jobs", None))
+    def _name_columns_as(self, other: "LinearModel") -> None:
+        self.__dict__.pop("feature_names_in_", None)
+        if hasattr(other, "feature_names_in_"):
+            self.feature_names_in_: Array = other.feature_names_in_
+
+    def _encoding(self) -> Encoding:
+        names = getattr(self, "feature_names_in_", None)
+        width = getattr(self, "n_features_in_", np.size(self.coef_))
+        levels = {j: labels for j, (labels, _) in self._levels.items()}
+        return Encoding(width, None if names is None else list(names), levels)
+
+    def _weights(self) -> Array:
+        """For each of the encoding's coefficients: its level's weight, or 1."""
+        encoding = self._encoding()
+        weights = np.ones(encoding.d)
+        for factor, (_, own) in zip(encoding.factors, self._levels.values(), strict=True):
+            weights[factor.start : factor.stop] = own
+        return weights
+
+    def _theta(self) -> Array:
+        """The encoding's coefficients, and then the intercept."""
+        kept, coef = self._weights() > 0, np.asarray(self.coef_, np.float64)
+        if coef.shape != (kept.sum(),) or np.size(self.intercept_) != 1:
+            raise ValueError(
+                f"coef_ has shape {coef.shape} and intercept_ {np.shape(self.intercept_)}, but the "
+                f"model's columns need {kept.sum()} coefficients and one intercept"
+            )
+        theta = np.append(np.zeros(len(kept)), self.intercept_)
+        theta[:-1][kept] = coef
+        return theta
+
+    def _set_theta(self, theta: Array, encoding: Encoding, weights: Array) -> None:
+        """`weights` are those of the levels."""
+        self.coef_, self.intercept_ = theta[:-1] + 0.0, float(theta[-1])
+        if encoding.levels:
+            pairs = zip(encoding.levels.items(), encoding.factors, strict=True)
+            self._levels = {
+                j: (levels, weights[f.start : f.stop].copy()) for (j, levels), f in pairs
+            }
+            self.coef_ = self.coef_[self._weights() > 0]
+
+    def _predictor(self, X: Any) -> Predictor:
+        check_is_fitted(self)
+        theta = self._theta()
+        self._check_columns(
+            X, np.shape(X)[-1] if isinstance(X, list) and np.ndim(X[:1]) == 2 else None
+        )
+        return Predictor.of(self._reader(), self._encoding(), theta, self._weights())
 
     def predict(self, X: Any) -> Any:
-        """`X @ coef_ + intercept_`, as float64. For Dask input it is a lazy Dask array.
+        """The fitted values, as float64. For Dask input they are a lazy Dask array.
 
         Parameters
         ----------
         X : array, frame, sparse matrix or Dask collection of shape (m, d)
             The features. A frame needs the columns of the fit, in their order.
         """
-        check_is_fitted(self)
-        theta = self._theta
+        predictor = self._predictor(X)
         if is_dask(X):
             from .._data import cluster
 
-            lazy = cluster.predict(X, theta)
-            self._check_columns(X, int(np.nan_to_num(X.shape[1], nan=len(self.coef_))))
-            return lazy
+            return cluster.map_rows(predictor.predict, X)
         with self._pool() as pool:
-            if hasattr(X, "columns"):  # wrong columns explain more than their contents would
-                self._check_columns(X, 0)
-            matrix = as_matrix(X, pool)
-            if not hasattr(X, "columns"):
-                self._check_columns(X, matrix.d)
-            return matrix.predict(theta[:-1], theta[-1], pool)
+            return predictor.predict(X, pool)
+
+    def _scored(self, X: Any, y: Any, weights: Any) -> tuple[Array, Array, Array | None]:
+        """The targets, predictions and weights of the rows that have no missing value."""
+        if any(map(is_dask, (X, require_targets(y), weights))):
+            from .._data import cluster
+
+            return self._reader().complete(*cluster.computed_together(X, y, weights, self.predict))
+        return self._reader().complete(self.predict(X), y, weights)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², which is not robust: a few gross outliers in y decide it."""
         from sklearn.metrics import r2_score  # slow to import
 
-        vectors = y, self.predict(X), sample_weight
-        y, fitted, weights = (v.compute() if is_dask(v) else v for v in vectors)
+        y, fitted, weights = self._scored(X, y, sample_weight)
         return r2_score(y, fitted, sample_weight=weights)
-
-    def standardized_residuals(self, X: Any, y: Any) -> Any:
-        """`(y − predict(X)) / scale_`, on any rows: the way to flag outliers.
-
-        A size above 3 or 4 is unusual. `delta_` is no such test, since 18% of Gaussian noise lies
-        beyond it. Where `scale_` is 0, the divisor is the least threshold, so results stay finite.
-
-        Parameters
-        ----------
-        X : array, frame or sparse matrix of shape (m, d)
-            The features.
-        y : array-like of shape (m,)
-            The targets.
-        """
-        if is_dask(X):
-            raise TypeError("X is lazy: use (y - predict(X)) / scale_, which stays lazy")
-        fitted = self.predict(X)
-        warn_of_indexes(X=X, y=y)
-        return (as_vector(y, "y", len(fitted)) - fitted) / (self.scale_ or self._least_scale)

@@ -1,31 +1,37 @@
 """Choosing the penalty by cross-validation."""
 
-from functools import partial
+import copy
 from typing import Any, Self
 
 import numpy as np
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
-from sklearn.utils import _safe_indexing, indexable
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 
 from .._data import options
 from .._data.blocks import LocalBlocks
-from .._data.inputs import Data, as_data
-from .._data.matrix import frozen
+from .._data.design import frozen
+from .._data.inputs import Data
 from .._data.pool import Pool
 from .._kernels.jit import Array
-from .._solvers.path import Fold, held_out_loss, shared_scale
-from .._solvers.problem import Problem
-from .base import LinearModel
-from .path import choose_alphas, fit_path, warn_of_path
+from .._solvers.held_out import Fold, held_out_loss, shared_scale
+from .._solvers.levels import with_mean_effects
+from .._solvers.scale.rule import MAD_TO_SD
+from .._solvers.task import Task
+from .facade import ScaledResiduals, TableModel
+from .folds import Scoring, route, splits_of
+from .huber import FastHuberRegressor, penalty_name
+from .messages import ConvergenceWarning
+from .path import choose_alphas, fit_path
 from .plan import Plan
-from .regressor import FastHuberRegressor
+from .source import Source
 
 _OWN = ("alphas", "cv", "scoring")
+_STILL_FALLING = 0.02  # of the held-out loss, over the grid's last step: no noise does that
 
 
 @options.public
-class FastHuberRegressorCV(LinearModel):
+class FastHuberRegressorCV(ScaledResiduals, TableModel):
     """`FastHuberRegressor` with `alpha` chosen by cross-validation.
 
     Each fold fits a warm-started path, with the held-out rows at weight zero, so X is not copied.
@@ -62,6 +68,8 @@ class FastHuberRegressorCV(LinearModel):
     array([ 2.,  0., -1.])
     """
 
+    __metadata_request__fit = {"groups": True}
+
     def __init__(
         self,
         *,
@@ -73,6 +81,8 @@ class FastHuberRegressorCV(LinearModel):
         epsilon: float = 1.345,
         positive: bool = False,
         fit_intercept: bool = True,
+        categorical_features: Any = "from_dtype",
+        missing: str = "raise",
         solver: str = "auto",
         tol: float = 1e-6,
         max_iter: int = 1000,
@@ -87,13 +97,41 @@ class FastHuberRegressorCV(LinearModel):
         self.epsilon = epsilon
         self.positive = positive
         self.fit_intercept = fit_intercept
+        self.categorical_features = categorical_features
+        self.missing = missing
         self.solver = solver
         self.tol = tol
         self.max_iter = max_iter
         self.n_jobs = n_jobs
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    @property
+    def penalty(self) -> str:
+        """One of "l1", "l2" and "elasticnet". scikit-learn's `SelectFromModel` reads it."""
+        return penalty_name(self.l1_ratio)
+
+    def get_metadata_routing(self) -> Any:
+        """scikit-learn's description of what `fit` passes to the splitter and the scorer."""
+        router = MetadataRouter(type(self).__name__).add_self_request(self)
+        router.add(
+            splitter=check_cv(self.cv),
+            method_mapping=MethodMapping().add(caller="fit", callee="split"),
+        )
+        if self.scoring is not None:
+            router.add(
+                scorer=self._scorer(),
+                method_mapping=MethodMapping().add(caller="fit", callee="score"),
+            )
+        return router
+
+    def _scorer(self) -> Any:
+        if not (self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring)):
+            raise TypeError(f"scoring must be one name or one callable, got {self.scoring!r}")
+        return self.scoring and check_scoring(FastHuberRegressor(), self.scoring)
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **params: Any
+    ) -> Self:
         """Choose `alpha`, and fit all rows with it.
 
         Parameters
@@ -106,81 +144,82 @@ class FastHuberRegressorCV(LinearModel):
             Frequencies of the rows, in the fits and in the held-out losses.
         groups : array-like of shape (n,), optional
             Labels for a splitter such as `GroupKFold`.
+        **params
+            With scikit-learn's metadata routing, what the splitter and the scorer ask for.
         """
-        plan = Plan.of(self.__dict__)
+        plan, scorer = Plan.of(self.__dict__), self._scorer()
         best = FastHuberRegressor(
             **{k: v for k, v in self.get_params(False).items() if k not in _OWN}
         )
-        if not (self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring)):
-            raise TypeError(f"scoring must be one name or one callable, got {self.scoring!r}")
-        scorer = None if self.scoring is None else check_scoring(best, self.scoring)
+        for_splitter, for_scorer, weighted = route(self, scorer, groups, params)
         with self._pool() as pool:
-            data = as_data(X, y, sample_weight, pool)
-            draft = self._draft(X, y, data.X.d)
-            splits = _splits(check_cv(self.cv).split(data.X.array(), data.y, groups), data)
-            problem = Problem(LocalBlocks(data, pool), plan.fit_intercept)
-            alphas = choose_alphas(self.alphas, problem, plan)
-
-            def run(split: tuple[Array, Array]) -> Any:
-                counts = np.bincount(split[0], minlength=data.X.n).astype(np.float64)
-                weights = frozen(counts if data.weights is None else counts * data.weights)
-                blocks = LocalBlocks(data._replace(weights=weights), Pool(1, pool))
-                path, worst, _ = fit_path(Problem(blocks, plan.fit_intercept), plan, alphas)
-                fold = Fold(split[1], np.vstack([path.coefs.T, path.intercepts]), path.deltas)
-                return fold, (path, worst) if worst else None
-
-            folds, failures = zip(*pool.map(run, splits), strict=True)
-            if scorer:
-                model = best._draft(X, None, data.X.d)
-                losses = ranks = np.array([_scores(scorer, model, X, data, f) for f in folds])
-            else:
-                delta = plan.delta or plan.epsilon * shared_scale(data, list(folds))
-                delta = problem.floored(delta, folds[0].thetas[:, -1])
-                both = list(pool.map(lambda fold: held_out_loss(data, fold, delta), folds))
-                losses, ranks = np.swapaxes(both, 0, 1)
-        if np.isnan(ranks).any(axis=0).all():
-            raise ValueError("scoring gave NaN for every alpha")
-        best.alpha = draft.alpha_ = float(alphas[np.nanargmin(ranks.mean(axis=0))])
-        best.fit(data.X.array() if not data.X.mapped else X, data.y, data.weights)
-        best._check_columns(X, data.X.d, reset=True)
-        fitted = {k: v for k, v in vars(best).items() if k.endswith("_") or k == "_least_scale"}
-        draft.__dict__.update(fitted, alphas_=alphas, loss_path_=losses.T, best_estimator_=best)
-        self._adopt(draft)
-        for path, worst in [failure for failure in failures if failure][:1]:
-            warn_of_path(path, worst, plan)
-        return self
-
-
-def _splits(splits: Any, data: Data) -> list[tuple[Array, Array]]:
-    """Row numbers of positive weight. A fold with none held out has nothing to say."""
-    numbers, kept = np.arange(data.X.n, dtype=np.min_scalar_type(-data.X.n - 1)), []
-    for k, split in enumerate(splits):
-        try:
-            train, test = (
-                numbers[np.asarray(rows)] if len(rows) else numbers[:0] for rows in split
+            rows = self._reader().learn(X, y, sample_weight, pool)
+            source = Source(LocalBlocks(rows.data, pool, rows.origin), rows.origin, rows.dropped)
+            draft, model = (
+                own._draft(X, v, rows.origin.encoding.width) for own, v in ((self, y), (best, None))
             )
-        except IndexError as error:
-            raise ValueError(f"cv's fold {k} doesn't index the rows of X: {error}") from None
-        if data.weights is not None:
-            train, test = train[data.weights[train] > 0], test[data.weights[test] > 0]
-        if len(train) and len(test):
-            kept.append((train, test))
-    if not kept:
-        raise ValueError("cv gave no fold with weight in both its training and its held-out rows")
-    return kept
+            task, splits = plan.task(source.blocks, 1.0), splits_of(self.cv, rows, for_splitter)
+            source.blocks.check()
+            alphas = choose_alphas(self.alphas, task, len(splits))[0]
+            tried = list(
+                pool.map(
+                    lambda split: _fold(plan, rows.data, alphas, split, bool(scorer), pool), splits
+                )
+            )
+            folds = [fold for fold, _ in tried]
+            if scorer:
+                scoring = Scoring(
+                    scorer, copy.copy(model), X, rows, task.problem, for_scorer, weighted
+                )
+                losses = ranks = np.array([scoring.losses(fold, alphas) for fold in folds])
+            else:
+                losses, ranks = _huber_losses(task, folds)
+            if np.isnan(ranks).any(axis=0).all():
+                raise ValueError("scoring gave NaN for every alpha")
+            chosen = int(np.nanargmin(ranks.mean(axis=0)))
+            best.alpha = model.alpha = float(alphas[chosen])
+            best = best._fitted(model, best._plan(best.__dict__), source)
+        for failure in [failure for _, failure in tried if failure][:1]:
+            options.warn(failure, ConvergenceWarning)
+        if np.ndim(self.alphas) == 0 and 1 < chosen == len(alphas) - 1 and best.scale_:
+            _warn_if_falling(losses.mean(axis=0), alphas)
+        fitted = {
+            k: v
+            for k, v in vars(best).items()
+            if k.endswith("_") or k in ("_least_scale", "_levels")
+        }
+        draft.__dict__.update(
+            fitted, alpha_=best.alpha, alphas_=alphas, loss_path_=losses.T, best_estimator_=best
+        )
+        return self._adopt(draft)
 
 
-def _scores(scorer: Any, model: FastHuberRegressor, X: Any, data: Data, fold: Fold) -> list[float]:
-    held_out, losses = _safe_indexing(indexable(X)[0], fold.rows), []
-    weights = {} if data.weights is None else {"sample_weight": data.weights[fold.rows]}
-    for theta, delta in zip(fold.thetas.T, fold.deltas, strict=True):
-        model._set_fit(theta, delta, np.nan if model.delta else delta / model.epsilon, 0.0)
-        score = partial(scorer, model, held_out, data.y[fold.rows])
-        try:
-            losses.append(-float(score(**weights)))
-        except TypeError as error:
-            if not weights or "sample_weight" not in str(error):
-                raise
-            options.warn("scoring takes no sample_weight, so held-out rows count equally")
-            losses.append(-float(score()))
-    return losses
+def _fold(
+    plan: Plan, data: Data, alphas: Array, split: tuple[Array, Array], scales: bool, pool: Pool
+) -> tuple[Fold, str]:
+    """A path on the training rows, and any warning about it."""
+    counts = np.bincount(split[0], minlength=data.X.n).astype(np.float64)
+    weights = frozen(counts if data.weights is None else counts * data.weights)
+    task = plan.task(LocalBlocks(data._replace(weights=weights), Pool(1, pool)), 1.0)
+    fits, factors = fit_path(task, alphas, None, scales), data.X.factors
+    for theta in fits.thetas if factors else ():
+        theta[:] = with_mean_effects(theta, factors, task.problem.level_weights)
+    return Fold(split[1], fits.thetas.T.copy(), fits.deltas, fits.scales), fits.failure
+
+
+def _huber_losses(task: Task, folds: list[Fold]) -> tuple[Array, Array]:
+    """At one threshold for all alphas; and their differences, which decide."""
+    problem, rule, theta = task.problem, task.rule, folds[0].thetas[:, -1]
+    delta = (rule.ratio or 0.0) * MAD_TO_SD * shared_scale(problem, folds)
+    loss = rule.loss(rule.first(problem, theta, problem.floored(delta, theta)))
+    both = list(problem.blocks.pool.map(lambda fold: held_out_loss(problem, fold, loss), folds))
+    losses, differences = np.swapaxes(both, 0, 1)
+    return losses, differences
+
+
+def _warn_if_falling(losses: Array, alphas: Array) -> None:
+    if losses[-2] - losses[-1] > _STILL_FALLING * abs(losses[-1]):
+        options.warn(
+            f"The held-out loss was still falling at the grid's least alpha, {alphas[-1]:.3g}: "
+            "give alphas that go lower"
+        )

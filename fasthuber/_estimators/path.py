@@ -1,20 +1,27 @@
 """Fits along a grid of penalties."""
 
 import numbers
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._data import options
-from .._data.blocks import as_blocks
+from .._data.encoding import Encoding
 from .._data.inputs import as_weights
 from .._data.pool import Pool
+from .._data.reader import Reader
 from .._kernels.jit import Array
-from .._solvers.fit import Fit, Outcome
-from .._solvers.path import grid
-from .._solvers.problem import Problem
-from .plan import AT_FLOOR, Plan, warn_unless_converged
+from .._solvers.grid import grid
+from .._solvers.initialize import Guess
+from .._solvers.path import follow_path
+from .._solvers.task import Task
+from .huber import as_threshold
+from .messages import AT_FLOOR, ConvergenceWarning, unconverged
+from .plan import Plan
+from .source import open_source
+
+MOST_ALPHAS = 100_000
 
 
 @options.public
@@ -28,6 +35,8 @@ class Path:
         The penalties, falling.
     coefs : ndarray of shape (k, d)
         The coefficients, a row for each fit.
+    coef_names : ndarray of str
+        Their names.
     intercepts : ndarray of shape (k,)
         The intercepts.
     deltas : ndarray of shape (k,)
@@ -41,42 +50,54 @@ class Path:
     intercepts: Array
     deltas: Array
     converged: Array
+    _columns: Any = field(default=None, repr=False)  # the fields of their `Encoding`
+
+    @property
+    def coef_names(self) -> Array:
+        encoding = Encoding(*self._columns or (self.coefs.shape[1], None, {}))
+        return np.array(encoding.coefficient_names(), object)
 
 
-def choose_alphas(alphas: Any, problem: Problem, plan: Plan) -> Array:
+def choose_alphas(alphas: Any, task: Task, paths: int = 1) -> tuple[Array, Guess | None]:
+    """Falling penalties, and a start for the first. So many `paths` must fit in memory."""
     if not isinstance(alphas, numbers.Integral) and np.ndim(alphas) == 0:
         raise TypeError(f"alphas must be a count, or a list such as [0.1, 1.0]; got {alphas!r}")
-    if isinstance(alphas, numbers.Integral):
-        count = options.count("alphas", alphas)
-        return grid(problem, plan.threshold(), plan.penalty(1.0), count)
-    return np.sort(as_weights(alphas, "alphas", None))[::-1].copy()
+    given = None if isinstance(alphas, numbers.Integral) else as_weights(alphas, "alphas", None)
+    count = options.count("alphas", alphas) if given is None else len(given)
+    if count > MOST_ALPHAS:
+        raise ValueError(f"alphas asks for {count:,} fits; the limit is {MOST_ALPHAS:,}")
+    options.check_memory(count, "alphas", 8 * paths * (task.problem.d + 1))
+    return grid(task, count) if given is None else (np.sort(given)[::-1].copy(), None)
 
 
-def fit_path(problem: Problem, plan: Plan, alphas: Array) -> tuple[Path, Outcome | None, bool]:
-    """The path, the worst of its fits that didn't converge, and whether one lost its scale."""
-    k, worst, floored = len(alphas), None, False
-    path = Path(alphas, np.empty((k, problem.d)), np.empty(k), np.empty(k), np.empty(k, bool))
-    fit = Fit(problem, plan.threshold(), plan.settings)
-    for k, alpha in enumerate(alphas.tolist()):
-        if k >= 3:  # the threshold moves smoothly, and each step spent on finding it costs passes
-            before, last = np.diff(np.log(path.deltas[k - 3 : k]))
-            growth = np.clip(last / before, 0.0, 1.5) if abs(before) > 2e-3 else 0.0
-            fit.threshold.delta *= float(np.exp(np.clip(last * growth, -0.5, 0.5)))
-        outcome = fit.run(plan.penalty(alpha))
-        path.coefs[k], path.intercepts[k] = outcome.theta[:-1] + 0.0, outcome.theta[-1]
-        path.deltas[k], path.converged[k] = outcome.delta, outcome.converged
-        if not outcome.converged and (worst is None or outcome.excess > worst.excess):
-            worst = outcome
-        if outcome.at_floor and not floored:
-            floored = not problem.fits_exactly(outcome.probe, outcome.theta)
-    return path, worst, floored
+class Fits(NamedTuple):
+    thetas: Array  # a row for each penalty
+    deltas: Array
+    scales: Array  # 0 unless they were asked for
+    converged: Array
+    failure: str  # a warning about the fit that was farthest from converging, if any was
+    lost_scale: bool
 
 
-def warn_of_path(path: Path, worst: Outcome | None, plan: Plan) -> None:
-    if worst:
-        failed = path.alphas[~path.converged]
-        where = f" at {len(failed)} of the alphas, the largest being {failed[0]:.3g},"
-        warn_unless_converged(worst, plan.settings, where)
+def fit_path(task: Task, alphas: Array, first: Guess | None = None, scales: bool = False) -> Fits:
+    k, worst, lost = len(alphas), (-1.0, ""), False
+    fits = Fits(
+        np.empty((k, task.problem.d + 1)), np.empty(k), np.zeros(k), np.empty(k, bool), "", False
+    )
+    for k, found in enumerate(follow_path(task, alphas, first)):
+        outcome = found.outcome
+        fits.thetas[k], fits.deltas[k] = found.theta + 0.0, as_threshold(outcome.delta)
+        fits.converged[k], fits.scales[k] = outcome.converged, found.scale if scales else 0.0
+        if not outcome.converged:
+            worst = max(worst, (outcome.status.excess, unconverged(outcome, task.settings, "{}")))
+        lost = lost or outcome.inexact_at_floor
+    failed = alphas[~fits.converged]
+    where = (
+        f" at {len(failed)} of the alphas, the largest being {failed[0]:.3g},"
+        if len(failed)
+        else ""
+    )
+    return fits._replace(failure=worst[1].format(where), lost_scale=lost)
 
 
 def huber_path(
@@ -90,6 +111,8 @@ def huber_path(
     epsilon: float = 1.345,
     positive: bool = False,
     fit_intercept: bool = True,
+    categorical_features: Any = "from_dtype",
+    missing: str = "raise",
     solver: str = "auto",
     tol: float = 1e-6,
     max_iter: int = 1000,
@@ -114,11 +137,23 @@ def huber_path(
     array([[0.],
            [2.]])
     """
-    plan = Plan.of(locals())
+    plan, reader = Plan.of(locals()), Reader.of(categorical_features, missing)
     with Pool(n_jobs) as pool:
-        problem = Problem(as_blocks(X, y, sample_weight, pool), plan.fit_intercept)
-        path, worst, floored = fit_path(problem, plan, choose_alphas(alphas, problem, plan))
-    warn_of_path(path, worst, plan)
-    if floored:
+        source = open_source(X, y, sample_weight, reader, pool)
+        task, encoding = plan.task(source.blocks, 1.0), source.origin.encoding
+        alphas, first = choose_alphas(alphas, task)
+        fits, kept = fit_path(task, alphas, first), np.ones(encoding.d, bool)
+        for factor in encoding.factors:
+            kept[factor.start : factor.stop] = (
+                task.problem.level_weights[factor.start : factor.stop] > 0
+            )
+    if fits.failure:
+        options.warn(fits.failure, ConvergenceWarning)
+    if fits.lost_scale:
         options.warn(AT_FLOOR)
-    return path
+    names = None if encoding.names is None else [str(name) for name in encoding.names]
+    coefs, columns = (
+        fits.thetas[:, :-1][:, kept],
+        (encoding.width, names, encoding.only(kept).levels),
+    )
+    return Path(alphas, coefs, fits.thetas[:, -1].copy(), fits.deltas, fits.converged, columns)

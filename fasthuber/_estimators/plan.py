@@ -1,30 +1,26 @@
-"""An estimator's options, checked, and what users are told about a fit's outcome."""
+"""An estimator's options, checked."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from sklearn.exceptions import ConvergenceWarning
+import numpy as np
 
 from .._data import options
+from .._data.blocks import Blocks
 from .._data.inputs import LARGEST
 from .._data.sampling import check_sampling
-from .._solvers.choice import SOLVERS
-from .._solvers.fit import Outcome, Record
-from .._solvers.penalty import Penalty
-from .._solvers.solver import Settings
-from .._solvers.threshold import MedianThreshold, Threshold
+from .._solvers.methods.solver import Settings
+from .._solvers.objective.penalty import Penalty
+from .._solvers.problem import Problem
+from .._solvers.scale.fixed_point import MedianRule
+from .._solvers.scale.rule import FixedThreshold, ScaleRule
+from .._solvers.select import SOLVERS
+from .._solvers.task import Task
 
-AT_FLOOR = (
-    "Over half of the rows fit exactly (counted by weight), so scale_ is 0 and the other rows "
-    "have almost no say. Give delta, in the units of y, to let them count. A Huber fit is not a "
-    "mean: it follows the majority"
-)
+_MOST_EPSILON = 1e15  # its product with any scale stays finite
 
 
 class Plan(NamedTuple):
-    delta: float | None
-    epsilon: float
+    rule: ScaleRule
     alpha: float
     l1_ratio: float
     positive: bool
@@ -32,65 +28,34 @@ class Plan(NamedTuple):
     settings: Settings
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> "Plan":
-        """From the arguments of an estimator or a function, by name."""
+    def of(cls, given: dict[str, Any], rule: ScaleRule | None = None) -> "Plan":
+        """From the arguments of an estimator or a function, by name. The rule is Huber's."""
         settings = Settings(
-            options.choice("solver", given["solver"], SOLVERS),
+            options.choice("solver", given.get("solver", "newton"), SOLVERS),
             check_sampling(given.get("sampling", "auto"), "auto"),
             options.count("batch_size", given.get("batch_size", 1)),
             options.number("tol", given["tol"]),
-            options.count("max_iter", given["max_iter"]),
-            options.seed(given["random_state"]),
+            options.count("max_iter", given.get("max_iter", Settings().max_iter)),
+            options.seed(given.get("random_state", 0)),
         )
-        delta = given["delta"]
         return cls(
-            None if delta is None else options.number("delta", delta, low=1e-100, high=LARGEST),
-            options.number("epsilon", given["epsilon"], high=1e15),
+            rule or _huber_rule(given["delta"], given["epsilon"]),
             options.number("alpha", given.get("alpha", 0.0), zero=True, high=LARGEST**2.5),
-            options.number("l1_ratio", given["l1_ratio"], zero=True, high=1.0),
-            options.flag("positive", given["positive"]),
+            options.number("l1_ratio", given.get("l1_ratio", 0.0), zero=True, high=1.0),
+            options.flag("positive", given.get("positive", False)),
             options.flag("fit_intercept", given["fit_intercept"]),
             settings,
         )
 
-    def threshold(self, guess: float = 0.0) -> Threshold:
-        return Threshold(self.delta) if self.delta else MedianThreshold(self.epsilon, guess)
-
-    def penalty(self, alpha: float) -> Penalty:
-        return Penalty.of(alpha, self.l1_ratio, self.positive)
+    def task(self, blocks: Blocks, alpha: float | None = None) -> Task:
+        penalty = Penalty.of(self.alpha if alpha is None else alpha, self.l1_ratio, self.positive)
+        return Task(Problem(blocks, self.fit_intercept), self.rule, penalty, self.settings)
 
 
-def warn_unless_converged(outcome: Outcome, settings: Settings, where: str = "") -> None:
-    if outcome.converged:
-        return
-    state = f"an excess of about {outcome.excess:.2g}, against a goal of {settings.tol:g}"
-    if outcome.excess <= settings.tol:
-        state = f"an excess of {outcome.excess:.2g}, but a threshold {outcome.mismatch:.2%} off"
-    if outcome.n_iter < settings.max_iter:
-        advice = "It had stopped making progress: raise alpha or tol, or give a larger delta"
-    elif outcome.solver == "newton" or settings.solver == "auto":
-        advice = "Raise max_iter, tol or alpha"
-    else:
-        advice = "Raise max_iter or tol, or use solver='auto'"
-    options.warn(
-        f"The fit{where} stopped after {outcome.n_iter} iterations of {outcome.solver!r} "
-        f"with {state}. {advice}",
-        ConvergenceWarning,
-    )
-
-
-@contextmanager
-def progress_bar(verbose: Any, tol: float) -> Iterator[Callable[[Record], None] | None]:
-    if not (verbose if isinstance(verbose, bool) else options.count("verbose", verbose, 0)):
-        yield None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(desc="fasthuber") as bar:
-
-        def report(record: Record) -> None:
-            text = f"excess={record['excess']:.1e}, tol={tol:g}, delta={record['delta']:.4g}"
-            bar.set_postfix_str(text, refresh=False)
-            bar.update(int(record["epoch"]) - bar.n)
-
-        yield report
+def _huber_rule(delta: Any, epsilon: Any) -> ScaleRule:
+    epsilon = options.number("epsilon", epsilon, high=_MOST_EPSILON)
+    if delta is None:
+        return MedianRule(epsilon)
+    if isinstance(delta, float | np.floating) and delta == np.inf:
+        return FixedThreshold(np.inf)
+    return FixedThreshold(options.number("delta", delta, low=1 / LARGEST, high=LARGEST))

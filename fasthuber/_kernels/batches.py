@@ -8,8 +8,9 @@ thread took which turn.
 from typing import NamedTuple
 
 from .intrinsics import prefetch
-from .jit import Array, helper, kernel
-from .rows import Rows, at, centred_dot, clip, look_ahead, row_axpy
+from .jit import Array, at, helper, kernel
+from .loss import derivative
+from .rows import Rows, centred_dot, look_ahead, row_axpy
 from .sgd import Rule
 from .turns import claim, finish
 
@@ -36,9 +37,9 @@ def _sum_share(X: Rows, targets: Array, rows: Array, rule: Rule, theta: Array, o
         ahead = look_ahead(X, rows, p, targets, theta)
         i = rows[p]
         residual = centred_dot(X, i, theta, None, ahead) + (b - targets[at(i), 0])
-        force = clip(residual, rule.delta) * targets[at(i), 1]
-        row_axpy(X, i, force, out)
-        total += force
+        slope = derivative(rule.loss, residual) * targets[at(i), 1]
+        row_axpy(X, i, slope, out)
+        total += slope
     out[d] = total * rule.intercept
 
 

@@ -12,10 +12,10 @@ import math
 import numpy as np
 
 from .intrinsics import multiply_high, prefetch
-from .jit import Array, helper, kernel
-from .rows import at
+from .jit import Array, at, helper, kernel, signed
 
-_AHEAD = 32
+_AHEAD = 32  # draws, which covers the wait for memory
+_UNROLLED = 8  # few rows are drawn more often in an epoch
 
 
 @helper
@@ -61,7 +61,7 @@ def fill_slots(
 def draw_alias(table: Array, bits: int, seed: int, first: int, out: Array) -> None:
     n, mask = at(len(table)), at((1 << bits) - 1)
     for k in range(len(out)):
-        prefetch(table, np.int64(multiply_high(_random(seed, first + k + _AHEAD), n)))
+        prefetch(table, signed(multiply_high(_random(seed, first + k + _AHEAD), n)))
         word = _random(seed, first + k)
         own = multiply_high(word, n)
         slot = table[own]
@@ -81,6 +81,45 @@ def shuffle(order: Array, seed: int, first: int, start: int, stop: int) -> None:
     n = len(order)
     for k in range(start, stop):
         ahead = multiply_high(_random(seed, first + k + _AHEAD), at(max(n - k - _AHEAD, 0)))
-        prefetch(order, k + _AHEAD + np.int64(ahead))
+        prefetch(order, k + _AHEAD + signed(ahead))
         other = at(k) + multiply_high(_random(seed, first + k), at(n - k))
         order[at(k)], order[other] = order[other], order[at(k)]
+
+
+@kernel
+def first_offset(seed: int, k: int) -> float:
+    """Uniform in [0, 1)."""
+    return np.float64(_random(seed, k) >> at(11)) * 2.0**-53
+
+
+@kernel
+def resample_runs(chances: Array, runs: Array, length: int, drawn: float, out: Array) -> float:
+    """Systematic resampling (Kitagawa, 1996) of `len(out)` draws, over some runs of rows.
+
+    A row is drawn each time that the running sum `drawn` passes a whole number. Returns that sum.
+    """
+    n, place = len(out), min(signed(drawn), len(out))
+    for k in range(len(runs)):
+        following = runs[at(min(k + 1, len(runs) - 1))] * length
+        first = runs[k] * length
+        for i in range(first, min(first + length, n)):
+            prefetch(chances, following + i - first)
+            drawn += chances[at(i)] * n
+            end = min(signed(drawn), n)
+            if end - place <= _UNROLLED <= n - place:  # a loop's exit would mispredict
+                for ahead in range(_UNROLLED):
+                    out[at(place + ahead)] = i
+            else:
+                for p in range(place, end):
+                    out[at(p)] = i
+            place = end
+    return drawn
+
+
+@kernel
+def shuffle_tiles(order: Array, tile: int, seed: int, first: int) -> None:
+    """Shuffle each `tile` of neighbouring places, with draws from `first` on."""
+    for start in range(0, len(order), tile):
+        for k in range(start + 1, min(start + tile, len(order))):
+            other = at(start) + multiply_high(_random(seed, first + k), at(k - start + 1))
+            order[at(k)], order[other] = order[other], order[at(k)]

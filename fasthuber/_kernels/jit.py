@@ -1,4 +1,4 @@
-"""The one home of compiler options and of the disk cache.
+"""The one home of compiler options.
 
 Kernels are compiled without Numba's runtime, so they can neither allocate nor count references:
 callers pass every output and scratch array. They return a scalar or nothing, because Ctrl-C
@@ -6,42 +6,38 @@ turns into a SystemError while Numba boxes a tuple that holds an array.
 
 Fast-math flags are set on every function, since a helper would inherit its first caller's.
 `nnan` is never among them: it would fold away the checks for NaN.
+
+With `NUMBA_DISABLE_JIT=1`, all that is defined through this module runs as plain Python.
 """
 
-import contextlib
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
-from numba.extending import register_jitable
+import numpy as np
+from numba.extending import intrinsic, overload, register_jitable
 from numpy.typing import NDArray
+
+from .cache import FINGERPRINT, keep_on_disk
 
 Array = NDArray[Any]
 F = TypeVar("F", bound=Callable[..., Any])
 
 IN_ORDER = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract"}}
 ANY_ORDER = {**IN_ORDER, "fastmath": {"contract", "reassoc", "nsz"}}
-INLINE = {"forceinline": True}
+_INTERNAL = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 
-
-def _fingerprint() -> str:
-    """Numba's cache key misses callees in other files and the bounds-check switch."""
-    digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]
-
-
-_FINGERPRINT = _fingerprint()
+at = np.uint64  # an unsigned subscript spares the test for wrap-around
+signed: Any = np.int64  # in a kernel, int() would keep an unsigned type
 
 
 def _compile(function: Any, options: dict[str, Any]) -> Any:
-    function.__qualname__ += f"_{_FINGERPRINT}"
-    with contextlib.suppress(RuntimeError):  # raised where no cache folder is writable
-        return numba.njit(cache=True, nogil=True, **options)(function)
-    return numba.njit(nogil=True, **options)(function)
+    if numba.config.DISABLE_JIT:
+        return np.errstate(all="ignore")(function)  # compiled arithmetic wraps in silence
+    function.__qualname__ += f"_{FINGERPRINT}"
+    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
+    keep_on_disk(dispatcher)
+    return dispatcher
 
 
 def kernel(function: F) -> F:
@@ -56,4 +52,27 @@ def summing_kernel(function: F) -> F:
 
 def helper(function: F) -> F:
     """A function that kernels inline, and that stays plain Python for everyone else."""
-    return register_jitable(**IN_ORDER, **INLINE)(function)
+    return register_jitable(**IN_ORDER, **_INTERNAL, forceinline=True)(function)
+
+
+def routine(function: F) -> F:
+    """A long loop that kernels call, with sums in any order. Not inlined, it compiles once."""
+    return register_jitable(**ANY_ORDER, **_INTERNAL)(function)
+
+
+def by_type(kinds: dict[type, Any], options: dict[str, Any] = IN_ORDER) -> Any:
+    """One name for several functions, chosen at compile time by the first argument's class."""
+
+    def dispatch(first: Any, *rest: Any) -> Any:
+        return kinds[type(first)](first, *rest)
+
+    @overload(dispatch, jit_options={**options, **_INTERNAL, "forceinline": True}, strict=False)
+    def choose(first: Any, *rest: Any) -> Any:
+        return kinds.get(first.instance_class)
+
+    return dispatch
+
+
+def in_llvm(typer: Any) -> Callable[[F], F]:
+    """Compile the decorated function from `typer`'s LLVM IR. Its own body states what that does."""
+    return lambda function: function if numba.config.DISABLE_JIT else intrinsic(typer)

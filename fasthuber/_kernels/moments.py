@@ -1,14 +1,9 @@
-"""Weighted moments of the columns about a centre. Rows of weight zero cost nothing.
+"""Weighted moments of the columns about a centre, as in `tiles.py`. A weight of 0 costs nothing."""
 
-Subtracting the centre first keeps the digits of a column such as a timestamp. In CSR it is
-subtracted from stored values only, so it must be 0 for a column that some row leaves out.
-"""
-
-from .intrinsics import PANEL_COLUMNS, PANEL_ROWS, add_panel
-from .jit import Array, kernel
-from .rows import Rows, about, at, entry, prefetch_row, span, streamed
-
-DEPTH = 64  # rows packed at a time
+from .jit import Array, at, kernel
+from .panels import DEPTH
+from .rows import Rows, about, entry, span, streamed
+from .tiles import Tile, add_gram
 
 
 @kernel
@@ -25,40 +20,40 @@ def add_squares(X: Rows, centre: Array | None, weights: Array, out: Array) -> No
 
 
 @kernel
-def add_gram_by_pairs(X: Rows, centre: Array, weights: Array, out: Array) -> None:
-    """Add to the upper triangle of the Gram matrix of `[X - centre, 1]`: for short rows."""
-    one = at(len(centre))
+def add_sandwich(X: Rows, weights: Array, rows: Array, kept: Array, tile: Tile, out: Array) -> None:
+    """Add to the upper triangle of the Gram matrix. `rows` and `kept` are scratch."""
+    count = 0
     for i in range(len(weights)):
-        if weights[i] != 0.0:
-            start, count = span(X, i)
-            for k in range(count):
-                j, x = entry(X, start, k)
-                force = weights[i] * (x - centre[j])
-                out[j, one] += force
-                for later in range(k, count):
-                    other, z = entry(X, start, later)
-                    out[min(j, other), max(j, other)] += force * (z - centre[other])
+        rows[at(count)], kept[at(count)] = i, weights[i]
+        count += weights[i] != 0.0
+        if count == DEPTH or i == len(weights) - 1:
+            add_gram(X, rows, kept, count, tile, out)
+            count = 0
 
 
 @kernel
-def add_gram_by_panels(
-    X: Rows, centre: Array, weights: Array, rows: Array, packs: Array, out: Array
+def add_border(
+    X: Rows, centre: Array, weights: Array, places: Array, found: Array, gram: Array, cross: Array
 ) -> None:
-    """The same for dense `rows`, in tiles. `packs` is two zeroed `DEPTH`-row arrays."""
-    d, left, right = len(centre), packs[0], packs[1]
-    for first in range(0, len(rows), DEPTH):
-        depth = min(DEPTH, len(rows) - first)
-        for p in range(depth):
-            prefetch_row(X, rows[min(first + p + 4, len(rows) - 1)])
-            i = rows[first + p]
-            start, count = span(X, i)
-            weight = weights[i]
-            for k in range(count):
-                j, x = entry(X, start, k)
-                right[at(p), j] = x - centre[j]
-            right[p, d] = 1.0
-            for k in range(count):
-                left[at(p), at(k)] = weight * right[at(p), at(k)]
-        for across in range(0, d + 1, PANEL_COLUMNS):
-            for down in range(0, min(across + PANEL_COLUMNS, d), PANEL_ROWS):
-                add_panel(out, left, right, down, across, depth)
+    """The Gram matrix of the border columns, and their products with the levels of one factor.
+
+    `places[j]` is column `j`'s place in the border, or `-2 - level`, or -1 for neither. The
+    intercept is the border's last column. Half of each product is added, on either side of the
+    diagonal. `found` is two rows of scratch.
+    """
+    for i in range(len(weights)):
+        start, stored = span(X, i)
+        found[0, 0], found[1, 0] = len(gram) - 1, 1.0
+        count, level = 1, -1
+        for k in range(stored):
+            j, x = entry(X, start, k)
+            level = max(level, -2 - places[j])
+            found[0, at(count)], found[1, at(count)] = places[j], x - centre[j]
+            count += places[j] >= 0
+        for a in range(count):
+            place, weighted = at(found[0, at(a)]), weights[i] * found[1, at(a)]
+            gram[place, place] += 0.5 * weighted * found[1, at(a)]
+            for b in range(a):
+                gram[place, at(found[0, at(b)])] += weighted * found[1, at(b)]
+            if level >= 0:
+                cross[at(level), place] += weighted

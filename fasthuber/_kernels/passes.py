@@ -12,15 +12,15 @@ def multiply(X: Rows, w: Array, b: float, out: Array) -> None:
 
 
 @kernel
-def pull_back(X: Rows, forces: Array, out: Array) -> None:
-    """`out += X.T @ forces`."""
-    for i in range(len(forces)):
-        if forces[i] != 0.0:
+def add_rows(X: Rows, factors: Array, out: Array) -> None:
+    """`out += X.T @ factors`."""
+    for i in range(len(factors)):
+        if factors[i] != 0.0:
             start, count = span(X, i)
-            force = forces[i]
+            factor = factors[i]
             for k in range(count):
                 j, x = streamed(X, start, k)
-                out[j] += force * x
+                out[j] += factor * x
 
 
 @kernel
@@ -30,27 +30,27 @@ def squared_norms(X: Rows, out: Array) -> None:
 
 
 @kernel
-def gram_times(X: Rows, weights: Array, w: Array, b: float, out: Array) -> float:
-    """With `forces = weights * (X @ w + b)`: `out += X.T @ forces`. Returns their sum."""
+def normal_multiply(X: Rows, weights: Array, w: Array, b: float, out: Array) -> float:
+    """With `z = weights * (X @ w + b)`: `out += X.T @ z`. Returns the sum of `z`."""
     total = 0.0
     for i in range(len(weights)):
         if weights[i] != 0.0:
-            force = weights[i] * (row_dot(X, i, w) + b)
-            row_axpy(X, i, force, out)
-            total += force
+            z = weights[i] * (row_dot(X, i, w) + b)
+            row_axpy(X, i, z, out)
+            total += z
     return total
 
 
 @kernel
-def scaled_norms(X: Rows, centre: Array | None, reach: Array, out: Array) -> None:
-    """`out[i] = Σ reach[j] * (X[i, j] - centre[j])²` over stored values."""
+def scaled_norms(X: Rows, centre: Array | None, scales: Array, out: Array) -> None:
+    """`out[i] = Σ scales[j] * (X[i, j] - centre[j])²` over stored values."""
     for i in range(len(out)):
         start, count = span(X, i)
         total = 0.0
         for k in range(count):
             j, x = streamed(X, start, k)
             x = about(x, centre, j)
-            total += x * reach[j] * x
+            total += x * scales[j] * x
         out[i] = total
 
 

@@ -1,91 +1,116 @@
-"""Loops over vectors of residuals, for the solvers that stop on a duality gap.
-
-The dual of the Huber loss has one value `ν` in `[−delta, delta]` for each row, and the row's share
-of the gap is `h(r) + ν²/2 − ν r`. At the optimum `ν = ψ(r)`.
-"""
+"""Loops over vectors of residuals `r` with weights `s`, for any loss."""
 
 from typing import NamedTuple
 
-from .jit import Array, helper, kernel, summing_kernel
-from .loss import rise
-from .rows import clip
+from .jit import Array, kernel, summing_kernel
+from .loss import (
+    Huber,
+    Loss,
+    curvature,
+    derivative,
+    difference,
+    fenchel_gap,
+    infeasibility,
+    newton_weight,
+    value,
+)
 
-LEAST_SLACK = 1e-4
 
+class Line(NamedTuple):
+    """Residuals `r + t · q`, and the curvature `h` of each row in the model that gave `q`.
 
-class State(NamedTuple):
-    """What a block keeps for each row."""
+    That model predicts the dual values `ψ(r) + h · q`.
+    """
 
-    s: Array  # weights, which sum to 1 over all blocks
-    r: Array  # residuals
-    q: Array  # their change along the current direction
-    nu: Array  # dual values
-    h: Array  # the curvature that each row has in Newton's Gram matrix
+    r: Array
+    q: Array
+    h: Array
 
 
 @kernel
-def reweigh(rows: State, t: float, old: float, delta: float, r: Array, h: Array) -> None:
-    """The residuals `r` after a step of length `t`, and the curvature `h` that the next one uses.
-
-    It is 1 within the threshold. Beyond it, the true curvature of 0 would allow endless steps,
-    so it is `slack · delta/|r|`, where the slack tells how far the row's dual value is from its
-    bound (Hintermüller and Stadler, 2006). A value within four times the old one is kept, which
-    spares the Gram matrix an update.
-    """
-    before, q, nu, kept, per_old = rows.r, rows.q, rows.nu, rows.h, 1.0 / old
+def derivatives(loss: Loss, r: Array, out: Array) -> None:
     for i in range(len(r)):
-        now = before[i] + t * q[i]
-        size = max(abs(now), delta)
-        pull = clip(nu[i] * per_old, 1.0)
-        was = kept[i] * max(abs(before[i]) * per_old, 1.0)
-        slack = max(1.0 - (pull if now > 0.0 else -pull), max(0.1 * was, LEAST_SLACK))
-        wanted = min(slack * delta / size, 1.0)
-        near = (kept[i] > 0.25 * wanted) & (kept[i] < 4.0 * wanted)
-        wanted = kept[i] if near else wanted
-        r[i], h[i] = now, wanted if size > delta else 1.0
+        out[i] = derivative(loss, r[i])
+
+
+@kernel
+def curvatures(loss: Loss, r: Array, out: Array) -> None:
+    for i in range(len(r)):
+        out[i] = curvature(loss, r[i])
 
 
 @summing_kernel
-def weigh(rows: State, delta: float, was: Array, keep: float, forces: Array, bends: Array) -> float:
-    """`forces = s · ψ(r)`, whose sum it returns, and `bends = s · (h − keep · was)`."""
-    s, r, h, total = rows.s, rows.r, rows.h, 0.0
+def total_loss(loss: Loss, s: Array, r: Array) -> float:
+    total = 0.0
     for i in range(len(r)):
-        force = s[i] * clip(r[i], delta)
-        forces[i], bends[i] = force, s[i] * (h[i] - keep * was[i])
-        total += force
+        total += s[i] * value(loss, r[i])
     return total
 
 
-@kernel
-def predict_duals(r: Array, q: Array, h: Array, delta: float, nu: Array) -> None:
+@summing_kernel
+def total_difference(loss: Loss, s: Array, r: Array, move: Array) -> float:
+    total = 0.0
     for i in range(len(r)):
-        nu[i] = clip(r[i], delta) + h[i] * q[i]
-
-
-@helper
-def _row_gap(r: float, nu: float, delta: float) -> float:
-    psi, inside = clip(r, delta), clip(nu, delta)
-    gap = (psi - inside) * (0.5 * (psi - inside) + (r - psi))
-    return gap + 2.0 * max((inside - nu) * r, 0.0)
+        total += s[i] * difference(loss, r[i], move[i])
+    return total
 
 
 @summing_kernel
-def probe(rows: State, t: float, delta: float, sizes: Array, out: Array) -> None:
-    """The weighted sums of `problem.Probe` at the residuals `r + t * q`, and their sizes."""
-    s, r, q, nu, _ = rows
-    change = slope = bend = travel = loss = squares = beyond = gap = overstep = 0.0
+def evaluate(loss: Loss, s: Array, r: Array, duals: Array, sizes: Array, out: Array) -> None:
+    """The sums of `Totals`, then the rows' Fenchel gap and infeasibility; and `sizes = |r|`."""
+    total = squares = products = outlying = gap = infeasible = 0.0
     for i in range(len(r)):
-        now = r[i] + t * q[i]
-        psi, sizes[i] = clip(now, delta), abs(now)
-        outside = s[i] if psi != now else 0.0
-        change += s[i] * rise(r[i], t * q[i], delta)
-        slope += s[i] * psi * q[i]
-        bend += (s[i] - outside) * q[i] * q[i]
-        travel += s[i] * abs(q[i])
-        loss += s[i] * psi * (now - 0.5 * psi)
+        psi, sizes[i] = derivative(loss, r[i]), abs(r[i])
+        total += s[i] * value(loss, r[i])
         squares += s[i] * psi * psi
-        beyond += outside
-        gap += s[i] * _row_gap(now, nu[i], delta)
-        overstep += s[i] * max(abs(nu[i]) - delta, 0.0) * delta
-    out[0], out[1], out[2], out[3] = change, slope, bend, travel
-    out[4], out[5], out[6], out[7], out[8] = loss, squares, beyond, gap, overstep
+        products += s[i] * psi * r[i]
+        outlying += s[i] if curvature(loss, r[i]) == 0.0 else 0.0
+        gap += s[i] * fenchel_gap(loss, r[i], duals[i])
+        infeasible += s[i] * infeasibility(loss, duals[i])
+    out[0], out[1], out[2], out[3] = total, squares, products, outlying
+    out[4], out[5] = gap, infeasible
+
+
+@summing_kernel
+def follow(loss: Loss, s: Array, line: Line, t: float, r: Array, duals: Array, out: Array) -> None:
+    """The residuals and dual values at `t`; and the sums of `LineSums`."""
+    before, q, h = line
+    change = slope = second = travel = 0.0
+    for i in range(len(r)):
+        now = before[i] + t * q[i]
+        r[i], duals[i] = now, derivative(loss, before[i]) + h[i] * q[i]
+        change += s[i] * difference(loss, before[i], t * q[i])
+        slope += s[i] * derivative(loss, now) * q[i]
+        second += s[i] * curvature(loss, now) * q[i] * q[i]
+        travel += s[i] * abs(q[i])
+    out[0], out[1], out[2], out[3] = change, slope, second, travel
+
+
+@kernel
+def reweigh(loss: Loss, old: Loss, line: Line, t: float, r: Array, h: Array) -> None:
+    """The residuals after a step of length `t`, and the curvature that the next model uses."""
+    before, q, kept = line
+    for i in range(len(r)):
+        now, dual = before[i] + t * q[i], derivative(old, before[i]) + kept[i] * q[i]
+        r[i], h[i] = now, newton_weight(loss, now, old, before[i], dual, kept[i])
+
+
+@summing_kernel
+def smoothing_bias(
+    loss: Huber, s: Array, line: Line, t: float, sizes: Array, weights: Array, out: Array
+) -> None:
+    """What the gap of `max(low · r, high · r)` has over the loss's: from inliers, and from dual
+    values that differ from ψ; and how far those overstep their bounds. Also the residuals' sizes,
+    with no weight on inliers.
+    """
+    before, q, h = line
+    smoothing = duals = overstep = 0.0
+    for i in range(len(s)):
+        now, predicted = before[i] + t * q[i], derivative(loss, before[i]) + h[i] * q[i]
+        psi, dual = derivative(loss, now), derivative(loss, predicted)
+        inside = s[i] * curvature(loss, now)
+        smoothing += inside * (max(loss.low * psi, loss.high * psi) - psi * psi)
+        duals += s[i] * 0.5 * (psi - dual) * (psi + dual)
+        overstep += s[i] * abs(predicted - dual)
+        sizes[i], weights[i] = abs(now), s[i] - inside
+    out[0], out[1], out[2] = smoothing, duals, overstep

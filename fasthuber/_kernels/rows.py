@@ -1,4 +1,4 @@
-"""The row interface: the only kernel file that knows how a matrix is stored.
+"""The row interface. With `tiles.py`, it is all that kernels know of how a matrix is stored.
 
 A kernel walks row `i` of any layout the same way, and Numba picks the code at compile time:
 
@@ -6,19 +6,16 @@ A kernel walks row `i` of any layout the same way, and Numba picks the code at c
     for k in range(count):
         j, x = entry(X, start, k)
 
-Offsets are 64-bit. Subscripts are cast to unsigned, which spares the test for wrap-around.
+Offsets are 64-bit.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import overload
 
-from .intrinsics import LANES, lane_dot, prefetch
-from .jit import ANY_ORDER, IN_ORDER, INLINE, Array, helper
-
-at = np.uint64
+from .intrinsics import prefetch
+from .jit import ANY_ORDER, IN_ORDER, Array, at, by_type, helper, signed
+from .vectors import LANES, lane_dot
 
 
 class Dense(NamedTuple):
@@ -45,47 +42,59 @@ class Csr(NamedTuple):
     indptr: Array
 
 
-Rows = Dense | Columns | Csr
+class Coded(NamedTuple):
+    """Each row has numbers for the columns `numeric`, and a 1 in the columns of its codes."""
+
+    data: Array  # the numbers, row by row
+    numeric: Array
+    codes: Array  # row by row
+    factors: int
 
 
-def _by_layout(dense: Any, columns: Any, csr: Any, dense_options: Any = IN_ORDER) -> Any:
-    """One name for three functions, chosen by the type of the first argument."""
+Rows = Dense | Columns | Csr | Coded
 
-    def name(*args: Any) -> Any:
-        raise TypeError("only kernels can call the row interface")
 
-    def register(layout: type, function: Callable[..., Any], options: Any) -> None:
-        @overload(name, jit_options={**options, **INLINE}, strict=False)
-        def choose(X: Any, *rest: Any) -> Any:
-            return function if X.instance_class is layout else None
-
-    register(Dense, dense, dense_options)
-    register(Columns, columns, IN_ORDER)
-    register(Csr, csr, IN_ORDER)
-    return name
+def _by_layout(dense: Any, columns: Any, csr: Any, coded: Any, options: Any = IN_ORDER) -> Any:
+    return by_type({Dense: dense, Columns: columns, Csr: csr, Coded: coded}, options)
 
 
 def _csr_span(X: Csr, i: int) -> tuple[Any, Any]:
-    start = np.int64(X.indptr[at(i)])
-    return start, np.int64(X.indptr[at(i + 1)]) - start
+    start = signed(X.indptr[at(i)])
+    return start, signed(X.indptr[at(i + 1)]) - start
 
 
-span = _by_layout(lambda X, i: (i * X.stride, X.width), lambda X, i: (i, X.width), _csr_span)
+def _coded_entry(X: Coded, i: int, k: int) -> tuple[Any, float]:
+    width = len(X.numeric)
+    if k < width:
+        return at(X.numeric[at(k)]), np.float64(X.data[at(i * width + k)])
+    return at(X.codes[at(i * X.factors + k - width)]), 1.0
+
+
+span = _by_layout(
+    lambda X, i: (i * X.stride, X.width),
+    lambda X, i: (i, X.width),
+    _csr_span,
+    lambda X, i: (i, len(X.numeric) + X.factors),
+)
 
 entry = _by_layout(
     lambda X, start, k: (at(k), np.float64(X.data[at(start + k)])),
     lambda X, start, k: (at(k), np.float64(X.data[at(start + k * X.stride)])),
     lambda X, start, k: (at(X.indices[at(start + k)]), np.float64(X.data[at(start + k)])),
+    _coded_entry,
 )
 
-is_sparse = _by_layout(lambda X: False, lambda X: False, lambda X: True)
+# Whether a row's columns lie scattered, so that it pays to prefetch their coefficients.
+_scatters = _by_layout(lambda X: False, lambda X: False, lambda X: True, lambda X: True)
 
-
-_LINE = 64
 _STREAM = 512  # values ahead, in storage order
 _SOON, NEAR, FAR = 4, 12, 24  # draws ahead: of coefficients, of rows, and of what locates rows
 _CACHED_BYTES = 2 << 20  # of coefficients, up to which prefetching them costs more than it saves
 _FAR_BYTES = 8192  # of dense rows on their way at once
+
+
+def _nothing(X: Rows, place: int) -> None:
+    pass
 
 
 def _fetch_csr(X: Csr, offset: int) -> None:
@@ -93,14 +102,20 @@ def _fetch_csr(X: Csr, offset: int) -> None:
     prefetch(X.indices, offset)
 
 
-_fetch = _by_layout(lambda X, offset: prefetch(X.data, offset), lambda X, offset: None, _fetch_csr)
+def _locate_coded(X: Coded, i: int) -> None:
+    prefetch(X.data, i * len(X.numeric))
+    prefetch(X.codes, i * X.factors)
+
+
+_fetch = _by_layout(lambda X, offset: prefetch(X.data, offset), _nothing, _fetch_csr, _nothing)
+_fetch_stream = _by_layout(_nothing, _nothing, _fetch_csr, _nothing)
+_locate = _by_layout(_nothing, _nothing, lambda X, i: prefetch(X.indptr, i), _locate_coded)
 
 
 @helper
 def streamed(X: Rows, start: int, k: int) -> tuple[Any, float]:
     """`entry` for a pass in storage order, where the hardware alone doesn't keep up with CSR."""
-    if is_sparse(X):
-        _fetch(X, start + k + _STREAM)
+    _fetch_stream(X, start + k + _STREAM)
     return entry(X, start, k)
 
 
@@ -142,8 +157,16 @@ def _dot_in_lanes(X: Dense, i: int, w: Array, centre: Array | None, ahead: int) 
     return total
 
 
+def _dot_in_turn(X: Rows, i: int, w: Array, centre: Array | None, ahead: int) -> float:
+    start, count = span(X, i)
+    total = 0.0
+    for k in range(count):
+        total += _term(X, start, k, w, centre)
+    return total
+
+
 # (X[i] - centre) @ w. Meanwhile it starts loading as many values from the offset `ahead` on.
-centred_dot = _by_layout(_dot_in_lanes, _dot_in_fours, _dot_in_fours)
+centred_dot = _by_layout(_dot_in_lanes, _dot_in_fours, _dot_in_fours, _dot_in_turn)
 
 
 @helper
@@ -161,7 +184,7 @@ def _square(X: Rows, i: int) -> float:
     return total
 
 
-row_square = _by_layout(_square, _square, _square, ANY_ORDER)
+row_square = _by_layout(_square, _square, _square, _square, ANY_ORDER)
 
 
 @helper
@@ -173,25 +196,19 @@ def row_axpy(X: Rows, i: int, factor: float, w: Array) -> None:
         w[j] += factor * x
 
 
-@helper
-def prefetch_row(X: Rows, i: int) -> None:
-    start, count = span(X, i)
-    for k in range(0, count, _LINE // X.data.itemsize):
-        _fetch(X, start + k)
-    _fetch(X, start + count - 1)
-
-
 _lead = _by_layout(
-    lambda X: min(_FAR_BYTES // (X.width * X.data.itemsize) + 1, NEAR), lambda X: 0, lambda X: NEAR
+    lambda X: min(_FAR_BYTES // (X.width * X.data.itemsize) + 1, NEAR),
+    lambda X: 0,
+    lambda X: NEAR,
+    lambda X: 0,
 )
-_locate = _by_layout(lambda X, i: None, lambda X, i: None, lambda X, i: prefetch(X.indptr, i))
 
 
 @helper
 def _prefetch_coefficients(X: Rows, i: int, w: Array) -> None:
     start, count = span(X, i)
     for k in range(count):
-        prefetch(w, np.int64(entry(X, start, k)[0]))
+        prefetch(w, signed(entry(X, start, k)[0]))
 
 
 @helper
@@ -204,12 +221,6 @@ def look_ahead(X: Rows, rows: Array, p: int, records: Array, w: Array) -> int:
     start, count = span(X, rows[at(min(p + _lead(X), last))])
     _fetch(X, start)
     _fetch(X, start + count - 1)
-    if is_sparse(X) and len(w) * w.strides[0] > _CACHED_BYTES:
+    if _scatters(X) and len(w) * w.strides[0] > _CACHED_BYTES:
         _prefetch_coefficients(X, rows[at(min(p + _SOON, last))], w)
     return start
-
-
-@helper
-def clip(value: float, bound: float) -> float:
-    """Huber's ψ."""
-    return min(max(value, -bound), bound)

@@ -10,28 +10,28 @@ With the memory off, the same loop is SGD.
 
 from typing import NamedTuple
 
-from .jit import Array, kernel
-from .rows import Rows, about, at, centred_dot, clip, entry, look_ahead, span
+from .jit import Array, at, kernel
+from .loss import Loss, derivative
+from .prox import Prox, prox
+from .rows import Rows, about, centred_dot, entry, look_ahead, span
 
 TARGET, WEIGHT, FACTOR, MEMORY = range(4)  # a row's line of `table`
 
 
 class Rule(NamedTuple):
     step: float
-    delta: float
-    l2: float
-    l1: float
-    lowest: float  # 0, or -inf without a constraint
+    loss: Loss
+    penalty: Prox
     batch: int
     remember: float  # 1 or 0
 
 
 class Iterate(NamedTuple):
-    """The last places of `w`, `mean` and `reach` belong to the intercept."""
+    """The last places of `w`, `mean` and `scales` belong to the intercept."""
 
     w: Array
     mean: Array
-    reach: Array
+    scales: Array
     rarity: Array
     psi: Array  # scratch, one for each row of a batch
 
@@ -40,7 +40,7 @@ class Iterate(NamedTuple):
 def take_steps(
     X: Rows, centre: Array | None, table: Array, rows: Array, rule: Rule, now: Iterate
 ) -> None:
-    w, mean, reach, rarity, psi = now
+    w, mean, scales, rarity, psi = now
     step = rule.step / rule.batch
     for first in range(0, len(rows), rule.batch):
         size = min(rule.batch, len(rows) - first)
@@ -48,22 +48,21 @@ def take_steps(
             ahead = look_ahead(X, rows, first + p, table, w)
             i = rows[at(first + p)]
             r = centred_dot(X, i, w, centre, ahead) + (w[-1] - table[at(i), TARGET])
-            psi[p] = clip(r, rule.delta)
+            psi[p] = derivative(rule.loss, r)
         for p in range(size):
             i = rows[at(first + p)]
             change = psi[p] - table[at(i), MEMORY]
             table[at(i), MEMORY] = psi[p] * rule.remember
-            force = change * table[at(i), FACTOR]
+            drawn = change * table[at(i), FACTOR]
             kept = change * table[at(i), WEIGHT] * rule.remember
             start, count = span(X, i)
             for k in range(count):
                 j, x = entry(X, start, k)
                 x = about(x, centre, j)
-                own = step * reach[j]
+                own = step * scales[j]
                 shared = own * rarity[j]
-                moved = w[j] - own * force * x - shared * mean[j]
-                moved = max(moved - clip(moved, shared * rule.l1), rule.lowest)
-                w[j] = moved / (1.0 + shared * rule.l2)
+                moved = w[j] - own * drawn * x - shared * mean[j]
+                w[j] = prox(rule.penalty, moved, shared)
                 mean[j] += kept * x
-            w[-1] -= step * reach[-1] * (force + mean[-1])
+            w[-1] -= step * scales[-1] * (drawn + mean[-1])
             mean[-1] += kept

@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from .jit import Array, kernel
-from .rows import at
+from .intrinsics import bits_float, float_bits
+from .jit import Array, at, kernel
 
 SORTED, UNSORTED, OUT_OF_RANGE = 0, 1, 2
 
 
 @kernel
-def count_beyond(data: Array, stride: int, width: int, runs: int, limit: float) -> int:
-    """How many values are NaN or larger than `limit`, in `runs` runs that start `stride` apart."""
-    count = 0
+def largest_size(data: Array, stride: int, width: int, runs: int) -> float:
+    """The largest magnitude, or NaN, in `runs` runs of values that start `stride` apart."""
+    most = np.int64(0)
     for run in range(runs):
         for k in range(width):
-            count += not abs(data[at(run * stride + k)]) <= limit
-    return count
+            most = max(most, float_bits(abs(np.float64(data[at(run * stride + k)]))))
+    return bits_float(most)
 
 
 @kernel

@@ -10,14 +10,16 @@ running sum of scales, this subtracts nothing and stays accurate under a strong 
 
 from typing import NamedTuple
 
-from .jit import Array, kernel
-from .rows import Rows, at, centred_dot, clip, look_ahead, row_axpy
+from .jit import Array, at, kernel
+from .loss import Loss, derivative
+from .rows import Rows, centred_dot, look_ahead, row_axpy
 
 SCALE, INTERCEPT, INTERCEPT_TOTAL = range(3)
+_LEAST_SCALE, _MOST_SCALE = 1e-150, 1e10  # past these, `v` could overflow or lose its updates
 
 
 class Rule(NamedTuple):
-    delta: float
+    loss: Loss
     alpha: float
     intercept: float  # its column: 1 or 0
     batch: int
@@ -28,7 +30,7 @@ class Iterate(NamedTuple):
     v: Array
     total: Array
     scalars: Array
-    forces: Array  # scratch, one for each row of a batch
+    slopes: Array  # scratch, one for each row of a batch
 
 
 @kernel
@@ -45,7 +47,7 @@ def take_steps(
     X: Rows, targets: Array, rows: Array, steps: Array, tails: Array, rule: Rule, now: Iterate
 ) -> None:
     """One step for each batch of `rows`. A line of `targets` is `(yᵢ, factorᵢ)`."""
-    v, forces = now.v, now.forces
+    v, slopes = now.v, now.slopes
     scale, b, b_total = now.scalars[SCALE], now.scalars[INTERCEPT], now.scalars[INTERCEPT_TOTAL]
     for m in range(len(steps)):
         first = m * rule.batch
@@ -54,18 +56,18 @@ def take_steps(
             ahead = look_ahead(X, rows, first + p, targets, v)
             i = rows[at(first + p)]
             residual = scale * centred_dot(X, i, v, None, ahead) + (b - targets[at(i), 0])
-            forces[p] = clip(residual, rule.delta) * targets[at(i), 1]
+            slopes[p] = derivative(rule.loss, residual) * targets[at(i), 1]
         scale *= 1.0 - steps[m] * rule.alpha
-        if not 1e-150 < abs(scale) < 1e10:
+        if not _LEAST_SCALE < abs(scale) < _MOST_SCALE:
             for j in range(len(v)):
                 v[j] *= scale
             scale = 1.0
         rate = -steps[m] / size
         for p in range(size):
             i = rows[at(first + p)]
-            row_axpy(X, i, forces[p] * (rate / scale), v)
-            b += forces[p] * (rate * rule.intercept)
+            row_axpy(X, i, slopes[p] * (rate / scale), v)
+            b += slopes[p] * (rate * rule.intercept)
             if rule.average:
-                row_axpy(X, i, forces[p] * (rate * tails[m]), now.total)
+                row_axpy(X, i, slopes[p] * (rate * tails[m]), now.total)
         b_total += b
     now.scalars[SCALE], now.scalars[INTERCEPT], now.scalars[INTERCEPT_TOTAL] = scale, b, b_total

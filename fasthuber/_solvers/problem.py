@@ -1,135 +1,143 @@
-"""The data as solvers see it: blocks that hold residuals, and facts about the targets."""
+"""The data as solvers see it: passes with weights that sum to 1, and facts that no fit changes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
-from .._data.blocks import Block, Blocks
+from .._data.blocks import Block, Blocks, State
+from .._data.design import frozen
+from .._data.inputs import LARGEST
 from .._data.median import Histogram, median
-from .._kernels import residuals
 from .._kernels.jit import Array
-from .._kernels.residuals import State
-from .penalty import dot
+from .numerics import ROUNDING, dot
 
-MAD_TO_SD = 0.6744897501960817
-ROUNDING = 4 * float(np.finfo(np.float64).eps)
 FLOOR = 1e-8  # the least threshold, as a share of the targets' spread
-_FEW = 31  # rows that a block's centre is taken from
-
-
-class Probe(NamedTuple):
-    """Weighted means over the rows, at the residuals `r + t * q`."""
-
-    rise: float  # of the loss, since t = 0
-    slope: float  # its derivatives in t
-    bend: float
-    travel: float  # |q|
-    loss: float
-    squares: float  # ψ²
-    beyond: float  # the share of rows beyond the threshold
-    gap: float  # the rows' part of the duality gap
-    t: float
-    sizes: Histogram | None  # of |r + t * q|
+_FEW = 31  # rows from which a column's typical value is taken
+_LEAST_RANGE = 1e-100  # of targets that vary; squares of less would underflow in a duality gap
+_LEAST_ROUNDING = 1e-140  # its square is still a normal number
+_SPREAD_WINDOW = 4000  # the spread is seldom a smaller share of the targets' range
 
 
 @dataclass
-class _Survey:
+class _Targets:
     weight: float
+    count: int  # of rows with weight
     low: float
     high: float
-    centre: Array  # typical values; NaN for a sparse column that some row leaves out
 
-    def __add__(self, other: "_Survey") -> "_Survey":
+    def __add__(self, other: "_Targets") -> "_Targets":
         low, high = min(self.low, other.low), max(self.high, other.high)
-        return _Survey(self.weight + other.weight, low, high, np.maximum(self.centre, other.centre))
+        return _Targets(self.weight + other.weight, self.count + other.count, low, high)
 
 
-def block_weights(block: Block, total: float = 1.0) -> Array:
-    return np.full(block.X.n, 1 / total) if block.weights is None else block.weights / total
-
-
-def _survey(block: Block, _: Any) -> _Survey | None:
-    X, y, weights = block[:3]
-    live = np.arange(X.n) if weights is None else np.flatnonzero(weights > 0)
-    if not len(live):
+def _survey(block: Block, _: Any) -> _Targets | None:
+    y = block.y if block.weights is None else block.y[block.weights > 0]
+    if not len(y):
         return None
-    few = X.take(live[:: len(live) // _FEW + 1])
-    count = few.shape[0]
-    if X.sparse:
-        columns, times = np.unique(few.indices, return_counts=True)
-        columns = columns[times == count]
-        if len(columns):
-            columns = columns[X.presence(np.sign(block_weights(block)))[columns] == len(live)]
-        centre = np.full(X.d, np.nan)
-        if len(columns):
-            centre[columns] = np.sort(few[:, columns].toarray(), axis=0)[count // 2]
-    else:
-        centre = np.sort(few, axis=0)[count // 2].astype(np.float64)
-    y = y if weights is None else y[live]
-    return _Survey(X.n if weights is None else float(weights.sum()), y.min(), y.max(), centre)
+    weight = len(y) if block.weights is None else block.weights.sum()
+    return _Targets(float(weight), len(y), float(y.min()), float(y.max()))
 
 
-def _bin_targets(
-    block: Block, _: Any, total: float, level: float | None, *window: float
-) -> Histogram:
-    weights = block_weights(block, total)
+@lru_cache(maxsize=4)
+def _equal_shares(n: int, total: float) -> Array:
+    return frozen(np.full(n, 1 / total))
+
+
+def _with_shares(block: Block, state: Any, total: float, function: Any, *args: Any) -> Any:
+    X, y, weights, start = block
+    shares = _equal_shares(X.n, total) if weights is None else frozen(weights / total)
+    return function(Block(X, y, shares, start), state, *args)
+
+
+def _count_sparse(block: Any, _: Any, columns: Array) -> Array:
+    return 1 - block.X.always_stored(columns, block.weights)
+
+
+def _bin_targets(block: Any, _: Any, level: float | None, *window: float) -> Histogram:
     if level is None:
-        return Histogram(block.y, weights, *window)
-    return Histogram(np.abs(block.y - level), weights * (block.y != level), *window)
+        return Histogram.of(block.y, block.weights, *window)
+    return Histogram.of(np.abs(block.y - level), block.weights * (block.y != level), *window)
 
 
-def _bin_sizes(_: Any, state: State, t: float, *window: float) -> Histogram:
-    return Histogram(np.abs(state.r + t * state.q if t else state.r), state.s, *window)
-
-
-def probe_block(_: Any, state: State, t: float, delta: float, guess: float | None) -> Any:
-    sums, sizes = np.empty(9), np.empty(len(state.r))
-    residuals.probe(state, t, delta, sizes, sums)
-    return sums, Histogram(sizes, state.s, guess / 1.35, guess * 1.35) if guess else None
-
-
-def _move_to(
-    block: Block, state: State | None, total: float, theta: Array, duals: Any, *probe: Any
-) -> tuple[Any, State]:
-    X, w, delta = block.X, theta[:-1], probe[0]
-    r = X.dot(w, theta[-1]) if w.any() else np.full(X.n, theta[-1])
-    r -= block.y
-    zeros = np.zeros(X.n)
-    if isinstance(duals, np.ndarray):
-        nu = np.clip(duals[block.part], -delta, delta)
-    else:
-        nu = np.clip(r, -delta, delta) if duals else zeros
-    s, h = (state.s, state.h) if state else (block_weights(block, total), zeros)
-    state = State(s, r, zeros, nu, h)
-    return probe_block(block, state, 0.0, *probe), state
-
-
-def _count_misses(block: Block, state: State, t: float, level: float, margin: float) -> int:
-    missed = np.abs(state.r + t * state.q) > margin + 1e-6 * np.abs(block.y - level)
-    return int(np.count_nonzero(missed & (state.s > 0)))
+def _level_weights(block: Any, _: Any) -> Array:
+    return block.X.presence(block.weights)
 
 
 class Problem:
-    most = np.inf  # the most that the size of these targets counts for in the threshold's floor
-
-    def __init__(self, blocks: Blocks, fit_intercept: bool) -> None:
-        self.blocks, self.fit_intercept, self.d = blocks, fit_intercept, blocks.d
-        survey = blocks.sum(_survey)
-        if survey is None:
+    def __init__(
+        self, blocks: Blocks, fit_intercept: bool, earlier: float = 0.0, cap: float = np.inf
+    ) -> None:
+        """`earlier` is the weight of rows that other terms of the objective stand for. The size
+        of these targets counts for no more than `cap` in the threshold's floor.
+        """
+        self.blocks, self.fit_intercept, self._cap = blocks, fit_intercept, cap
+        self.shape, self.d = blocks.shape, blocks.shape.d
+        self.passes = 0  # over X so far
+        self.pinned = np.empty(0, np.intp)  # columns whose coefficients are held at 0
+        targets = blocks.sum(_survey)
+        if targets is None:
             raise ValueError("sample_weight is zero in every row")
-        self.weight, self._low, self._high = survey.weight, float(survey.low), float(survey.high)
-        if 0 < self._high - self._low < 1e-100:
-            raise ValueError("y varies by less than 1e-100: rescale it")
-        self.full = ~np.isnan(survey.centre)  # columns that can be centred row by row
-        self.centre = np.where(self.full, survey.centre, 0.0)
-        self._off_centre = np.flatnonzero(self.centre)
-        self._centre_sizes = np.abs(self.centre[self._off_centre])
+        self.weight, self.count = targets.weight + earlier, targets.count
+        self._low, self._high = targets.low, targets.high
+        if 0 < self._high - self._low < _LEAST_RANGE:
+            raise ValueError(f"y varies by less than {_LEAST_RANGE:g}: rescale it")
+        self.few = blocks.sample(_FEW).X
+        self.common = self.few.common_columns()
+        self._values = np.sort(self.dense_part(self.few), axis=0)
+        if not np.abs(self._values).max(initial=0.0) <= LARGEST:
+            blocks.check()
+        self.typical = self._values[len(self._values) // 2]  # of the `common` columns
+        self.full = np.zeros(self.d, bool)  # columns that can be centred row by row
+        self.full[self.common] = self._always_stored()
+        self.centre = np.zeros(self.d)
+        self.centre[self.common] = self.typical * self.full[self.common]
+        self._centre_sizes = np.abs(self.centre[self.common])
+
+    def dense_part(self, X: Any) -> Array:
+        """The `common` columns of a few rows."""
+        if not len(self.common):
+            return np.empty((X.n, 0))
+        X = X if len(self.common) == self.d else X.columns(self.common)
+        return np.asarray(X.toarray(), np.float64)
+
+    def _always_stored(self) -> Array:
+        stored = self.few.always_stored(self.common, np.ones(self.few.n))
+        if stored.any() and self.shape.stored < self.shape.n * self.d:
+            stored[stored] = self.sum(_count_sparse, self.common[stored]) == 0
+        return stored
+
+    @cached_property
+    def deviations(self) -> Array:
+        """A rough median absolute deviation of each of the `common` columns."""
+        return np.sort(np.abs(self._values - self.typical), axis=0)[len(self._values) // 2]
+
+    def sum(self, function: Callable[..., Any], *args: Any, state: State | None = None) -> Any:
+        """`Blocks.sum`, where a block's weights are shares of the whole."""
+        return self.blocks.sum(_with_shares, self.weight, function, *args, state=state)
+
+    def map(self, function: Callable[..., Any], *args: Any, state: State | None = None) -> Any:
+        return self.blocks.map(_with_shares, self.weight, function, *args, state=state)
+
+    def scan(self, function: Callable[..., Any], *args: Any, state: State | None = None) -> Any:
+        """`sum`, for a function that reads X."""
+        self.passes += 1
+        return self.sum(function, *args, state=state)
+
+    def scan_map(self, function: Callable[..., Any], *args: Any, state: State | None = None) -> Any:
+        self.passes += 1
+        return self.map(function, *args, state=state)
+
+    @cached_property
+    def level_weights(self) -> Array:
+        """For each column, the share of the rows that store it."""
+        return self.sum(_level_weights)
 
     def _target_median(self, level: float | None, low: float, high: float, rtol: float) -> float:
         def zoom(*window: float) -> Histogram:
-            return self.blocks.sum(_bin_targets, self.weight, level, *window)
+            return self.sum(_bin_targets, level, *window)
 
         return median(zoom(low, high), zoom, rtol)
 
@@ -141,53 +149,21 @@ class Problem:
     @cached_property
     def spread(self) -> float:
         """The median of the nonzero `|y − level|`, to 1%."""
-        reach = self._high - self._low
-        return self._target_median(self.level, reach / 4000, reach, 0.01)
+        extent = self._high - self._low
+        return self._target_median(self.level, extent / _SPREAD_WINDOW, extent, 0.01)
+
+    @property
+    def least_rounding(self) -> float:
+        """What the targets' own size does to any residual."""
+        return max(ROUNDING * min(max(self._low, -self._high), self._cap), _LEAST_ROUNDING)
 
     def rounding(self, theta: Array) -> float:
         """The rounding error of a typical residual."""
-        size = abs(theta[-1]) + dot(np.abs(theta[self._off_centre]), self._centre_sizes)
-        return max(ROUNDING * float(max(size, min(max(self._low, -self._high), self.most))), 1e-140)
+        size = abs(float(theta[-1])) + dot(np.abs(theta[self.common]), self._centre_sizes)
+        return max(ROUNDING * size, self.least_rounding)
 
     def floored(self, delta: float, theta: Array) -> float:
         """`delta`, or the least threshold where that is higher."""
-        if delta < FLOOR * min(self._high - self._low, self.most):  # spares most fits `spread`
-            delta = max(delta, FLOOR * min(self.spread, self.most))
+        if delta < FLOOR * min(self._high - self._low, self._cap):  # spares most fits `spread`
+            delta = max(delta, FLOOR * min(self.spread, self._cap))
         return max(delta, self.rounding(theta))
-
-    def move_to(self, theta: Array, delta: float, guess: float | None, duals: Any = True) -> Probe:
-        """Compute the residuals afresh. `duals` are an array, or true for ψ and false for 0."""
-        sums, sizes = self.blocks.update(_move_to, self.weight, theta, duals, delta, guess)
-        return as_probe(sums, 0.0, sizes)
-
-    def probe(self, t: float, delta: float, guess: float | None) -> Probe:
-        """`guess` asks for a histogram of the residuals' sizes, fine around that value."""
-        sums, sizes = self.blocks.sum(probe_block, t, delta, guess)
-        return as_probe(sums, t, sizes)
-
-    def scale(self, probe: Probe, rtol: float, more: tuple[Array, Array] | None = None) -> float:
-        """The median absolute residual at the latest probe, over 0.67449.
-
-        `more` are the sizes and the weights of other residuals to count.
-        """
-
-        def zoom(*window: float) -> Histogram:
-            own = self.blocks.sum(_bin_sizes, probe.t, *window)
-            return own + Histogram(*more, *window) if more else own
-
-        size = probe.squares**0.5
-        first = zoom(size / 64, size * 2) if more or not probe.sizes else probe.sizes
-        return median(first, zoom, rtol) / MAD_TO_SD
-
-    def fits_exactly(self, probe: Probe, theta: Array) -> bool:
-        """Whether every residual could be rounding, even float32's."""
-        margin = 1e-6 * self.spread + 16 * self.rounding(theta)
-        return not self.blocks.sum(_count_misses, probe.t, self.level, margin)
-
-
-def as_probe(sums: Array, t: float, sizes: Histogram | None) -> Probe:
-    """A dual value beyond its bound costs as much as its residual may yet grow. That is taken to
-    be `delta` where most rows are inliers, and far more where few are.
-    """
-    *first, beyond, gap, overstep = sums.tolist()
-    return Probe._make((*first, beyond, gap + overstep / max(1 - beyond, 1e-3) ** 2, t, sizes))

@@ -112,7 +112,9 @@ def test_bad_data(message, arguments):
 )
 def test_text_and_categories_are_refused_by_name(column):
     frame = pd.DataFrame if isinstance(column, pd.Series) else pl.DataFrame
-    refused("X's column 'city' is not numeric.*encode", frame({"a": y, "city": column}))
+    refused(
+        "X's column 'city' is not numeric.*(encode|give a date)", frame({"a": y, "city": column})
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,12 @@ from numpy.testing import assert_array_equal
 from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 
 import fasthuber
-from fasthuber._data.matrix import Matrix, frozen
+from fasthuber._data.design import frozen
+from fasthuber._data.layouts.csr import Sparse
 from fasthuber._kernels.rows import Csr
 
 from .. import reference
-from ..plain.replay import assert_close, check_sgd
+from ..textbook.replay import assert_close, check_sgd
 
 X, y, weights = reference.problem(20, 4)
 counts = np.abs(np.round(4 * X))
@@ -211,6 +212,6 @@ def test_sparse_offsets_beyond_32_bits(hollow):
     data, indices = (hollow(start + small.nnz, dtype) for dtype in (np.float64, np.uint64))
     data[start:], indices[start:] = small.data, small.indices
     indptr = small.indptr.astype(np.uint64) + np.uint64(start)
-    matrix = Matrix(Csr(frozen(data), frozen(indices), frozen(indptr)), *X.shape)
-    assert_close(matrix.dot(X[0]), X @ X[0])
-    assert_close(matrix.pull_back(y), X.T @ y)
+    matrix = Sparse(Csr(frozen(data), frozen(indices), frozen(indptr)), *X.shape)
+    assert_close(matrix.matvec(X[0]), X @ X[0])
+    assert_close(matrix.rmatvec(y)[:-1], X.T @ y)

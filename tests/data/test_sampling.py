@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import chisquare
 
 from fasthuber import AliasTable
-from fasthuber._data.sampling import Sampler
+from fasthuber._data.sampling import sampler_for
 
 rng = np.random.default_rng(0)
 WEIGHTS = {
@@ -113,7 +113,7 @@ def test_bad_size(size):
 
 
 def epochs(sampling, constants, count):
-    sampler = Sampler(sampling, np.asarray(constants, float), 7)
+    sampler = sampler_for(sampling, np.asarray(constants, float), 7)
     for _ in range(count):
         sampler.next_epoch()
         yield tuple(sampler.rows(0, sampler.n).tolist())

@@ -172,7 +172,8 @@ def test_rows_of_zero_weight_have_no_say(make, layout):
 
 @pytest.mark.parametrize("n", [1, 2, 3])
 def test_fewer_rows_than_columns(layout, n):
-    model = FastHuberRegressor().fit(layout(X[:n]), y[:n])
+    with pytest.warns(UserWarning, match=f"4 parameters and only {n} rows"):
+        model = FastHuberRegressor().fit(layout(X[:n]), y[:n])
     assert_allclose(model.predict(X[:n]), y[:n], atol=1e-7)
 
 

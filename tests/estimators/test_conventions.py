@@ -15,7 +15,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from fasthuber import FastHuberRegressor, FastHuberRegressorCV
+from fasthuber import (
+    FastHuberRegressor,
+    FastHuberRegressorCV,
+    FastMMRegressor,
+    FastQuantileRegressor,
+)
 from fasthuber.compat import HuberRegressor
 from tests import judge
 from tests.reference import basic
@@ -23,9 +28,19 @@ from tests.reference import basic
 X, y = basic()
 
 
-@pytest.mark.filterwarnings("ignore:Over half of the rows")
+@pytest.mark.filterwarnings(
+    "ignore:Over half of the rows",
+    "ignore:The fit has .* parameters",
+    "ignore:The held-out loss was still",
+)
 @parametrize_with_checks(
-    [FastHuberRegressor(), FastHuberRegressorCV(alphas=3, cv=3), HuberRegressor()]
+    [
+        FastHuberRegressor(),
+        FastHuberRegressorCV(alphas=3, cv=3),
+        FastMMRegressor(),
+        FastQuantileRegressor(),
+        HuberRegressor(),
+    ]
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)

@@ -1,9 +1,9 @@
 """Dask input, on a cluster of worker processes that these tests start."""
 
+import contextlib
 import logging
 import os
 import pickle
-import signal
 
 import dask
 import dask.array as da
@@ -12,11 +12,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, WorkerPlugin
 from numpy.testing import assert_allclose
 
 from fasthuber import FastHuberRegressor, huber_path
 from fasthuber._data import cluster
+from fasthuber._data.blocks import Blocks
+from fasthuber._data.reader import Reader
+from fasthuber._estimators.plan import Plan
+from fasthuber._solvers.fit import fit
 from tests import judge
 from tests.estimators.test_optimum import words
 from tests.reference import problem
@@ -79,34 +83,63 @@ def test_frames_of_unknown_and_empty_partitions(client):
         model.predict(lazy[names[::-1]])
 
 
-def test_a_lost_worker(client, monkeypatch):
-    update, killed = cluster.DaskBlocks.update, []
+class EndsOnce(WorkerPlugin):
+    """The first worker to finish so many tasks exits, with the blocks and states that it holds."""
 
-    def update_and_kill(blocks, *args):
-        if blocks.rounds > 12 and not killed:
-            holder = next(iter(client.who_has(client.futures_of(blocks._states)).values()))[0]
-            killed.append(client.run(os.getpid)[holder])
-            os.kill(killed[0], signal.SIGTERM)
-        return update(blocks, *args)
+    def __init__(self, marker, tasks):
+        self.marker, self.tasks = marker, tasks
 
-    monkeypatch.setattr(cluster.DaskBlocks, "update", update_and_kill)
+    def transition(self, key, start, finish, **_):
+        self.tasks -= start == "executing"
+        if self.tasks == 0:
+            with contextlib.suppress(FileExistsError):
+                self.marker.touch(exist_ok=False)
+                os._exit(1)
+
+
+def test_a_lost_worker(client, tmp_path):
+    before = set(client.run(os.getpid).values())
+    client.register_plugin(EndsOnce(tmp_path / "ended", 90), name="ends")
     model = FastHuberRegressor().fit(da.from_array(X, chunks=(500, -1)), y)
+    client.unregister_worker_plugin("ends")
     client.wait_for_workers(2)
-    assert killed[0] not in client.run(os.getpid).values()
+    assert len(before - set(client.run(os.getpid).values())) == 1
     at_the_optimum(model)
 
 
-def test_only_summaries_travel(one_process, monkeypatch):
-    sizes, total = [], cluster.DaskBlocks._total
+class Measured(Blocks):
+    """Passes everything on, and notes the size of what comes back."""
 
-    def measured(summaries):
-        sizes.append(len(dask.delayed(pickle.dumps)(summaries[0]).compute()))
-        return total(summaries)
+    def __init__(self, blocks):
+        self.blocks, self.shape, self.sizes = blocks, blocks.shape, []
 
-    monkeypatch.setattr(cluster.DaskBlocks, "_total", staticmethod(measured))
+    def note(self, result):
+        self.sizes.append(len(pickle.dumps(result)))
+        return result
+
+    def sum(self, *args, **options):
+        return self.note(self.blocks.sum(*args, **options))
+
+    def map(self, *args, **options):
+        total, states = self.blocks.map(*args, **options)
+        return self.note(total), states
+
+    def derive(self, *args):
+        return self.blocks.derive(*args)
+
+    def sample(self, size, seed=0):
+        assert size <= 2000
+        return self.blocks.sample(size, seed)
+
+    def check(self, extents=None):
+        return self.blocks.check(extents)
+
+
+def test_only_summaries_and_a_sample_travel(one_process):
     tall = da.from_array(np.tile(X, (40, 1)), chunks=(60_000, -1))
-    FastHuberRegressor().fit(tall, np.tile(y, 40))
-    assert max(sizes) < 60_000  # less than a byte for each row of a block
+    blocks = Measured(cluster.read(tall, np.tile(y, 40), None, Reader())[0])
+    assert fit(Plan.of(FastHuberRegressor().get_params()).task(blocks)).outcome.converged
+    assert max(blocks.sizes) < 60_000  # less than a byte for each row of a block
 
 
 def test_wide_blocks_unknown_sizes_and_paths(one_process):

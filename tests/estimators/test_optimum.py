@@ -13,13 +13,16 @@ from tests import judge
 from tests.reference import basic, problem
 
 
-def check(seed, **more):
+def check(seed, empty_columns=0, **more):
     """What a fit reports is true. Returns whether it converged."""
     X, y, weights, options = judge.random_problem(seed)
     model = FastHuberRegressor(**options | more)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model.fit(X, y, weights)
+        padding = sp.csr_array((len(y), empty_columns))
+        model.fit(sp.hstack([X, padding], format="csr") if empty_columns else X, y, weights)
+    assert not model.coef_[X.shape[1] :].any()
+    model.coef_, model.n_features_in_ = model.coef_[: X.shape[1]], X.shape[1]
     kinds = [warning.category.__name__ for warning in caught]
     assert ("ConvergenceWarning" in kinds) == (not model.converged_), seed
     assert "RuntimeWarning" not in kinds, seed
@@ -40,29 +43,39 @@ def test_auto_converges_on_random_problems(first):
     assert all(check(seed) for seed in range(first, first + 50))
 
 
+# Raw units, correlated columns or faint penalties: per-row solvers need far more epochs on these.
+SLOW = {200, 205, 207, 215, 219, 223, 226, 228, 231, 232, 236}
+
+
 @pytest.mark.parametrize(
-    "options",
+    ("options", "excused"),
     [
-        {"solver": "saga"},
-        {"solver": "saga", "l1_ratio": 0.7},
-        {"solver": "sdca", "alpha": 0.01},
-        {"solver": "sgd", "tol": 1e-2},
-        {"l1_ratio": 1.0},
-        {"l1_ratio": 0.5, "positive": True},
-        {"positive": True},
-        {"tol": 1e-2},
+        ({"solver": "saga"}, SLOW | {202, 210, 213, 216, 218, 221, 222, 224}),
+        ({"solver": "saga", "l1_ratio": 0.7}, SLOW | {202, 206, 216, 222, 224, 229}),
+        ({"solver": "sdca", "alpha": 0.01}, SLOW | {201, 206, 210, 213, 218}),
+        (
+            {"solver": "sgd", "tol": 1e-2},
+            SLOW | {202, 204, 206, 210, 213, 216, 218, 220, 221, 224, 229},
+        ),
+        ({"l1_ratio": 1.0}, {200, 234}),
+        ({"l1_ratio": 0.5, "positive": True}, set()),
+        ({"positive": True}, set()),
+        ({"tol": 1e-2}, set()),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
-def test_convergence_is_never_claimed_falsely(options):
-    assert sum(check(seed, max_iter=150, **options) for seed in range(200, 240)) >= 15
+def test_convergence_is_never_claimed_falsely(options, excused):
+    assert {s for s in range(200, 240) if not check(s, max_iter=150, **options)} <= excused
 
 
-@pytest.mark.parametrize("options", [{}, {"l1_ratio": 0.5}, {"solver": "newton"}], ids=str)
-def test_without_a_gram_matrix(monkeypatch, options):
-    for module in ("choice", "fit"):
-        monkeypatch.setattr(f"fasthuber._solvers.{module}.wants_gram", lambda *_: False)
-    assert sum(check(seed, max_iter=100, **options) for seed in range(300, 330)) >= 20
+@pytest.mark.parametrize(
+    ("options", "excused"),
+    [({}, {305, 312, 314}), ({"l1_ratio": 0.5}, set()), ({"solver": "newton"}, {312, 314})],
+    ids=["auto", "l1", "newton"],
+)
+def test_without_a_gram_matrix(options, excused):
+    """Empty columns take X past the limit of one."""
+    assert {s for s in range(300, 330) if not check(s, 6001, max_iter=100, **options)} <= excused
 
 
 def test_the_judge_sees_a_wrong_fit():

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.exceptions import ConvergenceWarning
 
 from fasthuber import FastHuberRegressor
 from tests import judge
@@ -120,7 +121,6 @@ def test_a_tenth_of_gross_outliers_in_tiny_chunks(size, seed):
     spoilt = np.where(np.random.default_rng(seed).random(500) < 0.1, 1e9, y)
     model = stream(X, np.append(1e9, spoilt[1:]), size)
     assert_allclose(model.coef_, [1, -2, 3], atol=0.15)
-    assert not len(model._memory["latest"])
 
 
 @pytest.mark.parametrize(("size", "outliers"), [(20, 0), (100, 0.05)])
@@ -188,3 +188,54 @@ def test_collinear_one_hots_stay_small():
     model = stream(hot, (rng.random(len(hot)) < 0.3 + 0.3 * hot[:, 0]) * 1.0, 10_000)
     assert np.abs(model.coef_).max() < 0.5
     assert_allclose(model.coef_[0] - model.coef_[1], 0.3, atol=0.02)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.1, 0.25])
+@pytest.mark.parametrize(("d", "size"), [(2, 30), (2, 3000), (30, 100), (150, 200)])
+def test_sentinels_across_contamination_width_and_chunk_size(share, d, size):
+    rng = np.random.default_rng([d, size, int(100 * share)])
+    n = max(6000, 80 * d)
+    wide = rng.normal(size=(n, d))
+    targets = np.where(rng.random(n) < share, 9999, wide.sum(axis=1) + rng.normal(size=n))
+    batch = FastHuberRegressor().fit(wide, targets)
+    assert (
+        np.std(stream(wide, targets, size).predict(wide) - batch.predict(wide)) < batch.scale_ / 10
+    )
+
+
+@pytest.mark.parametrize("kind", ["one-hots", "categories"])
+def test_sentinels_in_rare_levels(kind):
+    rng = np.random.default_rng(0)
+    codes = (120 ** rng.random(20_000)).astype(int) - 1
+    table = pd.DataFrame({"level": pd.Categorical(codes, range(125))})
+    table = table if kind == "categories" else np.eye(125)[codes]
+    targets = np.where(rng.random(20_000) < 0.05, 9999, np.sin(codes) + rng.normal(size=20_000))
+    streamed, batch = stream(table, targets, 500), FastHuberRegressor().fit(table, targets)
+    assert np.abs(streamed.predict(table) - batch.predict(table)).max() < 0.3
+
+
+def test_a_real_shift_is_followed():
+    tall, level = np.tile(X, (40, 1)), np.repeat([0.0, 100.0], [4000, 16_000])
+    assert stream(tall, np.tile(y, 40) + level, 500).intercept_ == pytest.approx(100, abs=0.7)
+
+
+@pytest.mark.parametrize("solver", ["saga", "sdca", "sgd"])
+def test_any_solver_leaves_a_whole_summary(solver):
+    rng = np.random.default_rng(0)
+    tall = rng.normal(size=(5000, 12)) + 2 * rng.normal(size=(5000, 1))
+    targets = tall.sum(axis=1) + rng.standard_t(3, 5000)
+    model = FastHuberRegressor(alpha=1e-2, solver=solver, tol=1e-2 if solver == "sgd" else 1e-6)
+    model.fit(tall[:4000], targets[:4000]).partial_fit(tall[4000:], targets[4000:])
+    assert judge.excess(model, tall, targets) < 1e-4
+
+
+def test_a_wide_stream_far_from_its_optimum_warns():
+    with pytest.warns(ConvergenceWarning, match="far from its optimum"):
+        stream(*words(3000, 20_000), 300, alpha=1e-5)
+
+
+def test_the_reserve_is_bounded():
+    rng = np.random.default_rng(0)
+    wide = rng.normal(size=(5000, 1000))
+    model = FastHuberRegressor(delta=1.0).partial_fit(wide, wide[:, 0] + rng.normal(size=5000))
+    assert 30e6 < len(pickle.dumps(model)) < 32e6 + 8.2e6

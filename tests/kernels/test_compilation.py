@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ import fasthuber
 pytestmark = pytest.mark.xdist_group("compilation")  # they share one slow fixture
 PROBE = Path(__file__).with_name("probe.py").read_text()
 ROW_KERNELS = {"sgd.take_steps", "batches.take_turns", "saga.take_steps", "sdca.take_steps"} | {
-    f"passes.{name}" for name in ("multiply", "pull_back", "squared_norms")
+    f"passes.{name}" for name in ("multiply", "add_rows", "squared_norms")
 }
 DRAW_KERNELS = {f"draws.{name}" for name in ("fill_slots", "draw_alias", "draw_uniform", "shuffle")}
 
@@ -93,11 +94,10 @@ def test_an_edit_to_any_kernel_file_recompiles(tmp_path):
 
 
 def test_an_edited_helper_reaches_its_callers_in_other_files(tmp_path):
-    script = "import fasthuber; print(fasthuber.objective([[1.0]], [3.0], [0.0]))"
-    assert run(copy_package(tmp_path), script) == 2.5
-    with (tmp_path / "fasthuber/_kernels/rows.py").open("a") as file:
-        file.write("\n@helper\ndef clip(value, bound):\n    return value\n")
-    assert run(tmp_path, script) == 4.5
+    assert run(copy_package(tmp_path), ONE_KERNEL) == 2.5
+    with (tmp_path / "fasthuber/_kernels/loss.py").open("a") as file:
+        file.write("\nderivative = by_type({Huber: lambda loss, r: r})\n")
+    assert run(tmp_path, ONE_KERNEL) == 4.5
 
 
 def test_no_cache_folder_is_needed(tmp_path):
@@ -108,7 +108,55 @@ def test_no_cache_folder_is_needed(tmp_path):
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked / "folder"))
     script = "import fasthuber as f; print(f.FastHuberRegressor().fit([[0], [2]], [0, 1]).coef_[0])"
     assert run(tmp_path, script, **homes) == pytest.approx(0.5)
-    assert not list(tmp_path.rglob("*.nbi"))
+    assert not list(tmp_path.rglob("*.nb?"))
+
+
+ONE_KERNEL = "import fasthuber; print(fasthuber.objective([[1.0]], [3.0], [0.0]))"
+
+
+@pytest.mark.parametrize("damage", [lambda old: b"", lambda old: old[:-99] + bytes(99)])
+def test_a_damaged_cache_is_compiled_afresh(tmp_path, damage):
+    run(copy_package(tmp_path), ONE_KERNEL)
+    files = list(tmp_path.rglob("*.nb?"))
+    for path in files:
+        path.write_bytes(damage(path.read_bytes()))
+    assert files and run(tmp_path, ONE_KERNEL) == 2.5
+
+
+def test_processes_that_compile_other_signatures_at_once(tmp_path):
+    script = "import fasthuber as f, numpy as n; print(f.objective(n.ones((1, 1), '{}'), [3], [1]))"
+    copy_package(tmp_path)
+    with ThreadPoolExecutor(2) as pool:
+        for _ in "compile", "load":
+            assert [*pool.map(lambda kind: run(tmp_path, script.format(kind)), "fd")] == [1.5, 1.5]
+
+
+def test_the_package_works_from_a_zip(tmp_path):
+    archive = shutil.make_archive(tmp_path / "package", "zip", copy_package(tmp_path / "source"))
+    env = os.environ | {"PYTHONPATH": archive, "XDG_CACHE_HOME": str(tmp_path)}
+    command = [sys.executable, "-c", f"{ONE_KERNEL}; print(fasthuber.__file__)"]
+    output = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
+    assert output.startswith(f"2.5\n{archive}")
+
+
+EVERYTHING = """
+import io, json, numpy as np, scipy.sparse as sp, fasthuber as f
+rng = np.random.default_rng(0)
+X = rng.normal(size=(40, 4))
+y = X.sum(axis=1) + rng.standard_t(3, 40)
+found = [f.FastHuberRegressor(alpha=0.1, solver=s).fit(A, y).coef_
+         for s in ("newton", "saga", "sdca") for A in (X, sp.csr_array(X))]
+found += [f.FastQuantileRegressor().fit(X, y).coef_, f.fit_many(X, y).coefs[0]]
+found += [f.sgd(X, y, sampling=s, random_state=0).coef for s in ("importance", "tiled")]
+found.append(f.load_svmlight(io.BytesIO(b"1 1:0.1 2:3e-5 3:-12345678.9 4:7"))[0].data)
+print(json.dumps(np.ravel(found).tolist()))
+"""
+
+
+def test_kernels_run_as_plain_python():
+    folder = Path(fasthuber.__file__).parents[1]
+    plain = run(folder, EVERYTHING, NUMBA_DISABLE_JIT="1")
+    assert plain == pytest.approx(run(folder, EVERYTHING), rel=1e-3)
 
 
 def test_import_leaves_out_scikit_learn_and_the_extras(tmp_path):

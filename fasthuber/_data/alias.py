@@ -1,0 +1,91 @@
+"""Alias tables."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._kernels import draws
+from .._kernels.jit import Array
+from . import options
+from .design import frozen
+from .inputs import as_weights
+
+CALL = 1 << 21  # rows a kernel call, so that Ctrl-C is heard
+
+
+@options.public
+class AliasTable:
+    """Draws indices in proportion to given weights: O(n) to build, O(1) a draw.
+
+    Parameters
+    ----------
+    weights : array-like of shape (n,)
+        From 0 to 1e100, with at least one above zero. An index of weight zero is never drawn.
+
+    Examples
+    --------
+    >>> table = AliasTable([1, 0, 3])
+    >>> table.probabilities
+    array([0.25, 0.  , 0.75])
+    >>> sorted(set(table.draw(100, random_state=0).tolist()))
+    [0, 2]
+    """
+
+    def __init__(self, weights: ArrayLike) -> None:
+        checked = as_weights(weights, "weights", None)
+        if not checked.any():
+            raise ValueError("weights are all zero")
+        self._build(checked / checked.sum())
+
+    def _build(self, probabilities: Array) -> None:
+        n = len(probabilities)
+        self._probabilities = frozen(probabilities)
+        self._bits = n.bit_length()
+        self._slots = np.arange(n, dtype=np.uint64)
+        shares = probabilities * n
+        full = min(1.0, float(shares.max()))  # rounding may leave every share below 1
+        first = int(np.argmax(shares >= full))
+        donor = np.array([first, shares[first], first + 1])
+        for start in range(0, n, CALL):
+            stop = min(start + CALL, n)
+            draws.fill_slots(shares, full, self._bits, start, stop, donor, self._slots)
+
+    @property
+    def probabilities(self) -> Array:
+        """The chance of each index, read-only."""
+        return self._probabilities
+
+    def draw(self, size: int, random_state: Any = None) -> Array:
+        """Draw `size` independent indices.
+
+        Parameters
+        ----------
+        size : int
+            How many.
+        random_state : int, Generator, RandomState or None
+            The seed. None takes fresh entropy.
+        """
+        out = np.empty(options.count("size", size, 0), np.int64)
+        seed = options.seed(random_state)
+        for start in range(0, len(out), CALL):
+            draw_from(self, seed, start, out[start : start + CALL])
+        return out
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": 1, "probabilities": self._probabilities}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._build(state["probabilities"])
+
+
+def table_of(probabilities: Array) -> AliasTable:
+    """From values that need no check, and that it may keep."""
+    table = AliasTable.__new__(AliasTable)
+    table._build(probabilities)
+    return table
+
+
+def draw_from(table: AliasTable, seed: int, first: int, out: Array) -> None:
+    """The seed's draws from number `first` on."""
+    draws.draw_alias(table._slots, table._bits, seed, first, out)

@@ -1,0 +1,69 @@
+"""Lists and arrays of any dtype, as arrays of floats."""
+
+import datetime
+import sys
+from typing import Any
+
+import numpy as np
+
+from .._kernels.jit import Array
+
+ENCODE_HINT = (
+    "encode it as numbers first, or give the table to an estimator, which takes categories"
+)
+TIME_HINT = (
+    "give a date as a number, such as the days since a start, or as categories, such as its "
+    "month; and divide a duration by its unit"
+)
+
+
+def is_dask(value: Any) -> bool:
+    """xarray has this method too, and it returns None for data in memory."""
+    graph = getattr(value, "__dask_graph__", None)
+    return graph is not None and graph() is not None
+
+
+def is_missing(item: Any) -> bool:
+    """None, NaN, NaT and pandas' NA."""
+    return item is None or item is getattr(sys.modules.get("pandas"), "NA", None) or item != item
+
+
+def float_array(value: Any, name: str) -> Array:
+    """Float32 or float64, with NaN for what is missing. Arrays of those types aren't copied."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if array.dtype.kind == "O":
+        array = _from_objects(array, name)
+    check_kind(array.dtype, name)
+    array = array.astype(float_type(array.dtype), copy=False)
+    return np.where(np.ma.getmask(value), np.nan, array) if np.ma.is_masked(value) else array
+
+
+def float_type(dtype: np.dtype) -> type:
+    return np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64
+
+
+def check_kind(dtype: Any, name: str) -> None:
+    if dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} has dtype {dtype}")
+    if dtype.kind not in "biuf":
+        hint = TIME_HINT if dtype.kind in "mM" else ENCODE_HINT
+        raise ValueError(f"{name} is not numeric (dtype {dtype}): {hint}")
+
+
+def _from_objects(array: Array, name: str) -> Array:
+    out, absent = np.empty(array.shape), getattr(sys.modules.get("pandas"), "NA", None)
+    for place, item in np.ndenumerate(array):
+        try:
+            if isinstance(item, str | bytes):
+                raise ValueError(f"the text {item!r}; {ENCODE_HINT}")
+            if isinstance(item, datetime.date | datetime.time | datetime.timedelta):
+                raise ValueError(f"{item!r}; {TIME_HINT}")
+            out[place] = np.nan if item is None or item is absent else float(item)
+        except (TypeError, ValueError, OverflowError) as error:
+            where = ", ".join(f"{a} {k}" for a, k in zip(("row", "column"), place, strict=False))
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{name} is not numeric at {where or 'all'}: {error}") from None
+    return out

@@ -1,0 +1,138 @@
+"""Dense arrays, in either order and in memory or in a file."""
+
+import mmap
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ..._kernels import passes, scan
+from ..._kernels.jit import Array
+from ..._kernels.panels import SPARE
+from ..._kernels.rows import Columns, Dense
+from ..._kernels.tiles import Tile
+from ..design import TILE_ROWS, Design, frozen
+
+PANEL_SPEED = 16  # columns whose share of a Gram matrix costs as much as one product with X
+
+
+class RowMajor(Design):
+    scatters = False
+
+    @property
+    def stored(self) -> int:
+        return self.n * self.d
+
+    @property
+    def gram_cost(self) -> float:
+        return self.d / PANEL_SPEED
+
+    @property
+    def _steps(self) -> tuple[int, int]:
+        """From a value to the one below it, and to the one beside it."""
+        return self.rows.stride, 1
+
+    def __getitem__(self, part: slice) -> Self:
+        rows = self.rows._replace(data=self.rows.data[part.start * self._steps[0] :])
+        return type(self)(rows, part.stop - part.start, self.d, self.mapped)
+
+    def take(self, chosen: Array) -> Design:
+        return dense_design(self.array()[chosen])
+
+    def columns(self, chosen: Array) -> Design:
+        return dense_design(np.ascontiguousarray(self.array()[:, chosen]))
+
+    def array(self) -> Array:
+        data, size = self.rows.data, self.rows.data.itemsize
+        strides = self._steps[0] * size, self._steps[1] * size
+        return np.ndarray((self.n, self.d), data.dtype, data, 0, strides)
+
+    def toarray(self) -> Array:
+        return self.array()
+
+    def _largest(self, width: int, runs: int) -> float:
+        if self.rows.stride == width:
+            width, runs = width * runs, 1
+        return scan.largest_size(self.rows.data, self.rows.stride, width, runs)
+
+    def largest(self) -> float:
+        return self._largest(self.d, self.n)
+
+    def tile(self, centre: Array) -> Tile:
+        values = np.zeros((self.d + 1 + SPARE, TILE_ROWS))
+        values[self.d] = 1.0
+        return super().tile(centre)._replace(values=values)
+
+    def presence(self, weights: Array) -> Array:
+        return np.full(self.d, weights.sum())
+
+    def count(self, test: Callable[[Array], Array], axis: int) -> Array:
+        return test(self.array()).sum(axis=axis)
+
+    def common_columns(self) -> Array:
+        return np.arange(self.d)
+
+    def always_stored(self, columns: Array, weights: Array) -> Array:
+        return np.ones(len(columns), bool)
+
+
+class ColumnMajor(RowMajor):
+    """Products read it as the rows of its transpose."""
+
+    @property
+    def _steps(self) -> tuple[int, int]:
+        return 1, self.rows.stride
+
+    @property
+    def _transposed(self) -> Dense:
+        return Dense(self.rows.data, self.rows.stride, self.n)
+
+    def largest(self) -> float:
+        return self._largest(self.n, self.d)
+
+    def row_major(self) -> Design:
+        """A copy, unless it lies in a file."""
+        if self.mapped:
+            return self
+        copy = np.empty((self.n, self.d), self.rows.data.dtype)
+        for part in self.parts():
+            copy[part] = self[part].array()
+        return dense_design(copy)
+
+    def matvec(self, w: Array, b: float = 0.0, out: Array | None = None) -> Array:
+        out = np.empty(self.n) if out is None else out
+        out[:] = 0.0
+        passes.add_rows(self._transposed, frozen(w), out)
+        out += b
+        return out
+
+    def rmatvec(self, v: Array) -> Array:
+        out = np.full(self.d + 1, v.sum())
+        passes.multiply(self._transposed, frozen(v), 0.0, out[:-1])
+        return out
+
+    def normal_matvec(self, weights: Array, theta: Array) -> Array:
+        return self.rmatvec(weights * self.matvec(theta[:-1], theta[-1]))
+
+
+def is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
+
+
+def dense_design(X: Array) -> Design:
+    """A view where the rows, or the columns, are each contiguous, and else a copy."""
+    size, (n, d) = X.itemsize, X.shape
+    if X.flags.c_contiguous and X.flags.aligned:
+        return RowMajor(Dense(frozen(X).reshape(-1), d, d), n, d, is_mapped(X))
+    has_runs = size in X.strides and all(step > 0 and step % size == 0 for step in X.strides)
+    if not (X.flags.aligned and (X.flags.f_contiguous or has_runs)):
+        return dense_design(np.array(X, order="C"))
+    down, across = (stride // size for stride in X.strides)
+    down, across = (down if n > 1 else 1), (across if d > 1 else 1)
+    flat = frozen(as_strided(X, ((n - 1) * down + (d - 1) * across + 1,), [size]))
+    if across == 1:
+        return RowMajor(Dense(flat, down, d), n, d, is_mapped(X))
+    return ColumnMajor(Columns(flat, across, d), n, d, is_mapped(X))

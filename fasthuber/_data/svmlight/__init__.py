@@ -1,0 +1,1 @@
+"""svmlight (LIBSVM) files: `source.py` reads whole lines, `parse.py` rows, `load.py` matrices."""

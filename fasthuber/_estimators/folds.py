@@ -1,0 +1,105 @@
+"""scikit-learn's splitters and scorers, and the metadata that they ask for."""
+
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import sklearn
+from sklearn.model_selection import check_cv
+from sklearn.utils import _safe_indexing, indexable
+from sklearn.utils.metadata_routing import get_routing_for_object, process_routing
+
+from .._data import options
+from .._data.reader import Rows
+from .._kernels.jit import Array
+from .._solvers.held_out import Fold
+from .._solvers.levels import level_weights
+from .._solvers.problem import Problem
+from .huber import FastHuberRegressor
+
+Metadata = dict[str, Any]
+
+
+def route(
+    owner: Any, scorer: Any, groups: Any, params: Metadata
+) -> tuple[Metadata, Metadata, bool]:
+    """For the splitter, for the scorer, and whether that gets the fit's weights."""
+    if not sklearn.get_config()["enable_metadata_routing"]:
+        if params:
+            raise TypeError(f"fit takes {', '.join(params)} only with enable_metadata_routing=True")
+        return {"groups": groups}, {}, True
+    routed = process_routing(
+        owner, "fit", **params, **({} if groups is None else {"groups": groups})
+    )
+    for_splitter = {"groups": groups, **routed.splitter.split}
+    if not scorer:
+        return for_splitter, {}, True
+    asked = get_routing_for_object(scorer).score.requests.get("sample_weight")
+    return for_splitter, dict(routed.scorer.score), asked in (None, True)
+
+
+def splits_of(cv: Any, rows: Rows, metadata: dict[str, Any]) -> list[tuple[Array, Array]]:
+    """Row numbers of positive weight. A fold with none held out has nothing to say."""
+    data, kept = rows.data, []
+    numbers = np.full(rows.total, -1, np.min_scalar_type(-rows.total - 1))
+    numbers[rows.kept(np.arange(rows.total))] = np.arange(data.X.n)
+    X, y = (
+        (np.empty((rows.total, 0)), np.nan_to_num(rows.spread(data.y)))
+        if rows.dropped
+        else (data.X.array(), data.y)
+    )
+    for k, split in enumerate(check_cv(cv).split(X, y, **metadata)):
+        try:
+            train, test = (numbers[np.asarray(own)] if len(own) else numbers[:0] for own in split)
+        except IndexError as error:
+            raise ValueError(f"cv's fold {k} doesn't index the rows of X: {error}") from None
+        train, test = train[train >= 0], test[test >= 0]
+        if data.weights is not None:
+            train, test = train[data.weights[train] > 0], test[data.weights[test] > 0]
+        if len(train) and len(test):
+            kept.append((train, test))
+    if not kept:
+        raise ValueError("cv gave no fold with weight in both its training and its held-out rows")
+    return kept
+
+
+def _rows_of(values: Any, rows: Array) -> Any:
+    frame = nw.from_native(values, eager_only=True, pass_through=True)
+    if isinstance(frame, nw.DataFrame):
+        return frame[rows.astype(np.int64)].to_native()
+    return _safe_indexing(indexable(values)[0], rows)
+
+
+class Scoring(NamedTuple):
+    scorer: Any
+    model: FastHuberRegressor  # a draft, which takes each fit in turn
+    X: Any
+    rows: Rows
+    problem: Problem
+    metadata: Metadata
+    weighted: bool
+
+    def losses(self, fold: Fold, alphas: Array) -> list[float]:
+        data, encoding, model = self.rows.data, self.rows.origin.encoding, self.model
+        given = self.rows.kept(np.arange(self.rows.total))[fold.rows]
+        X, y, losses = _rows_of(self.X, given), data.y[fold.rows], []
+        metadata = {
+            name: _rows_of(value, given) if np.shape(value)[:1] == (self.rows.total,) else value
+            for name, value in self.metadata.items()
+        }
+        weighted = self.weighted and data.weights is not None
+        weights = {"sample_weight": data.weights[fold.rows]} if weighted else {}  # type: ignore[index]
+        for alpha, theta, delta, scale in zip(
+            alphas, fold.thetas.T, fold.deltas, fold.scales, strict=True
+        ):
+            model.alpha = float(alpha)
+            model._set_theta(theta, encoding, level_weights(self.problem))
+            model._set_scales(delta, scale, self.problem.floored(0.0, theta))
+            try:
+                losses.append(-float(self.scorer(model, X, y, **metadata, **weights)))
+            except TypeError as error:
+                if not weights or "sample_weight" not in str(error):
+                    raise
+                options.warn("scoring takes no sample_weight, so held-out rows count equally")
+                losses.append(-float(self.scorer(model, X, y, **metadata)))
+        return losses

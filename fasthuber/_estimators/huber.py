@@ -1,0 +1,222 @@
+"""The Huber estimator."""
+
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from .._data import options
+from .._data.blocks import LocalBlocks
+from .._data.inputs import require_targets
+from .._data.pool import Pool
+from .._data.reader import Rows, encoding_of, require_declared
+from .._inference.covariance import Influence, influence_of
+from .._kernels.jit import Array
+from .._solvers.fit import Fit, Procedure, descend
+from .._solvers.levels import level_weights, references, with_references
+from .._solvers.online import learn
+from .._solvers.online.memory import Memory
+from .._solvers.online.stream import Stream
+from .._solvers.scale.rule import UNBOUNDED, FixedThreshold
+from .facade import Regressor, ScaledResiduals
+from .messages import AT_FLOOR, FAR_STREAM, ConvergenceWarning, warn_of_leverage
+from .plan import Plan
+from .source import Source
+from .summarise import Request, allowed_excess
+
+
+def as_threshold(delta: float) -> float:
+    return np.inf if delta >= UNBOUNDED else float(delta)
+
+
+@options.public
+class FastHuberRegressor(ScaledResiduals, Regressor):
+    """Linear regression with the Huber loss, which resists outliers in y, for data in any units.
+
+    It minimises the weighted mean Huber loss of the residuals plus
+    `alpha · ((1 − l1_ratio)/2 · ‖w‖² + l1_ratio · ‖w‖₁)`. With the defaults it is the estimator of
+    statsmodels' `RLM` and R's `MASS::rlm`.
+
+    Parameters
+    ----------
+    delta : float, optional
+        The residual, in the units of y, at which the loss turns from quadratic to linear. By
+        default `epsilon * scale_`, found together with the fit. `np.inf` gives least squares.
+    epsilon : float
+        The threshold in units of `scale_`. 1.345 is 95% efficient under Gaussian noise.
+    alpha : float
+        The strength of the penalty, on coefficients in the units of X.
+    l1_ratio : float
+        The share of the penalty that is L1, which sets coefficients to exactly 0.
+    positive : bool
+        Whether to keep coefficients at or above 0.
+    solver : {"auto", "newton", "sdca", "saga", "sgd"}
+        All minimise the same objective. "sdca" needs a pure L2 penalty. "sgd" gives a rough
+        answer in few epochs, suits a loose `tol`, and takes neither `l1_ratio` nor `positive`.
+    sampling : {"auto", "importance", "tiled", "uniform", "shuffle", "cyclic"} or AliasTable
+        How a stochastic solver draws rows, as in `sgd`. Setting it makes "auto" choose one.
+    batch_size : int
+        Rows a step, for "saga" and "sgd". Setting it makes "auto" choose "saga".
+    tol : float
+        The most excess allowed: the objective's distance above its minimum, over half the mean
+        square of the clipped residuals. The automatic threshold is found to within `√tol`.
+    warm_start : bool
+        Whether `fit` starts from the current coefficients, if X has the same columns and levels.
+    {common options}
+
+    Attributes
+    ----------
+    delta_ : float
+        The threshold of the fit. It is no test of outliers: 18% of Gaussian noise lies beyond it.
+    scale_ : float
+        The weighted median absolute residual over 0.67449, or 0 if most rows fit exactly.
+    {common attributes}
+
+    Examples
+    --------
+    >>> X, y = [[0], [1], [2], [3], [4], [5], [6]], [1.1, 2.9, 5.0, 700.0, 9.1, 10.9, 13.0]
+    >>> FastHuberRegressor().fit(X, y).coef_.round(1)
+    array([2.])
+    """
+
+    def __init__(
+        self,
+        *,
+        delta: float | None = None,
+        epsilon: float = 1.345,
+        alpha: float = 0.0,
+        l1_ratio: float = 0.0,
+        positive: bool = False,
+        fit_intercept: bool = True,
+        categorical_features: Any = "from_dtype",
+        missing: str = "raise",
+        solver: str = "auto",
+        sampling: Any = "auto",
+        batch_size: int = 1,
+        tol: float = 1e-6,
+        max_iter: int = 1000,
+        warm_start: bool = False,
+        n_jobs: int | None = None,
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.delta = delta
+        self.epsilon = epsilon
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.positive = positive
+        self.fit_intercept = fit_intercept
+        self.categorical_features = categorical_features
+        self.missing = missing
+        self.solver = solver
+        self.sampling = sampling
+        self.batch_size = batch_size
+        self.tol = tol
+        self.max_iter = max_iter
+        self.warm_start = warm_start
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.verbose = verbose
+
+    @property
+    def penalty(self) -> str:
+        """One of "l1", "l2" and "elasticnet". scikit-learn's `SelectFromModel` reads it."""
+        return penalty_name(self.l1_ratio if self.alpha else 0)
+
+    def _plan(self, given: dict[str, Any]) -> Plan:
+        options.flag("warm_start", self.warm_start)
+        return Plan.of(given)
+
+    def _procedure(self, source: Source) -> Procedure:
+        if not (self.warm_start and hasattr(self, "coef_")):
+            return descend
+        old, new = self._encoding(), source.origin.encoding
+        same = old.width == new.width and old.levels == new.levels
+        if not same or len(self.coef_) != np.count_nonzero(self._weights()):
+            return descend
+        delta = getattr(self, "delta_", 0.0)
+        return partial(descend, guess=(self._theta(), delta if delta < np.inf else 0.0))
+
+    def _conclude(self, found: Fit, source: Source) -> None:
+        scale = found.scale
+        self._set_scales(found.outcome.delta, scale, 0.0 if scale else found.least_scale)
+        self._memory = Memory.of_fit(found, scale or self._least_scale).to_state()
+        if found.outcome.inexact_at_floor:
+            options.warn(AT_FLOOR)
+        warn_of_leverage(found.task.problem, source.origin)
+
+    def _set_scales(self, delta: float, scale: float, floor: float) -> None:
+        self.delta_, self.scale_, self._least_scale = as_threshold(delta), float(scale), floor
+
+    def _summary_request(self, plan: Plan) -> Request:
+        title = f"Huber regression: n = {{}}, scale = {self._positive_scale():.4g}"
+        return Request(plan, title, allowed_excess(plan), "fit with a larger delta")
+
+    def _influence(self, r: Array, weights: Array, parameters: int) -> Influence:
+        rule = FixedThreshold(self.delta_)
+        return influence_of(
+            rule.loss(min(self.delta_, UNBOUNDED)), r, weights, min(self.delta_, self.scale_)
+        )
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, decay: float = 1.0) -> Self:
+        """Learn from one chunk, in raw units.
+
+        It goes on from `fit` or from earlier chunks, and may keep up to 32 MB of their rows. Of
+        the options, it uses those that define the objective and the input, and `n_jobs`. It
+        removes `converged_`, `excess_` and `history_`. A chunk of zero weight changes nothing.
+
+        Parameters
+        ----------
+        X : array, frame or sparse matrix of shape (m, d)
+            The features. Categorical columns need all of their levels declared in the dtype.
+        y : array-like of shape (m,)
+            The targets.
+        sample_weight : array-like of shape (m,), optional
+            Frequencies of the rows, on the same scale in every chunk.
+        decay : float
+            From 0 to 1. It multiplies the weight of all earlier rows.
+        """
+        plan = Plan.of({**self.__dict__, "random_state": 0})
+        decay = options.number("decay", decay, zero=True, high=1.0)
+        with self._pool() as pool:
+            rows, going_on = self._read_chunk(X, y, sample_weight, pool), hasattr(self, "_memory")
+            data, encoding = rows.checked(pool), rows.origin.encoding
+            draft = self._draft(X, y, encoding.width)
+            if not len(data.y) or (data.weights is not None and not data.weights.any()):
+                return self
+            task = plan.task(LocalBlocks(data, pool))
+            weights = level_weights(task.problem)
+            stream = Stream(Memory.empty(encoding.d), 0.0, False, task)
+            if going_on:
+                memory = Memory.from_state(self._memory).decayed(decay)
+                stream = Stream(memory, min(self.delta_, UNBOUNDED), not self.scale_, task)
+                weights = weights + decay * self._weights() if encoding.levels else weights
+                draft._name_columns_as(self)
+            factors = () if task.penalty.shrinks else encoding.factors
+            if not task.penalty.smooth:
+                task.problem.pinned = references(factors, weights, plan.fit_intercept)
+            new = learn(stream, data)
+        theta = with_references(new.memory.past.theta, factors, weights, plan.fit_intercept)
+        draft._set_theta(theta, encoding, weights)
+        draft._set_scales(new.delta, new.scale, new.floor)
+        draft._memory = new.memory.to_state()
+        draft.solver_, draft.n_iter_ = "newton", max(new.steps, 1)
+        draft.n_dropped_ = rows.dropped + going_on * getattr(self, "n_dropped_", 0)
+        if new.inexact:
+            options.warn(AT_FLOOR)
+        if new.far:
+            options.warn(FAR_STREAM, ConvergenceWarning)
+        return self._adopt(draft)
+
+    def _read_chunk(self, X: Any, y: Any, weights: Any, pool: Pool) -> Rows:
+        reader = self._reader()
+        if hasattr(self, "_memory"):
+            self._check_columns(X)
+            return reader.read(X, self._encoding(), require_targets(y), weights, pool)
+        table = reader.table(X)
+        require_declared(table, "partial_fit")
+        return reader.read(X, encoding_of(table), require_targets(y), weights, pool)
+
+
+def penalty_name(l1_ratio: float) -> str:
+    return {0.0: "l2", 1.0: "l1"}.get(l1_ratio, "elasticnet")

@@ -1,0 +1,90 @@
+"""What users are told about a fit: warnings, and progress."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sklearn.exceptions import ConvergenceWarning
+
+from .._data import options
+from .._data.inputs import Origin
+from .._data.progress import progress_bar
+from .._inference.leverage import LeverageWarning, find_leverage
+from .._solvers.history import Record
+from .._solvers.levels import count_parameters
+from .._solvers.methods.solver import Settings
+from .._solvers.problem import Problem
+from .._solvers.task import Outcome
+
+AT_FLOOR = (
+    "Over half of the rows fit exactly (counted by weight), so scale_ is 0 and the other rows "
+    "have almost no say. Give delta, in the units of y, to let them count. A Huber fit is not a "
+    "mean: it follows the majority"
+)
+FAR_STREAM = (
+    "This stream is still far from its optimum: each chunk changes the fit of its own rows a great "
+    "deal. With over 1,024 columns partial_fit needs many rows for each. Go on with more rows, "
+    "raise alpha, or use fit, on a memory map if need be"
+)
+_MOST_FINDINGS = 3  # columns in one warning
+
+
+def unconverged(outcome: Outcome, settings: Settings, where: str = "") -> str:
+    excess, mismatch = outcome.status.excess, outcome.status.reading.mismatch
+    state = f"an excess of about {excess:.2g}, against a goal of {settings.tol:g}"
+    if excess <= settings.tol:
+        state = f"an excess of {excess:.2g}, but a threshold {mismatch:.2%} off"
+    if outcome.n_iter < settings.max_iter:
+        advice = (
+            "It had stopped making progress: raise alpha or tol, or give a larger delta. If X "
+            "holds fill values or raw powers, rounding is in the way: drop those rows, or centre"
+        )
+    elif outcome.name == "newton" or settings.solver == "auto":
+        advice = "Raise max_iter, tol or alpha"
+    else:
+        advice = "Raise max_iter or tol, or use solver='auto'"
+    work = f"{outcome.n_iter} iterations of {outcome.name!r}"
+    return f"The fit{where} stopped after {work} with {state}. {advice}"
+
+
+def warn_unless_converged(outcome: Outcome, settings: Settings) -> None:
+    if not outcome.converged:
+        options.warn(unconverged(outcome, settings), ConvergenceWarning)
+
+
+def warn_if_underdetermined(problem: Problem) -> None:
+    """For a fit with no penalty."""
+    p = count_parameters(problem)
+    if p > problem.count:
+        options.warn(
+            f"The fit has {p} parameters and only {problem.count} rows, so many coefficients fit "
+            "them equally well, and it says nothing of other rows. Give alpha, or more rows"
+        )
+
+
+def warn_of_leverage(problem: Problem, origin: Origin) -> None:
+    lines = []
+    for column, count, rows, share in find_leverage(problem)[:_MOST_FINDINGS]:
+        listed = ", ".join(str(row if origin.rows is None else origin.rows[row]) for row in rows)
+        lines.append(
+            f"{count} of {problem.count} rows ({listed}{', ...' * (count > len(rows))}) hold "
+            f"{share:.1%} of the variation of X's {origin.encoding.label(column)}. "
+        )
+    if lines:
+        advice = (
+            "They decide its coefficient, since this loss resists outliers in y only. Check those "
+            "rows, or use FastMMRegressor"
+        )
+        options.warn("".join(lines) + advice, LeverageWarning)
+
+
+@contextmanager
+def fit_progress(verbose: Any, tol: float) -> Iterator[Callable[[Record], None] | None]:
+    with progress_bar(verbose) as bar:
+
+        def report(record: Record) -> None:
+            text = f"excess={record['excess']:.1e}, tol={tol:g}, delta={record['delta']:.4g}"
+            bar.set_postfix_str(text, refresh=False)
+            bar.update(max(int(record["epoch"]) - bar.n, 0))
+
+        yield report if verbose else None

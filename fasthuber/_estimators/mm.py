@@ -1,0 +1,131 @@
+"""The MM estimator."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy import optimize
+
+from .._data import options
+from .._inference.covariance import Influence, influence_of
+from .._kernels.jit import Array
+from .._kernels.loss import Bisquare
+from .._kernels.s_search import TUNING
+from .._solvers.fit import Fit, Procedure
+from .._solvers.mm import fit_mm
+from .._solvers.scale.m_scale import FixedBisquare
+from .facade import Regressor, ScaledResiduals
+from .plan import Plan
+from .source import Source
+from .summarise import Request, allowed_excess
+
+_LEAST_EFFICIENCY, _MOST_EFFICIENCY = 0.3, 0.9999  # the S-estimate's own is 0.287
+_MOST_TUNING = 30.0  # above that of the most efficiency
+_NODES = 200  # of Gauss and Legendre's rule; far more than these smooth integrals need
+_EXACT_FIT = (
+    "Over half of the rows fit exactly (counted by weight), so scale_ is 0 and the other rows are "
+    "ignored. FastHuberRegressor with a delta, or FastQuantileRegressor, lets them count"
+)
+
+
+@cache
+def _tuning_for(efficiency: float) -> float:
+    """The threshold, in scales, at which the fit has this efficiency under Gaussian noise."""
+    u, shares = np.polynomial.legendre.leggauss(_NODES)
+
+    def shortfall(c: float) -> float:
+        density, psi = shares * c * np.exp(-((c * u) ** 2) / 2), c * u * (1 - u * u) ** 2
+        return (density @ (psi * c * u)) ** 2 / (density @ psi**2) / np.sqrt(2 * np.pi) - efficiency
+
+    return float(optimize.brentq(shortfall, TUNING, _MOST_TUNING))
+
+
+@options.public
+class FastMMRegressor(ScaledResiduals, Regressor):
+    """Linear regression that resists outliers in X and in y, in up to half of the rows.
+
+    It is the default estimator of R's `robustbase::lmrob`. A random search finds the S-estimate,
+    which gives `scale_`. From there the fit descends on Tukey's bisquare loss, which ignores rows
+    that are far off. The problem is not convex, so `converged_` means a local minimum. X may have
+    200 numeric columns, besides categories and dummies.
+
+    Parameters
+    ----------
+    efficiency : float
+        Against least squares under Gaussian noise, from 0.3 to 0.9999. A lower one has less bias
+        from outliers that lie near the other rows.
+    tol : float
+        The most excess allowed over the local minimum, as in `FastHuberRegressor`.
+    {common options}
+
+    Attributes
+    ----------
+    scale_ : float
+        The S-estimate of the noise's scale, or 0 if most rows fit exactly.
+    delta_ : float
+        The residual beyond which a row is ignored.
+    {common attributes}
+
+    Examples
+    --------
+    >>> X, y = [[0], [1], [2], [3], [4], [5], [600]], [1.1, 2.9, 5.0, 7.1, 9.1, 10.9, 13.0]
+    >>> FastMMRegressor().fit(X, y).coef_.round(1)
+    array([2.])
+    """
+
+    def __init__(
+        self,
+        *,
+        efficiency: float = 0.95,
+        fit_intercept: bool = True,
+        categorical_features: Any = "from_dtype",
+        missing: str = "raise",
+        tol: float = 1e-6,
+        max_iter: int = 1000,
+        n_jobs: int | None = None,
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.efficiency = efficiency
+        self.fit_intercept = fit_intercept
+        self.categorical_features = categorical_features
+        self.missing = missing
+        self.tol = tol
+        self.max_iter = max_iter
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def _plan(self, given: dict[str, Any]) -> Plan:
+        bounds = {"zero": True, "low": _LEAST_EFFICIENCY, "high": _MOST_EFFICIENCY}
+        efficiency = options.number("efficiency", self.efficiency, **bounds)  # type: ignore[arg-type]
+        return Plan.of(given, FixedBisquare(_tuning_for(efficiency)))
+
+    def _procedure(self, source: Source) -> Procedure:
+        return fit_mm
+
+    def _conclude(self, found: Fit, source: Source) -> None:
+        self.scale_, self.delta_ = found.scale, found.outcome.delta
+        self._least_scale = 0.0 if self.scale_ else found.least_scale
+        if found.outcome.inexact_at_floor:
+            options.warn(_EXACT_FIT)
+
+    def robustness_weights(self, X: Any, y: Any) -> Array:
+        """How much each row counts in the fit, from 0 (ignored) to 1.
+
+        Parameters
+        ----------
+        X : array, frame or sparse matrix of shape (m, d)
+            The features.
+        y : array-like of shape (m,)
+            The targets.
+        """
+        u = np.abs(self.standardized_residuals(X, y)) * (self.scale_ or self._least_scale)
+        return (1 - (np.minimum(u, self.delta_) / self.delta_) ** 2) ** 2
+
+    def _summary_request(self, plan: Plan) -> Request:
+        title = f"MM regression: n = {{}}, scale = {self._positive_scale():.4g}"
+        return Request(plan, title, allowed_excess(plan), "fit with a higher efficiency", True)
+
+    def _influence(self, r: Array, weights: Array, parameters: int) -> Influence:
+        return influence_of(Bisquare(self.delta_), r, weights, self.scale_)

@@ -1,0 +1,114 @@
+"""The quantile estimator."""
+
+from typing import Any
+
+from .._data import options
+from .._inference.covariance import Influence
+from .._inference.density import quantile_influence
+from .._kernels.jit import Array
+from .._solvers.fit import Fit, Procedure
+from .._solvers.quantile import fit_quantile
+from .._solvers.scale.smoothing import Smoothing
+from .facade import Regressor
+from .huber import penalty_name
+from .messages import warn_of_leverage
+from .plan import Plan
+from .source import Source
+from .summarise import Request
+
+_LEAST_TAIL = 1e-6  # the smoothing's inliers lie within this share of the threshold
+_ALLOWED_EXCESS = 0.2  # the scores of the rows that the fit passes through are unknown
+
+
+@options.public
+class FastQuantileRegressor(Regressor):
+    """Linear regression for a quantile of y, such as the median or the 90th percentile.
+
+    With `r = y − Xw − b`, it minimises the weighted mean of `r · (quantile − [r < 0])` plus the
+    penalty of `FastHuberRegressor`. That is the exact loss, as in scikit-learn's
+    `QuantileRegressor` and R's `quantreg`.
+
+    Parameters
+    ----------
+    quantile : float
+        Between 0 and 1.
+    alpha : float
+        The strength of the penalty, on coefficients in the units of X.
+    l1_ratio : float
+        The share of the penalty that is L1, which sets coefficients to exactly 0.
+    tol : float
+        The most excess allowed: the objective's distance above its minimum, over the median
+        nonzero absolute residual.
+    {common options}
+
+    Attributes
+    ----------
+    {common attributes}
+
+    Examples
+    --------
+    >>> X, y = [[0], [0], [0], [1], [1], [1]], [0.0, 1.0, 2.0, 0.0, 2.0, 4.0]
+    >>> FastQuantileRegressor(quantile=0.9).fit(X, y).predict([[0], [1]]).round(3)
+    array([2., 4.])
+    """
+
+    def __init__(
+        self,
+        *,
+        quantile: float = 0.5,
+        alpha: float = 0.0,
+        l1_ratio: float = 0.0,
+        fit_intercept: bool = True,
+        categorical_features: Any = "from_dtype",
+        missing: str = "raise",
+        tol: float = 1e-6,
+        max_iter: int = 1000,
+        n_jobs: int | None = None,
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.quantile = quantile
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.fit_intercept = fit_intercept
+        self.categorical_features = categorical_features
+        self.missing = missing
+        self.tol = tol
+        self.max_iter = max_iter
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.verbose = verbose
+
+    @property
+    def penalty(self) -> str:
+        """One of "l1", "l2" and "elasticnet". scikit-learn's `SelectFromModel` reads it."""
+        return penalty_name(self.l1_ratio if self.alpha else 0)
+
+    def _quantile(self) -> float:
+        return options.number(
+            "quantile", self.quantile, zero=True, low=_LEAST_TAIL, high=1 - _LEAST_TAIL
+        )
+
+    def _plan(self, given: dict[str, Any]) -> Plan:
+        return Plan.of(given, Smoothing(self._quantile(), options.number("tol", self.tol)))
+
+    def _procedure(self, source: Source) -> Procedure:
+        return fit_quantile
+
+    def _conclude(self, found: Fit, source: Source) -> None:
+        warn_of_leverage(found.task.problem, source.origin)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """D²: the share of the best constant's loss that the fit removes."""
+        from sklearn.metrics import d2_pinball_score  # slow to import
+
+        y, fitted, weights = self._scored(X, y, sample_weight)
+        return d2_pinball_score(y, fitted, sample_weight=weights, alpha=self._quantile())
+
+    def _summary_request(self, plan: Plan) -> Request:
+        return Request(
+            plan, f"Quantile regression at {self.quantile:g}: n = {{}}", _ALLOWED_EXCESS, ""
+        )
+
+    def _influence(self, r: Array, weights: Array, parameters: int) -> Influence:
+        return quantile_influence(r, weights, self._quantile(), parameters)

@@ -1,0 +1,1 @@
+"""Standard errors, and what users are told about the influence of rows."""

@@ -1,0 +1,94 @@
+"""The inverse Hessian of the reported coefficients, as a whitening basis.
+
+Absorbed effects are partialled out of the reported columns first (Frisch, Waugh and Lovell), by
+the solver's own systems. So time and memory grow with rows plus levels.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._kernels.jit import Array
+from .._solvers.linalg.direct import DirectSystem
+from .._solvers.linalg.hessian import DiagonalHessian, FullHessian
+from .._solvers.linalg.iterative import IterativeSystem
+from .._solvers.linalg.leverage import whitening
+from .._solvers.linalg.matrix_free import MatrixFreeHessian, WeightedRows
+from .._solvers.linalg.system import Accuracy
+from .._solvers.objective.penalty import Penalty
+from .._solvers.problem import Problem
+
+_SOLVED = 1e-10  # the gap of a partialling solve, over its column's variance
+_EXPLAINED = 1e-7  # so what is left of a column is exact to this share of its spread
+_INVOLVED = 1e-5  # a column's part in a constant direction, below which it is rounding
+
+
+class Basis(NamedTuple):
+    vectors: Array  # of coefficients and the intercept: a column each, orthonormal in the Hessian
+    undetermined: Array  # for each of those coefficients
+    rank: int
+
+
+class _Curvatures(NamedTuple):
+    h: Array
+
+
+def _slice(block: Any, _: Any, h: Array) -> tuple[None, _Curvatures]:
+    return None, _Curvatures(h[block.part])
+
+
+def basis_of(problem: Problem, curvatures: Array, reported: Array, absorbed: Array) -> Basis:
+    """`reported` and `absorbed` are masks of columns. Those in neither are held at 0."""
+    rows = WeightedRows(problem, problem.map(_slice, curvatures)[1])
+    form = DiagonalHessian if absorbed.any() else FullHessian
+    hessian: Any = rows.hessian(form, rows.sums(form))
+    hessian = hessian if problem.fit_intercept else hessian.without_intercept()
+    if absorbed.any():
+        return _partialled(hessian, reported, absorbed)
+    system = DirectSystem(hessian, Penalty(), reported & hessian.varies)
+    idle = np.flatnonzero(reported & ~system.usable)
+    sizes = np.sqrt(hessian.diagonal)
+    shifts = np.abs(hessian.mean @ system.null) > _INVOLVED * (
+        np.abs(hessian.mean) + sizes
+    ) @ np.abs(system.null)
+    intercept = bool(shifts.any() or hessian.mean[idle].any())
+    undetermined = np.append(_involved(system) | (reported & ~system.usable), intercept)
+    vectors = whitening(system, problem.fit_intercept)
+    return Basis(vectors, undetermined, vectors.shape[1] - system.null.shape[1])
+
+
+def _involved(system: DirectSystem) -> Array:
+    scaled = system.null * np.sqrt(system.hessian.diagonal)[:, None]
+    return np.linalg.norm(scaled, axis=1) > _INVOLVED
+
+
+def _partialled(hessian: MatrixFreeHessian, reported: Array, absorbed: Array) -> Basis:
+    effects = IterativeSystem(hessian, Penalty(), absorbed & hessian.varies)
+    columns = np.flatnonzero(reported)
+    rests = np.zeros((len(reported) + 1, len(columns)))
+    for k, j in enumerate(columns):
+        rest = np.zeros(len(reported))
+        rest[j] = 1.0
+        rhs, accuracy = (
+            effects.matvec(rest) * effects.usable,
+            Accuracy(_SOLVED * hessian.diagonal[j]),
+        )
+        rest -= effects.solve(rhs, effects.usable, 0.0, accuracy)[0] if rhs.any() else 0.0
+        rests[:, k] = np.append(rest, -hessian.mean @ rest)
+
+    def products(few: Array) -> tuple[Array, Array]:
+        product, form = hessian.products(rests @ few[:-1])
+        return np.vstack([rests.T @ product, np.zeros(few.shape[1])]), form
+
+    scatter, precision = hessian.products(rests)[1], _EXPLAINED * np.sqrt(hessian.diagonal[columns])
+    diagonal = np.maximum(scatter.diagonal(), 0.0)
+    left = FullHessian(
+        hessian.total, np.zeros(len(columns)), diagonal, scatter, products, precision
+    )
+    system = DirectSystem(
+        left, Penalty(), (np.sqrt(diagonal) > precision) & hessian.varies[columns]
+    )
+    undetermined = np.zeros(len(rests), bool)
+    undetermined[columns] = _involved(system) | ~system.usable
+    root = system.inverse_root()
+    return Basis(rests @ root, undetermined, root.shape[1] - system.null.shape[1])

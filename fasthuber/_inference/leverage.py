@@ -1,0 +1,64 @@
+"""Columns whose variation lies in a tiny share of the rows, as after a slip of units.
+
+The fit has found a bound on each column's values. Only a column where that is far beyond its
+typical values is looked at again: first in a sample, and then in all rows.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._data import options
+from .._kernels.jit import Array
+from .._solvers.problem import Problem
+
+_FAR = 30  # times the 95th percentile of a column's deviations; more where its tail is long
+_SAMPLE = 400  # rows, which give that percentile to about a tenth
+_TAIL = 0.95
+_TINY_SHARE, _NEARLY_ALL = 0.05, 0.9  # of the rows, and of the variation
+_LISTED = 5  # rows
+
+
+@options.public
+class LeverageWarning(UserWarning):
+    """A few rows hold nearly all of a column's variation, and so decide its coefficient."""
+
+
+class Finding(NamedTuple):
+    column: int
+    number: int  # of such rows
+    rows: list[int]  # the first of them
+    share: float  # of the variation
+
+
+def _far_rows(block: Any, _: Any, columns: Array, middles: Array, limits: Array) -> Any:
+    sizes = np.abs(block.X.columns(columns).toarray() - middles) / limits
+    far = (sizes > 1) & (block.weights > 0)[:, None]
+    sums = [block.weights @ terms for terms in (far, far * sizes**2, sizes**2)]
+    rows = tuple((np.flatnonzero(column)[:_LISTED] + block.start).tolist() for column in far.T)
+    return np.array([*sums, far.sum(axis=0)]), rows
+
+
+def find_leverage(problem: Problem) -> list[Finding]:
+    beyond = problem.blocks.check()[problem.common] - np.abs(problem.typical)
+    columns = np.flatnonzero((problem.deviations > 0) & (beyond > 2 * _FAR * problem.deviations))
+    if not len(columns):
+        return []
+    values = problem.blocks.sample(_SAMPLE).X.columns(problem.common[columns]).toarray()
+    values = np.sort(values.T.astype(np.float64))
+    middles = values[:, values.shape[1] // 2]
+    sizes = np.sort(np.abs(values - middles[:, None]))
+    median, tail = sizes[:, sizes.shape[1] // 2], sizes[:, int((sizes.shape[1] - 1) * _TAIL)]
+    limits = tail * np.maximum(_FAR, np.square(tail / np.where(median > 0, median, np.inf)))
+    kept = (median > 0) & (beyond[columns] > limits)
+    if not kept.any():
+        return []
+    columns = problem.common[columns[kept]]
+    (weight, far, whole, counts), rows = problem.sum(
+        _far_rows, columns, middles[kept], limits[kept]
+    )
+    found = np.flatnonzero((weight <= _TINY_SHARE) & (far > _NEARLY_ALL * whole))
+    return [
+        Finding(int(columns[k]), int(counts[k]), rows[k][:_LISTED], far[k] / whole[k])
+        for k in found
+    ]

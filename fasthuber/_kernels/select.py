@@ -1,0 +1,35 @@
+"""The weighted median of values in the cache, by Hoare's selection without branches."""
+
+from .jit import Array, at, routine
+
+TIE = 1e-9  # this near to half of the weight, two neighbours are averaged
+
+
+@routine
+def weighted_median(values: Array, weights: Array, guess: float, kept: Array) -> float:
+    """The weights sum to 1. `guess` is the first pivot, and `kept` is two rows of scratch."""
+    source, shares, count = values, weights, len(values)
+    pivot, below = guess, 0.0
+    while count:
+        less = equal = 0.0
+        for i in range(count):
+            less += shares[i] if source[i] < pivot else 0.0
+            equal += shares[i] if source[i] == pivot else 0.0
+        side = -1.0
+        if below + less < 0.5 - TIE:
+            side, below = 1.0, below + less + equal
+            if below >= 0.5 - TIE:
+                break
+        left = 0
+        for i in range(count):
+            value = source[i]
+            kept[0, at(left)], kept[1, at(left)] = value, shares[i]
+            left += side * value > side * pivot
+        source, shares, count = kept[0], kept[1], left
+        pivot = source[at(left // 2)] if left else pivot
+    if below > 0.5 + TIE:
+        return pivot
+    following = 1e308
+    for i in range(len(values)):
+        following = min(following, values[i] if (values[i] > pivot) & (weights[i] > 0) else 1e308)
+    return 0.5 * (pivot + following)

@@ -1,0 +1,179 @@
+"""A whole Huber fit in one call, for rows that fit in the cache.
+
+Each step is Newton's in the coefficients and the threshold together. With the inliers held fixed,
+the residuals after a step are linear in the threshold, and a secant finds the threshold that they
+ask for. A line search on slopes guards the step. docs/derivations.md has the proof of convergence.
+What can't be proved here (collinear columns, an exact fit) is left to the general solver.
+"""
+
+from typing import NamedTuple
+
+from .cholesky import factorise, solve
+from .jit import Array, routine, summing_kernel
+from .loss import Huber, curvature, derivative
+from .panels import add_products, add_tile_gram, multiply_tile
+from .select import weighted_median
+
+DELTA, MEDIAN, GAP, STATUS = range(4)  # the places of `Work.result`
+LOST, ROUGH, PROVED = 0.0, 1.0, 2.0  # a rough fit is still a good start
+
+_COLLAPSE = 1e-6  # a threshold that falls to this share of the first may be on its way to 0
+_LEAP = 3.0  # the secant may change the threshold that the rule asks for by this factor
+_BOLD_STEPS = 10  # after these, the threshold goes only part of the way, which ends cycles
+_SLOPE_LEFT = 0.3  # a line search ends when this share of the first slope is left
+_TRIALS = 30
+_SPARE_CURVATURE = 0.3  # the share of its rows that a column with no inlier is taken to gain
+
+
+class Packed(NamedTuple):
+    """Rows as one tile of `panels.py`, with weights that sum to 1 and targets about a level."""
+
+    tile: Array
+    y: Array
+    s: Array
+
+
+class Rule(NamedTuple):
+    delta: float  # the threshold; with a `ratio`, the first one, or 0 for none
+    ratio: float  # of the threshold to the median absolute residual, or 0 for a fixed one
+    ridge: float
+    tol: float
+    rtol: float  # of the threshold
+    most: int  # steps
+
+
+class Work(NamedTuple):
+    lines: Array  # 4 rows as long as the tile's
+    vectors: Array  # 3 more
+    kept: Array  # 2 more
+    gram: Array  # at the end, that of the inliers
+    factor: Array
+    products: Array
+    moves: Array  # 3 rows as long as theta
+    result: Array
+
+
+@routine
+def clear(matrix: Array) -> None:
+    for i in range(matrix.shape[0]):
+        for j in range(matrix.shape[1]):
+            matrix[i, j] = 0.0
+
+
+@routine
+def median_size(r: Array, q: Array, t: float, s: Array, guess: float, work: Work) -> float:
+    """Of `r + t · q`."""
+    sizes = work.lines[3]
+    for i in range(len(s)):
+        sizes[i] = abs(r[i] + t * q[i])
+    return weighted_median(sizes[: len(s)], s, guess, work.kept)
+
+
+@routine
+def prepare(data: Packed, theta: Array, r: Array, spare: Array) -> None:
+    """The residuals, and the pivots that stand in for weak ones."""
+    tile, y, s = data
+    multiply_tile(tile, theta, len(s), r)
+    for i in range(len(s)):
+        r[i] -= y[i]
+    for j in range(len(theta)):
+        total = 0.0
+        for i in range(len(s)):
+            total += s[i] * tile[j, i] * tile[j, i]
+        spare[j] = _SPARE_CURVATURE * total
+
+
+@routine
+def _step_length(loss: Huber, s: Array, r: Array, q: Array, slope: float, bend: float) -> float:
+    """Where the slope has mostly gone. The penalty adds `slope + t · bend` to that of the loss."""
+    low = high = t = first = at_low = at_high = 0.0
+    for trial in range(_TRIALS):
+        now = slope + t * bend
+        for i in range(len(s)):
+            now += s[i] * derivative(loss, r[i] + t * q[i]) * q[i]
+        if trial == 0:
+            first = now
+        if first >= 0.0 or abs(now) <= -_SLOPE_LEFT * first:
+            return t
+        if now < 0.0:
+            low, at_low = t, now
+        else:
+            high, at_high = t, now
+        share = min(max(at_low / (at_low - at_high), 0.1), 0.9)  # safeguarded false position
+        t = low + share * (high - low) if high else max(3.0 * t, 1.0)
+    return low
+
+
+@summing_kernel
+def fit_huber(data: Packed, rule: Rule, work: Work, theta: Array) -> int:
+    """Improve `theta`, and return the number of steps. The residuals end in `work.lines[0]`."""
+    tile, s, size, n = data.tile, data.s, len(theta), len(data.s)
+    r, q, per_delta, h = work.lines[0], work.lines[1], work.lines[2], work.lines[3]
+    move, move_per_delta, spare = work.moves[0], work.moves[1], work.moves[2]
+    vectors, result = work.vectors, work.result
+    prepare(data, theta, r, spare)
+    delta = first = rule.delta or rule.ratio * median_size(r, r, 0.0, s, 0.0, work)
+    result[STATUS] = LOST
+    for step in range(rule.most + 1):
+        if not delta > _COLLAPSE * first:
+            result[STATUS] = LOST
+            return step
+        loss, squares = Huber(-delta, delta), 0.0
+        for i in range(n):
+            h[i] = s[i] * curvature(loss, r[i])
+        clear(work.gram)
+        add_tile_gram(tile, h, n, vectors, work.gram)
+        for i in range(n):
+            psi = derivative(loss, r[i])
+            vectors[0, i], vectors[1, i] = s[i] * psi, (s[i] - h[i]) * psi
+            squares += s[i] * psi * psi
+        clear(work.products)
+        add_products(tile, size, vectors, 0, n, work.products, 0)
+        weak = factorise(work.gram, rule.ridge, spare, work.factor)
+        for j in range(size):
+            move[j] = -work.products[j, 0] - rule.ridge * theta[j] * (j < size - 1)
+            move_per_delta[j] = -work.products[j, 1] / delta
+        gap = 0.5 * solve(work.factor, move)
+        multiply_tile(tile, move, n, q)
+        leaving = 0
+        for i in range(n):
+            leaving += (h[i] > 0.0) & (abs(r[i] + q[i]) > delta)
+        guess = delta / rule.ratio if rule.ratio else delta
+        result[DELTA], result[GAP], result[STATUS] = delta, gap, ROUGH
+        if gap <= 0.25 * rule.tol * squares:
+            result[MEDIAN] = median_size(r, q, 0.0, s, guess, work)
+            settled = (
+                not rule.ratio or abs(delta - rule.ratio * result[MEDIAN]) <= rule.rtol * delta
+            )
+            if settled and (weak or not leaving):
+                result[STATUS] = ROUGH if weak else PROVED
+                return step
+        if step == rule.most:
+            break
+        for i in range(n):
+            q[i] += r[i]
+        change = 0.0
+        if rule.ratio:
+            solve(work.factor, move_per_delta)
+            multiply_tile(tile, move_per_delta, n, per_delta)
+            short = rule.ratio * median_size(q, q, 0.0, s, guess, work) - delta
+            guess += short / rule.ratio
+            then = rule.ratio * median_size(q, per_delta, short, s, guess, work) - delta - short
+            change = short * short / (short - then) if short * (short - then) > 0.0 else short
+            change = (
+                min(max(delta + change, (delta + short) / _LEAP), (delta + short) * _LEAP) - delta
+            )
+            change *= 1.0 if step < _BOLD_STEPS or step % 3 == 2 else 0.5
+        slope = bend = 0.0
+        for j in range(size):
+            move[j] += change * move_per_delta[j]
+            slope += rule.ridge * theta[j] * move[j] * (j < size - 1)
+            bend += rule.ridge * move[j] * move[j] * (j < size - 1)
+        multiply_tile(tile, move, n, q)
+        delta += change
+        t = _step_length(Huber(-delta, delta), s, r, q, slope, bend)
+        for j in range(size):
+            theta[j] += t * move[j]
+        for i in range(n):
+            r[i] += t * q[i]
+    return rule.most

@@ -1,0 +1,158 @@
+"""The tile interface: sums over a few hundred rows of `A = [X − centre, 1]`, read once.
+
+Dense rows are centred and transposed into a tile (`panels.py`). Sparse rows are used where they
+lie, and only their stored values are centred, so `centre` must be 0 for a column that some row
+leaves out. Subtracting the centre first keeps the digits of a column such as a timestamp.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .intrinsics import bits_float, float_bits
+from .jit import ANY_ORDER, IN_ORDER, Array, at, by_type, helper
+from .panels import add_products, add_tile_gram, multiply_tile
+from .rows import Coded, Columns, Csr, Dense, Rows, centred_dot, entry, span
+from .vectors import LANES, PANEL_COLUMNS, QUAD, transpose_quad
+
+_MAGNITUDE = (1 << 63) - 1  # as bits, magnitudes compare as integers, and NaN is the largest
+
+
+class Tile(NamedTuple):
+    """Scratch space for one block's pass."""
+
+    centre: Array
+    values: Array  # see `panels.py`
+    vectors: Array  # three rows
+
+
+def _by_density(dense: Any, sparse: Any, options: Any = IN_ORDER) -> Any:
+    return by_type({Dense: dense, Columns: dense, Csr: sparse, Coded: sparse}, options)
+
+
+@helper
+def padded(count: int) -> int:
+    return (count + LANES - 1) // LANES * LANES
+
+
+@helper
+def _row(rows: Array | None, first: int, p: int) -> int:
+    if rows is None:
+        return first + p
+    return rows[at(first + p)]
+
+
+def _load_by_columns(X: Rows, rows: Array | None, first: int, count: int, tile: Tile) -> None:
+    values, centre = tile.values, tile.centre
+    for j in range(len(centre)):
+        middle = centre[j]
+        for p in range(count):
+            values[at(j), at(p)] = entry(X, span(X, _row(rows, first, p))[0], j)[1] - middle
+
+
+_by_columns = _by_density(_load_by_columns, None)
+
+
+def _load_by_rows(X: Dense, rows: Array | None, first: int, count: int, tile: Tile) -> None:
+    d, last = X.width, count - 1
+    if d < QUAD:
+        _by_columns(X, rows, first, count, tile)
+        return
+    for p in range(0, count, QUAD):
+        starts = (
+            _row(rows, first, p) * X.stride,
+            _row(rows, first, min(p + 1, last)) * X.stride,
+            _row(rows, first, min(p + 2, last)) * X.stride,
+            _row(rows, first, min(p + 3, last)) * X.stride,
+        )
+        for j in range(0, d, QUAD):
+            transpose_quad(X.data, starts, tile.centre, tile.values, min(j, d - QUAD), p)
+
+
+def _load_nothing(X: Rows, rows: Array | None, first: int, count: int, tile: Tile) -> None:
+    pass
+
+
+# Make `rows[first:][:count]` the tile's rows, or with None, `count` rows from `first` on.
+load = by_type(
+    {Dense: _load_by_rows, Columns: _load_by_columns, Csr: _load_nothing, Coded: _load_nothing}
+)
+
+
+def _dense_multiply(X: Rows, first: int, count: int, tile: Tile, theta: Array, out: Array) -> None:
+    multiply_tile(tile.values, theta, padded(count), out)
+
+
+def _sparse_multiply(X: Rows, first: int, count: int, tile: Tile, theta: Array, out: Array) -> None:
+    for p in range(count):
+        out[p] = centred_dot(X, first + p, theta, tile.centre, 0) + theta[-1]
+
+
+# out = A @ theta, over loaded rows.
+multiply = _by_density(_dense_multiply, _sparse_multiply)
+
+
+def _dense_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
+    add_products(tile.values, len(tile.centre) + 1, tile.vectors, 0, padded(count), out, 0)
+
+
+def _sparse_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
+    centre, vectors = tile.centre, tile.vectors
+    for p in range(count):
+        start, stored = span(X, first + p)
+        for k in range(stored):
+            j, x = entry(X, start, k)
+            for v in range(PANEL_COLUMNS):
+                out[j, at(v)] += vectors[at(v), at(p)] * (x - centre[j])
+        for v in range(PANEL_COLUMNS):
+            out[at(len(centre)), at(v)] += vectors[at(v), at(p)]
+
+
+# out += A.T @ tile.vectors.T, over loaded rows. The vectors must be 0 in the padding.
+add_sums = _by_density(_dense_sums, _sparse_sums)
+
+
+def _dense_extents(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
+    for j in range(len(out)):
+        most = float_bits(out[j])
+        for p in range(count):
+            most = max(most, float_bits(tile.values[at(j), at(p)]) & _MAGNITUDE)
+        out[j] = bits_float(most)
+
+
+def _sparse_extents(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
+    for p in range(count):
+        start, stored = span(X, first + p)
+        for k in range(stored):
+            j, x = entry(X, start, k)
+            size = float_bits(x - tile.centre[j]) & _MAGNITUDE
+            out[j] = bits_float(max(float_bits(out[j]), np.int64(size)))
+
+
+# Raise out[j] to the largest |A[i, j]| of the loaded rows, or to NaN.
+widen_extents = _by_density(_dense_extents, _sparse_extents)
+
+
+def _dense_gram(X: Rows, rows: Array, weights: Array, count: int, tile: Tile, out: Array) -> None:
+    load(X, rows, 0, count, tile)
+    for p in range(count, padded(count)):
+        weights[p] = 0.0
+    add_tile_gram(tile.values, weights, padded(count), tile.vectors, out)
+
+
+def _sparse_gram(X: Rows, rows: Array, weights: Array, count: int, tile: Tile, out: Array) -> None:
+    centre, one = tile.centre, at(len(tile.centre))
+    for p in range(count):
+        start, stored = span(X, rows[p])
+        out[one, one] += weights[p]
+        for k in range(stored):
+            j, x = entry(X, start, k)
+            weighted = weights[p] * (x - centre[j])
+            out[j, one] += weighted
+            for later in range(k, stored):
+                other, z = entry(X, start, later)
+                out[min(j, other), max(j, other)] += weighted * (z - centre[other])
+
+
+# Add rows[:count] to the upper triangle of A.T @ diag(weights) @ A. It overwrites the tile.
+add_gram = _by_density(_dense_gram, _sparse_gram, ANY_ORDER)

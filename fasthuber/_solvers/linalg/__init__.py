@@ -1,0 +1,1 @@
+"""Hessians, and the linear systems of Newton's method."""

@@ -1,0 +1,121 @@
+"""A Hessian that multiplies by the rows themselves."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ..._data.blocks import State, add
+from ..._data.design import frozen
+from ..._kernels import moments
+from ..._kernels.jit import Array
+from ..problem import Problem
+from .hessian import DiagonalHessian, FullHessian, Hessian, StoredHessian, restricted
+
+
+def _weighted(block: Any, state: Any, function: Callable[..., Any], *args: Any) -> Any:
+    return function(block.X, block.weights * state.h, *args)
+
+
+def _times(X: Any, weights: Array, theta: Array) -> Array:
+    return X.normal_matvec(weights, theta)
+
+
+def _products(X: Any, weights: Array, thetas: Array) -> tuple[Array, Array]:
+    def of(part: slice) -> tuple[Array, Array]:
+        fitted = X[part].matmat(thetas)
+        weighted = fitted * weights[part, None]
+        return X[part].rmatmat(weighted), fitted.T @ weighted
+
+    return reduce(add, map(of, X.chunks(thetas.shape[1])))
+
+
+def _sums(X: Any, weights: Array, form: type[StoredHessian], centre: Array) -> Array:
+    return form.sums(X, centre, weights)
+
+
+def _few_columns(X: Any, weights: Array, columns: Array, centre: Array) -> Array:
+    few = ((X[part].columns(columns), weights[part]) for part in X.chunks(0, len(columns) ** 2))
+    return sum(own.sandwich(centre, shares) for own, shares in few)  # type: ignore[return-value]
+
+
+def _border(X: Any, weights: Array, centre: Array, places: Array, levels: int) -> Any:
+    size = int(places.max(initial=-1)) + 2
+    gram, cross = np.zeros((size, size)), np.zeros((levels, size))
+    found = np.empty((2, size + 1))
+    moments.add_border(X.rows, frozen(centre), weights, frozen(places), found, gram, cross)
+    return gram, cross
+
+
+class WeightedRows(NamedTuple):
+    """The problem's rows, each with a curvature: the attribute `h` of its block's state."""
+
+    problem: Problem
+    curvatures: State
+
+    def _scan(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self.problem.scan(_weighted, function, *args, state=self.curvatures)
+
+    def matvec(self, theta: Array) -> Array:
+        return self._scan(_times, theta)
+
+    def products(self, thetas: Array) -> tuple[Array, Array]:
+        return self._scan(_products, thetas)
+
+    def sums(self, form: type[StoredHessian]) -> Array:
+        return self._scan(_sums, form, self.problem.centre)
+
+    def restrict(self, columns: Array) -> FullHessian:
+        centre = self.problem.centre[columns]
+        return FullHessian.of(self._scan(_few_columns, columns, centre), centre)
+
+    def border(self, columns: Array, factor: range) -> tuple[Array, Array]:
+        """The Gram matrix of the centred `columns` and the intercept, and their products with
+        the levels of `factor`.
+        """
+        places = np.full(self.problem.d, -1, np.int32)
+        places[columns] = np.arange(len(columns))
+        places[factor.start : factor.stop] = -2 - np.arange(len(factor))
+        gram, cross = self._scan(_border, self.problem.centre, places, len(factor))
+        return gram + gram.T, cross
+
+    def hessian(self, form: type[StoredHessian], sums: Array) -> Hessian:
+        """Theirs, from the `sums` of a stored form. The rows make up for what that lacks."""
+        if form.complete:
+            return FullHessian.of(sums, self.problem.centre, self.products)
+        diagonal = DiagonalHessian.of(sums, self.problem.centre)
+        return MatrixFreeHessian(diagonal.total, diagonal.mean, diagonal.diagonal, self)
+
+
+@dataclass(frozen=True)
+class MatrixFreeHessian(Hessian):
+    rows: WeightedRows
+    others: tuple[Hessian, ...] = ()
+    intercept: bool = True
+
+    def matvec(self, theta: Array) -> Array:
+        return sum((other.matvec(theta) for other in self.others), self.rows.matvec(theta))
+
+    def products(self, thetas: Array) -> tuple[Array, Array]:
+        others = (other.products(thetas) for other in self.others)
+        return reduce(add, others, self.rows.products(thetas))
+
+    def scatter_times(self, w: Array) -> Array:
+        out = self.matvec(np.append(w, -np.einsum("i,i", self.mean, w)))
+        return out[:-1] - out[-1] * self.mean
+
+    def restrict(self, columns: Array) -> FullHessian:
+        few = sum((other.restrict(columns) for other in self.others), self.rows.restrict(columns))
+        few = replace(few, exact=restricted(self, columns))
+        return few if self.intercept else few.without_intercept()
+
+    def __add__(self, other: Hessian) -> Self:
+        both = DiagonalHessian.like(self) + other
+        return replace(self, **vars(both), others=(*self.others, other))
+
+    def without_intercept(self) -> Self:
+        return replace(
+            self, **vars(DiagonalHessian.like(self).without_intercept()), intercept=False
+        )

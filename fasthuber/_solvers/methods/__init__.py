@@ -1,0 +1,1 @@
+"""The solvers, one method a file."""

@@ -1,0 +1,65 @@
+"""A line search that reads the residuals alone, and never X."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._kernels import residuals as kernels
+from ..._kernels.loss import Loss
+from ..._kernels.residuals import Line
+from ..objective.objective import Ray
+from ..objective.residuals import block_totals
+
+_TRIALS = 60  # enough to cross the range of a float in steps of `_MOST_GROWTH`, then to bisect
+_SLOPE_LEFT = 0.3  # of the first slope, as in the strong Wolfe condition
+_NARROW = 0.05  # a bracket this narrow lies about a kink
+_LEAST_GROWTH, _MOST_GROWTH = 1.2, 8.0  # of a trial that is too short
+_MARGIN = 0.1  # of the bracket: a trial nearer to its ends shrinks it too slowly
+_RETREAT = 4.0  # from a trial that is far too long
+
+
+class Trial(NamedTuple):
+    """Weighted means over the rows, at the residuals `r + t · q`."""
+
+    t: float
+    difference: float  # of the loss, since t = 0
+    slope: float  # its derivatives in t
+    curvature: float
+    travel: float  # |q|
+    summary: Any  # see `block_totals`
+
+    @classmethod
+    def of(cls, t: float, sums: Any) -> "Trial":
+        return cls._make([t, *sums[0].tolist(), sums[1]])
+
+
+def try_length(block: Any, line: Line, t: float, loss: Loss, guess: float | None) -> Any:
+    r, duals, sums = np.empty(len(line.r)), np.empty(len(line.r)), np.empty(4)
+    kernels.follow(loss, block.weights, line, t, r, duals, sums)
+    return sums, block_totals(block, r, duals, loss, guess)
+
+
+def search(
+    trial: Trial, first: float, ray: Ray, attempt: Callable[[float], Trial], convex: bool
+) -> Trial:
+    """Find a length at which the objective has fallen, and its `first` slope has mostly gone."""
+    low, high, longest = 0.0, np.inf, ray.penalty.longest(ray.w, ray.move)
+    for _ in range(_TRIALS):
+        t, slope = trial.t, trial.slope + ray.slope(trial.t)
+        keeps_zeros = t == 1 and not ray.penalty.smooth and 0 <= slope <= -first
+        flat = abs(slope) <= -_SLOPE_LEFT * first or high - low <= _NARROW * low
+        fell = trial.difference + ray.difference(t) <= 0
+        if fell and (flat or keeps_zeros):
+            return trial
+        low, high = (t, high) if slope < 0 and (fell or convex) else (low, t)
+        curvature = trial.curvature + ray.curvature()
+        t = t - slope / curvature if curvature > 0 else np.inf
+        if high == np.inf:
+            t = min(max(t, _LEAST_GROWTH * low), _MOST_GROWTH * low, longest)
+            if t <= low:
+                break
+        elif not low + _MARGIN * (high - low) < t < high - _MARGIN * (high - low):
+            t = (low * high) ** 0.5 if low else high / _RETREAT
+        trial = attempt(t)
+    return trial if trial.t == low else attempt(low)

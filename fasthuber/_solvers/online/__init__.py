@@ -1,0 +1,11 @@
+"""Learning from chunks."""
+
+from ..._data.inputs import Data
+from . import narrow, wide
+from .memory import GRAM_COLUMNS
+from .stream import Stream, Update
+
+
+def learn(stream: Stream, chunk: Data) -> Update:
+    """Take in a chunk, of which some row has weight."""
+    return (narrow if chunk.X.d <= GRAM_COLUMNS else wide).learn(stream, chunk)

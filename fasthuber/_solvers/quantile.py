@@ -1,0 +1,155 @@
+"""A quantile fit. On tall data, only the rows near it are solved (Portnoy and Koenker, 1997).
+
+A fit to a sample shows which rows lie surely above or below. Each of those two sets becomes one
+row, at its mean. By Jensen's inequality that can only lower the objective, and it changes nothing
+while every row stays on its side. So the smaller problem's duality gap holds for the whole.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._data.blocks import LocalBlocks, State, join
+from .._data.design import frozen
+from .._data.inputs import Data
+from .._data.layouts.dense import dense_design
+from .._data.median import Histogram, median
+from .._kernels.jit import Array
+from . import initialize, select
+from .driver import minimise
+from .fit import Report
+from .history import History
+from .initialize import Guess
+from .linalg.direct import DirectSystem
+from .linalg.hessian import DiagonalHessian, FullHessian
+from .linalg.leverage import leverages, whitening
+from .methods.newton import Newton
+from .objective.penalty import Penalty
+from .objective.residuals import block_residuals
+from .problem import Problem
+from .scale.smoothing import Smoothing
+from .task import Outcome, Task
+
+_SAMPLE_TOL = 1e-3  # well within the sample's own error
+_LEAST_ROWS = 10_000  # with fewer, the Python calls of a step cost more than its rows
+_BAND = 3.0  # standard errors of the sample's fit, within which a row may yet change sides
+_TAIL_ROWS = 10  # that the sample needs beyond the quantile, for each column
+_WORTHWHILE = 0.4  # the most that the sample and the band may hold of the rows
+_ROUNDS = 6  # of adding rows that changed sides, before all rows are solved
+_REHEAT = 8.0  # of the threshold, when rows are added
+_SIZE_MARGIN = 0.8  # the median nonzero residual falls little from the sample's fit to the last
+_SIZE_RTOL, _WINDOW = 0.02, 2.0
+_RIDGE = 1e-6  # of a column's largest square: a row with a direction that the sample lacks is near
+
+
+class _Band(NamedTuple):
+    """Residuals over the root of their leverage are near the fit from `low` to `high`."""
+
+    basis: Array
+    low: float
+    high: float
+
+
+def _solve(task: Task, history: History, guess: Guess | None) -> Outcome:
+    theta = (
+        np.append(np.zeros(task.problem.d), task.problem.level * task.problem.fit_intercept)
+        if guess is None
+        else guess[0]
+    )
+    start = initialize.begin(task, (Newton,), guess or (theta, 0.0), near=False)
+    return minimise(task, start, history)
+
+
+def _on(task: Task, data: Data, tol: float, size: float = 0.0) -> Task:
+    assert isinstance(task.rule, Smoothing)
+    problem = Problem(LocalBlocks(data, task.problem.blocks.pool), task.problem.fit_intercept)
+    rule = Smoothing(task.rule.quantile, tol, size)
+    return task._replace(problem=problem, rule=rule, settings=task.settings._replace(tol=tol))
+
+
+def _band(problem: Problem, sample: Data, theta: Array, share: float) -> _Band:
+    """It holds about that `share` of the rows on each side."""
+    X, y, weights = sample
+    s = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
+    hessian = FullHessian.of(X.sandwich(problem.centre, s), problem.centre)
+    hessian = hessian if problem.fit_intercept else hessian.without_intercept()
+    unseen = np.where(
+        hessian.varies, _RIDGE * hessian.diagonal, _RIDGE * np.maximum(hessian.mean**2, 1)
+    )
+    hessian += DiagonalHessian(0.0, hessian.mean, unseen)
+    basis = whitening(DirectSystem(hessian, Penalty(), hessian.diagonal > 0), problem.fit_intercept)
+    r = X.matvec(theta[:-1], theta[-1]) - y
+    distances = np.sort(r / np.sqrt(np.maximum(leverages(X, basis), np.finfo(float).tiny)))
+    zero, rows = int(distances.searchsorted(0.0)), int(share * X.n) + problem.d
+    low, high = distances[max(zero - rows, 0)], distances[min(zero + rows, X.n - 1)]
+    return _Band(basis, min(low, 0.0), max(high, 0.0))
+
+
+def _split(block: Any, _: Any, theta: Array, band: _Band, tie: float) -> Any:
+    r, roots = block_residuals(block, theta), np.sqrt(leverages(block.X, band.basis))
+    sides = (r > band.high * roots + tie).astype(np.int8) - (r < band.low * roots - tie)
+    return None, sides
+
+
+def _reduce(block: Any, sides: Array) -> Any:
+    """The near rows, and the sums of the others on each side."""
+    near = np.flatnonzero((sides == 0) & (block.weights > 0))
+    shares = [block.weights * (sides == side) for side in (-1, 1)]
+    sums = np.array([np.append(block.X.rmatvec(s), np.einsum("i,i", s, block.y)) for s in shares])
+    return [block.data.take(near)] if len(near) else [], sums
+
+
+def _verify(block: Any, sides: Array, theta: Array, tie: float, *window: float) -> Any:
+    r = block_residuals(block, theta)
+    crossed = (r * sides < 0) & (block.weights > 0)
+    sizes = Histogram.of(np.abs(r), block.weights * (np.abs(r) > tie), *window)
+    return (int(np.count_nonzero(crossed)), sizes), sides * ~crossed
+
+
+def _reduced(problem: Problem, sides: State) -> Data:
+    near, sums = problem.scan(_reduce, state=sides)
+    sums = sums[sums[:, -2] > 0]
+    means = sums / sums[:, -2:-1]
+    far = Data(
+        dense_design(means[:, :-2].copy()), frozen(means[:, -1].copy()), frozen(sums[:, -2].copy())
+    )
+    return join([*near, far] if len(sums) else near)
+
+
+def _sizes(task: Task) -> tuple[int, float] | None:
+    """Rows for the sample and the band's share on each side, which balance their costs."""
+    assert isinstance(task.rule, Smoothing)
+    n, p, quantile = task.problem.count, task.problem.d + 1, task.rule.quantile
+    error = _BAND * (p * quantile * (1 - quantile)) ** 0.5
+    rows = int(max((n * error) ** (2 / 3), _TAIL_ROWS * p / min(quantile, 1 - quantile)))
+    share = error / rows**0.5
+    serves = select.is_narrow(task) and rows / n + 2 * share <= _WORTHWHILE and n >= _LEAST_ROWS
+    return (rows, share) if serves else None
+
+
+def fit_quantile(task: Task, report: Report = None) -> Outcome:
+    problem, tol, sizes = task.problem, task.settings.tol, _sizes(task)
+    history = History(problem, report)
+    if not sizes:
+        return _solve(task, history, None)
+    problem.blocks.check()
+    sample = problem.blocks.sample(sizes[0], task.settings.seed | 1)
+    first = _on(task, sample, max(tol, _SAMPLE_TOL))
+    found = _solve(first, History(first.problem), None)
+    band = _band(problem, sample, found.theta, sizes[1])
+    sides = problem.scan_map(_split, found.theta, band, found.delta)[1]
+    size, guess = _SIZE_MARGIN * (found.status.unit / found.delta), (found.theta, found.delta)
+    for _ in range(_ROUNDS):
+        found = _solve(_on(task, _reduced(problem, sides), tol, size), history, guess)
+
+        def verify(*window: float, found: Outcome = found, sides: State = sides) -> Any:
+            return problem.scan_map(_verify, found.theta, found.delta, *window, state=sides)
+
+        (crossed, histogram), sides = verify(size / _WINDOW, size * _WINDOW)
+        actual = median(histogram, lambda *window: verify(*window)[0][1], _SIZE_RTOL)
+        if not crossed and (actual >= size or not found.converged):
+            return found
+        if history.iterations >= task.settings.max_iter or not actual:
+            break
+        size, guess = min(size, _SIZE_MARGIN * actual), (found.theta, _REHEAT * found.delta)
+    return _solve(task, history, guess)

@@ -1,0 +1,89 @@
+"""The search for a threshold that equals what its own fit asks for. See docs/derivations.md.
+
+The shortfall `wanted − delta` is known only as well as the fit has converged. While the fit's
+error could explain it, the rule is simply applied after every step, as long as that makes quick
+progress. Otherwise each threshold is held until its fit can be trusted, and the next comes from a
+bracketed secant. The search starts high: where most targets tie, 0 is a fixed point too, and the
+wrong one.
+"""
+
+from math import inf
+from typing import NamedTuple
+
+_TRUST = 0.3  # a fit is trusted once its residuals' error is below this share of the shortfall
+_QUICK = 0.5  # a step that leaves more of the shortfall is slow
+_SLOW_STEPS = 3  # after so many, only trusted fits move the threshold
+_FALL, _RISE = (
+    3.0,
+    8.0,
+)  # the most a step, on no trust; too low a threshold costs more than too high
+_MOST_DAMPING = 3.0  # of a swing
+_LEAP_DOWN, _LEAP_UP = 30.0, 4.0  # the most a secant step, beyond the rule's own
+_NOISE = 3e-3  # a shortfall of a smaller share gives a slope that is mostly the median's noise
+_STEEPEST, _FLATTEST = -5.0, -0.4  # slopes that are worth keeping for the next penalty
+_SHUT_BRACKET = 0.1  # one this much narrower than the shortfall rests on a misleading look ...
+_CREEPING_BRACKET = 3.0  # ... as does this one, if the shortfall falls only slowly
+_NEAR = 2.0  # within this factor, a slope from an earlier penalty still holds
+
+
+class Look(NamedTuple):
+    delta: float
+    shortfall: float
+
+
+class Search(NamedTuple):
+    """The one owner of the threshold."""
+
+    delta: float
+    slope: float = -1.0  # of the shortfall in the threshold; it carries over along a path
+    last: Look | None = None
+    trusted: Look | None = None
+    low: float = 0.0
+    high: float = inf
+    patience: int = _SLOW_STEPS
+
+    def restarted(self, delta: float) -> "Search":
+        return Search(delta, self.slope)
+
+    def after(self, wanted: float, error: float) -> "Search":
+        """The fit at `delta` was `error` above its optimum, and asked for `wanted`."""
+        delta, now = self.delta, Look(self.delta, wanted - self.delta)
+        before = abs(self.last.shortfall) if self.last else inf
+        slow = abs(now.shortfall) > _QUICK * before or wanted < delta / _FALL
+        seen = self._replace(last=now, patience=self.patience - slow)
+        size = _TRUST * abs(now.shortfall)
+        if 2 * error <= size * min(size, _TRUST * delta):
+            return self._secant(now, seen)
+        return seen if seen.patience < 0 else seen._replace(delta=self._damped(now), trusted=None)
+
+    def _damped(self, now: Look) -> float:
+        """The rule's own threshold, or less of a change if the last one overshot."""
+        last, change = self.last, now.shortfall
+        if last and last.shortfall * change < 0 and last.delta != now.delta:
+            steepness = (last.shortfall - change) / (now.delta - last.delta)
+            change /= min(max(steepness, 1.0), _MOST_DAMPING)
+        return min(max(now.delta + change, now.delta / _FALL), _RISE * now.delta)
+
+    def _bracket(self, now: Look) -> tuple[float, float]:
+        delta, shortfall = now
+        low, high = (delta, self.high) if shortfall > 0 else (self.low, delta)
+        before = self.last.shortfall if self.last and self.trusted else 0.0
+        creeping = before and _TRUST < shortfall / before < 1
+        if high - low < (_CREEPING_BRACKET if creeping else _SHUT_BRACKET) * abs(shortfall):
+            return (delta, inf) if shortfall > 0 else (0.0, delta)
+        return low, high
+
+    def _secant(self, now: Look, seen: "Search") -> "Search":
+        (delta, shortfall), (low, high), kept = now, self._bracket(now), self.slope
+        new = wanted = delta + shortfall
+        if self.trusted and self.trusted.delta != delta:
+            slope = (shortfall - self.trusted.shortfall) / (delta - self.trusted.delta)
+            new = delta - shortfall / slope if slope < 0 else delta + _LEAP_DOWN * shortfall
+            new = min(max(new, min(wanted, delta) / _LEAP_DOWN), _LEAP_UP * max(wanted, delta))
+            if abs(self.trusted.shortfall) > _NOISE * delta:
+                kept = min(max(slope, _STEEPEST), _FLATTEST)
+        elif delta / _NEAR < wanted < _NEAR * delta:
+            new = delta - shortfall / self.slope
+        if not low < new < high:
+            new = (low * high) ** 0.5 if low and high < inf else wanted
+        return seen._replace(delta=new, slope=kept, trusted=now, low=low, high=high)

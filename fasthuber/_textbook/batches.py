@@ -1,0 +1,75 @@
+"""SGD on batches so large that threads can share their rows."""
+
+from functools import partial
+
+import numpy as np
+
+from .._data.design import ROW_COST, Design
+from .._data.sampling import Sampler
+from .._kernels import batches
+from .._kernels.jit import Array
+from .._kernels.sgd import Rule
+from .functions import Objective
+from .loop import Method
+
+# Work is counted in stored values, with `ROW_COST` more for each row.
+_SHARE = 1 << 15  # hides the cache misses at the start of a share
+_WAKE = 1 << 18  # pays for waking a thread
+_CALL = 1 << 25  # about 0.1 s
+
+_SUMS = 1 << 21  # numbers in all the shares' gradients, unless there are at most 8 shares
+
+
+def _row_work(X: Design) -> float:
+    return X.stored / X.n + ROW_COST
+
+
+def count_shares(X: Design, batch: int) -> int:
+    """Into how many shares to cut a batch: a power of two, whatever the thread count.
+
+    Each costs O(d) a step, which must not outgrow the work on its rows.
+    """
+    work = batch * _row_work(X)
+    if batch < 8 or work < max(_SHARE, X.d):
+        return 1
+    most = min(batch, work / max(_SHARE, 8 * X.d), max(64, work / _CALL), max(8, _SUMS / X.d))
+    return 1 << max(1, int(most).bit_length() - 1)
+
+
+class LargeBatches(Method):
+    """It plans the calls of `batches.take_turns`. Where a call ends has no effect on any bit."""
+
+    def __init__(
+        self, objective: Objective, sampler: Sampler, targets: Array, rule: Rule, theta: Array
+    ) -> None:
+        self.objective, self.sampler, self.targets, self.rule = objective, sampler, targets, rule
+        X, self.pool = objective.X, objective.pool
+        self.X, self.n, self.batch, self.taken = X.rows, X.n, rule.batch, 0
+        self.shares, self.row_work = count_shares(X, rule.batch), _row_work(X)
+        share = int(rule.batch * self.row_work) // self.shares
+        ranges = min(self.shares, 2 * self.shares * X.d // _SHARE + 1)
+        sums = np.zeros((self.shares, X.d + 1 + batches.PADDING))
+        total = np.zeros(X.d + 1 if rule.average else 0)
+        self.now = batches.Shared(theta, total, sums, ranges)
+        at_once = min(self.pool.threads, self.shares) * max(1, _CALL // share)  # shares a call
+        self.block = max(1, at_once // self.shares)
+        self.turns_a_call = at_once + self.block * ranges
+        self.rows = np.empty(min(self.n, self.block * self.batch), np.int64)
+
+    def start_epoch(self) -> None:
+        self.sampler.next_epoch()
+
+    def advance(self, start: int, stop: int, steps: Array) -> None:
+        rows = self.rows[: stop - start]
+        worth = int(len(rows) * self.row_work) // _WAKE
+        threads = max(1, min(self.pool.threads, self.shares, worth))
+        self.sampler.fill(start, rows, self.pool)
+        kernel = partial(batches.take_turns, self.X, self.targets, rows, steps, self.rule, self.now)
+        count = len(steps) * (self.shares + self.now.ranges)
+        self.pool.take_turns(kernel, count, self.turns_a_call, threads)
+        self.taken += len(steps)
+
+    def point(self) -> Array:
+        if self.rule.average and self.taken:
+            return self.now.total / self.taken
+        return self.now.theta.copy()

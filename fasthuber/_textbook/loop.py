@@ -1,0 +1,205 @@
+"""The epoch loop of the plain methods: step sizes, records, callbacks and divergence."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .._data import options
+from .._data.inputs import LARGEST
+from .._kernels.jit import Array
+from .functions import Objective
+
+Callback = Callable[[dict[str, Any], Array], Any]
+
+_UNCLEAR = 1e-9  # objectives this near may differ by less than an outlier's rounding
+_ROUNDING = 1e-14  # a rise of this share is no rise
+_SLIVER = 1e-4  # of an access: it absorbs the rounding of `record_every`
+_TINY = 1e-300  # one over less than this would overflow
+
+_SCHEDULES: dict[str, Callable[[Array, int], Array]] = {
+    "constant": lambda k, total: np.ones_like(k),
+    "inverse": lambda k, total: 1 / (k + 1),
+    "inverse_sqrt": lambda k, total: 1 / np.sqrt(k + 1),
+    "linear": lambda k, total: (total - k) * (1 / total),
+}
+
+
+@options.public
+class DivergenceError(ArithmeticError):
+    """The iterates stopped being finite. The message names the epoch, the step and `1/L`."""
+
+
+@options.public
+@dataclass(frozen=True, eq=False)
+class Result:
+    """What `sgd`, `gradient_descent` and `finite_sum_sgd` return.
+
+    Attributes
+    ----------
+    coef : ndarray of shape (d,)
+        The last iterate, or the mean of the iterates with `average=True`.
+    intercept : float
+        0 unless it was fitted.
+    objective : float or None
+        Its value at the result. None for `finite_sum_sgd`.
+    step : float
+        The step that the schedule started from, or the last one that a line search accepted.
+    n_steps : int
+        Updates made.
+    n_accesses : int
+        Rows read for updates and line searches.
+    history : list of dict
+        With `record_every` or `callback`: records of `epoch`, `n_accesses`, `objective` and
+        `seconds`, which leaves out the time spent on recording.
+    """
+
+    coef: Array
+    intercept: float
+    objective: float | None
+    step: float
+    n_steps: int
+    n_accesses: int
+    history: list[dict[str, Any]] = field(repr=False)
+
+
+class Method(ABC):
+    """An iteration. The loop cuts each epoch into fixed blocks, and pauses in them to record."""
+
+    n: int
+    batch: int
+    block: int  # steps a block
+    smoothness: float  # L
+    objective: Objective | None = None
+    searched = 0  # rows read by line searches
+    accepted: float | None = None  # the last step of a line search
+
+    def start_epoch(self) -> None:  # noqa: B027
+        pass
+
+    def start_block(self, steps: Array) -> None:  # noqa: B027
+        pass
+
+    @abstractmethod
+    def advance(self, start: int, stop: int, steps: Array) -> None:
+        """Take the block's next steps, over the epoch's accesses from `start` to `stop`."""
+
+    @abstractmethod
+    def point(self) -> Array:
+        """A copy of the coefficients, and then the intercept. It must not change the run."""
+
+
+class Loop:
+    """The options that all plain methods share. Build it first: its clock times the set-up."""
+
+    def __init__(
+        self,
+        step: float | None,
+        schedule: str,
+        epochs: int,
+        record_every: float | None,
+        callback: Callback | None,
+    ) -> None:
+        self._clock = time.perf_counter()
+        if isinstance(step, str):
+            raise TypeError(f"step must be a number, got {step!r}: only gradient_descent searches")
+        self._given_step = None if step is None else options.number("step", step)
+        self._schedule = _SCHEDULES[options.choice("schedule", schedule, _SCHEDULES)]
+        self._epochs = options.count("epochs", epochs, 0)
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be callable, got {callback!r}")
+        self._callback = callback
+        self._every = math.inf if callback is None else 1.0
+        if record_every is not None:
+            self._every = min(options.number("record_every", record_every), LARGEST)
+        self._history: list[dict[str, Any]] = []
+        self._n_steps = self._accesses = 0
+
+    def run(self, method: Method) -> Result:
+        self._method = method
+        self._safe_step = 1 / method.smoothness if method.smoothness > _TINY else 1.0
+        self._step = self._given_step or self._safe_step
+        first = method.point()
+        self._iterate()
+        theta, value = self._evaluate()
+        step = method.accepted or self._step
+        if method.objective and value is not None:
+            before = method.objective.value(first)
+            unclear = abs(value - before) <= _UNCLEAR * before
+            change = (
+                method.objective.difference(first, theta - first) if unclear else value - before
+            )
+            delta = method.objective.delta
+            if change > _ROUNDING * min(before, delta * delta):  # `**` would raise on overflow
+                options.warn(
+                    f"The run ended above its starting objective ({value:.6g} against "
+                    f"{before:.6g}): try more epochs, or a step below {step:.3g} "
+                    f"(1/L is {self._safe_step:.3g})",
+                    RuntimeWarning,
+                )
+        accesses = self._accesses + method.searched
+        return Result(
+            theta[:-1], float(theta[-1]), value, step, self._n_steps, accesses, self._history
+        )
+
+    def _iterate(self) -> None:
+        method = self._method
+        n, batch = method.n, method.batch
+        per_epoch = -(-n // batch)
+        due = math.inf if self._every == math.inf else self._record()
+        for epoch in range(self._epochs):
+            method.start_epoch()
+            for first in range(0, per_epoch, method.block):
+                count = min(method.block, per_epoch - first)
+                k = np.arange(self._n_steps, self._n_steps + count, dtype=np.float64)
+                steps = self._step * self._schedule(k, per_epoch * self._epochs)
+                method.start_block(steps)
+                while len(steps):
+                    if due < 0:
+                        return
+                    start = self._accesses - epoch * n
+                    take = math.ceil(min(len(steps), (due - self._accesses) / batch))
+                    stop = min(start + take * batch, n)
+                    with np.errstate(over="ignore", invalid="ignore"):
+                        method.advance(start, stop, steps[:take])
+                    steps = steps[take:]
+                    self._n_steps += take
+                    self._accesses += stop - start
+                    if self._accesses >= due:
+                        due = self._record()
+            self._finite(method.point())
+
+    def _record(self) -> float:
+        """Add a record. Returns the count of accesses at which the next is due, or -1 to stop."""
+        paused = time.perf_counter()
+        theta, value = self._evaluate()
+        record = {
+            "epoch": self._accesses / self._method.n,
+            "n_accesses": self._accesses + self._method.searched,
+            "objective": value,
+            "seconds": paused - self._clock,
+        }
+        self._history.append(record)
+        stop = self._callback is not None and self._callback(dict(record), theta[:-1])
+        self._clock += time.perf_counter() - paused
+        gap = max(self._every * self._method.n, 1.0)
+        due = (math.floor((self._accesses + _SLIVER) / gap) + 1) * gap
+        return -1 if stop else max(math.ceil(due - _SLIVER), self._accesses + 1)
+
+    def _evaluate(self) -> tuple[Array, float | None]:
+        theta, objective = self._finite(self._method.point()), self._method.objective
+        with np.errstate(over="ignore", invalid="ignore"):
+            return theta, self._finite(objective.value(theta)) if objective else None
+
+    def _finite(self, value: Any) -> Any:
+        if not np.isfinite(value).all():
+            raise DivergenceError(
+                f"The iterates or their objective stopped being finite by epoch "
+                f"{-(-self._accesses // self._method.n)}, with step={self._step:.3g}; "
+                f"1/L is {self._safe_step:.3g}"
+            )
+        return value
