@@ -1,0 +1,63 @@
+"""How often tests reject a true null. Bounds are about three standard errors of the simulation."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fasthuber import FastHuberRegressor, FastMMRegressor, FastQuantileRegressor
+
+
+def rejections(draw, model, runs=300):
+    """`draw` gives X, y and the arguments of `summary`. The last column has no effect."""
+    found = []
+    for seed in range(runs):
+        X, y, options = draw(np.random.default_rng(seed))
+        found.append(model.fit(X, y).summary(X, y, **options).pvalues[-1] < 0.05)
+    return np.mean(found)
+
+
+@pytest.mark.filterwarnings("ignore:The data can't determine")
+@pytest.mark.parametrize("clustered", [False, True])
+@pytest.mark.parametrize("rows", [1, 2, 3, 5, 12, 40])
+def test_a_level_of_few_rows(rows, clustered):
+    def draw(rng):
+        X = np.c_[rng.normal(size=240), np.arange(240) < rows]
+        return (
+            X,
+            X[:, 0] + rng.normal(size=240),
+            {"groups": np.arange(240) % 60 if clustered else None},
+        )
+
+    assert 0.01 < rejections(draw, FastHuberRegressor()) < 0.1
+
+
+@pytest.mark.parametrize("how", ["rows", "clusters", "two-way"])
+@pytest.mark.parametrize("rows", [3, 5])
+def test_absorbed_effects_with_few_rows_a_level(rows, how):
+    unit = np.arange(180 * rows) // rows
+
+    def draw(rng):
+        effect, week = rng.normal(size=180)[unit], rng.integers(40, size=len(unit))
+        X = pd.DataFrame({"unit": pd.Categorical(unit), "x": effect + rng.normal(size=len(unit))})
+        y = 4 * effect + rng.standard_t(3, len(unit)) * (1 + np.abs(X.x)) / 2
+        return X, y, {"groups": {"rows": None, "clusters": unit, "two-way": np.c_[unit, week]}[how]}
+
+    assert 0.015 < rejections(draw, FastHuberRegressor(), 200) < 0.1
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+@pytest.mark.parametrize("model", [FastMMRegressor(), FastQuantileRegressor(quantile=0.8)], ids=str)
+def test_the_other_estimators(model, clustered):
+    groups = np.arange(1200) // 15
+
+    def draw(rng):
+        X, y = rng.normal(size=(1200, 2)), rng.standard_t(5, 1200)
+        if clustered:
+            X, y = X + rng.normal(size=(80, 2))[groups], y + rng.normal(size=80)[groups]
+        return (
+            X,
+            y * (2 + np.tanh(X[:, 0])) if not clustered else y,
+            {"groups": groups if clustered else None},
+        )
+
+    assert 0.015 < rejections(draw, model, 200) < 0.1
