@@ -35,6 +35,13 @@ def frozen(array: Array) -> Array:
     return view
 
 
+def aligned_zeros(height: int, width: int) -> Array:
+    """They start on a cache line, since a vector that straddles two costs twice as much."""
+    flat = np.zeros(height * width + LANES)
+    skip = -flat.__array_interface__["data"][0] // flat.itemsize % LANES
+    return flat[skip : skip + height * width].reshape(height, width)
+
+
 @dataclass(frozen=True)
 class Design(ABC):
     rows: Any  # the layout that kernels take
@@ -117,6 +124,12 @@ class Design(ABC):
         out[-1] = v.sum()
         return out
 
+    def group_sums(self, v: Array, groups: Array) -> Array:
+        """`rmatvec` within each group of rows, a line each. `groups` count from 0."""
+        out = np.zeros((int(groups.max()) + 1, self.d + 1))
+        passes.add_to_groups(self.rows, frozen(v), frozen(groups.astype(np.int64)), out)
+        return out
+
     def normal_matvec(self, weights: Array, theta: Array) -> Array:
         """`A.T @ (weights * (A @ theta))`."""
         out = np.zeros(self.d + 1)
@@ -125,7 +138,7 @@ class Design(ABC):
 
     def tile(self, centre: Array) -> Tile:
         """Scratch space for the kernels' tile interface."""
-        return Tile(frozen(centre), np.zeros((0, 0)), np.zeros((PANEL_COLUMNS, TILE_ROWS)))
+        return Tile(frozen(centre), np.zeros((0, 0)), aligned_zeros(PANEL_COLUMNS, TILE_ROWS))
 
     def sandwich(self, centre: Array, weights: Array) -> Array:
         """The upper triangle of `A.T @ diag(weights) @ A`, for `A = [X − centre, 1]`."""
@@ -190,9 +203,9 @@ class Design(ABC):
         return [slice(k, min(k + size, self.n)) for k in range(0, self.n, size)]
 
     def matmat(self, thetas: Array) -> Array:
-        """`A @ thetas`, by BLAS or SciPy: for one of `chunks`."""
-        out = self.array() @ thetas[:-1]
-        out += thetas[-1]
+        """`A @ thetas`, for one of `chunks`."""
+        out = np.empty((self.n, thetas.shape[1]))
+        passes.multiply_many(self.rows, frozen(np.ascontiguousarray(thetas)), out)
         return out
 
     def rmatmat(self, vectors: Array) -> Array:

@@ -138,8 +138,10 @@ def _refuse_numbers_as_text(labels: Labels, label: str) -> None:
         return True
 
     numeric = np.array([*map(is_number, labels.levels), False])
+    if not numeric.any():
+        return
     present = labels.codes >= 0
-    if not numeric.any() or 2 * np.count_nonzero(numeric[labels.codes]) <= present.sum():
+    if 2 * np.count_nonzero(numeric[labels.codes]) <= present.sum():
         return
     words = labels.codes[present & ~numeric[labels.codes]]
     but = f" (but not {labels.levels[words[0]]!r})" if len(words) else ""

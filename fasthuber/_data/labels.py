@@ -45,7 +45,7 @@ def recode(labels: Labels, levels: list[Any], unseen: int) -> Array:
         return labels.codes
     places = {label: k for k, label in enumerate(levels)}
     table = [places.get(label, unseen) for label in labels.levels]
-    return np.array([*table, -1], np.int32)[labels.codes]
+    return np.array([*table, -1], np.int32).take(labels.codes)
 
 
 def _from_series(series: Any) -> Labels:

@@ -197,13 +197,15 @@ def _codes(table: Table, encoding: Encoding) -> Array:
     for k, (j, levels) in enumerate(encoding.levels.items()):
         labels, spare = table.factors[j], bool(levels) and levels[-1] is None
         own = recode(labels, levels, len(levels) - spare)
-        if not spare and own.max() == len(levels):
+        if own is not labels.codes and not spare and own.max() == len(levels):
             label = labels.levels[labels.codes[np.argmax(own)]]
             raise ValueError(
                 f"X's {column_label(table.names, j)} has the level {label!r}, which the model "
                 "was not fitted with: declare all levels in the dtype from the start"
             )
-        codes[:, k] = np.where(own < 0, -1, own + encoding.factors[k].start)
+        codes[:, k] = own + encoding.factors[k].start
+        if own.min() < 0:
+            codes[own < 0, k] = -1
     return codes
 
 

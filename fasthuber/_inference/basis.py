@@ -63,7 +63,7 @@ def _involved(system: DirectSystem) -> Array:
 
 
 def _partialled(hessian: MatrixFreeHessian, reported: Array, absorbed: Array) -> Basis:
-    effects = IterativeSystem(hessian, Penalty(), absorbed & hessian.varies)
+    effects = IterativeSystem(hessian, Penalty(), absorbed & hessian.varies, hard=True)
     columns = np.flatnonzero(reported)
     rests = np.zeros((len(reported) + 1, len(columns)))
     for k, j in enumerate(columns):

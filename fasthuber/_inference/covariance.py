@@ -24,6 +24,7 @@ from .basis import Basis, basis_of
 from .clusters import Clustering, is_nested
 
 _LEAST_CURVATURE = 1e-7  # lets a level with no inlier be partialled out, and changes nothing else
+_MOST_SUMS = 1 << 20  # 8 MB
 _WIDE = 200  # coefficients, past which a sparse Gram matrix costs less than whitened rows
 
 
@@ -157,18 +158,19 @@ def _clustered(model: Model, basis: Array, scores: Array, clusters: list[Cluster
 
 
 def _cluster_gram(X: Design, basis: Array, scores: Array, codes: Array) -> Array:
-    """Of the clusters' summed scores. Rows are read cluster by cluster."""
-    order, width = (
-        np.argsort(codes.astype(np.min_scalar_type(codes.max())), kind="stable"),
-        basis.shape[1],
-    )
+    """Of the clusters' summed scores: whitened after summing where the sums take little room, and
+    else before, cluster by cluster.
+    """
+    if (int(codes.max()) + 1) * (X.d + 1) <= min(X.stored, _MOST_SUMS):
+        sums = X.group_sums(scores, codes) @ basis
+        return sums.T @ sums
+    width, narrow = basis.shape[1], codes.astype(np.min_scalar_type(codes.max()))
+    order = np.argsort(narrow, kind="stable")
     total, carried, last = np.zeros((width, width)), np.zeros(width), codes[order[0]]
     for part in X.chunks(width):
         rows = order[part]
-        whitened, labels = (
-            X.take(rows).matmat(basis) * scores[rows, None],
-            np.append(last, codes[rows]),
-        )
+        whitened = X.take(rows).matmat(basis) * scores[rows, None]
+        labels = np.append(last, codes[rows])
         starts = np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
         sums = np.add.reduceat(np.vstack([carried, whitened]), starts)
         total += sums[:-1].T @ sums[:-1]

@@ -31,6 +31,11 @@ class Finding(NamedTuple):
     share: float  # of the variation
 
 
+def _count_far(block: Any, _: Any, columns: Array, middles: Array, limits: Array) -> Array:
+    values = np.ascontiguousarray(block.X.columns(columns).toarray().T)
+    return 1 * (np.maximum(values.max(axis=1) - middles, middles - values.min(axis=1)) > limits)
+
+
 def _far_rows(block: Any, _: Any, columns: Array, middles: Array, limits: Array) -> Any:
     sizes = np.abs(block.X.columns(columns).toarray() - middles) / limits
     far = (sizes > 1) & (block.weights > 0)[:, None]
@@ -51,6 +56,9 @@ def find_leverage(problem: Problem) -> list[Finding]:
     median, tail = sizes[:, sizes.shape[1] // 2], sizes[:, int((sizes.shape[1] - 1) * _TAIL)]
     limits = tail * np.maximum(_FAR, np.square(tail / np.where(median > 0, median, np.inf)))
     kept = (median > 0) & (beyond[columns] > limits)
+    if kept.any():
+        how = problem.common[columns[kept]], middles[kept], limits[kept]
+        kept[kept] = problem.sum(_count_far, *how) > 0
     if not kept.any():
         return []
     columns = problem.common[columns[kept]]

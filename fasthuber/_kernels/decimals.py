@@ -21,6 +21,8 @@ _LOWER_CASE = 32
 UNKNOWN = np.nan
 WORD = 8  # bytes that are read at once; so many must follow the text's last line end
 _TENS = np.array([10**k for k in range(20)], np.uint64)
+_SHORT = 10**10  # digits: exact as a float, and far from 16, about which a branch would mispredict
+_EXACT_TENS = np.array([float(10**k) for k in range(23)])
 _BYTES = 0x0101010101010101
 
 
@@ -76,6 +78,8 @@ def _append(text: Array, i: int, digits: np.uint64) -> tuple[np.uint64, int, int
 
 @helper
 def _nearest(digits: np.uint64, power: int, dropped: bool, powers: Array) -> float:
+    if digits < at(_SHORT) and at(-power) < at(len(_EXACT_TENS)):
+        return signed(digits) / _EXACT_TENS[at(-power)]  # one rounding (Clinger, 1990)
     if digits == at(0):
         return 0.0
     if not _LEAST <= power <= _GREATEST:
@@ -104,7 +108,11 @@ def read_number(text: Array, i: int, powers: Array) -> tuple[float, int]:
     negative = text[at(i)] == _MINUS
     i += int(negative | (text[at(i)] == _PLUS))
     start = i
-    digits, taken, i = _append(text, i, at(0))
+    digits, taken = digit(text, i), i + 1
+    if digits <= at(9) < digit(text, taken):  # most have one digit here, which a branch foresees
+        i = taken
+    else:
+        digits, taken, i = _append(text, i, at(0))
     power, dropped = i - taken, i > taken
     if text[at(i)] == _POINT:
         point, start = i + 1, start + 1

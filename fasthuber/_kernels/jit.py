@@ -57,7 +57,7 @@ def helper(function: F) -> F:
 
 def routine(function: F) -> F:
     """A long loop that kernels call, with sums in any order. Not inlined, it compiles once."""
-    return register_jitable(**ANY_ORDER, **_INTERNAL)(function)
+    return register_jitable(**ANY_ORDER, **_INTERNAL, forceinline=False)(function)
 
 
 def by_type(kinds: dict[type, Any], options: dict[str, Any] = IN_ORDER) -> Any:

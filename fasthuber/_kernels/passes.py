@@ -1,7 +1,8 @@
 """Sequential passes over a block of rows. Sums are float64 whatever X holds."""
 
-from .jit import Array, kernel
-from .rows import Rows, about, row_axpy, row_dot, row_square, span, streamed
+from .jit import Array, at, kernel
+from .loss import Loss, derivative
+from .rows import Rows, about, add_in_fours, entry, row_axpy, row_dot, row_square, span, streamed
 
 
 @kernel
@@ -14,13 +15,50 @@ def multiply(X: Rows, w: Array, b: float, out: Array) -> None:
 @kernel
 def add_rows(X: Rows, factors: Array, out: Array) -> None:
     """`out += X.T @ factors`."""
-    for i in range(len(factors)):
+    for i in range(add_in_fours(X, factors, out), len(factors)):
         if factors[i] != 0.0:
             start, count = span(X, i)
             factor = factors[i]
             for k in range(count):
                 j, x = streamed(X, start, k)
                 out[j] += factor * x
+
+
+@kernel
+def add_gradient(
+    X: Rows, y: Array, s: Array, theta: Array, loss: Loss, r: Array, out: Array
+) -> float:
+    """The residuals `r`, and `out += X.T @ (s * ψ(r))`. Returns the sum of `s * ψ(r)`."""
+    total, b = 0.0, theta[-1]
+    for i in range(len(y)):
+        r[i] = residual = row_dot(X, i, theta) + b - y[i]
+        slope = s[i] * derivative(loss, residual)
+        row_axpy(X, i, slope, out)
+        total += slope
+    return total
+
+
+@kernel
+def multiply_many(X: Rows, thetas: Array, out: Array) -> None:
+    """`out = X @ thetas[:-1] + thetas[-1]`."""
+    last = at(len(thetas) - 1)
+    for i in range(len(out)):
+        start, count = span(X, i)
+        for v in range(out.shape[1]):
+            out[at(i), at(v)] = thetas[last, at(v)]
+        for k in range(count):
+            j, x = entry(X, start, k)
+            for v in range(out.shape[1]):
+                out[at(i), at(v)] += x * thetas[j, at(v)]
+
+
+@kernel
+def add_to_groups(X: Rows, factors: Array, groups: Array, out: Array) -> None:
+    """`add_rows`, into the line of `out` that each row's group has. Its last place counts them."""
+    for i in range(len(factors)):
+        line = out[at(groups[i])]
+        row_axpy(X, i, factors[i], line)
+        line[at(len(line) - 1)] += factors[i]
 
 
 @kernel

@@ -56,17 +56,22 @@ def total_difference(loss: Loss, s: Array, r: Array, move: Array) -> float:
 
 
 @summing_kernel
-def evaluate(loss: Loss, s: Array, r: Array, duals: Array, sizes: Array, out: Array) -> None:
-    """The sums of `Totals`, then the rows' Fenchel gap and infeasibility; and `sizes = |r|`."""
+def evaluate(loss: Loss, s: Array, r: Array, duals: Array | None, sizes: Array, out: Array) -> None:
+    """The sums of `Totals`, then the Fenchel gap and the infeasibility of `duals`, which are 0 for
+    ψ itself; and `sizes = |r|`.
+    """
     total = squares = products = outlying = gap = infeasible = 0.0
     for i in range(len(r)):
-        psi, sizes[i] = derivative(loss, r[i]), abs(r[i])
-        total += s[i] * value(loss, r[i])
-        squares += s[i] * psi * psi
-        products += s[i] * psi * r[i]
-        outlying += s[i] if curvature(loss, r[i]) == 0.0 else 0.0
-        gap += s[i] * fenchel_gap(loss, r[i], duals[i])
-        infeasible += s[i] * infeasibility(loss, duals[i])
+        now, share = r[i], s[i]
+        psi = derivative(loss, now)
+        total += share * value(loss, now)
+        squares += share * psi * psi
+        products += share * psi * now
+        outlying += share * (curvature(loss, now) == 0.0)
+        if duals is not None:
+            gap += share * fenchel_gap(loss, now, duals[i])
+            infeasible += share * infeasibility(loss, duals[i])
+        sizes[i] = abs(now)
     out[0], out[1], out[2], out[3] = total, squares, products, outlying
     out[4], out[5] = gap, infeasible
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from .intrinsics import prefetch
 from .jit import ANY_ORDER, IN_ORDER, Array, at, by_type, helper, signed
-from .vectors import LANES, lane_dot
+from .vectors import LANES, lane_axpy, lane_dot
 
 
 class Dense(NamedTuple):
@@ -120,7 +120,7 @@ def streamed(X: Rows, start: int, k: int) -> tuple[Any, float]:
 
 
 @helper
-def about(x: float, centre: Array | None, j: int) -> float:
+def about(x: float, centre: Array | None, j: Any) -> float:
     """`x - centre[j]`. With None, the compiled code doesn't even look."""
     if centre is None:
         return x
@@ -150,23 +150,26 @@ def _dot_in_fours(X: Rows, i: int, w: Array, centre: Array | None, ahead: int) -
 
 def _dot_in_lanes(X: Dense, i: int, w: Array, centre: Array | None, ahead: int) -> float:
     start, count = span(X, i)
-    total = lane_dot(X.data, start, count // LANES, w, centre, ahead)
-    _fetch(X, ahead + count - count % LANES)
+    rest = 0.0
     for k in range(count - count % LANES, count):
-        total += _term(X, start, k, w, centre)
-    return total
+        rest += _term(X, start, k, w, centre)
+    _fetch(X, ahead + count - count % LANES)
+    return lane_dot(X.data, start, count // LANES, w, centre, ahead) + rest
 
 
-def _dot_in_turn(X: Rows, i: int, w: Array, centre: Array | None, ahead: int) -> float:
-    start, count = span(X, i)
-    total = 0.0
-    for k in range(count):
-        total += _term(X, start, k, w, centre)
-    return total
+def _dot_coded(X: Coded, i: int, w: Array, centre: Array | None, ahead: int) -> float:
+    """A level's column is never centred."""
+    width, numbers, levels = len(X.numeric), 0.0, 0.0
+    for k in range(width):
+        j = at(X.numeric[k])
+        numbers += about(X.data[at(i * width + k)], centre, j) * w[j]
+    for k in range(X.factors):
+        levels += w[X.codes[at(i * X.factors + k)]]
+    return numbers + levels
 
 
 # (X[i] - centre) @ w. Meanwhile it starts loading as many values from the offset `ahead` on.
-centred_dot = _by_layout(_dot_in_lanes, _dot_in_fours, _dot_in_fours, _dot_in_turn)
+centred_dot = _by_layout(_dot_in_lanes, _dot_in_fours, _dot_in_fours, _dot_coded)
 
 
 @helper
@@ -187,14 +190,54 @@ def _square(X: Rows, i: int) -> float:
 row_square = _by_layout(_square, _square, _square, _square, ANY_ORDER)
 
 
-@helper
-def row_axpy(X: Rows, i: int, factor: float, w: Array) -> None:
-    """`w += factor * X[i]`, for a row that has just been read."""
+def _axpy(X: Rows, i: int, factor: float, w: Array) -> None:
     start, count = span(X, i)
     for k in range(count):
         j, x = entry(X, start, k)
         w[j] += factor * x
 
+
+def _axpy_in_lanes(X: Dense, i: int, factor: float, w: Array) -> None:
+    start, count = span(X, i)
+    lane_axpy(X.data, start, count // LANES, factor, w)
+    for k in range(count % LANES):
+        j = count - count % LANES + k
+        w[at(j)] += factor * X.data[at(start + j)]
+
+
+def _axpy_coded(X: Coded, i: int, factor: float, w: Array) -> None:
+    width = len(X.numeric)
+    for k in range(width):
+        w[at(X.numeric[k])] += factor * X.data[at(i * width + k)]
+    for k in range(X.factors):
+        w[X.codes[at(i * X.factors + k)]] += factor
+
+
+# `w += factor * X[i]`, for a row that has just been read.
+row_axpy = _by_layout(_axpy_in_lanes, _axpy, _axpy, _axpy_coded)
+
+
+def _add_in_fours(X: Dense, factors: Array, out: Array) -> int:
+    done, data = len(factors) & ~3, X.data
+    for i in range(0, done, 4):
+        a, b, c, d = factors[i], factors[i + 1], factors[i + 2], factors[i + 3]
+        first, step = at(i * X.stride), at(X.stride)
+        if X.width < _STREAM:  # the hardware follows longer rows by itself
+            for k in range(0, 4 * X.width, LANES):
+                prefetch(data, i * X.stride + 2 * _STREAM + k)
+        for j in range(X.width):
+            p = first + at(j)
+            upper = a * data[p] + b * data[p + step]
+            out[at(j)] += upper + (c * data[p + step + step] + d * data[p + step + step + step])
+    return done
+
+
+def _add_none(X: Rows, factors: Array, out: Array) -> int:
+    return 0
+
+
+# `out += factors[i] * X[i]` for as many leading rows as share their columns. Returns how many.
+add_in_fours = _by_layout(_add_in_fours, _add_none, _add_none, _add_none)
 
 _lead = _by_layout(
     lambda X: min(_FAR_BYTES // (X.width * X.data.itemsize) + 1, NEAR),

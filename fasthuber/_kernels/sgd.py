@@ -52,22 +52,24 @@ def take_steps(
     for m in range(len(steps)):
         first = m * rule.batch
         size = min(rule.batch, len(rows) - first)
+        rate, after = -steps[m] / size, scale * (1.0 - steps[m] * rule.alpha)
+        inverse = 1.0 / after
         for p in range(size):
             ahead = look_ahead(X, rows, first + p, targets, v)
             i = rows[at(first + p)]
             residual = scale * centred_dot(X, i, v, None, ahead) + (b - targets[at(i), 0])
-            slopes[p] = derivative(rule.loss, residual) * targets[at(i), 1]
-        scale *= 1.0 - steps[m] * rule.alpha
+            slopes[p] = derivative(rule.loss, residual)
+        scale = after
         if not _LEAST_SCALE < abs(scale) < _MOST_SCALE:
             for j in range(len(v)):
                 v[j] *= scale
-            scale = 1.0
-        rate = -steps[m] / size
+            scale = inverse = 1.0
         for p in range(size):
             i = rows[at(first + p)]
-            row_axpy(X, i, slopes[p] * (rate / scale), v)
-            b += slopes[p] * (rate * rule.intercept)
+            length = targets[at(i), 1] * rate  # none of this waits for the residual
+            row_axpy(X, i, slopes[p] * (length * inverse), v)
+            b += slopes[p] * (length * rule.intercept)
             if rule.average:
-                row_axpy(X, i, slopes[p] * (rate * tails[m]), now.total)
+                row_axpy(X, i, slopes[p] * (length * tails[m]), now.total)
         b_total += b
     now.scalars[SCALE], now.scalars[INTERCEPT], now.scalars[INTERCEPT_TOTAL] = scale, b, b_total

@@ -79,7 +79,7 @@ def _after_blanks(text: Array, i: int) -> int:
 def _number(text: Array, i: int, powers: Array) -> tuple[float, int]:
     """The word at `i`, which is NaN unless all of it is a plain number."""
     number, i = read_number(text, i, powers)
-    while not (_is_blank(text[at(i)]) | _ends_row(text[at(i)])):
+    while text[at(i)] != _SPACE and not (_is_blank(text[at(i)]) | _ends_row(text[at(i)])):
         number, i = np.nan, i + 1
     return number, i
 
@@ -89,7 +89,7 @@ def _whole(text: Array, i: int, most: int) -> tuple[int, int]:
     """The digits at `i`, or -1 if they exceed `most`, and where they end."""
     first, count = read_digits(text, i)
     number, i = signed(first), i + count
-    while digit(text, i) <= at(9):
+    while count == WORD and digit(text, i) <= at(9):
         last = signed(digit(text, i))
         fits = (number >= 0) & (number <= (most - last) // 10 if number > 1 << 59 else True)
         number, i = number * 10 + last if fits else -1, i + 1

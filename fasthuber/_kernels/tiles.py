@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .intrinsics import bits_float, float_bits
+from .intrinsics import bits_float, float_bits, prefetch
 from .jit import ANY_ORDER, IN_ORDER, Array, at, by_type, helper
 from .panels import add_products, add_tile_gram, multiply_tile
 from .rows import Coded, Columns, Csr, Dense, Rows, centred_dot, entry, span
 from .vectors import LANES, PANEL_COLUMNS, QUAD, transpose_quad
 
+_STREAM = 1024  # values ahead: the hardware does not follow four rows at a time
 _MAGNITUDE = (1 << 63) - 1  # as bits, magnitudes compare as integers, and NaN is the largest
 
 
@@ -53,6 +54,14 @@ def _load_by_columns(X: Rows, rows: Array | None, first: int, count: int, tile: 
 _by_columns = _by_density(_load_by_columns, None)
 
 
+@helper
+def _ahead(X: Dense, rows: Array | None, p: int, start: int) -> int:
+    """Where to prefetch. Chosen rows have mostly just been read."""
+    if rows is None:
+        return start + max(_STREAM, 2 * QUAD * X.stride)
+    return start
+
+
 def _load_by_rows(X: Dense, rows: Array | None, first: int, count: int, tile: Tile) -> None:
     d, last = X.width, count - 1
     if d < QUAD:
@@ -65,7 +74,10 @@ def _load_by_rows(X: Dense, rows: Array | None, first: int, count: int, tile: Ti
             _row(rows, first, min(p + 2, last)) * X.stride,
             _row(rows, first, min(p + 3, last)) * X.stride,
         )
+        ahead = _ahead(X, rows, first + p, starts[0])
         for j in range(0, d, QUAD):
+            prefetch(X.data, ahead + QUAD * j)
+            prefetch(X.data, ahead + QUAD * j + LANES)
             transpose_quad(X.data, starts, tile.centre, tile.values, min(j, d - QUAD), p)
 
 

@@ -95,6 +95,29 @@ def lane_dot(
     return float(x @ w[:count])
 
 
+def _lane_axpy(_: Any, data: Any, start: Any, groups: Any, factor: Any, w: Any) -> Any:
+    assert data.layout == w.layout == "C"
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit = _Emitter(context, builder, signature, args, LANES)
+        one = builder.insert_element(ir.Constant(emit.type, None), args[3], I32(0))
+        factors = emit.shuffle(one, one, [0] * LANES)
+        with cgutils.for_range(builder, args[2]) as loop:
+            k = builder.mul(loop.index, loop.index.type(LANES))
+            change = builder.fmul(
+                factors, emit.load(0, builder.add(args[1], k)), flags=["contract"]
+            )
+            emit.store(builder.fadd(emit.load(4, k), change, flags=["contract"]), 4, k)
+
+    return types.void(data, types.intp, types.intp, types.float64, w), generate
+
+
+@in_llvm(_lane_axpy)
+def lane_axpy(data: Array, start: int, groups: int, factor: float, w: Array) -> None:
+    """Its stores are as wide as `lane_dot`'s loads, or each of those would wait for the cache."""
+    w[: groups * LANES] += factor * data[start : start + groups * LANES].astype(float)
+
+
 def _transpose_quad(_: Any, data: Any, starts: Any, centre: Any, tile: Any, j: Any, p: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         emit, column = _Emitter(context, builder, signature, args, QUAD), args[4]

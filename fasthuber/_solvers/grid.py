@@ -84,10 +84,8 @@ def grid(task: Task, count: int) -> Grid:
         w, squares = found.theta[:-1], found.status.step.point.totals.squares
         if found.status.reading.at_floor or not 0 < _TALL * np.count_nonzero(w) <= n:
             break
-        noise, ridge = (
-            (squares * typical / n) ** 0.5 / depth.noise,
-            squares / dot(w, w) / n / depth.ridge,
-        )
+        noise = (squares * typical / n) ** 0.5 / depth.noise
+        ridge = squares * np.count_nonzero(w) / dot(w, w) / n / depth.ridge
         lower = shape.grid_ends((top, ridge), (lasso, noise))[1]
         if lower > bottom / _WORTH_LOWERING:
             break

@@ -22,6 +22,7 @@ _SAMPLE_SHARE = 8  # a sample with more than one row in so many saves too little
 _SAMPLE_ROWS, _LEAST_SAMPLE = 2000, 500  # the median then has an error of about 2.5%
 _ROWS_A_COLUMN, _LEAST_ROWS_A_COLUMN = 80, 10  # fitted values, one of about a tenth of the noise
 _SAMPLE_VALUES = 1 << 20  # its dense copy takes at most 8 MB
+_WILD_START = 2.0  # of mean ψ², a gap which shows that the sample took some columns for collinear
 _SAMPLE_SETTINGS = Settings("newton", tol=1e-3, max_iter=30)  # well within its own error
 
 
@@ -30,7 +31,9 @@ def cold(task: Task) -> Start:
     if select.is_compiled(task) and (start := _compiled(task, None)):
         return start
     if select.is_narrow(task) and (guess := _from_sample(task)):
-        return begin(task, select.methods(task, tall_and_near=True), guess)
+        start = begin(task, select.methods(task, tall_and_near=True), guess)
+        if not np.inf > start.step.estimate > _WILD_START * start.step.point.totals.squares:
+            return start
     theta = np.append(np.zeros(problem.d), problem.level * problem.fit_intercept)
     start = begin(task, select.methods(task), (theta, 0.0), near=False)
     mismatch = 0.0 if task.rule.fixed else np.inf

@@ -130,6 +130,14 @@ class Problem:
         self.passes += 1
         return self.map(function, *args, state=state)
 
+    @property
+    def collinear(self) -> Array:
+        """Constant directions that are known beforehand: each factor's levels add up to 1."""
+        sums = np.zeros((self.d, len(self.shape.factors)))
+        for k, factor in enumerate(self.shape.factors):
+            sums[factor.start : factor.stop, k] = 1.0
+        return sums if self.fit_intercept else np.diff(sums)
+
     @cached_property
     def level_weights(self) -> Array:
         """For each column, the share of the rows that store it."""

@@ -2,13 +2,15 @@
 
 from .linalg.subproblem import first_form
 from .methods.joint import JointNewton
+from .methods.lbfgs import Lbfgs
 from .methods.newton import Newton
 from .methods.saga import AveragedSgd, Saga
-from .methods.sdca import Sdca, SweepingSdca
+from .methods.sdca import RestartedSdca, Sdca, SweepingSdca
 from .methods.small import is_small
 from .task import Method, Task
 
 SOLVERS = ("auto", "sgd", "saga", "sdca", "newton")
+_TALL = 10  # rows a column, below which SDCA needs far fewer passes than L-BFGS
 _NAMED: dict[str, Method] = {"sgd": AveragedSgd, "saga": Saga, "sdca": Sdca}
 
 
@@ -62,13 +64,10 @@ def methods(task: Task, tall_and_near: bool = False) -> tuple[Method, ...]:
         return (_NAMED.get(task.settings.solver, Saga),)
     if is_narrow(task):
         return (JointNewton, Newton) if tall_and_near and task.rule.symmetric else (Newton,)
-    ridge = penalty.smooth and penalty.curvature > 0 and task.rule.symmetric
-    if (
-        task.settings.solver == "auto"
-        and ridge
-        and local
-        and local.X.scatters
-        and not local.X.mapped
-    ):
-        return SweepingSdca, Newton
-    return (Newton,)
+    shape, ridge = task.problem.shape, penalty.smooth and penalty.curvature > 0
+    if not (ridge and task.rule.symmetric and shape.stored < shape.n * shape.d):
+        return (Newton,)
+    draws = bool(task.settings.solver == "auto" and local and not local.X.mapped)
+    if task.problem.count >= _TALL * shape.d:
+        return (Lbfgs, RestartedSdca, Newton) if draws else (Lbfgs, Newton)
+    return (SweepingSdca, Newton) if draws else (Newton,)

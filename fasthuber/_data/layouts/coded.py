@@ -39,7 +39,7 @@ class Categorical(Design):
         return self._with(self._numbers[part], self.codes()[part])
 
     def take(self, chosen: Array) -> Design:
-        return self._with(self._numbers[chosen], self.codes()[chosen])
+        return self._with(self._numbers.take(chosen, 0), self.codes().take(chosen, 0))
 
     def columns(self, chosen: Array) -> Design:
         if np.isin(chosen, self.rows.numeric).all():

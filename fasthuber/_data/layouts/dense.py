@@ -12,7 +12,7 @@ from ..._kernels.jit import Array
 from ..._kernels.panels import SPARE
 from ..._kernels.rows import Columns, Dense
 from ..._kernels.tiles import Tile
-from ..design import TILE_ROWS, Design, frozen
+from ..design import TILE_ROWS, Design, aligned_zeros, frozen
 
 PANEL_SPEED = 16  # columns whose share of a Gram matrix costs as much as one product with X
 
@@ -60,9 +60,14 @@ class RowMajor(Design):
         return self._largest(self.d, self.n)
 
     def tile(self, centre: Array) -> Tile:
-        values = np.zeros((self.d + 1 + SPARE, TILE_ROWS))
+        values = aligned_zeros(self.d + 1 + SPARE, TILE_ROWS)
         values[self.d] = 1.0
         return super().tile(centre)._replace(values=values)
+
+    def matmat(self, thetas: Array) -> Array:
+        out = self.array() @ thetas[:-1]
+        out += thetas[-1]
+        return out
 
     def presence(self, weights: Array) -> Array:
         return np.full(self.d, weights.sum())

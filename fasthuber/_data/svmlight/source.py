@@ -14,7 +14,7 @@ from ..._kernels.decimals import WORD
 from ..progress import progress_bar
 
 MOST_LINE = 1 << 28  # bytes: over ten million values
-_BLOCK = 1 << 19  # bytes: a millisecond's parsing, and many fit in a few MB
+_BLOCK = 1 << 19  # bytes: a millisecond's parsing, which stays in the cache
 _PADDING = b" " * WORD
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,

@@ -52,15 +52,15 @@ class DirectSystem(System):
 
     @cached_property
     def null(self) -> Array:
-        """The constant directions, as columns of coefficients."""
         raw = np.zeros((len(self.usable), self._null.shape[1]))
         raw[self._columns] = self._null / self._units[:, None]
         return raw
 
     def _recognise(self, null: Array | None) -> bool:
         """Whether those directions are still constant, and all others are well resolved."""
-        if null is None or not null.size or null[~self.usable].any():
+        if null is None or not null.any() or null[~self.usable].any():
             return False
+        null = null[:, null.any(axis=0)]
         basis = np.linalg.qr(null[self._columns] * self._units[:, None])[0]
         if np.abs(self._scaled @ basis).max() > _STILL_NULL:
             return False

@@ -16,7 +16,7 @@ from .matrix_free import MatrixFreeHessian
 
 _MOST_BORDER = 1024  # columns, so that their matrix takes 8 MB
 _LEAST_ROOM = 1 << 20  # values that the products with the levels may always take
-_FLOPS_A_VALUE = 24  # that BLAS does in the time that a product with X spends on one value
+_FLOPS_A_VALUE = 64  # that BLAS does in the time that a product with X spends on one value
 _PASS = 4  # the products that the border's pass costs, besides a Gram matrix's
 _SHIFT = 1e-10  # factors are collinear; this is above the rounding of the complement
 

@@ -42,7 +42,12 @@ class IterativeSystem(System):
     hessian: MatrixFreeHessian
 
     def __init__(
-        self, hessian: MatrixFreeHessian, penalty: Penalty, usable: Array, most: int = MOST_PRODUCTS
+        self,
+        hessian: MatrixFreeHessian,
+        penalty: Penalty,
+        usable: Array,
+        most: int = MOST_PRODUCTS,
+        hard: bool = False,
     ) -> None:
         super().__init__(hessian, penalty, usable)
         self._problem, self._most = hessian.rows.problem, most
@@ -54,7 +59,7 @@ class IterativeSystem(System):
         self.damping_units[self._columns] *= least
         serves = penalty.smooth and least >= RESOLVED and not hessian.others
         self._layout = layout_of(self._problem.shape) if serves else None
-        self._spent = 0
+        self._spent, self.hard = 0, hard
 
     def _dense_block(self) -> tuple[Array, DirectSystem | None]:
         diagonal = self.hessian.diagonal * self.usable
@@ -107,12 +112,15 @@ class IterativeSystem(System):
         self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
     ) -> tuple[Array, Array]:
         ridge = self.penalty.curvature + damping * self.damping_units
-        most = max(int(self._layout.cost) - self._spent, 0) if self._layout else self._most
-        found = _Solution(np.zeros_like(rhs), np.zeros_like(rhs), rhs.copy(), False)
-        found = self._iterate(
-            found, free, ridge, self._jacobi(free, ridge, damping), accuracy, most
+        most = (
+            int(self._layout.cost) * (not self.hard) - self._spent if self._layout else self._most
         )
+        found = _Solution(np.zeros_like(rhs), np.zeros_like(rhs), rhs.copy(), False)
+        if most > 0:
+            jacobi = self._jacobi(free, ridge, damping)
+            found = self._iterate(found, free, ridge, jacobi, accuracy, most)
         if self._layout and not found.finished:
+            self.hard = True
             found = self._iterate(found, free, ridge, self._elimination, accuracy, self._most)
         return found.move, found.product
 

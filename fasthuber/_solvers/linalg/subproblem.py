@@ -42,7 +42,8 @@ def first_form(shape: Shape, penalty: Penalty) -> type[StoredHessian]:
 
 @singledispatch
 def _system(hessian: Any, penalty: Penalty, usable: Array, problem: Problem, last: Any) -> System:
-    return DirectSystem(hessian, penalty, usable, getattr(last, "null", None), problem.few)
+    known = last.null if last and last.null.size else problem.collinear * usable[:, None]
+    return DirectSystem(hessian, penalty, usable, known, problem.few)
 
 
 @_system.register
@@ -50,7 +51,7 @@ def _(
     hessian: MatrixFreeHessian, penalty: Penalty, usable: Array, problem: Problem, last: Any
 ) -> System:
     most = int(min(max(gram_cost(problem.shape), _PRODUCTS), MOST_PRODUCTS))
-    return IterativeSystem(hessian, penalty, usable, most)
+    return IterativeSystem(hessian, penalty, usable, most, bool(last and last.hard))
 
 
 class Solution(NamedTuple):

@@ -23,6 +23,7 @@ class System(ABC):
     convexity: Array  # the least curvature that the duality gap counts on, for each column
     damping_units: Array  # what a damping of 1 adds to the diagonal
     unresolved = False  # it took a direction for constant that typical rows show is not
+    hard = False  # a diagonal preconditioner has not been enough
 
     def __init__(self, hessian: Hessian, penalty: Penalty, usable: Array) -> None:
         self.hessian, self.penalty, self.usable = hessian, penalty, usable
@@ -31,6 +32,11 @@ class System(ABC):
         """That no combination of columns has less than this share of their variance, or none."""
         least = np.maximum(share * self.hessian.diagonal, self.penalty.curvature)
         self.convexity = np.where(self.usable, least, np.inf)
+
+    @property
+    def null(self) -> Array:
+        """The constant directions that it found, as columns of coefficients."""
+        return np.empty((len(self.usable), 0))
 
     def gap(self, residual: Array) -> float:
         """What a solve's residual adds to the duality gap."""

@@ -33,6 +33,7 @@ _FIRST_WINDOW, _WINDOW = 0.12, 0.05  # about the median: several errors of a sam
 _TRUST_RADIUS = 2.0  # thresholds, that a column's own step may move a typical row that has it
 _PROGRESS = 0.5  # a step that leaves more of the best gap so far is a strike
 _STRIKES, _MOST_STEPS = 3, 20
+_NEAR = 1e-3  # of mean ψ²: a gap that rises above this calls for a line search
 _FINER = 1e-3  # the subproblem's goal, over the fit's
 
 
@@ -48,7 +49,7 @@ def _sweep(block: Any, was: _Core | None, query: Query, centre: Array) -> Any:
     floats, numbers = np.empty((2, TILE_ROWS)), np.empty((2, TILE_ROWS), np.int64)
     work = kernels.Scratch(floats[0], numbers[0], numbers[1], floats[1])
     before = np.zeros(X.n, np.uint8) if was is None else was.h
-    query = query._replace(theta=frozen(query.theta))
+    query = query._replace(theta=query.theta.copy())  # writable, as the compiled fit's is
     kernels.sweep(
         X.rows, block.y, block.weights, frozen(before), core, query, X.tile(centre), work, out
     )
@@ -169,10 +170,9 @@ class JointNewton(Solver):
         proved = proved and not self._posed.system.unresolved
         estimate = min(gap, squares) if squares else gap
         self._strikes += estimate > max(_PROGRESS * self._best, request.goal * _FINER)
+        overshot = not estimate <= max(self._best, _NEAR * last.point.totals.squares)
+        stalled = overshot or self._strikes >= _STRIKES or self._steps >= _MOST_STEPS
         self._best = min(self._best, estimate)
-        stalled = (
-            self._strikes >= _STRIKES or self._steps >= _MOST_STEPS or not np.isfinite(estimate)
-        )
         model = Surrogate(theta, last.products[:, GRADIENT], last.hessian)
         forecast = self._forecast(move) if last.near_median else None
         bound = gap if proved else np.inf

@@ -10,6 +10,7 @@ import numpy as np
 from ..._data.sampling import RowOrder, Sweeps, sampler_for
 from ..._kernels import sdca as kernels
 from ..._kernels.jit import Array
+from ..numerics import dot
 from ..objective.penalty import Penalty
 from .newton import measure
 from .solver import Request, Step
@@ -128,3 +129,13 @@ class SweepingSdca(Sdca):
         return bool(
             latest - np.log(request.goal) > _NEWTON_EPOCHS * max(before - latest, 0) / (now - then)
         )
+
+
+class RestartedSdca(SweepingSdca):
+    """What follows a method with scaled columns. That leaves an error along collinear ones, which
+    the proximal term would remove far more slowly than it learns all from nothing.
+    """
+
+    def start(self, theta: Array, request: Request, near: bool) -> Step:
+        level = theta[-1] + dot(self.columns.mean, theta[:-1])
+        return super().start(np.append(np.zeros(self.problem.d), level), request, False)

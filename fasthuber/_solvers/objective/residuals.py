@@ -49,7 +49,7 @@ def block_residuals(block: Any, theta: Array) -> Array:
     return r
 
 
-def block_totals(block: Any, r: Array, duals: Array, loss: Loss, guess: float | None) -> Any:
+def block_totals(block: Any, r: Array, duals: Array | None, loss: Loss, guess: float | None) -> Any:
     """`guess` asks for a histogram of the residuals' sizes, fine around that value."""
     sums, sizes = np.empty(6), np.empty(len(r))
     kernels.evaluate(loss, block.weights, r, duals, sizes, sums)
@@ -57,19 +57,19 @@ def block_totals(block: Any, r: Array, duals: Array, loss: Loss, guess: float | 
     return sums, Histogram.of(sizes, block.weights, *window) if window else None
 
 
-def _at_rest(r: Array) -> Line:
+def at_rest(r: Array) -> Line:
     nothing = np.broadcast_to(0.0, len(r))
     return Line(r, nothing, nothing)
 
 
 def _compute(block: Any, _: Any, theta: Array) -> tuple[None, Line]:
-    return None, _at_rest(block_residuals(block, theta))
+    return None, at_rest(block_residuals(block, theta))
 
 
 def _evaluate(block: Any, _: Any, theta: Array, loss: Loss, guess: Any, duals: Any) -> Any:
     r = block_residuals(block, theta)
-    duals = derivatives(loss, r if duals is None else np.ascontiguousarray(duals[block.part]))
-    return block_totals(block, r, duals, loss, guess), _at_rest(r)
+    duals = None if duals is None else derivatives(loss, np.ascontiguousarray(duals[block.part]))
+    return block_totals(block, r, duals, loss, guess), at_rest(r)
 
 
 def _with_values(block: Any, line: Line, t: float, function: Any, *args: Any) -> Any:
