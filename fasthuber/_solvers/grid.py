@@ -34,10 +34,10 @@ class _Depth(NamedTuple):
 
     ridge: float  # the best is near the total variance over n, at a signal-to-noise ratio of 1
     lasso: float  # below the first
-    noise: float  # below the gradient of a column that doesn't matter
 
 
-_TALL_DEPTH, _WIDE_DEPTH = _Depth(100, 1000, 30), _Depth(10, 100, 1)
+_TALL_DEPTH, _WIDE_DEPTH = _Depth(100, 1000), _Depth(10, 100)
+_BELOW_NOISE = 30  # the gradient of a column that doesn't matter; only where rows are plenty
 
 
 class Grid(NamedTuple):
@@ -84,7 +84,8 @@ def grid(task: Task, count: int) -> Grid:
         w, squares = found.theta[:-1], found.status.step.point.totals.squares
         if found.status.reading.at_floor or not 0 < _TALL * np.count_nonzero(w) <= n:
             break
-        noise = (squares * typical / n) ** 0.5 / depth.noise
+        noise = (squares * typical / n) ** 0.5
+        noise /= _BELOW_NOISE if n > _SAMPLE_ROWS_A_COLUMN * len(variances) else 1
         ridge = squares * np.count_nonzero(w) / dot(w, w) / n / depth.ridge
         lower = shape.grid_ends((top, ridge), (lasso, noise))[1]
         if lower > bottom / _WORTH_LOWERING:

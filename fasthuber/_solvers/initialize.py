@@ -63,8 +63,9 @@ def resumed(task: Task, last: Outcome, growth: float) -> Start:
     delta = task.rule.first(task.problem, theta, 0.0 if at_floor else search.delta * growth)
     if select.is_compiled(task) and (start := _compiled(task, (theta, delta))):
         return start
-    if not solver:
-        return begin(task, select.methods(task), (theta, delta))
+    methods = select.methods(task, tall_and_near=bool(_sample_rows(task.problem)) and not at_floor)
+    if not solver or (select.is_narrow(task) and len(successors) + 1 < len(methods)):
+        return begin(task, methods, (theta, delta))  # the quickest method gets another turn
     step = solver.resume(step, task.request(search.delta, last.status))
     if step.forecast:
         return Start(step, search, solver, successors)
@@ -94,11 +95,16 @@ def _compiled(task: Task, guess: Guess | None) -> Start | None:
     return Start(step, Search(fit.delta), None, select.methods(task))
 
 
-def _sample(problem: Problem) -> Data | None:
+def _sample_rows(problem: Problem) -> int:
+    """0 unless the data is tall."""
     size = problem.d + 1
     rows = min(max(_ROWS_A_COLUMN * size, _SAMPLE_ROWS), _SAMPLE_VALUES // size)
     rows = min(rows, problem.count // _SAMPLE_SHARE)
-    if rows < max(_LEAST_ROWS_A_COLUMN * size, _LEAST_SAMPLE):
+    return rows if rows >= max(_LEAST_ROWS_A_COLUMN * size, _LEAST_SAMPLE) else 0
+
+
+def _sample(problem: Problem) -> Data | None:
+    if not (rows := _sample_rows(problem)):
         return None
     sample = problem.blocks.sample(rows)
     if not sample.X.largest() <= LARGEST:

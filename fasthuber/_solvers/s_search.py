@@ -29,7 +29,7 @@ from .task import Task
 
 MOST_NUMERIC = 200  # columns: the search takes their cube, and a clean start is long unlikely
 STARTS, _GROUPS, _KEPT = 500, 5, 2  # as in R's lmrob: each group of starts keeps its best few
-_SMALL_VALUES, _SMALL_FACTOR = 4000, 4  # so small a sample has many local minima, and cheap starts
+_SMALL_VALUES, _SMALL_FACTOR = 1000, 4  # so small a sample has many local minima, and cheap starts
 _FIRST_STEPS, _LAST_STEPS = 2, 200  # of refinement
 _GROUP_ROWS, _ROWS_A_COLUMN = 400, 10  # of one group's subsample
 _SEARCHED_COLUMNS = 40  # up to which dummies take part in the search

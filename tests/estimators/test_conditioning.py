@@ -70,7 +70,7 @@ def test_powers_of_a_few_years(degree, first):
     assert excess_over_qr(model, years**powers, (years - first - 15) ** powers, y) <= 1e-5
 
 
-@pytest.mark.parametrize(("n", "d"), [(1199, 300), (1200, 300), (4500, 2100)])
+@pytest.mark.parametrize(("n", "d"), [(1199, 300), (1200, 300), (2399, 600)])
 def test_smooth_spectra_have_no_cliff(n, d):
     rng = np.random.default_rng(0)
     bands = np.sinc(25 * (np.linspace(0, 1, d) - rng.random((30, 1))))

@@ -78,6 +78,25 @@ def test_without_a_gram_matrix(options, excused):
     assert {s for s in range(300, 330) if not check(s, 6001, max_iter=100, **options)} <= excused
 
 
+@pytest.mark.parametrize("alpha", [1e-2, 1e-5, 1e-12])
+@pytest.mark.parametrize("kind", ["words", "nested one-hots", "raw columns"])
+def test_tall_sparse_data_with_a_ridge(kind, alpha):
+    """L-BFGS starts, and hands over where it is slow. Empty columns rule out a Gram matrix."""
+    (X, y), rng = words(62_000, 60), np.random.default_rng(0)
+    if kind == "nested one-hots":
+        codes = (40 * rng.random(len(y)) ** 3).astype(int)
+        X, y = sp.csr_array(np.c_[np.eye(40)[codes], np.eye(5)[codes // 8]]), y + codes
+    X = X[:, :-2] if kind == "words" else X
+    wide = sp.hstack([X, sp.csr_array((len(y), 6001))], format="csr")
+    model = FastHuberRegressor(alpha=alpha).fit(wide, y)
+    best = FastHuberRegressor(alpha=alpha, delta=model.delta_, tol=1e-12).fit(X, y)
+    r, w = best.predict(X) - y, np.append(best.coef_, np.zeros(6001))
+    gap = judge.rises(r, model.predict(wide) - best.predict(X), model.delta_).mean()
+    gap += alpha / 2 * (model.coef_ - w) @ (model.coef_ + w)
+    assert gap <= 1e-6 * np.mean(np.clip(r, -model.delta_, model.delta_) ** 2) / 2
+    assert_allclose(model.scale_, judge.scale(y - model.predict(wide)), rtol=1e-3)
+
+
 def test_the_judge_sees_a_wrong_fit():
     X, y = basic()
     for options in ({}, {"alpha": 0.1, "l1_ratio": 0.5}):

@@ -31,18 +31,20 @@ def test_a_level_of_few_rows(rows, clustered):
     assert 0.01 < rejections(draw, FastHuberRegressor()) < 0.1
 
 
-@pytest.mark.parametrize("how", ["rows", "clusters", "two-way"])
 @pytest.mark.parametrize("rows", [3, 5])
-def test_absorbed_effects_with_few_rows_a_level(rows, how):
-    unit = np.arange(180 * rows) // rows
-
-    def draw(rng):
-        effect, week = rng.normal(size=180)[unit], rng.integers(40, size=len(unit))
+def test_absorbed_effects_with_few_rows_a_level(rows):
+    """Without clusters the errors err on the safe side, more so the fewer rows a level has."""
+    unit, pvalues = np.arange(110 * rows) // rows, []
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        effect, week = rng.normal(size=110)[unit], rng.integers(40, size=len(unit))
         X = pd.DataFrame({"unit": pd.Categorical(unit), "x": effect + rng.normal(size=len(unit))})
         y = 4 * effect + rng.standard_t(3, len(unit)) * (1 + np.abs(X.x)) / 2
-        return X, y, {"groups": {"rows": None, "clusters": unit, "two-way": np.c_[unit, week]}[how]}
-
-    assert 0.015 < rejections(draw, FastHuberRegressor(), 200) < 0.1
+        model = FastHuberRegressor(tol=1e-4).fit(X, y)
+        ways = None, unit, np.c_[unit, week]
+        pvalues.append([model.summary(X, y, groups=groups).pvalues[0] for groups in ways])
+    assert (np.mean(np.less(pvalues, 0.05), axis=0) < 0.1).all()
+    assert (np.mean(np.less(pvalues, 0.32), axis=0) > 0.2).all()
 
 
 @pytest.mark.parametrize("clustered", [False, True])

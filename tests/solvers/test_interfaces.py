@@ -29,6 +29,7 @@ from fasthuber._solvers.linalg.matrix_free import WeightedRows
 from fasthuber._solvers.linalg.subproblem import Subproblem
 from fasthuber._solvers.linalg.system import Accuracy
 from fasthuber._solvers.methods.joint import JointNewton
+from fasthuber._solvers.methods.lbfgs import Lbfgs
 from fasthuber._solvers.methods.newton import Newton
 from fasthuber._solvers.methods.saga import AveragedSgd, Saga
 from fasthuber._solvers.methods.sdca import Sdca, SweepingSdca
@@ -120,6 +121,8 @@ def test_design(design):
     assert_allclose(X.normal_matvec(WEIGHTS, TRUTH), ONES.T @ (WEIGHTS * (ONES @ TRUTH)))
     assert_allclose(np.triu(X.sandwich(centre, WEIGHTS)), np.triu(gram))
     assert_allclose(X.sandwich_diagonal(centre, WEIGHTS), np.c_[gram[-1], gram.diagonal()])
+    assert_allclose(X.group_sums(Y, CODES[:, 0])[2], ONES.T @ (Y * A[:, 2]))
+    assert_array_equal(X.count(lambda x: x > 1, 0), (A > 1).sum(axis=0))
     assert_allclose(X.matmat(gram), ONES @ gram)
     assert_allclose(X.rmatmat(ONES), ONES.T @ ONES)
     assert_allclose(X.squared_norms(Pool()), (A**2).sum(axis=1))
@@ -186,7 +189,9 @@ def test_scale_rule(rule, unmet):
 
 @every_design
 @pytest.mark.bounds
-@pytest.mark.parametrize("method", [Newton, JointNewton, Sdca, SweepingSdca, Saga, AveragedSgd])
+@pytest.mark.parametrize(
+    "method", [Newton, JointNewton, Lbfgs, Sdca, SweepingSdca, Saga, AveragedSgd]
+)
 def test_solver(design, method):
     """Every step reports its own point's loss, and no bound is below the truth."""
     task = Task(problem_of(design), FixedThreshold(1.0), Penalty(0.05), Settings())
