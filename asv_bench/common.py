@@ -3,16 +3,26 @@
 import functools
 import runpy
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
+
+import fasthuber
 
 
 class Timed:
     """Calls are long, and `setup` has compiled what they need."""
 
     number, repeat, rounds, warmup_time, timeout = 1, (3, 6, 3.0), 2, 0, 600
+
+
+def needs(name):
+    """asv skips a benchmark whose `setup` raises this, as it should on a commit that is too old."""
+    if not hasattr(fasthuber, name):
+        raise NotImplementedError(name)
 
 
 def _with_targets(X, rng):
@@ -40,20 +50,58 @@ def sparse(n, d, per_row):
     return _with_targets(X, rng)
 
 
+def ratings(n):
+    """One-hots of who rated what, with a few very active users and popular items."""
+    rng = np.random.default_rng(0)
+    sizes = np.array([n // 100, n // 200])
+    codes = (sizes * rng.random((n, 2)) ** 2).astype(np.int32) + np.int32([0, sizes[0]])
+    X = sp.csr_matrix((np.ones(2 * n), codes.ravel(), np.arange(n + 1) * 2), (n, sizes.sum()))
+    return _with_targets(X, rng)
+
+
+def panel(n, levels):
+    """A table of three numbers and two crossed factors, of which the first has so many levels."""
+    (X, y), rng = dense(n, 3), np.random.default_rng(1)
+    table = pd.DataFrame(X).add_prefix("x")
+    for name, count in ("unit", levels), ("week", 50):
+        codes = rng.integers(count, size=n)
+        table[name] = pd.Categorical.from_codes(codes, range(count))
+        y = y + rng.standard_normal(count)[codes]
+    return table, y
+
+
 @functools.cache
-def flights(kind):
+def flight_table():
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "flight_delays.py"))
-    table = example["load_flights"]()
-    X = example[f"{kind}_features"](table)
-    return X if sp.issparse(X) else np.ascontiguousarray(X, float), table["arr_delay"].to_numpy()
+    return example["load_flights"]().dropna(subset="arr_delay", ignore_index=True)
+
+
+@functools.cache
+def flights():
+    """Seven numbers in their own units, and the dummies of the carrier and the origin."""
+    names = "dep_delay distance air_time sched_dep_time sched_arr_time month day carrier origin"
+    X = pd.get_dummies(flight_table()[names.split()], drop_first=True)
+    return np.ascontiguousarray(X, float), flight_table()["arr_delay"].to_numpy()
+
+
+@functools.cache
+def sparse_flights():
+    """The departure delay in hours, and one-hots of aircraft, route, flight, hour and day."""
+    table = flight_table()
+    blocks = [sp.csr_matrix(table[["dep_delay"]].to_numpy() / 60)]
+    for keys in "tailnum", "origin dest", "carrier flight", "origin hour", "dest date", "carrier":
+        codes = table.groupby(keys.split()).ngroup().to_numpy()
+        blocks.append(sp.csr_matrix((np.ones(len(codes)), codes, np.arange(len(codes) + 1))))
+    return sp.hstack(blocks, format="csr"), table["arr_delay"].to_numpy()
 
 
 # name: (builder, alpha)
 FITS = {
-    "flights": (lambda: flights("dense"), 0.0),
-    "flights csr": (lambda: flights("sparse"), 1e-5),
+    "flights": (flights, 0.0),
+    "flights csr": (sparse_flights, 1e-5),
     "dense": (lambda: dense(200_000, 100), 0.0),
     "csr": (lambda: sparse(200_000, 50_000, 30), 1e-5),
+    "ratings": (lambda: ratings(400_000), 1e-5),
 }
 
 
@@ -69,6 +117,15 @@ def excess(X, y, coef, intercept, best):
 
     least, unit = value(best.coef_, best.intercept_)
     return float((value(coef, intercept)[0] - least) / unit)
+
+
+def allocated(call):
+    """The peak, in bytes, of what it allocates."""
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
 
 
 def seconds(call, repeats=3):

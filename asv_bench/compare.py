@@ -1,10 +1,12 @@
 """Compare fasthuber with its peers, in one run, and print Markdown tables.
 
-python -m asv_bench.compare [--plot FILE] [fits] [epochs] [features] [threads] [startup]
+python -m asv_bench.compare [--plot FILE] [fits] [jobs] [epochs] [features] [threads] [startup]
 """
 
 import argparse
 import functools
+import io
+import os
 import subprocess
 import sys
 import time
@@ -13,22 +15,28 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.linear_model import HuberRegressor, SGDRegressor
+from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_svmlight_file
+from sklearn.linear_model import HuberRegressor, LinearRegression, SGDRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from threadpoolctl import threadpool_limits
 
 import fasthuber
 from fasthuber import FastHuberRegressor
 
-from . import epochs, peers, scaling, startup
+from . import epochs, jobs, peers, scaling, startup
 from .common import FITS, dense, excess, flights, seconds, sparse
 
-PATIENCE = 5.0  # seconds; a run that takes longer is a peer's last
+PATIENCE = 3.0  # seconds; a run that takes longer is a peer's last
 PROBLEMS = {
     **{name: (build, {"alpha": alpha}) for name, (build, alpha) in FITS.items()},
-    "small dense": (lambda: dense(20_000, 3), {}),
+    "narrow": (lambda: dense(1_000_000, 10), {}),
+    "small": (lambda: dense(20_000, 3), {}),
     "tall lasso": (lambda: dense(100_000, 100), {"alpha": 0.1, "l1_ratio": 1.0}),
     "wide lasso": (lambda: dense(500, 5000), {"alpha": 5.0, "l1_ratio": 1.0}),
 }
+LEAST_SQUARES = "least squares"
 PEERS = {
     "fasthuber": peers.ours,
     "L-BFGS": peers.lbfgs,
@@ -83,42 +91,79 @@ def curves(X, y, options):
 def compare_fits(plot):
     def cell(points):
         took, reached = points[-1]
-        return f"{took:.3g}" if reached <= peers.TARGET else f"({min(e for _, e in points):.0e})"
+        return f"{took:.2g}" if reached <= peers.TARGET else f"({min(e for _, e in points):.0e})"
 
-    results, rows = {}, []
+    times, rows = {}, []
     for problem, (build, options) in PROBLEMS.items():
         X, y = build()
-        title = f"{problem}, {X.shape[0]:,} × {X.shape[1]:,}"
-        results[title] = found = curves(X, y, options)
+        title, found = f"{problem}, {X.shape[0]:,} × {X.shape[1]:,}", curves(X, y, options)
+        plain = seconds(functools.partial(peers.least_squares, X, y, **options))
         cells = [[cell(v) for (peer, _), v in found.items() if peer == name] for name in PEERS]
-        rows.append([title, *(" / ".join(both) or "–" for both in cells)])
-    table(["Seconds to an excess of 1e-6", *PEERS], rows)
+        rows.append([title, *(" / ".join(both) or "–" for both in cells), f"{plain:.2g}"])
+        times[title] = {LEAST_SQUARES: plain}
+        for (name, _), points in found.items():
+            if points[-1][1] <= peers.TARGET:
+                times[title][name] = min(points[-1][0], times[title].get(name, np.inf))
+    table(["Seconds to an excess of 1e-6", *PEERS, LEAST_SQUARES], rows)
     if plot:
-        draw(results, plot)
+        draw(times, plot)
 
 
-def draw(results, path):
+def draw(times, path):
     from matplotlib.figure import Figure
 
-    figure = Figure((11, 6), layout="constrained")
-    panels = figure.subplots(2, 4, sharey=True).ravel()
-    for axes, (title, found) in zip(panels, results.items(), strict=False):
-        for (name, standardised), points in found.items():
-            style = {
-                "color": f"C{list(PEERS).index(name)}",
-                "lw": 2.5 if name == "fasthuber" else 1,
-            }
-            label = name + ", standardised" * standardised
-            axes.loglog(
-                *np.transpose(points), ".--" if standardised else ".-", label=label, **style
-            )
-        axes.axhline(peers.TARGET, color="0.8", zorder=0)
-        axes.set(xlabel="seconds", ylim=(1e-9, 1e4))
-        axes.set_title(title, fontsize=10)
-    figure.supylabel("excess", fontsize=10)
-    panels[-1].legend(*panels[0].get_legend_handles_labels(), loc="center", fontsize=9)
-    panels[-1].set_axis_off()
-    figure.savefig(path, dpi=90)
+    figure = Figure((9, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.axvline(1, color="C0", linewidth=2.5, label="fasthuber")
+    for k, (name, marker) in enumerate(zip([LEAST_SQUARES, *PEERS], "s.oD^vP", strict=True)):
+        ratios = [row.get(name, np.nan) / row["fasthuber"] for row in times.values()]
+        if name != "fasthuber" and np.isfinite(ratios).any():
+            axes.plot(ratios, list(times), marker, color=f"C{k}" if k else "k", label=name)
+    axes.set(xscale="log", xlabel="time over fasthuber's (no mark: it did not reach the optimum)")
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.invert_yaxis()
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def compare_jobs(_):
+    from statsmodels.api import RLM, QuantReg
+
+    def row(name, job, peer, call, factor=1):
+        job.run()
+        ours, theirs = seconds(job.run, 5), factor * seconds(call)
+        return [name, f"{ours:.2g}", peer, f"{theirs:.2g}"]
+
+    def prepared(job, *parameters):
+        job.prepare(*parameters)
+        return job
+
+    mm, quantile, panel, many = (
+        prepared(job()) for job in (jobs.MM, jobs.Quantile, jobs.Table, jobs.Many)
+    )
+    plain, (X, y) = LinearRegression(), quantile.data
+    encoder = make_column_transformer((OneHotEncoder(), ["unit", "week"]), remainder="passthrough")
+    pipeline, exact = make_pipeline(encoder, plain), QuantReg(y, np.c_[X, np.ones(len(y))])
+    loop = [RLM(y, np.c_[X, np.ones(len(y))]) for X, y in many.each(many.count // 10)]
+    rows = [
+        row("MM, 100,000 × 10", mm, "`LinearRegression`", lambda: plain.fit(*mm.data)),
+        row("Quantile 0.9, 200,000 × 10", quantile, "`LinearRegression`", lambda: plain.fit(X, y)),
+        row("The same", quantile, "statsmodels' `QuantReg`", lambda: exact.fit(0.9)),
+        row(
+            "300,000 rows and 3,050 levels, with clustered errors",
+            panel,
+            "`OneHotEncoder` and `LinearRegression`, without errors",
+            lambda: pipeline.fit(*panel.data),
+        ),
+        row("3,000 fits of 100 × 5", many, "`RLM` in a loop", lambda: [m.fit() for m in loop], 10),
+    ]
+    for digits in jobs.Reader.params:
+        reader = prepared(jobs.Reader(), digits)
+        name = f"{len(reader.text) / 1e6:.0f} MB of svmlight, {digits} digits"
+        peer = "`load_svmlight_file`", lambda r=reader: load_svmlight_file(io.BytesIO(r.text))
+        rows.append(row(name, reader, *peer))
+    table(["Job", "Seconds", "Peer", "Its seconds"], rows)
 
 
 def compare_epochs(_):
@@ -126,10 +171,11 @@ def compare_epochs(_):
     peer = SGDRegressor("huber", epsilon=1, learning_rate="constant", eta0=1e-4, **options)
     for layout, build in epochs.LAYOUTS.items():
         X, y = build(1_000_000)
-        ours = seconds(functools.partial(fasthuber.sgd, X, y, random_state=0))
+        sgd = functools.partial(fasthuber.sgd, X, y, random_state=0)
+        ours = [seconds(functools.partial(sgd, sampling=way)) for way in ("importance", "tiled")]
         theirs = seconds(functools.partial(peer.fit, X, y), 2)
-        rows.append([layout, f"{ours * 100:.0f}", f"{theirs * 100:.0f}", f"{theirs / ours:.1f}"])
-    table(["Layout and values a row", "`sgd`, ns a row", "`SGDRegressor`", "Ratio"], rows)
+        rows.append([layout, *(f"{took * 100:.0f}" for took in (*ours, theirs))])
+    table(["Nanoseconds a row", "`sgd`", '`sampling="tiled"`', "`SGDRegressor`"], rows)
 
 
 def path_share(X, y, l1_ratio):
@@ -139,7 +185,7 @@ def path_share(X, y, l1_ratio):
 
 
 def compare_features(_):
-    rows, (X, y) = [], flights("dense")
+    rows, (X, y) = [], flights()
     for name, data in ("flights", (X, y)), ("csr 50,000 × 20,000", sparse(50_000, 20_000, 30)):
         shares = " / ".join(path_share(*data, l1_ratio) for l1_ratio in (0.0, 1.0))
         rows.append([f"A path's time over that of 20 fits, L2 / L1: {name}", shares])
@@ -175,6 +221,7 @@ def compare_threads(_):
     sgd = functools.partial(fasthuber.sgd, epochs=5, random_state=0)
     calls = {
         "`fit`, dense": lambda k: FastHuberRegressor(n_jobs=k).fit(*tall),
+        "`fit`, csr": lambda k: FastHuberRegressor(alpha=1e-5, n_jobs=k).fit(*wide),
         "`sgd`, dense, batches of 16,384": lambda k: sgd(*tall, batch_size=16_384, n_jobs=k),
         "`sgd`, dense, batches of 1,024": lambda k: sgd(*tall, batch_size=1024, n_jobs=k),
         "`sgd`, csr, batches of 16,384": lambda k: sgd(*wide, batch_size=16_384, n_jobs=k),
@@ -194,19 +241,21 @@ def compare_startup(_):
     rows = [
         ["A new process, to its first fit", run(startup.FIT), run(startup.DATA + peer)],
         ["The same with an empty cache", run(startup.COLD + startup.FIT), "–"],
+        ["The same, to a fit of 100,000 rows", run(startup.COLD + startup.TALL), "–"],
         ["A fit of 500 × 5", *(f"{seconds(lambda m=m: m.fit(X, y), 200):.4f}" for m in models)],
     ]
     table(["Seconds", "fasthuber", "`HuberRegressor`"], rows)
 
 
 def main():
-    parts = {"fits": compare_fits, "epochs": compare_epochs}
+    parts = {"fits": compare_fits, "jobs": compare_jobs, "epochs": compare_epochs}
     parts |= {"features": compare_features, "threads": compare_threads, "startup": compare_startup}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", help="where to save the plot of excess against seconds")
+    parser.add_argument("--plot", help="where to save the plot of the fits' times")
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
+    os.environ["OMP_NUM_THREADS"] = "1"  # what n_jobs=None then means
     with threadpool_limits(1):
         for name in arguments.parts:
             parts[name](arguments.plot)

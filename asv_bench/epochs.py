@@ -4,7 +4,7 @@ import numpy as np
 
 import fasthuber
 
-from .common import Timed, dense, excess, sparse
+from .common import Timed, dense, excess, needs, sparse
 
 LAYOUTS = {
     "dense 10": lambda n: dense(n, 10),
@@ -32,10 +32,12 @@ class Layout(_Epochs):
 
 
 class Sampling(_Epochs):
-    params = ["dense 10", "csr 8"], ["uniform", "shuffle", "cyclic"]
+    params = ["dense 10", "csr 8"], ["uniform", "shuffle", "cyclic", "tiled"]
     param_names = ["layout", "sampling"]
 
     def setup(self, layout, sampling):
+        if sampling == "tiled":
+            needs("fit_many")  # they came in the same release
         self.prepare(layout, 500_000, sampling=sampling)
 
 

@@ -1,5 +1,7 @@
 """The estimator."""
 
+import numpy as np
+
 import fasthuber
 
 from .common import FITS, Timed, dense, excess
@@ -53,6 +55,19 @@ class Small(Timed):
         self.time_500_rows()
 
     def time_500_rows(self):
+        fasthuber.FastHuberRegressor().fit(*self.data)
+
+
+class Narrow(Timed):
+    params, param_names = ([3, 30], ["C", "F"]), ["columns", "order"]
+    number = 5
+
+    def setup(self, columns, order):
+        X, y = dense(100_000, columns)
+        self.data = np.asarray(X, order=order), y
+        self.time_100_000_rows()
+
+    def time_100_000_rows(self, *_):
         fasthuber.FastHuberRegressor().fit(*self.data)
 
 

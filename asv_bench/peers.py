@@ -80,6 +80,14 @@ def lbfgs(X, y, best, effort, units=1.0):
     return theta[:-1] / units, theta[-1]
 
 
+def least_squares(X, y, alpha=0.0, l1_ratio=0.0):
+    """scikit-learn's, with the same penalty and its own stopping rule. It is no robust fit."""
+    if l1_ratio:
+        return linear_model.ElasticNet(alpha, l1_ratio=l1_ratio).fit(X, y)
+    model = linear_model.Ridge(alpha * len(y)) if alpha else linear_model.LinearRegression()
+    return model.fit(X, y)
+
+
 def by_columns(X):
     return X.tocsc() if sp.issparse(X) else np.asfortranarray(X)
 

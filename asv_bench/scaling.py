@@ -1,12 +1,10 @@
 """Threads, streams, and growth with the number of rows."""
 
-import tracemalloc
-
 import numpy as np
 
 import fasthuber
 
-from .common import FITS, Timed, dense, excess, sparse
+from .common import FITS, Timed, allocated, dense, excess, sparse
 
 
 class Threads(Timed):
@@ -15,11 +13,15 @@ class Threads(Timed):
     def setup(self, n_jobs):
         self.data, self.csr = dense(200_000, 100), sparse(200_000, 50_000, 50)
         self.time_fit(n_jobs)
+        self.time_csr_fit(n_jobs)
         self.time_large_batches(n_jobs)
         self.time_csr_batches(n_jobs)
 
     def time_fit(self, n_jobs):
         fasthuber.FastHuberRegressor(n_jobs=n_jobs).fit(*self.data)
+
+    def time_csr_fit(self, n_jobs):
+        fasthuber.FastHuberRegressor(alpha=1e-4, n_jobs=n_jobs).fit(*self.csr)
 
     def time_large_batches(self, n_jobs):
         fasthuber.sgd(*self.data, batch_size=16_384, epochs=5, random_state=0, n_jobs=n_jobs)
@@ -79,10 +81,6 @@ class Growth(Timed):
         self.model.fit(*self.data)
 
     def track_allocated(self, *_):
-        tracemalloc.start()
-        self.model.fit(*self.data)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak
+        return allocated(self.time_fit)
 
     track_allocated.unit = "bytes"

@@ -1,4 +1,4 @@
-"""Fit data from an svmlight file, from Parquet batches, from a memory map and on a Dask cluster.
+"""Fit data from svmlight files, from Parquet batches, from a memory map and on a Dask cluster.
 
 python examples/big_data.py              # small files, in a temporary folder
 python examples/big_data.py --memmap 3   # only a 3 GB memory map, with half as much memory
@@ -11,12 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sklearn.datasets import dump_svmlight_file, load_svmlight_file
+from sklearn.datasets import dump_svmlight_file
 
-from fasthuber import FastHuberRegressor
+from fasthuber import FastHuberRegressor, iter_svmlight, load_svmlight
 
 WIDTH = 100
 TRUTH = np.linspace(-1, 1, WIDTH)
+LAYOUT = {"n_features": WIDTH, "zero_based": True}  # a part of the data can't show these
 
 
 def rows(n, seed=0, density=1.0):
@@ -26,19 +27,19 @@ def rows(n, seed=0, density=1.0):
 
 
 def show(name, model):
-    print(f"{name:<24}worst coefficient {np.abs(model.coef_ - TRUTH).max():.3f} from the truth")
+    print(f"{name:<28}worst coefficient {np.abs(model.coef_ - TRUTH).max():.3f} from the truth")
+
+
+def write_svmlight(path, n, seed=0):
+    dump_svmlight_file(*rows(n, seed, density=0.1), str(path), zero_based=True)
+    return path
 
 
 def svmlight(path):
-    dump_svmlight_file(*rows(50_000, density=0.1), str(path), zero_based=True)
-    show("svmlight, whole", FastHuberRegressor().fit(*load_svmlight_file(path)))
-    # Left to guess, the loader would give each chunk its own width and index base.
-    layout, size = {"n_features": WIDTH, "zero_based": True}, 2_000_000
+    show("svmlight, whole", FastHuberRegressor().fit(*load_svmlight(path)))
     model = FastHuberRegressor()
-    for offset in range(0, path.stat().st_size, size):
-        X, y = load_svmlight_file(path, offset=offset, length=size, **layout)
-        if len(y):
-            model.partial_fit(X, y)
+    for X, y in iter_svmlight(path, chunk_rows=10_000, **LAYOUT):
+        model.partial_fit(X, y)
     show("svmlight, in chunks", model)
 
 
@@ -57,14 +58,29 @@ def parquet(path):
     show("Parquet batches", model)
 
 
-def cluster(path):
+def from_files(paths):
+    """Dask arrays with a block for each svmlight file."""
+    import dask
+    import dask.array as da
+    import scipy.sparse as sp
+
+    parts = [dask.delayed(load_svmlight, nout=2)(path, n_jobs=1, **LAYOUT) for path in paths]
+    blocks = [da.from_delayed(X, (np.nan, WIDTH), meta=sp.csr_array((0, 0))) for X, _ in parts]
+    targets = [da.from_delayed(y, (np.nan,), float) for _, y in parts]
+    return da.concatenate(blocks), da.concatenate(targets)
+
+
+def cluster(folder):
     import dask.dataframe as dd
     from distributed import Client
 
+    paths = [write_svmlight(folder / f"part{k}.svm", 12_500, k) for k in range(4)]
     with Client(n_workers=2, host="127.0.0.1", dashboard_address="127.0.0.1:0"):
-        frame = dd.read_parquet(path, split_row_groups=True)
+        frame = dd.read_parquet(folder / "rows.parquet", split_row_groups=True)
         model = FastHuberRegressor().fit(frame.drop(columns="y"), frame["y"])
-    show(f"Dask, {model.n_rounds_} rounds", model)
+        show(f"Dask, Parquet, {model.n_rounds_} rounds", model)
+        model = FastHuberRegressor().fit(*from_files(paths))
+        show(f"Dask, svmlight, {model.n_rounds_} rounds", model)
 
 
 def memory_map(path, gigabytes):
@@ -92,11 +108,11 @@ def main():
             resource.setrlimit(resource.RLIMIT_DATA, (int(gigabytes * 0.5e9),) * 2)
             memory_map(folder / "X.bin", gigabytes)
             return
-        svmlight(folder / "rows.svm")
+        svmlight(write_svmlight(folder / "rows.svm", 50_000))
         write_parquet(folder / "rows.parquet")
         parquet(folder / "rows.parquet")
         memory_map(folder / "X.bin", 0.08)
-        cluster(folder / "rows.parquet")
+        cluster(folder)
 
 
 if __name__ == "__main__":

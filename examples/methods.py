@@ -1,4 +1,4 @@
-"""Draw the figures of docs/methods.md and print its numbers: `methods.py [folder]`."""
+"""Draw the figures of the guide and of docs/methods.md, and print their numbers: `methods.py [folder]`."""
 
 import sys
 import warnings
@@ -15,6 +15,7 @@ from matplotlib.ticker import EngFormatter
 from PIL import Image
 from scipy.optimize import minimize
 
+import fasthuber
 from fasthuber import DivergenceError, gradient, gradient_descent, lipschitz, objective, sgd
 
 N, D = 4096, 20
@@ -206,7 +207,7 @@ def sampling(figure: Figure) -> None:
 
 
 def lines(figure: Figure) -> None:
-    titles = "Outliers in y", "Skewed noise", "Outliers in X"
+    titles = "Outliers in y", "Outliers in X", "Skewed noise"
     axes = panels(figure, *((title, "x", "y", "linear") for title in titles))
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 10, 200)
@@ -214,17 +215,20 @@ def lines(figure: Figure) -> None:
     lifted = clean + 25 * ((x > 6) & (rng.random(200) < 0.25))
     skewed = 1 + x + rng.gamma(0.5, 8, 200) - 4  # the noise has mean 0
     far = np.r_[x, rng.normal(30, 1, 20)], np.r_[clean, rng.normal(2, 1, 20)]
-    for ax, (u, y) in zip(axes, [(x, lifted), (x, skewed), far], strict=True):
-        X = u[:, None] - u.mean()  # centred, as gradient descent rescales nothing
-        fit = gradient_descent(X, y, fit_intercept=True, step="line_search", epochs=500)
-        huber = fit.coef[0], fit.intercept - fit.coef[0] * u.mean()
-        ends = np.array([0, u.max()])
+    models = {
+        "least squares": (fasthuber.FastHuberRegressor(delta=np.inf), "-"),
+        "Huber": (fasthuber.FastHuberRegressor(), "-"),
+        "median": (fasthuber.FastQuantileRegressor(), "--"),
+        "MM": (fasthuber.FastMMRegressor(), ":"),
+    }
+    for ax, (u, y) in zip(axes, [(x, lifted), far, (x, skewed)], strict=True):
+        ends = np.array([[0], [u.max()]])
         ax.plot(u, y, ".", color="0.65", markersize=4)
-        for label, line in ("Huber", huber), ("least squares", np.polyfit(u, y, 1)):
-            ax.plot(ends, np.polyval(line, ends), label=label, linewidth=2)
-            bias = np.mean(np.polyval(line, u) - y)
-            print(f"  {ax.get_title()}: {label}: slope {line[0]:.2f}, mean residual {bias:z.2f}")
-        ax.plot([0, 10], [1, 11], "k:", label="y = 1 + x")
+        for label, (model, style) in models.items():
+            slope = model.fit(u[:, None], y).coef_[0]
+            ax.plot(ends, model.predict(ends), style, label=f"{label}, slope {slope:z.2f}", lw=2)
+            bias = np.mean(model.predict(u[:, None]) - y)
+            print(f"  {ax.get_title()}: {label}: slope {slope:.2f}, mean residual {bias:z.2f}")
 
 
 def main(folder: Path) -> None:

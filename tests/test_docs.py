@@ -1,11 +1,14 @@
 """The code of the README, the manual and the examples runs."""
 
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import fasthuber
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -30,16 +33,37 @@ def run(name, *arguments):
 
 def test_flight_delays():
     output = run("flight_delays.py")
-    least_squares, *ours = map(float, re.findall(r"median error ([\d.]+)", output))
-    assert output.count("converged: True") == len(ours) == 2 and max(ours) < least_squares
+    least_squares, huber, effects = map(float, re.findall(r"median error ([\d.]+)", output))
+    assert output.count("converged: True") == 3 and effects < huber < least_squares
+    assert "carrier[UA]" in output and "Absorbed: 'tailnum', 'date'" in output
+
+
+def test_prediction_interval(tmp_path):
+    output = run("prediction_interval.py", tmp_path / "plot.png")
+    assert float(re.search(r"covers ([\d.]+)%", output)[1]) == pytest.approx(90, abs=0.5)
+    clean, huber, mm = map(float, re.findall(r"(\S+) minutes for", output))
+    assert mm == pytest.approx(clean, rel=0.05) and abs(huber / clean) < 0.1
+    assert "LeverageWarning: 40 of" in output and "40 rows are far off in both ways; 40" in output
+    assert (tmp_path / "plot.png").exists()
 
 
 def test_big_data():
     errors = re.findall(r"worst coefficient ([\d.]+)", run("big_data.py"))
-    assert len(errors) == 5 and max(map(float, errors)) < 0.1
+    assert len(errors) == 6 and max(map(float, errors)) < 0.1
 
 
 def test_methods(tmp_path):
     run("methods.py", tmp_path)
-    shown = re.findall(r"figures/(\w+\.png)", (ROOT / "docs/methods.md").read_text("utf-8"))
-    assert {path.name for path in tmp_path.iterdir()} == set(shown)
+    text = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("index.md", "methods.md"))
+    assert {path.name for path in tmp_path.iterdir()} == set(re.findall(r"figures/(\S+png)", text))
+
+
+@pytest.mark.parametrize("name", fasthuber.__all__)
+def test_the_api_page_has_each_name_and_its_arguments(name):
+    page = " ".join((ROOT / "docs/api.md").read_text("utf-8").split())
+    assert f"::: fasthuber.{name} " in page + " "
+    if name not in ("Fits", "Path", "Result", "Summary", "DivergenceError", "LeverageWarning"):
+        signature = inspect.signature(getattr(fasthuber, name))
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        text = str(inspect.Signature(bare)).replace("<class 'numpy.float64'>", "np.float64")
+        assert name + text.replace("'", '"') in page
