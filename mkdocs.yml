@@ -4,12 +4,15 @@ theme:
   highlightjs: false
 nav:
   - Guide: index.md
+  - Raw tables: tables.md
+  - Standard errors: errors.md
   - Big data: big-data.md
   - Migrating: migrating.md
   - Methods: methods.md
   - Performance: performance.md
   - API: api.md
   - Architecture: architecture.md
+  - Derivations: derivations.md
 validation:
   anchors: warn
 plugins:

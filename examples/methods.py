@@ -1,4 +1,4 @@
-"""Draw the figures of the guide and of docs/methods.md, and print their numbers: `methods.py [folder]`."""
+"""Draw the manual's figures, but for that of speed, and print their numbers: `methods.py [folder]`."""
 
 import sys
 import warnings
