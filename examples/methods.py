@@ -1,4 +1,4 @@
-"""Draw the manual's figures, but for that of speed, and print their numbers: `methods.py [folder]`."""
+"""Draw the manual's figures, all but that of speed, and print numbers: `methods.py [folder]`."""
 
 import sys
 import warnings

@@ -18,6 +18,7 @@ FLOOR = 1e-8  # the least threshold, as a share of the targets' spread
 _FEW = 31  # rows from which a column's typical value is taken
 _LEAST_RANGE = 1e-100  # of targets that vary; squares of less would underflow in a duality gap
 _LEAST_ROUNDING = 1e-140  # its square is still a normal number
+_EXCUSED = 1e-6  # of the targets' spread: rounding up to this is that of an exact fit, in float32
 _SPREAD_WINDOW = 4000  # the spread is seldom a smaller share of the targets' range
 
 
@@ -169,6 +170,16 @@ class Problem:
         """The rounding error of a typical residual."""
         size = abs(float(theta[-1])) + dot(np.abs(theta[self.common]), self._centre_sizes)
         return max(ROUNDING * size, self.least_rounding)
+
+    def excused_rounding(self, theta: Array, size: float) -> float:
+        """As much of `rounding` as any fit would have, or is nothing beside residuals of this
+        `size`. The rest comes of huge terms that cancel.
+        """
+        rounding = self.rounding(theta)
+        if rounding <= max(_EXCUSED * size, self.least_rounding):
+            return rounding
+        level = self.rounding(np.append(np.zeros(self.d), self.level))
+        return min(rounding, max(_EXCUSED * self.spread, 2 * level))
 
     def floored(self, delta: float, theta: Array) -> float:
         """`delta`, or the least threshold where that is higher."""

@@ -5,6 +5,7 @@ row, at its mean. By Jensen's inequality that can only lower the objective, and 
 while every row stays on its side. So the smaller problem's duality gap holds for the whole.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,10 @@ from .driver import minimise
 from .fit import Report
 from .history import History
 from .initialize import Guess
-from .linalg.direct import DirectSystem
+from .linalg.direct import SUM_ROUNDING, DirectSystem
 from .linalg.hessian import DiagonalHessian, FullHessian
 from .linalg.leverage import leverages, whitening
+from .linalg.matrix_free import row_products
 from .methods.newton import Newton
 from .objective.penalty import Penalty
 from .objective.residuals import block_residuals
@@ -69,10 +71,7 @@ def _on(task: Task, data: Data, tol: float, size: float = 0.0) -> Task:
 
 def _band(problem: Problem, sample: Data, theta: Array, share: float) -> _Band:
     """It holds about that `share` of the rows on each side."""
-    X, y, weights = sample
-    s = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
-    hessian = FullHessian.of(X.sandwich(problem.centre, s), problem.centre)
-    hessian = hessian if problem.fit_intercept else hessian.without_intercept()
+    (X, y, _), hessian = sample, _hessian(problem, sample)
     unseen = np.where(
         hessian.varies, _RIDGE * hessian.diagonal, _RIDGE * np.maximum(hessian.mean**2, 1)
     )
@@ -106,14 +105,39 @@ def _verify(block: Any, sides: Array, theta: Array, tie: float, *window: float) 
     return (int(np.count_nonzero(crossed)), sizes), sides * ~crossed
 
 
-def _reduced(problem: Problem, sides: State) -> Data:
-    near, sums = problem.scan(_reduce, state=sides)
-    sums = sums[sums[:, -2] > 0]
-    means = sums / sums[:, -2:-1]
-    far = Data(
-        dense_design(means[:, :-2].copy()), frozen(means[:, -1].copy()), frozen(sums[:, -2].copy())
+def _hessian(problem: Problem, rows: Data) -> FullHessian:
+    """That of least squares on a few of the problem's rows."""
+    X, _, weights = rows
+    s = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
+    hessian = FullHessian.of(
+        X.sandwich(problem.centre, s), problem.centre, partial(row_products, X, s)
     )
-    return join([*near, far] if len(sums) else near)
+    return hessian if problem.fit_intercept else hessian.without_intercept()
+
+
+def _on_span(problem: Problem, near: Data, means: Array) -> Array:
+    """A mean's rounding would set collinear columns apart, and the fit would follow that far."""
+    hessian = _hessian(problem, near)
+    varies, sizes = hessian.varies, np.sqrt(hessian.diagonal + hessian.mean**2)
+    null = DirectSystem(hessian, Penalty(), varies).null
+    null = np.hstack([null, np.eye(len(sizes))[:, ~varies & (sizes > 0)]])
+    if not null.size:
+        return means
+    sizes[sizes == 0] = 1.0
+    null, origin = np.linalg.qr(null * sizes[:, None])[0], near.X[0:1].toarray()
+    off = (means - origin * problem.fit_intercept) / sizes @ null
+    left, values, right = np.linalg.svd(off, full_matrices=False)
+    return means - (left * values * (values <= SUM_ROUNDING)) @ right @ null.T * sizes
+
+
+def _reduced(problem: Problem, sides: State) -> Data:
+    pieces, sums = problem.scan(_reduce, state=sides)
+    near, sums = join(pieces), sums[sums[:, -2] > 0]
+    if not len(sums):
+        return near
+    means = sums / sums[:, -2:-1]
+    X = dense_design(_on_span(problem, near, means[:, :-2].copy()))
+    return join([near, Data(X, frozen(means[:, -1].copy()), frozen(sums[:, -2].copy()))])
 
 
 def _sizes(task: Task) -> tuple[int, float] | None:
@@ -141,15 +165,16 @@ def fit_quantile(task: Task, report: Report = None) -> Outcome:
     size, guess = _SIZE_MARGIN * (found.status.unit / found.delta), (found.theta, found.delta)
     for _ in range(_ROUNDS):
         found = _solve(_on(task, _reduced(problem, sides), tol, size), history, guess)
-
-        def verify(*window: float, found: Outcome = found, sides: State = sides) -> Any:
-            return problem.scan_map(_verify, found.theta, found.delta, *window, state=sides)
-
+        if history.iterations >= task.settings.max_iter:
+            guess = found.theta, found.delta
+        if not found.converged:
+            break
+        verify = partial(problem.scan_map, _verify, found.theta, found.delta, state=sides)
         (crossed, histogram), sides = verify(size / _WINDOW, size * _WINDOW)
-        actual = median(histogram, lambda *window: verify(*window)[0][1], _SIZE_RTOL)
-        if not crossed and (actual >= size or not found.converged):
+        actual = median(histogram, lambda *window, v=verify: v(*window)[0][1], _SIZE_RTOL)
+        if not crossed and actual >= size:
             return found
-        if history.iterations >= task.settings.max_iter or not actual:
+        if not actual:
             break
         size, guess = min(size, _SIZE_MARGIN * actual), (found.theta, _REHEAT * found.delta)
     return _solve(task, history, guess)

@@ -10,7 +10,6 @@ from .scale.rule import Reading, ScaleRule
 
 _LOOSEST_RTOL = 0.05  # of the threshold, however loose `tol` is
 FINEST_TOL = 1e-6  # a finer one doesn't raise the unit's floor further
-_EXCUSED = 1e-6  # of the targets' spread: rounding up to this is that of an exact fit, in float32
 _TYPICAL_ROUNDING = 0.25  # the root mean square of an error, over its bound
 _PROGRESS = 0.9  # a distance that is not below this share of the best is no progress
 
@@ -73,10 +72,7 @@ class Stopping(NamedTuple):
         """
         problem, (theta, totals, _) = self.problem, step.point
         size = (2 * given) ** 0.5 if given is not None else totals.squares**0.5
-        rounding = excused = problem.rounding(theta)
-        if rounding > max(_EXCUSED * size, problem.least_rounding):
-            level = problem.rounding(np.append(np.zeros(problem.d), problem.level))
-            excused = min(rounding, max(_EXCUSED * problem.spread, 2 * level))
+        rounding, excused = problem.rounding(theta), problem.excused_rounding(theta, size)
         size = max(size, excused / max(self.tol, FINEST_TOL) ** 0.5)
         if not totals.outlying:  # only an exact fit needs the floor, which gross outliers can set
             size = problem.floored(size, theta)

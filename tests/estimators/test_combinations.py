@@ -28,6 +28,7 @@ from tests.estimators import test_quantile
 from tests.estimators.test_tables import one_hots, sales
 
 KINDS = ["dense", "fortran", "memmap", "csr", "pandas", "polars", "dask array", "dask frame"]
+REFERENCES = [1, 7]  # of the one-hots
 PENALTIES = [{}, {"alpha": 0.01, "l1_ratio": 1.0}, {"alpha": 0.01}]
 
 
@@ -104,9 +105,11 @@ def test_every_cell(kind, estimator, penalties, tmp_path):
             continue
         model = pickle.loads(pickle.dumps(model.fit(*data)))
         assert model.converged_ and model.n_dropped_ == (~kept).sum()
-        assert is_right(model, *plain), (penalty, weighted, gaps)
-        fitted = np.asarray(model.predict(data[0]))[kept]
-        assert_allclose(fitted, plain[0] @ model.coef_ + model.intercept_, atol=1e-12)
+        fitted, X = np.asarray(model.predict(data[0]))[kept], plain[0].copy()
+        assert_allclose(fitted, X @ model.coef_ + model.intercept_, atol=1e-12)
+        if "positive" in penalty and model.categories_:  # levels are at or above the reference
+            X[:, REFERENCES] = 0.0
+        assert is_right(model, X, *plain[1:]), (penalty, weighted, gaps)
 
 
 @pytest.mark.parametrize("kind", ["fortran", "csr", "pandas"])
@@ -134,10 +137,10 @@ def test_streams_and_summaries(kind, tmp_path):
             pickle.dumps(model.partial_fit(*(a[k : k + 200] for a in (X, *data[1:]))))
         )
     assert is_right(model, *plain)
-    independent = np.delete(plain[0], [1, 7], axis=1), *plain[1:]
+    independent = np.delete(plain[0], REFERENCES, axis=1), *plain[1:]
     for estimator in FastHuberRegressor, FastMMRegressor, FastQuantileRegressor:
         given = (
-            (X if kind in ("pandas", "polars") else X[:, np.delete(range(11), [1, 7])]),
+            (X if kind in ("pandas", "polars") else X[:, np.delete(range(11), REFERENCES)]),
             *data[1:],
         )
         found, expected = (

@@ -98,3 +98,23 @@ def test_the_size_of_an_outlier_is_irrelevant_and_the_score_is_d2():
 def test_bad_quantiles(quantile):
     with pytest.raises((ValueError, TypeError), match="quantile"):
         FastQuantileRegressor(quantile=quantile).fit(*basic())
+
+
+@pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("kind", ["one-hots", "a constant", "a sum"])
+def test_tall_data_with_collinear_columns(kind, layout):
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.normal(3, 1, (150_000, 2)), np.eye(4)[rng.integers(4, size=150_000), 1:]]
+    y, weights = X.sum(axis=1) + rng.standard_t(3, len(X)), rng.integers(4, size=len(X))
+    more = {
+        "one-hots": 1 - X[:, 2:].sum(axis=1),
+        "a constant": 0 * y + 0.7,
+        "a sum": X[:, :3].sum(1),
+    }
+    wider = np.c_[X, more[kind]]
+    fits = [FastQuantileRegressor(quantile=0.7).fit(layout(A), y, weights) for A in (X, wider)]
+    plain, collinear = (
+        pinball(y - model.predict(A), 0.7, weights)
+        for model, A in zip(fits, (X, wider), strict=True)
+    )
+    assert collinear == pytest.approx(plain, abs=1e-6) and np.abs(fits[1].coef_).max() < 100

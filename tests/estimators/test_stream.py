@@ -124,6 +124,7 @@ def test_a_tenth_of_gross_outliers_in_tiny_chunks(size, seed):
 
 
 @pytest.mark.parametrize(("size", "outliers"), [(20, 0), (100, 0.05)])
+@pytest.mark.filterwarnings("ignore:This stream is still far")  # it is, at six rows a column
 def test_small_chunks_of_wide_data_without_a_penalty(size, outliers):
     rng = np.random.default_rng(0)
     wide = sp.random_array((6000, 1025), density=0.01, format="csr", random_state=rng)

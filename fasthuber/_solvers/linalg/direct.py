@@ -18,7 +18,7 @@ _NULL_CURVATURE = 1e-13  # given to constant directions under a penalty: just ab
 _NULL_CONVEXITY = 1e-18  # so low that a gradient along them, if more than rounding, is no optimum
 _MARGIN = 1e-4  # of the least eigenvalue: the rows' own gap has counted on the rest
 _STILL_NULL = 1e-12  # the Gram matrix's own rounding, over many rows
-_SUM_ROUNDING = 1e-10  # of a gradient, over the size of its terms
+SUM_ROUNDING = 1e-10  # of a gradient, over the size of its terms
 _TYPICAL_CANCELLATION = 1e-3  # along a constant direction, every row's terms cancel far better
 _REFINEMENTS = 4  # each gains the digits that the condition number leaves
 
@@ -152,10 +152,10 @@ class DirectSystem(System):
         if not self._null.size:
             return gradient
         hessian, along = self.hessian, gradient @ self.null
-        terms = np.sqrt(hessian.diagonal / hessian.total) + ROUNDING / _SUM_ROUNDING * abs(
+        terms = np.sqrt(hessian.diagonal / hessian.total) + ROUNDING / SUM_ROUNDING * abs(
             hessian.mean
         )
-        along *= np.abs(along) <= _SUM_ROUNDING * size * (terms @ np.abs(self.null))
+        along *= np.abs(along) <= SUM_ROUNDING * size * (terms @ np.abs(self.null))
         return gradient - hessian.diagonal * (self.null @ along)
 
     def solve(

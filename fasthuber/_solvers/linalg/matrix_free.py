@@ -23,7 +23,9 @@ def _times(X: Any, weights: Array, theta: Array) -> Array:
     return X.normal_matvec(weights, theta)
 
 
-def _products(X: Any, weights: Array, thetas: Array) -> tuple[Array, Array]:
+def row_products(X: Any, weights: Array, thetas: Array) -> tuple[Array, Array]:
+    """`Hessian.products`, for rows with these curvatures."""
+
     def of(part: slice) -> tuple[Array, Array]:
         fitted = X[part].matmat(thetas)
         weighted = fitted * weights[part, None]
@@ -62,7 +64,7 @@ class WeightedRows(NamedTuple):
         return self._scan(_times, theta)
 
     def products(self, thetas: Array) -> tuple[Array, Array]:
-        return self._scan(_products, thetas)
+        return self._scan(row_products, thetas)
 
     def sums(self, form: type[StoredHessian]) -> Array:
         return self._scan(_sums, form, self.problem.centre)

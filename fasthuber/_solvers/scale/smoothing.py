@@ -27,6 +27,7 @@ _AIM = 0.5  # of that, so that the last threshold is seldom too high
 _CENTRED = 1.0  # the threshold falls once the fit's own error is below this many times the bias
 _FARTHEST = 30.0  # median residuals that a row may yet move, if its dual value oversteps a bound
 _TIES = 8.0  # where many rows lie on the fit, their residuals must end well below `tol`
+_NEAR_ROUNDING = 2.0  # the threshold's floor moves with the coefficients, so this is as good
 _SIZE_RTOL = 0.1  # of the median nonzero residual
 _WINDOW = 2.0**20  # about the targets' spread: one histogram then serves nearly any median
 
@@ -69,13 +70,14 @@ class Smoothing(ScaleRule):
         size = size or median(sizes, lambda *window: sums(*window)[1], _SIZE_RTOL) / (
             1 + _SIZE_RTOL
         )
-        least = problem.rounding(theta)
-        size = max(size or problem.floored(0.0, theta), least / max(self._tol, FINEST_TOL))
+        least, excused = problem.rounding(theta), problem.excused_rounding(theta, size)
+        size = size or problem.floored(0.0, np.zeros_like(theta))
+        size = max(size, excused / max(self._tol, FINEST_TOL))
         unit, allowed = delta * size, _BIAS_SHARE * self._tol
         bias, exact = max(smoothing / unit, 0.0), max((smoothing + duals) / unit, 0.0)
         exact += _FARTHEST * overstep / delta
         bias = max(bias, _TIES * (1 - totals.outlying) ** 2 * delta / size)
-        if bias <= allowed:
+        if bias <= allowed or delta <= _NEAR_ROUNDING * least:
             return Reading(delta, 0.0, False, exact, unit)
         wanted = max(delta * max(_AIM * allowed / bias, 1 / _SHRINK**2) ** 0.5, least)
         return Reading(wanted, max(bias**0.5, 2 * rtol), False, exact, unit)
