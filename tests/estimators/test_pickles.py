@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,18 +12,37 @@ from numpy.testing import assert_allclose
 
 import fasthuber
 from tests.estimators.test_optimum import words
+from tests.estimators.test_tables import sales
 from tests.reference import basic
 
 X, y = basic()
 STORED = sorted(Path(__file__).parent.glob("stored/format*.pickle"))
-
 RESUMED_BY_0_1 = [0.99776, -2.04452, 3.05803, 0.04109]  # its stored stream, after the last rows
+TABLE, SALES = sales(300, 5)
+TABLE = TABLE.astype({"shop": "category", "day": "category"})
+TABLE.loc[7, "price"] = np.nan
+
+
+def since_format_2():
+    model, data = partial(fasthuber.FastHuberRegressor, missing="drop"), (TABLE, SALES)
+    return {
+        "raw": model().fit(*data),
+        "raw stream": model().partial_fit(TABLE[:100], SALES[:100]),
+        "raw cv": fasthuber.FastHuberRegressorCV(alphas=[0.01], missing="drop").fit(*data),
+        "mm": fasthuber.FastMMRegressor(missing="drop").fit(*data),
+        "quantile": fasthuber.FastQuantileRegressor(quantile=0.37, missing="drop").fit(*data),
+        "raw summary": model().fit(*data).summary(*data),
+        "absorbed": model().fit(*data).summary(*data, absorb=["shop"]),
+        "raw path": fasthuber.huber_path(*data, alphas=[0.01], missing="drop"),
+        "fits": fasthuber.fit_many(X, y, groups=["a", "b"] * 250),
+    }
 
 
 def everything():
     """One of each public object that users may keep."""
     model = fasthuber.FastHuberRegressor
     return {
+        **since_format_2(),
         "fit": model().fit(X, y),
         "named": model().fit(pd.DataFrame(X, columns=list("abc")), y),
         "table": model(sampling=fasthuber.AliasTable(np.ones(500))).fit(X, y),
@@ -43,11 +63,37 @@ class _PublicOnly(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-@pytest.mark.parametrize("source", [None, *STORED], ids=lambda path: path.stem if path else "new")
-def test_pickles_open_whole(source):
+def opened(source):
+    """What was stored, or else a round trip; and the same made afresh."""
     new = everything()
-    old = _PublicOnly(io.BytesIO(source.read_bytes() if source else pickle.dumps(new))).load()
-    assert STORED and set(old) == set(new)
+    return _PublicOnly(io.BytesIO(source.read_bytes() if source else pickle.dumps(new))).load(), new
+
+
+def test_each_format_has_a_file():
+    assert len(STORED) == fasthuber.FastHuberRegressor().__getstate__()["format"]
+
+
+@pytest.mark.parametrize("source", [None, *STORED[1:]], ids=lambda p: p.stem if p else "new")
+def test_what_format_2_added_opens_whole(source):
+    old, new = opened(source)
+    for kept in old, new:
+        kept["raw stream"].partial_fit(TABLE[100:], SALES[100:])
+    assert_allclose(old["raw stream"].coef_, new["raw"].coef_, atol=5e-3)
+    for name in "raw", "raw stream", "raw cv", "mm", "quantile":
+        assert_allclose(old[name].predict(TABLE), new[name].predict(TABLE), atol=5e-3)
+        assert old[name].coef_names_[1] == "shop[s00000]" and old[name].n_dropped_ == 1
+    assert_allclose(*(kept["raw summary"].fitted_interval(TABLE) for kept in (old, new)), atol=0.01)
+    for name in "absorbed", "fits":
+        pd.testing.assert_frame_equal(
+            *(k[name].to_frame() for k in (old, new)), atol=5e-3, rtol=0.02
+        )
+    assert_allclose(old["raw path"].coefs, new["raw path"].coefs, atol=5e-3)
+    assert old["raw path"].coef_names.tolist() == new["raw"].coef_names_.tolist()
+
+
+@pytest.mark.parametrize("source", [None, *STORED], ids=lambda path: path.stem if path else "new")
+def test_what_format_1_had_opens_whole(source):
+    old, new = opened(source)
     for kept in old, new:
         kept["stream"].partial_fit(X[300:], y[300:])
         kept["fit"].partial_fit(X, y + 0.1)

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import norm
 
 from fasthuber import FastHuberRegressor, FastMMRegressor, FastQuantileRegressor
 
@@ -44,7 +45,8 @@ def test_absorbed_effects_with_few_rows_a_level(rows):
         ways = None, unit, np.c_[unit, week]
         pvalues.append([model.summary(X, y, groups=groups).pvalues[0] for groups in ways])
     assert (np.mean(np.less(pvalues, 0.05), axis=0) < 0.1).all()
-    assert (np.mean(np.less(pvalues, 0.32), axis=0) > 0.2).all()
+    widest = [1.5 if rows == 3 else 1.25, 1.25, 1.25]  # of the errors, over the true ones
+    assert (np.mean(np.less(pvalues, 0.32), axis=0) > 2 * norm.sf(widest)).all()
 
 
 @pytest.mark.parametrize("clustered", [False, True])

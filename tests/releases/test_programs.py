@@ -1,0 +1,15 @@
+"""Programs written for earlier releases still run, with the results that they had."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.releases import program_0_1
+
+
+def test_a_program_of_version_0_1():
+    recorded = json.loads(Path(program_0_1.__file__).with_suffix(".json").read_text())
+    assert program_0_1.results() == {
+        name: pytest.approx(values, abs=1e-3) for name, values in recorded.items()
+    }
