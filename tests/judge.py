@@ -57,8 +57,8 @@ def _by_newton(smooth, A, s, r, delta, ridge):
     u, value = np.zeros(A.shape[1]), 0.0
     for slack in np.tile([1e-2, 1e-5, 1.0], 15):
         sizes = np.maximum(np.abs(r + A @ u), delta)
-        bend = s * np.where(sizes > delta, slack * delta / sizes, 1.0)
-        hessian = A.T @ (A * bend[:, None]) + np.diag(ridge)
+        curvatures = s * np.where(sizes > delta, slack * delta / sizes, 1.0)
+        hessian = A.T @ (A * curvatures[:, None]) + np.diag(ridge)
         step = np.linalg.lstsq(hessian, smooth(u)[1], rcond=1e-13)[0]
         trials = [u - step * 0.25**k for k in range(8)] + [u]
         u = min(trials, key=lambda trial: smooth(trial)[0])

@@ -139,7 +139,7 @@ def check_sampling(sampling: Any, *also: str) -> Any:
 
 
 def sampler_for(sampling: Any, importance: Array, seed: int, X: Design | None = None) -> Sampler:
-    """ "auto" is tiled for rows in a file, and else independent importance sampling."""
+    """With "auto", rows in a file are tiled, and others are drawn independently."""
     n = len(importance)
     if isinstance(sampling, AliasTable):
         return _Alias(_unbiased(sampling, importance), seed)

@@ -129,10 +129,8 @@ def _fit_one(model: FastHuberRegressor, X: Design, groups: Groups, k: int, out: 
         with contextlib.suppress(ValueError):  # a penalty, or no scale
             errors = model.summary(A, y, sample_weight=weights).bse
             out.errors[k, : len(errors)] = np.roll(errors, -model.fit_intercept)
-    out.thetas[k], out.medians[k] = (
-        np.append(model.coef_, model.intercept_),
-        model.scale_ * MAD_TO_SD,
-    )
+    out.thetas[k] = np.append(model.coef_, model.intercept_)
+    out.medians[k] = model.scale_ * MAD_TO_SD
     return model.converged_
 
 
@@ -173,10 +171,8 @@ def fit_many(
     array([[1.],
            [2.]])
     """
-    plan, shared = (
-        Plan.of(locals()),
-        {"delta": delta, "epsilon": epsilon, "alpha": alpha, "tol": tol},
-    )
+    plan = Plan.of(locals())
+    shared = {"delta": delta, "epsilon": epsilon, "alpha": alpha, "tol": tol}
     model = FastHuberRegressor(fit_intercept=fit_intercept, n_jobs=n_jobs, **shared)  # type: ignore[arg-type]
     with Pool(n_jobs) as pool:
         matrix = as_matrix(X, pool)
@@ -192,10 +188,8 @@ def fit_many(
         k, d, counts = len(labels), matrix.d, items.stops - items.starts
         out = Results(np.full((k, d + 1), np.nan), np.full((k, d + 1), np.nan), np.full(k, np.nan))
         converged = counts > (0 if alpha else d + fit_intercept)
-        enough, rule = (
-            np.flatnonzero(converged),
-            kernel_rule(plan.rule, Penalty(plan.alpha), plan.settings, False),
-        )
+        enough = np.flatnonzero(converged)
+        rule = kernel_rule(plan.rule, Penalty(plan.alpha), plan.settings, False)
         with progress_bar(verbose, total=len(enough), unit="fit") as bar:
             for done in fit_groups(matrix, items, enough, rule, fit_intercept, out, pool):
                 bar.update(done)

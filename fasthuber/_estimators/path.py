@@ -1,4 +1,4 @@
-"""Fits along a grid of penalties."""
+"""PathFits along a grid of penalties."""
 
 import numbers
 from dataclasses import dataclass, field
@@ -70,7 +70,7 @@ def choose_alphas(alphas: Any, task: Task, paths: int = 1) -> tuple[Array, Guess
     return grid(task, count) if given is None else (np.sort(given)[::-1].copy(), None)
 
 
-class Fits(NamedTuple):
+class PathFits(NamedTuple):
     thetas: Array  # a row for each penalty
     deltas: Array
     scales: Array  # 0 unless they were asked for
@@ -79,9 +79,11 @@ class Fits(NamedTuple):
     lost_scale: bool
 
 
-def fit_path(task: Task, alphas: Array, first: Guess | None = None, scales: bool = False) -> Fits:
+def fit_path(
+    task: Task, alphas: Array, first: Guess | None = None, scales: bool = False
+) -> PathFits:
     k, worst, lost = len(alphas), (-1.0, ""), False
-    fits = Fits(
+    fits = PathFits(
         np.empty((k, task.problem.d + 1)), np.empty(k), np.zeros(k), np.empty(k, bool), "", False
     )
     for k, found in enumerate(follow_path(task, alphas, first)):
@@ -152,8 +154,6 @@ def huber_path(
     if fits.lost_scale:
         options.warn(AT_FLOOR)
     names = None if encoding.names is None else [str(name) for name in encoding.names]
-    coefs, columns = (
-        fits.thetas[:, :-1][:, kept],
-        (encoding.width, names, encoding.only(kept).levels),
-    )
+    coefs = fits.thetas[:, :-1][:, kept]
+    columns = (encoding.width, names, encoding.only(kept).levels)
     return Path(alphas, coefs, fits.thetas[:, -1].copy(), fits.deltas, fits.converged, columns)

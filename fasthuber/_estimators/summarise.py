@@ -107,11 +107,9 @@ def summarise(
     request: Request,
     pool: Pool,
 ) -> Summary:
-    sandwich, intercept, encoding = (
-        _check(request, theta),
-        request.plan.fit_intercept,
-        rows.origin.encoding,
-    )
+    sandwich = _check(request, theta)
+    intercept = request.plan.fit_intercept
+    encoding = rows.origin.encoding
     absorbed = _absorbed(request.absorb, encoding.only(level_weights > 0))
     reported = (level_weights > 0) & ~np.isin(encoding.sources(), list(absorbed))
     reported[references(encoding.factors, level_weights, intercept)] = False

@@ -69,10 +69,8 @@ def _partialled(hessian: MatrixFreeHessian, reported: Array, absorbed: Array) ->
     for k, j in enumerate(columns):
         rest = np.zeros(len(reported))
         rest[j] = 1.0
-        rhs, accuracy = (
-            effects.matvec(rest) * effects.usable,
-            Accuracy(_SOLVED * hessian.diagonal[j]),
-        )
+        rhs = effects.matvec(rest) * effects.usable
+        accuracy = Accuracy(_SOLVED * hessian.diagonal[j])
         rest -= effects.solve(rhs, effects.usable, 0.0, accuracy)[0] if rhs.any() else 0.0
         rests[:, k] = np.append(rest, -hessian.mean @ rest)
 

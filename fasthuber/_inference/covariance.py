@@ -39,11 +39,9 @@ class Influence(NamedTuple):
 
 def influence_of(loss: Loss, r: Array, weights: Array, unit: float) -> Influence:
     """For a smooth loss."""
-    scores, seconds, shares = (
-        derivatives(loss, r) / unit,
-        curvatures_of(loss, r),
-        weights / weights.sum(),
-    )
+    scores = derivatives(loss, r) / unit
+    seconds = curvatures_of(loss, r)
+    shares = weights / weights.sum()
     typical = typical_variance(dot(shares, scores**2), dot(shares, seconds))
     return Influence(scores, seconds, unit, typical)
 

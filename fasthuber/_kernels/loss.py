@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 from .jit import by_type
 
-_LEAST_SLACK = (
-    1e-4  # an outlier keeps this share of its reweighting curvature, so steps stay finite
-)
+_LEAST_SLACK = 1e-4  # of an outlier's reweighting curvature, which keeps steps finite
 _SLACK_FALL = 0.1  # a slack falls no faster a step, since a predicted dual value may be wrong
 _STALE_RATIO = 4.0  # a weight this near to the one wanted is kept, which spares the Gram matrix
 _IRLS_SHARE = 0.1  # where the bisquare is concave, it gets this share of its reweighting curvature

@@ -18,12 +18,10 @@ def multiply_tile(tile: Array, theta: Array, n: int, out: Array) -> None:
     for p in range(n):
         out[p] = 0.0
     for j in range(0, last + 1, PANEL_ROWS):  # past the end of theta, the tile holds zeros
-        a, b, c, d = (
-            theta[j],
-            theta[min(j + 1, last)],
-            theta[min(j + 2, last)],
-            theta[min(j + 3, last)],
-        )
+        a = theta[j]
+        b = theta[min(j + 1, last)]
+        c = theta[min(j + 2, last)]
+        d = theta[min(j + 3, last)]
         k = at(j)
         for p in range(n):
             q = at(p)

@@ -84,11 +84,11 @@ def prepare(data: Packed, theta: Array, r: Array, spare: Array) -> None:
 
 
 @routine
-def _step_length(loss: Huber, s: Array, r: Array, q: Array, slope: float, bend: float) -> float:
-    """Where the slope has mostly gone. The penalty adds `slope + t · bend` to that of the loss."""
+def _step_length(loss: Huber, s: Array, r: Array, q: Array, slope: float, second: float) -> float:
+    """Where the slope has mostly gone. The penalty adds `slope + t · second` to the loss's."""
     low = high = t = first = at_low = at_high = 0.0
     for trial in range(_TRIALS):
-        now = slope + t * bend
+        now = slope + t * second
         for i in range(len(s)):
             now += s[i] * derivative(loss, r[i] + t * q[i]) * q[i]
         if trial == 0:
@@ -164,14 +164,14 @@ def fit_huber(data: Packed, rule: Rule, work: Work, theta: Array) -> int:
                 min(max(delta + change, (delta + short) / _LEAP), (delta + short) * _LEAP) - delta
             )
             change *= 1.0 if step < _BOLD_STEPS or step % 3 == 2 else 0.5
-        slope = bend = 0.0
+        slope = second = 0.0
         for j in range(size):
             move[j] += change * move_per_delta[j]
             slope += rule.ridge * theta[j] * move[j] * (j < size - 1)
-            bend += rule.ridge * move[j] * move[j] * (j < size - 1)
+            second += rule.ridge * move[j] * move[j] * (j < size - 1)
         multiply_tile(tile, move, n, q)
         delta += change
-        t = _step_length(Huber(-delta, delta), s, r, q, slope, bend)
+        t = _step_length(Huber(-delta, delta), s, r, q, slope, second)
         for j in range(size):
             theta[j] += t * move[j]
         for i in range(n):

@@ -148,11 +148,9 @@ def parse(text: Array, limits: Limits, powers: Array, out: Parsed) -> int:
             i += 1
         i += 1
     counts = out.counts
-    counts[ROWS], counts[VALUES], counts[DEFERRED], counts[UNSORTED] = (
-        rows,
-        stored,
-        deferred,
-        unsorted,
-    )
+    counts[ROWS] = rows
+    counts[VALUES] = stored
+    counts[DEFERRED] = deferred
+    counts[UNSORTED] = unsorted
     counts[LEAST], counts[GREATEST], counts[FAULT_AT] = least, greatest, word
     return fault

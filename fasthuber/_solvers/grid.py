@@ -67,10 +67,8 @@ def grid(task: Task, count: int) -> Grid:
     if not len(variances):
         return Grid(np.geomspace(1.0, 1 / _TALL_DEPTH.lasso, count), guess)
     tall, typical = n > _TALL * len(variances), float(np.median(variances))
-    depth, gradient = (
-        _TALL_DEPTH if tall else _WIDE_DEPTH,
-        gradient[:-1] - columns.mean * gradient[-1],
-    )
+    depth = _TALL_DEPTH if tall else _WIDE_DEPTH
+    gradient = gradient[:-1] - columns.mean * gradient[-1]
     ridge = min(variances.sum(), typical * len(variances)) / n / depth.ridge
     if tall:  # a dense column in small units must get its turn too
         typical = np.min(columns.diagonal[problem.full & columns.varies], initial=typical)

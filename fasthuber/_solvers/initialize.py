@@ -34,8 +34,7 @@ def cold(task: Task) -> Start:
         start = begin(task, select.methods(task, tall_and_near=True), guess)
         if not np.inf > start.step.estimate > _WILD_START * start.step.point.totals.squares:
             return start
-    theta = np.append(np.zeros(problem.d), problem.level * problem.fit_intercept)
-    start = begin(task, select.methods(task), (theta, 0.0), near=False)
+    start = begin(task, select.methods(task), (problem.constant_fit(), 0.0), near=False)
     mismatch = 0.0 if task.rule.fixed else np.inf
     return start._replace(reading=Reading(start.search.delta, mismatch))
 

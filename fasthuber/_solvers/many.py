@@ -35,10 +35,8 @@ def fit_groups(
         few = groups._replace(
             starts=groups.starts[own], stops=groups.stops[own], targets=groups.targets[own]
         )
-        found, tile = (
-            Results(*(array[own] for array in out)),
-            Tile(np.zeros(X.d), values, work.vectors),
-        )
+        found = Results(*(array[own] for array in out))
+        tile = Tile(np.zeros(X.d), values, work.vectors)
         kernels.fit_groups(X.rows, few, rule, tile, np.zeros((size + 2, width)), work, found)
         for whole, part in zip(out, found, strict=True):
             whole[own] = part

@@ -155,6 +155,15 @@ class Problem:
         """The median target."""
         return self._target_median(None, self._low, self._high, 0.0)
 
+    def constant_fit(self) -> Array:
+        """A theta that uses no column."""
+        return np.append(np.zeros(self.d), self.level * self.fit_intercept)
+
+    @property
+    def constant_miss(self) -> float:
+        """About the median size of that fit's residuals."""
+        return max(self.spread, 0.0 if self.fit_intercept else abs(self.level))
+
     @cached_property
     def spread(self) -> float:
         """The median of the nonzero `|y − level|`, to 1%."""

@@ -53,12 +53,8 @@ class _Band(NamedTuple):
 
 
 def _solve(task: Task, history: History, guess: Guess | None) -> Outcome:
-    theta = (
-        np.append(np.zeros(task.problem.d), task.problem.level * task.problem.fit_intercept)
-        if guess is None
-        else guess[0]
-    )
-    start = initialize.begin(task, (Newton,), guess or (theta, 0.0), near=False)
+    guess = guess or (task.problem.constant_fit(), 0.0)
+    start = initialize.begin(task, (Newton,), guess, near=False)
     return minimise(task, start, history)
 
 

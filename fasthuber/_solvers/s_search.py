@@ -79,7 +79,7 @@ def _fit_dummies(
     """`theta`, with its dummies moved to fit the targets times `keep`, nearly by medians."""
     rest = Problem(problem.blocks.derive(_retarget, theta, keep), problem.fit_intercept)
     rest.pinned = numeric
-    start = np.append(np.zeros(problem.d), rest.level * problem.fit_intercept)
+    start = rest.constant_fit()
     delta = rest.floored(_NEAR_MEDIAN * (scale or rest.spread), start)
     task = Task(rest, FixedThreshold(delta), Penalty(), _ROBUST)
     begun = initialize.begin(task, select.methods(task), (start, 0.0), near=False)

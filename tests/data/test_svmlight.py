@@ -172,10 +172,8 @@ def large(tmp_path_factory):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_equals_scikit_learn_whole_and_in_chunks(large, n_jobs, dtype):
     options = {"dtype": dtype, "query_id": True}
-    expected, whole = (
-        load_svmlight_file(large, **options),
-        load_svmlight(large, n_jobs=n_jobs, **options),
-    )
+    expected = load_svmlight_file(large, **options)
+    whole = load_svmlight(large, n_jobs=n_jobs, **options)
     chunks = list(
         iter_svmlight(
             large, n_features=3000, zero_based=False, chunk_rows=7000, n_jobs=n_jobs, **options

@@ -34,10 +34,8 @@ def test_many_rows_of_collinear_one_hots(layout, levels, options):
 def test_raw_powers_of_a_year(degree):
     rng = np.random.default_rng(0)
     years = rng.integers(1950, 2025, 30_000) * 1.0
-    y, dummies = (
-        np.sin(years / 12) + 0.1 * rng.standard_t(2, len(years)),
-        np.eye(3)[np.arange(30_000) % 3],
-    )
+    y = np.sin(years / 12) + 0.1 * rng.standard_t(2, len(years))
+    dummies = np.eye(3)[np.arange(30_000) % 3]
     raw, nice = (np.c_[np.vander(t, degree + 1), dummies] for t in (years, (years - 1990) / 20))
     model, expected = FastHuberRegressor().fit(raw, y), FastHuberRegressor().fit(nice, y)
     assert_allclose(model.predict(raw), expected.predict(nice), atol=1e-3)

@@ -21,10 +21,8 @@ def test_each_group_gets_its_own_fit(weights, options):
     fits = fit_many(X, y, groups=groups, sample_weight=weights, tol=1e-12, **options)
     assert fits.labels.tolist() == list(range(20)) and fits.converged.all()
     for k in range(20):
-        data, own = (
-            (X[groups == k], y[groups == k]),
-            None if weights is None else weights[groups == k],
-        )
+        data = (X[groups == k], y[groups == k])
+        own = None if weights is None else weights[groups == k]
         model = FastHuberRegressor(tol=1e-12, **options).fit(*data, own)
         fitted = data[0] @ fits.coefs[k] + fits.intercepts[k]
         assert_allclose(fitted, model.predict(data[0]), atol=1e-4 * model.scale_)
@@ -44,10 +42,8 @@ def test_degenerate_groups_get_what_fit_gives(kind):
     else:
         mostly = exact + (np.arange(odd.sum()) % 9 == 0)
         targets[odd] = {"constant y": 3.0, "exact": exact, "mostly exact": mostly}[kind]
-    fits, model = (
-        fit_many(data, targets, groups=groups),
-        FastHuberRegressor().fit(data[odd], targets[odd]),
-    )
+    fits = fit_many(data, targets, groups=groups)
+    model = FastHuberRegressor().fit(data[odd], targets[odd])
     assert fits.converged.all()
     assert_allclose(fits.scales[4], model.scale_, rtol=2e-3)
     fitted = data[odd] @ fits.coefs[4] + fits.intercepts[4]

@@ -129,10 +129,8 @@ def test_scoring_equals_a_grid_search():
 )
 def test_the_grid_ends_where_the_penalty_hardly_acts(units, factor, l1_ratio):
     raw = X[:, :4] * units
-    path, free = (
-        huber_path(raw, y * factor, l1_ratio=l1_ratio),
-        FastHuberRegressor().fit(raw, y * factor),
-    )
+    path = huber_path(raw, y * factor, l1_ratio=l1_ratio)
+    free = FastHuberRegressor().fit(raw, y * factor)
     assert_allclose(path.coefs[-1], free.coef_, rtol=0.03)
 
 

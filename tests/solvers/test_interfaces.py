@@ -199,10 +199,8 @@ def test_solver(design, method):
     best = fasthuber.gradient_descent(
         A, Y, fit_intercept=True, step="line_search", epochs=3000, **options
     )
-    request, solver = (
-        task.request(1.0)._replace(goal=1e-9, final=True),
-        method(task.problem, task.settings),
-    )
+    request = task.request(1.0)._replace(goal=1e-9, final=True)
+    solver = method(task.problem, task.settings)
     first = solver.start(TRUTH, request, True)
     kept, bounds = first.point.theta.copy(), []
     for _ in range(12 if method in (Newton, JointNewton) else 60):

@@ -135,10 +135,8 @@ def load_svmlight(
     for piece in pieces_of(source, form, n_jobs, verbose):
         if len(piece.targets):
             rows.add(piece, 0, len(piece.targets), piece.share)
-        has_zero, greatest = (
-            has_zero or piece.least == 0 <= piece.greatest,
-            max(greatest, piece.greatest),
-        )
+        has_zero = has_zero or piece.least == 0 <= piece.greatest
+        greatest = max(greatest, piece.greatest)
         edge = edge or piece.edge
     if edge and has_zero:
         raise edge.error()
@@ -174,14 +172,10 @@ def iter_svmlight(
     >>> [y.tolist() for X, y in iter_svmlight(file, n_features=2, zero_based=False, chunk_rows=2)]
     [[1.0, 2.0], [3.0]]
     """
-    width, from_zero = (
-        options.count("n_features", n_features),
-        options.flag("zero_based", zero_based),
-    )
-    form, size = (
-        _format(source, width, from_zero, dtype, query_id),
-        options.count("chunk_rows", chunk_rows),
-    )
+    width = options.count("n_features", n_features)
+    from_zero = options.flag("zero_based", zero_based)
+    form = _format(source, width, from_zero, dtype, query_id)
+    size = options.count("chunk_rows", chunk_rows)
     Pool(n_jobs)  # options are checked now, and not at the first chunk
 
     def chunks() -> Iterator[tuple[Any, ...]]:

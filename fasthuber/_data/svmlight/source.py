@@ -43,10 +43,8 @@ def _reads(source: Any, verbose: Any) -> Iterator[tuple[bytes, float]]:
             total = os.fstat(raw.fileno()).st_size or None
             if decompressor := _DECOMPRESSORS.get(Path(source).suffix.lower()):
                 file, damage = stack.enter_context(decompressor(raw)), [*damage, OSError]
-        bar, done = (
-            stack.enter_context(progress_bar(verbose, total=total, unit="B", unit_scale=True)),
-            0,
-        )
+        bar = stack.enter_context(progress_bar(verbose, total=total, unit="B", unit_scale=True))
+        done = 0
         while True:
             try:
                 block = file.read(_BLOCK)

@@ -57,10 +57,8 @@ class Lbfgs(FirstOrder):
 
     def start(self, theta: Array, request: Request, near: bool) -> Step:
         self._pairs: deque[_Pair] = deque(maxlen=_MEMORY)
-        self._objective, self._theta = (
-            request.objective,
-            np.append(theta[:-1] * self.usable, theta[-1]),
-        )
+        self._objective = request.objective
+        self._theta = np.append(theta[:-1] * self.usable, theta[-1])
         self._theta[-1] += dot(self.columns.mean, theta[:-1] - self._theta[:-1])
         self._point, self._gradient = self._read(self._theta, request)
         self._begin(request.objective)

@@ -53,7 +53,7 @@ def _advance(block: Any, line: Line, rows: Any, loss: Loss, form: Any, centre: A
     return (gradient, sums), _Linearised(r, h)
 
 
-def _aim(block: Any, rows: Any, move: Array, t: float, loss: Loss, guess: Any) -> Any:
+def _try_step(block: Any, rows: Any, move: Array, t: float, loss: Loss, guess: Any) -> Any:
     line = Line(rows.r, block.X.matvec(move[:-1], move[-1]), rows.h)
     return try_length(block, line, t, loss, guess), line
 
@@ -166,7 +166,7 @@ class Newton(Solver):
         )
         self._products += (problem.passes - before) * (not hessian.complete)
         how = solution.move, t, objective.loss, request.guess
-        sums, lines = problem.scan_map(_aim, *how, state=state)
+        sums, lines = problem.scan_map(_try_step, *how, state=state)
         self._rows = _Rows(lines, 0.0, objective.loss)
         return _Direction(hessian, solution, lines, Trial.of(t, sums))
 

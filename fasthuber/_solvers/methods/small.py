@@ -82,10 +82,8 @@ class SmallProblem(NamedTuple):
         tile[d] = intercept
         live = y if weights is None else y[weights > 0]
         level = float(np.partition(live, len(live) // 2)[len(live) // 2]) * intercept
-        lines[0, :n], lines[1, :n] = (
-            y - level,
-            1 / n if weights is None else weights / weights.sum(),
-        )
+        lines[0, :n] = y - level
+        lines[1, :n] = 1 / n if weights is None else weights / weights.sum()
         return cls(Packed(tile, *lines), centre, level)
 
     def extents(self) -> Array:

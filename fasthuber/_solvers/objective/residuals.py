@@ -97,13 +97,8 @@ class Residuals:
         t: float = 0.0,
     ) -> None:
         """`sizes` is a histogram of them, or their median itself."""
-        self._problem, self._theta, self._sizes, self._lines, self.t = (
-            problem,
-            theta,
-            sizes,
-            lines,
-            t,
-        )
+        self._problem, self._theta, self._sizes = problem, theta, sizes
+        self._lines, self.t = lines, t
 
     @cached_property
     def lines(self) -> State:

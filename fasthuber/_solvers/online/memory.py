@@ -64,9 +64,7 @@ class Memory:
     sizes: Sizes  # their absolute residuals, rounded to bins
     seen: Array  # for wide data, how many rows have stored each column
     reserve: Data | None = None
-    lag: float = (
-        0.0  # for wide data, the share of late chunks' squared ψ that their updates removed
-    )
+    lag: float = 0.0  # for wide data, the share of late chunks' ψ² that their updates removed
 
     @classmethod
     def empty(cls, d: int) -> "Memory":
@@ -85,13 +83,6 @@ class Memory:
         seen = np.empty(0) if form.complete else np.sign(past.hessian.diagonal)
         sizes, still = (_GAUSSIAN * scale, _EQUAL), np.zeros(problem.d + 1)
         return cls(problem.weight, float(problem.count), past, 0.0, still, sizes, seen)
-
-    @property
-    def total_weight(self) -> float:
-        if self.reserve is None:
-            return self.weight
-        weights = self.reserve.weights
-        return self.weight + (len(self.reserve.y) if weights is None else float(weights.sum()))
 
     def faded(self, factor: float) -> "Memory":
         """With less weight on the settled rows."""

@@ -28,10 +28,8 @@ _GROWN = 0.75  # share of the earlier rows: before that, any stream is far from 
 def learn(stream: Stream, chunk: Data) -> Update:
     stream = stream.joined(chunk)
     memory, task, share = stream.memory, stream.task, stream.share
-    problem, live = (
-        task.problem,
-        np.ones(len(chunk.y)) if chunk.weights is None else np.sign(chunk.weights),
-    )
+    problem = task.problem
+    live = np.ones(len(chunk.y)) if chunk.weights is None else np.sign(chunk.weights)
     seen = memory.seen + chunk.X.presence(live)
     sizes = memory.sizes[0], memory.sizes[1] * share**3 / (1 + share + share**2)
     past = stream.past

@@ -31,8 +31,7 @@ class FixedPointRule(ScaleRule, ABC):
     def first(self, problem: Problem, theta: Array, guess: float) -> float:
         if guess:
             return guess
-        size = max(problem.spread, 0.0 if problem.fit_intercept else abs(problem.level))
-        return problem.floored(self.epsilon * size / MAD_TO_SD, theta)
+        return problem.floored(self.epsilon * problem.constant_miss / MAD_TO_SD, theta)
 
     def read(self, problem: Problem, step: Step, rtol: float) -> Reading:
         point, delta = step.point, step.objective.delta

@@ -13,10 +13,7 @@ from typing import NamedTuple
 _TRUST = 0.3  # a fit is trusted once its residuals' error is below this share of the shortfall
 _QUICK = 0.5  # a step that leaves more of the shortfall is slow
 _SLOW_STEPS = 3  # after so many, only trusted fits move the threshold
-_FALL, _RISE = (
-    3.0,
-    8.0,
-)  # the most a step, on no trust; too low a threshold costs more than too high
+_FALL, _RISE = 3.0, 8.0  # the most a step, on no trust; too low costs more than too high
 _MOST_DAMPING = 3.0  # of a swing
 _LEAP_DOWN, _LEAP_UP = 30.0, 4.0  # the most a secant step, beyond the rule's own
 _NOISE = 3e-3  # a shortfall of a smaller share gives a slope that is mostly the median's noise

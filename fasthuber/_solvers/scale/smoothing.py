@@ -54,8 +54,8 @@ class Smoothing(ScaleRule):
     def first(self, problem: Problem, theta: Array, guess: float) -> float:
         if guess:
             return guess
-        size = max(problem.spread, 0.0 if problem.fit_intercept else abs(problem.level))
-        return problem.floored(size / min(self.quantile, 1 - self.quantile) ** 0.5, theta)
+        tail = min(self.quantile, 1 - self.quantile)
+        return problem.floored(problem.constant_miss / tail**0.5, theta)
 
     def read(self, problem: Problem, step: Step, rtol: float) -> Reading:
         (theta, totals, residuals), delta = step.point, step.objective.delta
@@ -67,9 +67,8 @@ class Smoothing(ScaleRule):
         spread, size = 0.0 if self._size else problem.spread, self._size
         window = () if size else (spread / _WINDOW, spread * _WINDOW)
         (smoothing, duals, overstep), sizes = sums(*window)
-        size = size or median(sizes, lambda *window: sums(*window)[1], _SIZE_RTOL) / (
-            1 + _SIZE_RTOL
-        )
+        if not size:
+            size = median(sizes, lambda *window: sums(*window)[1], _SIZE_RTOL) / (1 + _SIZE_RTOL)
         least, excused = problem.rounding(theta), problem.excused_rounding(theta, size)
         size = size or problem.floored(0.0, np.zeros_like(theta))
         size = max(size, excused / max(self._tol, FINEST_TOL))
