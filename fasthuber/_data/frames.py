@@ -31,6 +31,8 @@ def _in_memory(value: Any, name: str) -> Any:
         return value
     if nw.dependencies.is_pandas_like_dataframe(value) and not value.columns.is_unique:
         value = value.set_axis(range(value.shape[1]), axis=1)  # narwhals takes no name twice
+    if (arrow := nw.dependencies.get_pyarrow()) and isinstance(value, arrow.RecordBatch):
+        value = arrow.Table.from_batches([value])
     wrapped = (
         value if is_dask(value) else nw.from_native(value, pass_through=True, allow_series=True)
     )

@@ -35,6 +35,7 @@ class Origin(NamedTuple):
     encoding: Encoding
     rows: Array | None = None  # their numbers, if some were dropped
     hint: str = ""  # for missing values
+    gaps: str = ""  # which column lacks the most values, if most rows were dropped
 
     def check(self, X: Design, pool: Pool) -> float:
         """Refuse values that aren't finite, or are too large. Returns the largest magnitude."""
@@ -142,7 +143,7 @@ def check_shape(shape: tuple[int, ...]) -> None:
     if len(shape) != 2:
         raise ValueError(
             f"X must be 2-D, got shape {shape}. Reshape your data: X.reshape(-1, 1) is one "
-            "column, and X.reshape(1, -1) is one row"
+            "column, as is a series' X.to_frame(), and X.reshape(1, -1) is one row"
         )
     for size, what in zip(shape, ("rows: 0 sample(s)", "columns: 0 feature(s)"), strict=True):
         if size == 0:

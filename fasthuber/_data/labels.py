@@ -77,6 +77,8 @@ def as_labels(values: Any, name: str, declared: bool = True) -> Labels:
             labels = _from_series(series)
             return labels if declared else _tidy(labels.codes, labels.levels)
         array = np.asarray(values, None if hasattr(values, "dtype") else object)
+        if isinstance(values, str):
+            raise ValueError(f"{name} takes a column and not its name: give table[{values!r}]")
         if array.ndim != 1:
             raise ValueError(f"{name} must have one label for each row, got shape {array.shape}")
         codes: Array

@@ -110,7 +110,7 @@ class Reader(NamedTuple):
         options.check_memory(rows.origin.encoding.d, "columns of X", _COLUMN_BYTES)
         warn_of_indexes(X=X, y=y, sample_weight=weights)
         if not len(rows.data.y):
-            raise ValueError("Every row has a missing value, so none is left to fit")
+            raise ValueError(f"Every row has a missing value{rows.origin.gaps}, so none is left")
         return rows
 
     def read(self, X: Any, encoding: Encoding, y: Any, weights: Any, pool: Pool) -> Rows:
@@ -156,17 +156,14 @@ class Reader(NamedTuple):
             present = targets if kept is None else np.where(np.isnan(targets), 0.0, targets)
             check_values(present, "y", hint=_DROP_HINT)
         targets = np.broadcast_to(0.0, n) if targets is None else targets
+        gaps = ""
         if kept is not None:
+            gaps = _most_gaps(numbers, codes, targets, encoding) if 2 * len(kept) < n else ""
             numbers, codes, targets = numbers[kept], codes[kept], frozen(targets[kept])
             weights = None if weights is None else frozen(weights[kept])
         design: Any = _design(numbers, codes, encoding, pool) if len(targets) else None
-        return Rows(
-            Data(design, targets, weights),
-            Origin(encoding, kept, _DROP_HINT),
-            n,
-            table.factors,
-            self.drop,
-        )
+        origin = Origin(encoding, kept, _DROP_HINT, gaps)
+        return Rows(Data(design, targets, weights), origin, n, table.factors, self.drop)
 
 
 def _shape(table: Table) -> tuple[int, int]:
@@ -220,6 +217,20 @@ def _complete_rows(numbers: Any, codes: Array, targets: Array | None) -> Array |
     elif numbers.size:
         missing |= np.isnan(numbers.max(axis=1))
     return np.flatnonzero(~missing) if missing.any() else None
+
+
+def _most_gaps(numbers: Any, codes: Array, targets: Array, encoding: Encoding) -> str:
+    """A remark on the column that lacks the most values."""
+    counts, factors = np.zeros(encoding.width, int), list(encoding.levels)
+    counts[factors] = (codes < 0).sum(axis=0)
+    if sp.issparse(numbers):
+        own = np.bincount(numbers.indices[np.isnan(numbers.data)], minlength=numbers.shape[1])
+    else:
+        own = np.isnan(numbers).sum(axis=0)
+    counts[np.delete(np.arange(encoding.width), factors)] = own
+    j, in_y = int(counts.argmax()), int(np.isnan(targets).sum())
+    name = "y" if in_y > counts[j] else f"X's {column_label(encoding.names, j)}"
+    return f" ({name} is missing in {max(in_y, counts[j])} of {len(targets)} rows)"
 
 
 def _design(numbers: Any, codes: Array, encoding: Encoding, pool: Pool) -> Design:

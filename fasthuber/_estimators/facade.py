@@ -15,6 +15,7 @@ from .._kernels.jit import Array
 from .._solvers.fit import Fit, Procedure, fit
 from .._solvers.history import Record
 from .._solvers.levels import level_weights
+from .._solvers.problem import Problem
 from .base import LinearModel
 from .messages import fit_progress, warn_if_underdetermined, warn_unless_converged
 from .plan import Plan
@@ -141,6 +142,9 @@ class Regressor(TableModel):
     def _procedure(self, source: Source) -> Procedure:
         raise NotImplementedError
 
+    def _coefficients(self, problem: Problem, found: Fit) -> Array:
+        return found.theta
+
     def _conclude(self, found: Fit, source: Source) -> None:
         """Set the draft's own attributes, and warn."""
         raise NotImplementedError
@@ -175,13 +179,13 @@ class Regressor(TableModel):
         with fit_progress(self.verbose, plan.settings.tol) as report:
             found = fit(task, self._procedure(source), report)
         problem, outcome = task.problem, found.outcome
-        draft._set_theta(found.theta, encoding, level_weights(problem))
+        draft._set_theta(self._coefficients(problem, found), encoding, level_weights(problem))
         draft.solver_, draft.n_iter_, draft.history_ = outcome.name, outcome.n_iter, outcome.history
         draft.converged_, draft.excess_ = outcome.converged, outcome.status.excess
         draft.n_dropped_ = source.dropped
         warn_unless_converged(outcome, plan.settings)
         if not task.penalty.shrinks:
-            warn_if_underdetermined(problem)
+            warn_if_underdetermined(problem, source.origin)
         draft._conclude(found, source)
         if source.blocks.rounds is not None:
             draft.n_rounds_ = source.blocks.rounds

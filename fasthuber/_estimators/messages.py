@@ -52,14 +52,19 @@ def warn_unless_converged(outcome: Outcome, settings: Settings) -> None:
         options.warn(unconverged(outcome, settings), ConvergenceWarning)
 
 
-def warn_if_underdetermined(problem: Problem) -> None:
+def warn_if_underdetermined(problem: Problem, origin: Origin) -> None:
     """For a fit with no penalty."""
-    p = count_parameters(problem)
-    if p > problem.count:
-        options.warn(
-            f"The fit has {p} parameters and only {problem.count} rows, so many coefficients fit "
-            "them equally well, and it says nothing of other rows. Give alpha, or more rows"
-        )
+    p, widest = count_parameters(problem), max(problem.shape.factors, key=len, default=range(0))
+    if p <= problem.count:
+        return
+    advice = "Give alpha, or more rows"
+    if 2 * len(widest) > p:
+        name = origin.encoding.label(widest.start)
+        advice = f"X's {name} has {len(widest)} levels: leave it out, or give alpha"
+    options.warn(
+        f"The fit has {p} parameters and only {problem.count} rows{origin.gaps}, so many "
+        f"coefficients fit them equally well, and it says nothing of other rows. {advice}"
+    )
 
 
 def warn_of_leverage(problem: Problem, origin: Origin) -> None:

@@ -7,8 +7,10 @@ from .._inference.covariance import Influence
 from .._inference.density import quantile_influence
 from .._kernels.jit import Array
 from .._solvers.fit import Fit, Procedure
+from .._solvers.problem import Problem
 from .._solvers.quantile import fit_quantile
 from .._solvers.scale.smoothing import Smoothing
+from .._solvers.ties import snapped
 from .facade import Regressor
 from .huber import penalty_name
 from .messages import warn_of_leverage
@@ -17,7 +19,7 @@ from .source import Source
 from .summarise import Request
 
 _LEAST_TAIL = 1e-6  # the smoothing's inliers lie within this share of the threshold
-_ALLOWED_EXCESS = 0.2  # the scores of the rows that the fit passes through are unknown
+_ALLOWED_EXCESS = 0.2  # Newton's estimate is rough for a loss with a kink
 
 
 @options.public
@@ -94,6 +96,9 @@ class FastQuantileRegressor(Regressor):
 
     def _procedure(self, source: Source) -> Procedure:
         return fit_quantile
+
+    def _coefficients(self, problem: Problem, found: Fit) -> Array:
+        return snapped(problem, found, self._quantile())
 
     def _conclude(self, found: Fit, source: Source) -> None:
         warn_of_leverage(found.task.problem, source.origin)

@@ -112,7 +112,8 @@ def summarise(
     encoding = rows.origin.encoding
     absorbed = _absorbed(request.absorb, encoding.only(level_weights > 0))
     reported = (level_weights > 0) & ~np.isin(encoding.sources(), list(absorbed))
-    reported[references(encoding.factors, level_weights, intercept)] = False
+    firsts = references(encoding.factors, level_weights, intercept)
+    reported[firsts] = False
     if reported.sum() > MOST_COLUMNS:
         raise ValueError(
             f"summary needs a d × d matrix, so it takes at most {MOST_COLUMNS} columns; the model "
@@ -122,7 +123,7 @@ def summarise(
     warn_of_indexes(X=X, groups=request.groups)
     codes = [] if request.groups is None else read_groups(request.groups, rows)
     if not len(rows.data.y):
-        raise ValueError("Every row has a missing value, so none is left")
+        raise ValueError(f"Every row has a missing value{rows.origin.gaps}, so none is left")
     data = rows.checked(pool)
     problem, weights = _counted(data, pool, intercept)
     clusters = [Clustering.of(column, weights) for column in codes]
@@ -139,15 +140,11 @@ def summarise(
     found = covariance(model, influence, sandwich, clusters)
 
     _warn_of_sample(request, weights, influence, clusters, found.excess, p)
-    unknown = [
-        repr(name) for name, flag in zip(names, found.undetermined[places], strict=True) if flag
-    ]
-    if unknown:
-        more = f" and {len(unknown) - _LISTED} more" * (len(unknown) > _LISTED)
-        options.warn(
-            f"The data can't determine {', '.join(unknown[:_LISTED])}{more}, so their errors are "
-            "NaN: they are constant, can't be told apart from other columns, or have only outliers"
-        )
+    if found.undetermined[places].any():
+        unknown = np.array(names, object)[found.undetermined[places]]
+        lone = np.intersect1d(firsts, np.flatnonzero(problem.level_weights == 0))
+        lone = lone[~np.isin(encoding.sources()[lone], list(absorbed))]
+        _warn_of_undetermined(list(unknown), [encoding.coefficient_names()[j] for j in lone])
     if not request.resists_leverage:
         warn_of_leverage(problem, rows.origin)
 
@@ -155,6 +152,8 @@ def summarise(
     errors = f"clustered in {counts} groups" if clusters else request.cov
     title = f"{request.title.format(f'{problem.weight:.15g}')}, errors {errors}"
     reading = {"width": encoding.width, "names": encoding.names, "levels": encoding.levels}
+    if rows.dropped:
+        title += f"\nDropped: {rows.dropped} rows with missing values{rows.origin.gaps}"
     if absorbed:
         labels = (
             repr(j if encoding.names is None else encoding.names[j]) for j in sorted(absorbed)
@@ -163,6 +162,21 @@ def summarise(
     freedom = min((clustering.number - 1 for clustering in clusters), default=np.inf)
     reading = None if absorbed else {**reading, "drop": rows.dropping}  # type: ignore[assignment]
     return Summary(theta, found, places, names, influence.unit, freedom, title, reading)
+
+
+def _warn_of_undetermined(names: list[str], lone_references: list[str]) -> None:
+    more = f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
+    cause = (
+        "they are constant, can't be told apart from other columns, have only outliers, or are "
+        "levels with one row"
+    )
+    if lone_references:
+        cause = (
+            f"the reference level {lone_references[0]!r} has only one row. Put a larger level "
+            "first in that column's categories, or absorb the column"
+        )
+    listed = ", ".join(map(repr, names[:_LISTED]))
+    options.warn(f"The data can't determine {listed}{more}, so their errors are NaN: {cause}")
 
 
 def _warn_of_sample(

@@ -32,9 +32,11 @@ class Influence(NamedTuple):
     """What an estimator's equations make of each row."""
 
     scores: Array  # ψ, over `unit`
+    variances: Array  # of the scores, before a correction for the degrees of freedom
     curvatures: Array  # ψ′
     unit: float
     typical: float  # the variance of a score that few rows would show, had the fit not bent to them
+    unscored: Array = np.empty(0, np.intp)  # rows whose score may be anything up to 1 in size
 
 
 def influence_of(loss: Loss, r: Array, weights: Array, unit: float) -> Influence:
@@ -43,7 +45,7 @@ def influence_of(loss: Loss, r: Array, weights: Array, unit: float) -> Influence
     seconds = curvatures_of(loss, r)
     shares = weights / weights.sum()
     typical = typical_variance(dot(shares, scores**2), dot(shares, seconds))
-    return Influence(scores, seconds, unit, typical)
+    return Influence(scores, scores**2, seconds, unit, typical)
 
 
 class Model(NamedTuple):
@@ -67,17 +69,21 @@ def covariance(
     model: Model, influence: Influence, sandwich: bool, clusters: list[Clustering]
 ) -> Covariance:
     problem, X, weights = model[:3]
-    size, shares, (scores, curvatures) = problem.weight, weights / problem.weight, influence[:2]
+    size, shares = problem.weight, weights / problem.weight
+    scores, variances, curvatures = influence[:3]
     absorbed = np.zeros(X.d, bool)
     for k in model.absorbed:
         absorbed[X.factors[k].start : X.factors[k].stop] = True
     h = np.where(curvatures == 0, _LEAST_CURVATURE, curvatures) if sandwich else np.ones(X.n)
     basis = basis_of(problem, h, model.reported[:-1], absorbed)
-    squares, gradient = dot(shares, scores**2), X.rmatvec(shares * scores) @ basis.vectors
+    squares, gradient = dot(shares, variances), X.rmatvec(shares * scores) @ basis.vectors
     p = basis.rank + _absorbed_rank(model, clusters)
     if size <= p:
         raise ValueError(f"The sample size (the weights' sum) is {size:g}: it must exceed p = {p}")
-    excess, undetermined = dot(gradient, gradient) / (squares or 1.0), basis.undetermined
+    slope, few = dot(gradient, gradient) ** 0.5, influence.unscored
+    if len(few):
+        slope -= dot(shares[few], np.sqrt(leverages(X.take(few), basis.vectors)))
+    excess, undetermined = max(slope, 0.0) ** 2 / (squares or 1.0), basis.undetermined
     if not sandwich:
         mean = max(dot(shares, curvatures), 1 / size)
         correction = 1 + p / size * dot(shares, (curvatures / mean - 1) ** 2)
@@ -92,7 +98,7 @@ def covariance(
             X, basis.vectors, shares * row_variance(0.0, influence.typical, decides) / size
         )
     else:
-        variances = row_variance(scores**2 * size / (size - p), influence.typical, decides)
+        variances = row_variance(variances * size / (size - p), influence.typical, decides)
         matrix = _gram(X, basis.vectors, shares * variances / size)
     return Covariance(basis.vectors, matrix, undetermined | hopeless, excess)
 

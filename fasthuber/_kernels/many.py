@@ -38,7 +38,7 @@ def _errors(data: Packed, centre: Array, size: float, work: Work, lines: Array, 
     tile, s, d, n = data.tile, data.s, len(centre), len(data.s)
     r, shares, response = work.lines[0], work.lines[1], work.moves[0]
     loss, p = Huber(-work.result[DELTA], work.result[DELTA]), d + tile[d, 0]
-    squares = inliers = 0.0
+    squares = inliers = shifted = 0.0
     for i in range(n):
         squares += s[i] * derivative(loss, r[i]) ** 2
         inliers += s[i] * curvature(loss, r[i])
@@ -51,7 +51,8 @@ def _errors(data: Packed, centre: Array, size: float, work: Work, lines: Array, 
         multiply_tile(tile, response, n, lines[j])
         for i in range(n if variance > 0 else 0):
             shares[i] = max(shares[i], lines[at(j), at(i)] ** 2 * (1.0 / variance))
-        p -= j < d and variance == 0
+        if j < d and variance == 0:  # a constant column, which hides the intercept unless it is 0
+            p, shifted = p - 1, shifted + abs(centre[j])
     typical, inflation = typical_variance(squares, inliers), size / (size - p)
     for i in range(n):
         shares[i] = s[i] * row_variance(derivative(loss, r[i]) ** 2 * inflation, typical, shares[i])
@@ -59,7 +60,7 @@ def _errors(data: Packed, centre: Array, size: float, work: Work, lines: Array, 
         total = 0.0
         for i in range(n):
             total += shares[i] * lines[at(j), at(i)] ** 2
-        if total > 0 and size > p:
+        if total > 0 and size > p and not (j == d and shifted):
             out[j] = (total / size) ** 0.5
 
 

@@ -28,6 +28,12 @@ class Line(NamedTuple):
 
 
 @kernel
+def losses(loss: Loss, r: Array, out: Array) -> None:
+    for i in range(len(r)):
+        out[i] = value(loss, r[i])
+
+
+@kernel
 def derivatives(loss: Loss, r: Array, out: Array) -> None:
     for i in range(len(r)):
         out[i] = derivative(loss, r[i])

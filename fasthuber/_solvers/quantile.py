@@ -38,6 +38,7 @@ _BAND = 3.0  # standard errors of the sample's fit, within which a row may yet c
 _TAIL_ROWS = 10  # that the sample needs beyond the quantile, for each column
 _WORTHWHILE = 0.4  # the most that the sample and the band may hold of the rows
 _ROUNDS = 6  # of adding rows that changed sides, before all rows are solved
+_ROUND_STEPS = 40  # twice the usual; rows that are missing can make the smaller problem very hard
 _REHEAT = 8.0  # of the threshold, when rows are added
 _SIZE_MARGIN = 0.8  # the median nonzero residual falls little from the sample's fit to the last
 _SIZE_RTOL, _WINDOW = 0.02, 2.0
@@ -160,17 +161,22 @@ def fit_quantile(task: Task, report: Report = None) -> Outcome:
     sides = problem.scan_map(_split, found.theta, band, found.delta)[1]
     size, guess = _SIZE_MARGIN * (found.status.unit / found.delta), (found.theta, found.delta)
     for _ in range(_ROUNDS):
-        found = _solve(_on(task, _reduced(problem, sides), tol, size), history, guess)
-        if history.iterations >= task.settings.max_iter:
-            guess = found.theta, found.delta
-        if not found.converged:
-            break
+        reduced = _on(task, _reduced(problem, sides), tol, size)
+        most = min(history.iterations + _ROUND_STEPS, task.settings.max_iter)
+        found = _solve(
+            reduced._replace(settings=reduced.settings._replace(max_iter=most)), history, guess
+        )
         verify = partial(problem.scan_map, _verify, found.theta, found.delta, state=sides)
         (crossed, histogram), sides = verify(size / _WINDOW, size * _WINDOW)
-        actual = median(histogram, lambda *window, v=verify: v(*window)[0][1], _SIZE_RTOL)
-        if not crossed and actual >= size:
-            return found
-        if not actual:
+        if crossed > _WORTHWHILE * problem.count:
             break
+        if crossed:  # the fit may be anywhere, if a mean row has come to lie on it
+            guess = (found.theta, _REHEAT * found.delta) if found.converged else guess
+            continue
+        actual = median(histogram, lambda *window, v=verify: v(*window)[0][1], _SIZE_RTOL)
+        if found.converged and actual >= size:
+            return found
         size, guess = min(size, _SIZE_MARGIN * actual), (found.theta, _REHEAT * found.delta)
+        if not (found.converged and actual):
+            break
     return _solve(task, history, guess)

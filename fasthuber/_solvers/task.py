@@ -37,7 +37,8 @@ class Task(NamedTuple):
             return Request(objective, self.rule.guess(delta))
         final = status.reading.mismatch <= _NEARLY_SETTLED * self.stopping.rtol
         goal = self.settings.tol * status.unit
-        if status.excess <= self.settings.tol:  # and yet the threshold has not settled
+        # The gap may be small enough, and yet the threshold unsettled, or its bias in the way.
+        if status.excess - status.reading.bias * status.settled <= self.settings.tol:
             goal *= _SHARPER
         return Request(objective, self.rule.guess(delta), goal, final, most)
 

@@ -5,6 +5,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fasthuber import FastHuberRegressor, fit_many
+from tests.reference import basic
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(2400, 3)) * [1, 1e4, 1e-3] + [0, 1e7, 0]
@@ -80,3 +81,10 @@ def test_refusals_name_a_way():
         fit_many(X, np.c_[y, y], groups=groups)
     with pytest.raises(ValueError, match="missing at row 1"):
         fit_many(X, y, groups=["a", None] * 1200)
+
+
+def test_a_constant_column_hides_the_intercept():
+    X, y = basic()
+    for value in 0.0, 7.0:
+        errors = fit_many(np.c_[X, np.full(len(y), value)], y).bse[0]
+        assert np.isnan(errors).tolist() == [value != 0, False, False, False, True]

@@ -101,3 +101,35 @@ def test_an_infinite_threshold_is_least_squares():
     assert_allclose([*model.coef_, model.intercept_], expected, rtol=1e-8)
     assert model.delta_ == np.inf
     assert_allclose(model.partial_fit(X, np.exp(y)).coef_, expected[:-1], rtol=1e-4)
+
+
+def panel(n, levels, seed):
+    rng = np.random.default_rng(seed)
+    unit, x = rng.integers(levels, size=n), rng.normal(size=n)
+    table = pd.DataFrame({"x": x, "z": rng.lognormal(size=n), "unit": pd.Categorical(unit)})
+    truth = 1 + 2 * x - table.z + 3 * rng.normal(size=levels)[unit]
+    return table, truth + rng.normal(size=n), truth
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_level_is_lost_on_clean_data(seed):
+    table, y, truth = panel(40_000, 3000, seed)
+    errors = FastMMRegressor().fit(table, y).predict(table) - truth
+    assert np.abs(errors).max() < 3.5
+
+
+@pytest.mark.parametrize(("levels", "intercept"), [(60, False), (600, True)])
+def test_leverage_beside_partialled_levels(levels, intercept):
+    (table, y, _), rng = panel(10_000, levels, 0), np.random.default_rng(1)
+    table["x"] = np.where(rng.random(len(y)) < 0.3, rng.normal(10, 1, len(y)), table.x)
+    model = FastMMRegressor(fit_intercept=intercept).fit(table, y)
+    assert_allclose(model.coef_[:2], [2, -1], atol=0.07)
+
+
+@pytest.mark.parametrize("levels", [1, 60])
+def test_a_number_that_is_mostly_zero(levels):
+    for seed in range(4):
+        table, y, _ = panel(40_000, levels, seed)
+        table.insert(0, "bonus", np.where(np.arange(40_000) % 2000 == seed, 300 * table.z, 0))
+        model = FastMMRegressor().fit(table, y + table.bonus)
+        assert_allclose(model.coef_[:2], [1, 2], atol=0.03)

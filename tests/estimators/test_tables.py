@@ -242,3 +242,24 @@ def test_other_containers():
         model.predict(pl.LazyFrame(numbers))
     with pytest.raises(ValueError, match="give it as a frame"):
         FastHuberRegressor(categorical_features=[1]).fit(sp.csr_array(numbers), y)
+
+
+def test_messages_name_the_column_at_fault():
+    with pytest.warns(UserWarning, match="column 'id' has 900 levels: leave it out"):
+        FastHuberRegressor().fit(X.assign(id=[f"n{k}" for k in range(900)]), y)
+    model, gaps = FastHuberRegressor(missing="drop"), X.assign(age=X.price[:300] ** 2)
+    assert "column 'age' is missing in 600 of 900" in str(model.fit(gaps, y).summary(gaps, y))
+    with pytest.raises(ValueError, match="column 'age' is missing in 900 of 900"):
+        model.fit(X.assign(age=np.nan), y)
+    lone = X.assign(shop=X.shop.mask(X.index == 0, "a"))
+    with pytest.warns(UserWarning, match=r"reference level 'shop\[a\]' has only one row"):
+        model.fit(lone, y).summary(lone, y)
+    with pytest.raises(ValueError, match=r"give table\['shop'\]"):
+        model.summary(lone, y, groups="shop")
+
+
+def test_an_arrow_batch():
+    batch = pa.RecordBatch.from_pandas(X)
+    assert_allclose(
+        FastHuberRegressor().fit(batch, y).predict(batch), FastHuberRegressor().fit(X, y).predict(X)
+    )

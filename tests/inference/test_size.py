@@ -65,3 +65,17 @@ def test_the_other_estimators(model, clustered):
         )
 
     assert 0.015 < rejections(draw, model, 200) < 0.1
+
+
+@pytest.mark.parametrize(("columns", "levels"), [(20, 1), (1, 120)])
+def test_a_tail_quantile_with_few_rows_for_each_parameter(columns, levels):
+    slopes = []
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        X = pd.DataFrame(rng.normal(size=(1200, columns))).add_prefix("x")
+        X["unit"], y = pd.Categorical(np.arange(1200) % levels), rng.normal(size=1200)
+        slopes.append(
+            FastQuantileRegressor(quantile=0.9).fit(X, y).summary(X, y).to_frame().loc["x0"]
+        )
+    slopes = pd.DataFrame(slopes)
+    assert 0.7 < slopes.std_err.median() / slopes.coef.std() < 1.5

@@ -30,6 +30,12 @@ class Totals(NamedTuple):
     outlying: float  # the share of rows where the loss has no curvature
 
 
+def losses(loss: Loss, r: Array) -> Array:
+    out = np.empty(len(r))
+    kernels.losses(loss, r, out)
+    return out
+
+
 def derivatives(loss: Loss, r: Array) -> Array:
     out = np.empty(len(r))
     kernels.derivatives(loss, r, out)
