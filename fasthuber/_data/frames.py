@@ -133,6 +133,8 @@ def _is_text(series: Any) -> bool:
 
 def _refuse_numbers_as_text(labels: Labels, label: str) -> None:
     def is_number(level: Any) -> bool:
+        if isinstance(level, str) and level[:2].isalpha() and level[:2].lower() not in ("na", "in"):
+            return False  # raising takes ten times as long
         try:
             float(level.replace(",", "") if isinstance(level, str) else level)
         except ValueError:

@@ -53,7 +53,7 @@ class Elimination:
         self._border = border = layout.border[usable[layout.border]]
         gram, cross = hessian.rows.border(border, layout.factor)
         counts = cross[:, -1] + ridge
-        self._per_level = np.divide(1, counts, out=np.zeros(len(counts)), where=usable[levels])
+        self._roots = np.divide(1, np.sqrt(np.abs(counts)), out=0 * counts, where=usable[levels])
         self._scales = np.divide(
             1, hessian.diagonal + ridge, out=np.zeros(len(usable)), where=usable
         )
@@ -61,20 +61,20 @@ class Elimination:
             basis = np.vstack([np.eye(len(border)), hessian.rows.problem.centre[border]])
             gram, cross = basis.T @ gram @ basis, cross @ basis
         gram[np.diag_indices(len(border))] += ridge
+        cross *= self._roots[:, None]
         self._cross, self._units = cross, np.sqrt(gram.diagonal())
-        root = cross * np.sqrt(np.abs(self._per_level))[:, None]
-        complement = (gram - root.T @ root) / self._units / self._units[:, None]
+        complement = (gram - cross.T @ cross) / self._units / self._units[:, None]
         shift, failed = _SHIFT, len(gram) > 0
         while failed:
             self._factor, failed = lapack.dpotrf(complement + shift * np.eye(len(gram)))
             shift *= 100
 
     def __call__(self, rhs: Array) -> Array:
-        out, own = rhs * self._scales, rhs[self._levels] * self._per_level
+        out, own = rhs * self._scales, rhs[self._levels] * self._roots
         rest = -(own @ self._cross)
         rest[: len(self._border)] += rhs[self._border]
         if len(rest):
             rest = lapack.dpotrs(self._factor, rest / self._units)[0] / self._units
         out[self._border] = rest[: len(self._border)]
-        out[self._levels] = own - (self._cross @ rest) * self._per_level
+        out[self._levels] = (own - self._cross @ rest) * self._roots
         return out

@@ -1,7 +1,6 @@
 """Systems solved by preconditioned conjugate gradients, which multiply by X itself."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +35,7 @@ class IterativeSystem(System):
     """Dense columns, a start and an end time for example, can be far nearer collinear than sparse
     ones ever are. So the largest are solved together (block Jacobi), and the rest by a diagonal.
     Once that has cost as much as eliminating a factor would, the factor is eliminated.
+    That then serves later steps too, until it has again cost as much as a new one.
     """
 
     exact = False
@@ -48,7 +48,9 @@ class IterativeSystem(System):
         usable: Array,
         most: int = MOST_PRODUCTS,
         hard: bool = False,
+        earlier: Preconditioner | None = None,
     ) -> None:
+        """`hard` skips the diagonal. `earlier` is an elimination for other curvatures."""
         super().__init__(hessian, penalty, usable)
         self._problem, self._most = hessian.rows.problem, most
         self._columns, self._block = self._dense_block()
@@ -59,7 +61,8 @@ class IterativeSystem(System):
         self.damping_units[self._columns] *= least
         serves = penalty.smooth and least >= RESOLVED and not hessian.others
         self._layout = layout_of(self._problem.shape) if serves else None
-        self._spent, self.hard = 0, hard
+        self._spent, self._hard, self.elimination = 0, hard, earlier if self._layout else None
+        self._fresh = False  # whether the elimination is of this Hessian
 
     def _dense_block(self) -> tuple[Array, DirectSystem | None]:
         diagonal = self.hessian.diagonal * self.usable
@@ -103,25 +106,20 @@ class IterativeSystem(System):
 
         return apply
 
-    @cached_property
-    def _elimination(self) -> Preconditioner:
-        assert self._layout
-        return Elimination(self.hessian, self._layout, self.usable, self.penalty.curvature)
-
     def solve(
         self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
     ) -> tuple[Array, Array]:
         ridge = self.penalty.curvature + damping * self.damping_units
-        most = (
-            int(self._layout.cost) * (not self.hard) - self._spent if self._layout else self._most
-        )
         found = _Solution(np.zeros_like(rhs), np.zeros_like(rhs), rhs.copy(), False)
-        if most > 0:
-            jacobi = self._jacobi(free, ridge, damping)
-            found = self._iterate(found, free, ridge, jacobi, accuracy, most)
+        most = int(self._layout.cost) - self._spent if self._layout else self._most
+        if most > 0 and not self._fresh and (self.elimination or not (self._layout and self._hard)):
+            cheap = self.elimination or self._jacobi(free, ridge, damping)
+            found = self._iterate(found, free, ridge, cheap, accuracy, most)
         if self._layout and not found.finished:
-            self.hard = True
-            found = self._iterate(found, free, ridge, self._elimination, accuracy, self._most)
+            if not (self.elimination and self._fresh):
+                how = self._layout, self.usable, self.penalty.curvature
+                self.elimination, self._fresh = Elimination(self.hessian, *how), True
+            found = self._iterate(found, free, ridge, self.elimination, accuracy, self._most)
         return found.move, found.product
 
     def _iterate(

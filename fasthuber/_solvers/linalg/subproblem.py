@@ -51,7 +51,10 @@ def _(
     hessian: MatrixFreeHessian, penalty: Penalty, usable: Array, problem: Problem, last: Any
 ) -> System:
     most = int(min(max(gram_cost(problem.shape), _PRODUCTS), MOST_PRODUCTS))
-    return IterativeSystem(hessian, penalty, usable, most, bool(last and last.hard))
+    same = last and np.array_equal(last.usable, usable)
+    return IterativeSystem(
+        hessian, penalty, usable, most, False, last.elimination if same else None
+    )
 
 
 class Solution(NamedTuple):

@@ -1,6 +1,7 @@
 """The linear systems of one Newton step: `(scatter + ridge) · move = rhs`, on free columns."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ class System(ABC):
     convexity: Array  # the least curvature that the duality gap counts on, for each column
     damping_units: Array  # what a damping of 1 adds to the diagonal
     unresolved = False  # it took a direction for constant that typical rows show is not
-    hard = False  # a diagonal preconditioner has not been enough
+    elimination: Callable[[Array], Array] | None = None  # a preconditioner that is worth keeping
 
     def __init__(self, hessian: Hessian, penalty: Penalty, usable: Array) -> None:
         self.hessian, self.penalty, self.usable = hessian, penalty, usable
