@@ -208,6 +208,7 @@ class Design(ABC):
         passes.multiply_many(self.rows, frozen(np.ascontiguousarray(thetas)), out)
         return out
 
-    def rmatmat(self, vectors: Array) -> Array:
-        """`A.T @ vectors`, likewise."""
-        return np.vstack([self.array().T @ vectors, vectors.sum(axis=0)])
+    def add_rmatmat(self, vectors: Array, out: Array) -> None:
+        """`out += A.T @ vectors`, likewise. It is in place since `out` may be far larger."""
+        passes.add_rows_many(self.rows, frozen(np.ascontiguousarray(vectors)), out)
+        out[-1] += vectors.sum(axis=0)

@@ -62,23 +62,42 @@ def _involved(system: DirectSystem) -> Array:
     return np.linalg.norm(scaled, axis=1) > _INVOLVED
 
 
-def _partialled(hessian: MatrixFreeHessian, reported: Array, absorbed: Array) -> Basis:
+def _less_level_means(hessian: MatrixFreeHessian, columns: Array, factor: range) -> Array:
+    """What one factor leaves of each of `columns`, as coefficients. One pass gives them all."""
+    cross = hessian.rows.border(columns, factor)[1]
+    counts, rests = cross[:, -1:], np.zeros((len(hessian.mean) + 1, len(columns)))
+    np.divide(cross[:, :-1], -counts, out=rests[factor.start : factor.stop], where=counts != 0)
+    rests[columns, np.arange(len(columns))], rests[-1] = 1.0, -hessian.rows.problem.centre[columns]
+    return rests
+
+
+def _less_effects(hessian: MatrixFreeHessian, columns: Array, absorbed: Array) -> Array:
+    """The same for several factors, by a solve for each column."""
     effects = IterativeSystem(hessian, Penalty(), absorbed & hessian.varies, hard=True)
-    columns = np.flatnonzero(reported)
-    rests = np.zeros((len(reported) + 1, len(columns)))
+    rests = np.zeros((len(absorbed) + 1, len(columns)))
     for k, j in enumerate(columns):
-        rest = np.zeros(len(reported))
+        rest = np.zeros(len(absorbed))
         rest[j] = 1.0
         rhs = effects.matvec(rest) * effects.usable
         accuracy = Accuracy(_SOLVED * hessian.diagonal[j])
         rest -= effects.solve(rhs, effects.usable, 0.0, accuracy)[0] if rhs.any() else 0.0
         rests[:, k] = np.append(rest, -hessian.mean @ rest)
+    return rests
+
+
+def _partialled(hessian: MatrixFreeHessian, reported: Array, absorbed: Array) -> Basis:
+    columns = np.flatnonzero(reported)
+    first, *others = (f for f in hessian.rows.problem.shape.factors if absorbed[f.start])
+    if others:
+        rests = _less_effects(hessian, columns, absorbed)
+    else:
+        rests = _less_level_means(hessian, columns, first)
 
     def products(few: Array) -> tuple[Array, Array]:
         product, form = hessian.products(rests @ few[:-1])
         return np.vstack([rests.T @ product, np.zeros(few.shape[1])]), form
 
-    scatter, precision = hessian.products(rests)[1], _EXPLAINED * np.sqrt(hessian.diagonal[columns])
+    scatter, precision = hessian.rows.form(rests), _EXPLAINED * np.sqrt(hessian.diagonal[columns])
     diagonal = np.maximum(scatter.diagonal(), 0.0)
     left = FullHessian(
         hessian.total, np.zeros(len(columns)), diagonal, scatter, products, precision

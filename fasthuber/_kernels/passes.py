@@ -53,6 +53,17 @@ def multiply_many(X: Rows, thetas: Array, out: Array) -> None:
 
 
 @kernel
+def add_rows_many(X: Rows, factors: Array, out: Array) -> None:
+    """`out += X.T @ factors`, for a matrix."""
+    for i in range(len(factors)):
+        start, count = span(X, i)
+        for k in range(count):
+            j, x = entry(X, start, k)
+            for v in range(out.shape[1]):
+                out[j, at(v)] += x * factors[at(i), at(v)]
+
+
+@kernel
 def add_to_groups(X: Rows, factors: Array, groups: Array, out: Array) -> None:
     """`add_rows`, into the line of `out` that each row's group has. Its last place counts them."""
     for i in range(len(factors)):

@@ -69,6 +69,10 @@ class RowMajor(Design):
         out += thetas[-1]
         return out
 
+    def add_rmatmat(self, vectors: Array, out: Array) -> None:
+        out[:-1] += self.array().T @ vectors
+        out[-1] += vectors.sum(axis=0)
+
     def presence(self, weights: Array) -> Array:
         return np.full(self.d, weights.sum())
 

@@ -23,15 +23,22 @@ def _times(X: Any, weights: Array, theta: Array) -> Array:
     return X.normal_matvec(weights, theta)
 
 
-def row_products(X: Any, weights: Array, thetas: Array) -> tuple[Array, Array]:
-    """`Hessian.products`, for rows with these curvatures."""
-
-    def of(part: slice) -> tuple[Array, Array]:
+def _form(X: Any, weights: Array, thetas: Array, product: Array | None = None) -> Array:
+    """`thetas.T @ H @ thetas`. It adds `H @ thetas` to any `product`."""
+    form = np.zeros((thetas.shape[1],) * 2)
+    for part in X.chunks(len(form)):
         fitted = X[part].matmat(thetas)
         weighted = fitted * weights[part, None]
-        return X[part].rmatmat(weighted), fitted.T @ weighted
+        form += fitted.T @ weighted
+        if product is not None:
+            X[part].add_rmatmat(weighted, product)
+    return form
 
-    return reduce(add, map(of, X.chunks(thetas.shape[1])))
+
+def row_products(X: Any, weights: Array, thetas: Array) -> tuple[Array, Array]:
+    """`Hessian.products`, for rows with these curvatures."""
+    product, thetas = np.zeros(thetas.shape), np.ascontiguousarray(thetas)
+    return product, _form(X, weights, thetas, product)
 
 
 def _sums(X: Any, weights: Array, form: type[StoredHessian], centre: Array) -> Array:
@@ -65,6 +72,10 @@ class WeightedRows(NamedTuple):
 
     def products(self, thetas: Array) -> tuple[Array, Array]:
         return self._scan(row_products, thetas)
+
+    def form(self, thetas: Array) -> Array:
+        """The second of `products`."""
+        return self._scan(_form, np.ascontiguousarray(thetas))
 
     def sums(self, form: type[StoredHessian]) -> Array:
         return self._scan(_sums, form, self.problem.centre)
