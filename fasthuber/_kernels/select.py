@@ -3,13 +3,25 @@
 from .jit import Array, at, routine
 
 TIE = 1e-9  # this near to half of the weight, two neighbours are averaged
+_WINDOW = 0.06  # of a guess: the median mostly lies so near to it, and few other values do
 
 
 @routine
 def weighted_median(values: Array, weights: Array, guess: float, kept: Array) -> float:
     """The weights sum to 1. `guess` is the first pivot, and `kept` is two rows of scratch."""
     source, shares, count = values, weights, len(values)
-    pivot, below = guess, 0.0
+    low, high = guess - _WINDOW * abs(guess), guess + _WINDOW * abs(guess)
+    pivot, below, reached = guess, 0.0, 0.0
+    for i in range(count):
+        below += weights[i] if values[i] < low else 0.0
+        reached += weights[i] if values[i] <= high else 0.0
+    if below < 0.5 - TIE <= reached:
+        source, shares, count = kept[0], kept[1], 0
+        for i in range(len(values)):
+            source[at(count)], shares[at(count)] = values[i], weights[i]
+            count += (low <= values[i]) & (values[i] <= high)
+    else:
+        below = 0.0
     while count:
         less = equal = 0.0
         for i in range(count):

@@ -27,6 +27,7 @@ from .solver import Settings, Step
 _MOST_STEPS = 40  # it nearly always needs under 10
 DIGITS_ROWS = 2000  # fits this small are compared digit by digit with other programs' ...
 _DIGITS_TOL = 1e-16  # ... so they go on to the square of `tol`, or to this, which costs one step
+_WORK_LINES = 9  # the fields of `Work` that are as long as the tile
 MOST_COLUMNS = 64  # past these, LAPACK beats the kernel's own factorisation
 _MOST_WORK = 400_000  # past this a step costs more than `JointNewton`'s Python calls
 
@@ -48,9 +49,10 @@ def kernel_rule(
     return Rule(delta, rule.ratio or 0.0, float(penalty.curvature), tol, threshold_rtol(tol), most)
 
 
-def work_for(rows: int, size: int) -> Work:
-    """Scratch space for `size` parameters."""
-    lines, (gram, factor) = np.zeros((9, padded(rows))), np.zeros((2, size + SPARE, size + SPARE))
+def work_for(rows: int, size: int, lines: Array | None = None) -> Work:
+    """Scratch space for `size` parameters, in any `lines` that are given."""
+    lines = np.zeros((_WORK_LINES, padded(rows))) if lines is None else lines
+    gram, factor = np.zeros((2, size + SPARE, size + SPARE))
     products, moves = np.zeros((size + SPARE, PANEL_COLUMNS)), np.zeros((3, size))
     return Work(lines[:4], lines[4:7], lines[7:], gram, factor, products, moves, np.zeros(4))
 
@@ -72,19 +74,22 @@ class SmallProblem(NamedTuple):
     packed: Packed
     centre: Array
     level: float
+    scratch: Array  # for one `fit` at a time
 
     @classmethod
     def of(cls, data: Data, centre: Array, intercept: bool) -> "SmallProblem":
         X, y, weights = data
         n, d, centre = X.n, X.d, centre * intercept
-        tile, lines = np.zeros((d + 1 + SPARE, padded(n))), np.zeros((2, padded(n)))
+        # The allocator keeps one block for the next fit, where it would return several to the OS.
+        block = np.zeros((d + 1 + SPARE + 2 + _WORK_LINES, padded(n)))
+        tile, lines = block[: d + 1 + SPARE], block[d + 1 + SPARE :]
         np.subtract(X.toarray().T, centre[:, None], out=tile[:d, :n])
         tile[d] = intercept
         live = y if weights is None else y[weights > 0]
         level = float(np.partition(live, len(live) // 2)[len(live) // 2]) * intercept
         lines[0, :n] = y - level
         lines[1, :n] = 1 / n if weights is None else weights / weights.sum()
-        return cls(Packed(tile, *lines), centre, level)
+        return cls(Packed(tile, lines[0], lines[1]), centre, level, lines[2:])
 
     def extents(self) -> Array:
         """A bound on each column's magnitudes."""
@@ -98,7 +103,7 @@ class SmallProblem(NamedTuple):
 
     def fit(self, rule: Rule, start: Array | None = None) -> SmallFit:
         theta = np.zeros(len(self.centre) + 1) if start is None else self.centred(start)
-        work = work_for(len(self.packed.s), len(theta))
+        work = work_for(len(self.packed.s), len(theta), self.scratch)
         steps = kernels.fit_huber(self.packed, rule, work, theta)
         theta[:-1] *= work.moves[2, :-1] > 0  # constant columns
         theta = start if start is not None and not steps else self.uncentred(theta)
