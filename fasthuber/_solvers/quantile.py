@@ -168,15 +168,15 @@ def fit_quantile(task: Task, report: Report = None) -> Outcome:
         )
         verify = partial(problem.scan_map, _verify, found.theta, found.delta, state=sides)
         (crossed, histogram), sides = verify(size / _WINDOW, size * _WINDOW)
-        if crossed > _WORTHWHILE * problem.count:
+        # An unconverged fit may be anywhere, as when a mean row has come to lie on it.
+        if found.converged or (not crossed and history.iterations >= task.settings.max_iter):
+            guess = found.theta, _REHEAT * found.delta
+        if crossed > _WORTHWHILE * problem.count or not (crossed or found.converged):
             break
-        if crossed:  # the fit may be anywhere, if a mean row has come to lie on it
-            guess = (found.theta, _REHEAT * found.delta) if found.converged else guess
-            continue
-        actual = median(histogram, lambda *window, v=verify: v(*window)[0][1], _SIZE_RTOL)
-        if found.converged and actual >= size:
-            return found
-        size, guess = min(size, _SIZE_MARGIN * actual), (found.theta, _REHEAT * found.delta)
-        if not (found.converged and actual):
-            break
+        if not crossed:
+            actual = median(histogram, lambda *window, v=verify: v(*window)[0][1], _SIZE_RTOL)
+            if actual >= size:
+                return found
+            if not (size := _SIZE_MARGIN * actual):
+                break
     return _solve(task, history, guess)
