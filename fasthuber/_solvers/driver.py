@@ -5,6 +5,8 @@ from .methods.newton import measure
 from .stopping import Best, Status
 from .task import Outcome, Start, Task
 
+_NEAR = 1e-3  # an excess above which a point's inliers are still a poor guide to the optimum's
+
 
 def minimise(task: Task, start: Start, history: History) -> Outcome:
     problem, rule, settings, stopping = task.problem, task.rule, task.settings, task.stopping
@@ -33,7 +35,8 @@ def minimise(task: Task, start: Start, history: History) -> Outcome:
         else:
             solver, successors = successors[0](problem, settings), successors[1:]
             search, best = search.restarted(best.delta), best._replace(passes=problem.passes)
-            step = solver.start(best.theta, task.request(search.delta, status), True)
+            request = task.request(search.delta, status)
+            step = solver.start(best.theta, request, best.distance <= _NEAR)
         reading = None
 
     name = solver.name if solver else "newton"
