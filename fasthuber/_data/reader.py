@@ -57,6 +57,10 @@ class Rows(NamedTuple):
         out[self.origin.rows] = values
         return out
 
+    def require_some(self) -> None:
+        if not len(self.data.y):
+            raise ValueError(f"Every row has a missing value{self.origin.gaps}, so none is left")
+
     def checked(self, pool: Pool) -> Data:
         if len(self.data.y):
             self.origin.check(self.data.X, pool)
@@ -109,8 +113,7 @@ class Reader(NamedTuple):
         rows = self.encode(table, encoding_of(table), require_targets(y), weights, pool)
         options.check_memory(rows.origin.encoding.d, "columns of X", _COLUMN_BYTES)
         warn_of_indexes(X=X, y=y, sample_weight=weights)
-        if not len(rows.data.y):
-            raise ValueError(f"Every row has a missing value{rows.origin.gaps}, so none is left")
+        rows.require_some()
         return rows
 
     def read(self, X: Any, encoding: Encoding, y: Any, weights: Any, pool: Pool) -> Rows:

@@ -1,4 +1,4 @@
-"""PathFits along a grid of penalties."""
+"""Fits along a grid of penalties."""
 
 import numbers
 from dataclasses import dataclass, field

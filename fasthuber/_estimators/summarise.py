@@ -122,8 +122,7 @@ def summarise(
     names = _renamed(encoding, request.names).only(reported).coefficient_names()
     warn_of_indexes(X=X, groups=request.groups)
     codes = [] if request.groups is None else read_groups(request.groups, rows)
-    if not len(rows.data.y):
-        raise ValueError(f"Every row has a missing value{rows.origin.gaps}, so none is left")
+    rows.require_some()
     data = rows.checked(pool)
     problem, weights = _counted(data, pool, intercept)
     clusters = [Clustering.of(column, weights) for column in codes]
@@ -144,7 +143,9 @@ def summarise(
         unknown = np.array(names, object)[found.undetermined[places]]
         lone = np.intersect1d(firsts, np.flatnonzero(problem.level_weights == 0))
         lone = lone[~np.isin(encoding.sources()[lone], list(absorbed))]
-        _warn_of_undetermined(list(unknown), [encoding.coefficient_names()[j] for j in lone])
+        _warn_of_undetermined(
+            list(unknown), encoding.coefficient_names()[lone[0]] if len(lone) else ""
+        )
     if not request.resists_leverage:
         warn_of_leverage(problem, rows.origin)
 
@@ -164,15 +165,15 @@ def summarise(
     return Summary(theta, found, places, names, influence.unit, freedom, title, reading)
 
 
-def _warn_of_undetermined(names: list[str], lone_references: list[str]) -> None:
+def _warn_of_undetermined(names: list[str], lone_reference: str) -> None:
     more = f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
     cause = (
         "they are constant, can't be told apart from other columns, have only outliers, or are "
         "levels with one row"
     )
-    if lone_references:
+    if lone_reference:
         cause = (
-            f"the reference level {lone_references[0]!r} has only one row. Put a larger level "
+            f"the reference level {lone_reference!r} has only one row. Put a larger level "
             "first in that column's categories, or absorb the column"
         )
     listed = ", ".join(map(repr, names[:_LISTED]))

@@ -43,9 +43,9 @@ def influence_of(loss: Loss, r: Array, weights: Array, unit: float) -> Influence
     """For a smooth loss."""
     scores = derivatives(loss, r) / unit
     seconds = curvatures_of(loss, r)
-    shares = weights / weights.sum()
-    typical = typical_variance(dot(shares, scores**2), dot(shares, seconds))
-    return Influence(scores, scores**2, seconds, unit, typical)
+    shares, squares = weights / weights.sum(), scores**2
+    typical = typical_variance(dot(shares, squares), dot(shares, seconds))
+    return Influence(scores, squares, seconds, unit, typical)
 
 
 class Model(NamedTuple):

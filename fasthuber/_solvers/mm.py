@@ -46,10 +46,8 @@ def fit_mm(task: Task, report: Report = None) -> Outcome:
     if problem.count <= p:  # every row can be fitted, which any loss will do
         return descend(task._replace(rule=MedianRule(rule.tuning)), report)
     history, share = History(problem, report), (1 - p / max(problem.weight, problem.count)) / 2
-    first, starts = (
-        task._replace(rule=MScale(share)),
-        search(problem, numeric, share, task.settings.seed),
-    )
+    first = task._replace(rule=MScale(share))
+    starts = search(problem, numeric, share, task.settings.seed)
     minima = (
         _descend(first, numeric, _with_threshold(problem, *start), history) for start in starts
     )

@@ -41,6 +41,10 @@ def _central_half(rows: SmallProblem) -> SmallProblem:
     return rows._replace(packed=rows.packed._replace(s=s / s.sum()))
 
 
+def _huber_start(rows: SmallProblem) -> Array:
+    return rows.centred(rows.fit(_HUBER).theta)
+
+
 class _Search:
     """Columns are scaled to a typical size of 1, so that a new direction can be told."""
 
@@ -54,6 +58,7 @@ class _Search:
         self._sample = sample._replace(X=dense_design((values - self._centre) / self._units))
         self._intercept, self._share, self._least = intercept, share, least
         self._whole = self._pack(self._sample)
+        self._central = _huber_start(_central_half(self._whole))
 
     def _pack(self, data: Data) -> SmallProblem:
         return SmallProblem.of(data, np.zeros(data.X.d), self._intercept)
@@ -86,8 +91,7 @@ class _Search:
         return np.append(w, theta[-1] + self._whole.level - self._centre @ w)
 
     def central_fit(self) -> Array:
-        rows = _central_half(self._whole)
-        return self._unscaled(rows.centred(rows.fit(_HUBER).theta))
+        return self._unscaled(self._central)
 
     def _minima(self, thetas: list[Array], pool: Pool) -> list[Guess]:
         """The different ones that these points lead to, with their thresholds; the best first."""
@@ -103,9 +107,7 @@ class _Search:
     def run(self, seed: int, pool: Pool) -> list[Guess]:
         seeds = np.random.default_rng(seed).integers(1, 2**62, _GROUPS).tolist()
         thetas = [theta for best in pool.map(self._group, seeds) for theta in best]
-        for rows in self._whole, _central_half(self._whole):
-            thetas.append(rows.centred(rows.fit(_HUBER).theta))
-        return self._minima(thetas, pool)
+        return self._minima([*thetas, _huber_start(self._whole), self._central], pool)
 
     def better(self, thetas: list[Array], pool: Pool) -> Guess:
         """The best of these points, refined."""
@@ -131,10 +133,8 @@ def search(problem: Problem, numeric: Array, share: float, seed: int) -> list[Gu
     if not direct:
         common = complete | ~_is_rare(sample.X.columns(numeric).toarray()) if len(numeric) else []
         return _search_partialled(problem, numeric[common], sample, least, seed)
-    finder, pool = (
-        _Search(sample, problem.fit_intercept, share if complete else 0.5, least),
-        problem.blocks.pool,
-    )
+    finder = _Search(sample, problem.fit_intercept, share if complete else 0.5, least)
+    pool = problem.blocks.pool
     (theta, delta), rare = finder.run(seed, pool)[0], _is_rare(sample.X.toarray())
     if not rare.any():
         return [(theta, delta)]

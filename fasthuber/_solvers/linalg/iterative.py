@@ -61,7 +61,8 @@ class IterativeSystem(System):
         self.damping_units[self._columns] *= least
         serves = penalty.smooth and least >= RESOLVED and not hessian.others
         self._layout = layout_of(self._problem.shape) if serves else None
-        self._spent, self._hard, self.elimination = 0, hard, earlier if self._layout else None
+        self._spent, self._hard = 0, hard
+        self.elimination = earlier if self._layout else None
         self._fresh = False  # whether the elimination is of this Hessian
 
     def _dense_block(self) -> tuple[Array, DirectSystem | None]:
@@ -111,8 +112,10 @@ class IterativeSystem(System):
     ) -> tuple[Array, Array]:
         ridge = self.penalty.curvature + damping * self.damping_units
         found = _Solution(np.zeros_like(rhs), np.zeros_like(rhs), rhs.copy(), False)
-        most = int(self._layout.cost) - self._spent if self._layout else self._most
-        if most > 0 and not self._fresh and (self.elimination or not (self._layout and self._hard)):
+        most = self._most
+        if self._layout:
+            most = 0 if self._hard else int(self._layout.cost) - self._spent
+        if most > 0:
             cheap = self.elimination or self._jacobi(free, ridge, damping)
             found = self._iterate(found, free, ridge, cheap, accuracy, most)
         if self._layout and not found.finished:
