@@ -138,14 +138,36 @@ class Design(ABC):
 
     def tile(self, centre: Array) -> Tile:
         """Scratch space for the kernels' tile interface."""
-        return Tile(frozen(centre), np.zeros((0, 0)), aligned_zeros(PANEL_COLUMNS, TILE_ROWS))
+        unused = np.zeros((0, 0))
+        return Tile(frozen(centre), unused, aligned_zeros(PANEL_COLUMNS, TILE_ROWS), unused)
+
+    def complete(self, tile: Tile, out: Array, places: Array | None = None) -> Array:
+        """`out`, with any part of the Gram matrix that `add_gram` has left in the tile."""
+        return out
+
+    def _gram(self, centre: Array, weights: Array, places: Array | None, out: Array) -> Array:
+        scratch, tile = (np.empty(TILE_ROWS, np.int64), np.empty(TILE_ROWS)), self.tile(centre)
+        moments.add_sandwich(self.rows, frozen(weights), *scratch, tile, places, out)
+        return self.complete(tile, out, places)
 
     def sandwich(self, centre: Array, weights: Array) -> Array:
         """The upper triangle of `A.T @ diag(weights) @ A`, for `A = [X − centre, 1]`."""
-        size, scratch = self.d + 1, (np.empty(TILE_ROWS, np.int64), np.empty(TILE_ROWS))
-        out = np.zeros((size + SPARE, size + SPARE))
-        moments.add_sandwich(self.rows, frozen(weights), *scratch, self.tile(centre), out)
-        return out[:size, :size]
+        out = np.zeros((self.d + 1 + SPARE,) * 2)
+        return self._gram(centre, weights, None, out)[:-SPARE, :-SPARE]
+
+    def border(
+        self, centre: Array, weights: Array, columns: Array, factor: range
+    ) -> tuple[Array, Array]:
+        """The part of `sandwich` for `columns` and the intercept, as a lower triangle; and their
+        products with the levels of `factor`. Only a design that has factors serves it.
+        """
+        size = len(columns) + 1  # also the place of all other columns
+        places = np.full(self.d + 1, size, np.int32)
+        places[np.append(columns, -1)] = np.arange(size)
+        places[factor.start : factor.stop] = size + 1 + np.arange(len(factor))
+        out = np.zeros((size + 1 + len(factor), size + 1))
+        out = self._gram(centre, weights, frozen(places), out)
+        return out[:size, :size], out[size + 1 :, :size]
 
     def sandwich_diagonal(self, centre: Array, weights: Array) -> Array:
         """The last column of `sandwich` and its diagonal, side by side."""

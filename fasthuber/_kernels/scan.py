@@ -1,4 +1,4 @@
-"""Checks of the caller's arrays. They run before any kernel that trusts them."""
+"""Looks at plain arrays, before any kernel trusts them as rows."""
 
 import numpy as np
 
@@ -47,3 +47,18 @@ def has_duplicates(indices: Array, indptr: Array, last_row: Array) -> bool:
                 return True
             last_row[indices[k]] = i
     return False
+
+
+@kernel
+def compress(X: Array, data: Array, indices: Array, indptr: Array) -> bool:
+    """Fill in the CSR arrays of a dense matrix. Returns whether they always had room for a row."""
+    count = 0
+    for i in range(len(X)):
+        if count + X.shape[1] > len(data):
+            return False
+        for j in range(X.shape[1]):
+            data[at(count)] = x = X[at(i), at(j)]
+            indices[at(count)] = j
+            count += x != 0.0
+        indptr[i + 1] = count
+    return True

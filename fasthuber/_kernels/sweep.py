@@ -101,5 +101,5 @@ def sweep(
             row = at(rows[at(p)])
             changes[at(p)] = s[row] if core[row] else -s[row]
         if waiting >= DEPTH // 2 or first + count == len(y):
-            add_gram(X, rows, changes, waiting, tile, out.gram)
+            add_gram(X, rows, changes, waiting, tile, None, out.gram)
             waiting = 0

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .intrinsics import bits_float, float_bits, prefetch
-from .jit import ANY_ORDER, IN_ORDER, Array, at, by_type, helper
+from .jit import ANY_ORDER, IN_ORDER, Array, at, by_type, helper, signed
 from .panels import add_products, add_tile_gram, multiply_tile
 from .rows import Coded, Columns, Csr, Dense, Rows, centred_dot, entry, span
-from .vectors import LANES, PANEL_COLUMNS, QUAD, transpose_quad
+from .vectors import LANES, PANEL_COLUMNS, QUAD, quad_axpy, transpose_quad
 
 _STREAM = 1024  # values ahead: the hardware does not follow four rows at a time
 _MAGNITUDE = (1 << 63) - 1  # as bits, magnitudes compare as integers, and NaN is the largest
@@ -23,12 +23,13 @@ class Tile(NamedTuple):
     """Scratch space for one block's pass."""
 
     centre: Array
-    values: Array  # see `panels.py`
+    values: Array  # see `panels.py`; for coded rows, a line of a few factors for each
     vectors: Array  # three rows
+    products: Array  # for coded rows: the Gram matrix's columns for the numbers and the intercept
 
 
-def _by_density(dense: Any, sparse: Any, options: Any = IN_ORDER) -> Any:
-    return by_type({Dense: dense, Columns: dense, Csr: sparse, Coded: sparse}, options)
+def _by_density(dense: Any, sparse: Any, coded: Any = None, options: Any = IN_ORDER) -> Any:
+    return by_type({Dense: dense, Columns: dense, Csr: sparse, Coded: coded or sparse}, options)
 
 
 @helper
@@ -120,8 +121,34 @@ def _sparse_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> Non
             out[at(len(centre)), at(v)] += vectors[at(v), at(p)]
 
 
-# out += A.T @ tile.vectors.T, over loaded rows. The vectors must be 0 in the padding.
-add_sums = _by_density(_dense_sums, _sparse_sums)
+@helper
+def _add_lines(
+    X: Coded, rows: Array | None, first: int, count: int, tile: Tile, out: Array
+) -> None:
+    """`out += A.T @ tile.values`. An entry takes one vector operation for four of out's columns."""
+    centre, values, width, size = tile.centre, tile.values, len(X.numeric), out.shape[1]
+    for q in range(0, size, QUAD):
+        for p in range(count):
+            i, line = _row(rows, first, p), p * values.shape[1] + q
+            for k in range(width):
+                j = X.numeric[k]
+                x = X.data[at(i * width + k)] - centre[at(j)]
+                quad_axpy(values, line, x, out, j * size + q)
+            for k in range(X.factors):
+                quad_axpy(values, line, 1.0, out, signed(X.codes[at(i * X.factors + k)]) * size + q)
+            quad_axpy(values, line, 1.0, out, len(centre) * size + q)
+
+
+def _coded_sums(X: Coded, first: int, count: int, tile: Tile, out: Array) -> None:
+    for p in range(count):
+        for v in range(PANEL_COLUMNS):
+            tile.values[at(p), at(v)] = tile.vectors[at(v), at(p)]
+    _add_lines(X, None, first, count, tile, out)
+
+
+# out[:, :3] += A.T @ tile.vectors.T, over loaded rows. The vectors must be 0 in the padding, and
+# out has a spare fourth column.
+add_sums = _by_density(_dense_sums, _sparse_sums, _coded_sums)
 
 
 def _dense_extents(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
@@ -145,26 +172,61 @@ def _sparse_extents(X: Rows, first: int, count: int, tile: Tile, out: Array) -> 
 widen_extents = _by_density(_dense_extents, _sparse_extents)
 
 
-def _dense_gram(X: Rows, rows: Array, weights: Array, count: int, tile: Tile, out: Array) -> None:
+@helper
+def _add_entry(out: Array, places: Array | None, j: Any, other: Any, value: float) -> None:
+    if places is None:
+        out[min(j, other), max(j, other)] += value
+    else:
+        a, b = places[j], places[other]
+        out[at(max(a, b)), at(min(min(a, b), out.shape[1] - 1))] += value
+
+
+def _dense_gram(
+    X: Rows, rows: Array, weights: Array, count: int, tile: Tile, places: None, out: Array
+) -> None:
     load(X, rows, 0, count, tile)
     for p in range(count, padded(count)):
         weights[p] = 0.0
     add_tile_gram(tile.values, weights, padded(count), tile.vectors, out)
 
 
-def _sparse_gram(X: Rows, rows: Array, weights: Array, count: int, tile: Tile, out: Array) -> None:
+def _sparse_gram(
+    X: Csr, rows: Array, weights: Array, count: int, tile: Tile, places: Array | None, out: Array
+) -> None:
     centre, one = tile.centre, at(len(tile.centre))
     for p in range(count):
         start, stored = span(X, rows[p])
-        out[one, one] += weights[p]
+        _add_entry(out, places, one, one, weights[p])
         for k in range(stored):
             j, x = entry(X, start, k)
             weighted = weights[p] * (x - centre[j])
-            out[j, one] += weighted
+            _add_entry(out, places, j, one, weighted)
             for later in range(k, stored):
                 other, z = entry(X, start, later)
-                out[min(j, other), max(j, other)] += weighted * (z - centre[other])
+                _add_entry(out, places, j, other, weighted * (z - centre[other]))
 
 
-# Add rows[:count] to the upper triangle of A.T @ diag(weights) @ A. It overwrites the tile.
-add_gram = _by_density(_dense_gram, _sparse_gram, ANY_ORDER)
+def _coded_gram(
+    X: Coded, rows: Array, weights: Array, count: int, tile: Tile, places: Array | None, out: Array
+) -> None:
+    """Only the products of two factors go to `out`. The others go to the tile's."""
+    width = len(X.numeric)
+    for k in range(width):
+        middle = tile.centre[at(X.numeric[k])]
+        for p in range(count):
+            tile.values[at(p), at(k)] = weights[p] * (X.data[at(rows[p] * width + k)] - middle)
+    for p in range(count):
+        tile.values[at(p), at(width)] = weights[p]
+    _add_lines(X, rows, 0, count, tile, tile.products)
+    for k in range(X.factors):
+        for earlier in range(k):
+            for p in range(count):
+                start = rows[p] * X.factors
+                j, other = X.codes[at(start + earlier)], X.codes[at(start + k)]
+                _add_entry(out, places, j, other, weights[p])
+
+
+# Add rows[:count] to A.T @ diag(weights) @ A, and overwrite the tile's values. `Design.complete`
+# ends the sum. With no places, out is the upper triangle. Sparse layouts also take each column's
+# place in a lower triangle that is cut off on the right; its last column takes all that lies beyond.
+add_gram = _by_density(_dense_gram, _sparse_gram, _coded_gram, ANY_ORDER)

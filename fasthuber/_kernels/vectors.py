@@ -48,6 +48,15 @@ class _Emitter:
         mask = ir.Constant(ir.VectorType(I32, len(places)), places)
         return self.builder.shuffle_vector(a, b, mask)
 
+    def repeat(self, value: Any) -> Any:
+        one = self.builder.insert_element(ir.Constant(self.type, None), value, I32(0))
+        return self.shuffle(one, one, [0] * self.type.count)
+
+    def add_to(self, which: int, offset: Any, a: Any, b: Any) -> None:
+        product = self.builder.fmul(a, b, flags=["contract"])
+        total = self.builder.fadd(self.load(which, offset), product, flags=["contract"])
+        self.store(total, which, offset)
+
     def zeros(self) -> Any:
         return cgutils.alloca_once(self.builder, self.type, zfill=True)
 
@@ -100,14 +109,10 @@ def _lane_axpy(_: Any, data: Any, start: Any, groups: Any, factor: Any, w: Any) 
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         emit = _Emitter(context, builder, signature, args, LANES)
-        one = builder.insert_element(ir.Constant(emit.type, None), args[3], I32(0))
-        factors = emit.shuffle(one, one, [0] * LANES)
+        factors = emit.repeat(args[3])
         with cgutils.for_range(builder, args[2]) as loop:
             k = builder.mul(loop.index, loop.index.type(LANES))
-            change = builder.fmul(
-                factors, emit.load(0, builder.add(args[1], k)), flags=["contract"]
-            )
-            emit.store(builder.fadd(emit.load(4, k), change, flags=["contract"]), 4, k)
+            emit.add_to(4, k, factors, emit.load(0, builder.add(args[1], k)))
 
     return types.void(data, types.intp, types.intp, types.float64, w), generate
 
@@ -116,6 +121,22 @@ def _lane_axpy(_: Any, data: Any, start: Any, groups: Any, factor: Any, w: Any) 
 def lane_axpy(data: Array, start: int, groups: int, factor: float, w: Array) -> None:
     """Its stores are as wide as `lane_dot`'s loads, or each of those would wait for the cache."""
     w[: groups * LANES] += factor * data[start : start + groups * LANES].astype(float)
+
+
+def _quad_axpy(_: Any, values: Any, start: Any, factor: Any, out: Any, place: Any) -> Any:
+    assert values.layout == out.layout == "C"
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit = _Emitter(context, builder, signature, args, QUAD)
+        emit.add_to(3, args[4], emit.repeat(args[2]), emit.load(0, args[1]))
+
+    return types.void(values, types.intp, types.float64, out, types.intp), generate
+
+
+@in_llvm(_quad_axpy)
+def quad_axpy(values: Array, start: int, factor: float, out: Array, place: int) -> None:
+    """Of four values, at flat offsets."""
+    out.flat[place : place + QUAD] += factor * values.flat[start : start + QUAD]
 
 
 def _transpose_quad(_: Any, data: Any, starts: Any, centre: Any, tile: Any, j: Any, p: Any) -> Any:

@@ -36,7 +36,7 @@ def fit_groups(
             starts=groups.starts[own], stops=groups.stops[own], targets=groups.targets[own]
         )
         found = Results(*(array[own] for array in out))
-        tile = Tile(np.zeros(X.d), values, work.vectors)
+        tile = Tile(np.zeros(X.d), values, work.vectors, np.empty((0, 0)))
         kernels.fit_groups(X.rows, few, rule, tile, np.zeros((size + 2, width)), work, found)
         for whole, part in zip(out, found, strict=True):
             whole[own] = part

@@ -134,6 +134,18 @@ def test_design(design):
         assert_array_equal(X.columns(np.array(columns)).toarray(), A[:, columns])
 
 
+@pytest.mark.parametrize("design", ["csr", "coded"])
+@pytest.mark.parametrize("columns", [[], [0, 4, 5, 6, 11], [5, 7, 9, 10], [0, 4, 5, 6, 7, 8, 11]])
+@pytest.mark.bounds
+def test_border_of_a_factor(design, columns):
+    centre = np.where(np.isin(range(12), [0, 5]), 0.7, 0.0)
+    centred, places = ONES - np.append(centre, 0.0), [*columns, 12]
+    whole = centred.T @ (WEIGHTS[:, None] * centred[:, places])
+    gram, cross = DESIGNS[design]().border(centre, WEIGHTS, np.array(columns, int), range(1, 4))
+    assert_allclose(np.tril(gram), np.tril(whole[places]))
+    assert_allclose(cross, whole[1:4])
+
+
 @every_design
 @pytest.mark.parametrize("kind", ["full", "diagonal", "matrix-free"])
 def test_hessian(design, kind):

@@ -9,7 +9,9 @@ import scipy.sparse as sp
 from ..._kernels import scan
 from ..._kernels.jit import Array
 from ..._kernels.rows import Coded
-from ..design import Design, frozen
+from ..._kernels.tiles import Tile
+from ..._kernels.vectors import QUAD
+from ..design import TILE_ROWS, Design, aligned_zeros, frozen
 from .csr import trusted_csr
 from .dense import dense_design
 
@@ -42,9 +44,27 @@ class Categorical(Design):
         return self._with(self._numbers.take(chosen, 0), self.codes().take(chosen, 0))
 
     def columns(self, chosen: Array) -> Design:
+        if np.array_equal(chosen, self.rows.numeric):
+            return dense_design(self._numbers)
         if np.isin(chosen, self.rows.numeric).all():
             return dense_design(self._numbers.take(np.searchsorted(self.rows.numeric, chosen), 1))
         return trusted_csr(self.array()[:, chosen])
+
+    def tile(self, centre: Array) -> Tile:
+        width = (len(self.rows.numeric) // QUAD + 1) * QUAD
+        values, products = aligned_zeros(TILE_ROWS, width), aligned_zeros(self.d + 1, width)
+        return super().tile(centre)._replace(values=values, products=products)
+
+    def complete(self, tile: Tile, out: Array, places: Array | None = None) -> Array:
+        places = np.arange(self.d + 1) if places is None else places
+        size = out.shape[1]
+        square, own = out[:size], np.minimum(places[np.append(self.rows.numeric, -1)], size - 1)
+        out[places[:, None], own] = tile.products[:, : len(own)]
+        diagonal = square[:, own[-1]].copy()  # a level's column is its own square
+        diagonal[own] = square[own, own]
+        square[own] = square[:, own].T
+        np.fill_diagonal(square, diagonal)
+        return out
 
     def array(self) -> Any:
         numbers, codes = self._numbers, self.codes()

@@ -17,6 +17,8 @@ from ..design import Design, frozen
 from ..pool import Pool
 from .dense import is_mapped
 
+_MOST_COMPRESSED = 1 << 30  # values, so that offsets take 32 bits
+
 
 class Sparse(Design):
     @property
@@ -70,6 +72,14 @@ def trusted_csr(X: Any, factors: tuple[range, ...] = ()) -> Design:
     """From a CSR array that this package built."""
     rows = Csr(frozen(X.data), _unsigned(X.indices, "indices"), _unsigned(X.indptr, "indptr"))
     return Sparse(rows, int(X.shape[0]), int(X.shape[1]), False, factors)
+
+
+def compressed(X: Array, most: int) -> Design | None:
+    """A dense matrix as CSR, unless over `most` of its values are nonzero."""
+    n, d = X.shape
+    room = min(most, _MOST_COMPRESSED) + d
+    rows = Csr(np.empty(room), np.empty(room, np.uint32), np.zeros(n + 1, np.uint32))
+    return Sparse(Csr(*map(frozen, rows)), n, d) if scan.compress(X, *rows) else None
 
 
 def sparse_design(X: Any, pool: Pool) -> Design:

@@ -2,7 +2,8 @@
 
 A row has one level of a factor, so that factor's own block of the Gram matrix is diagonal. Its
 Schur complement is small: it spans the border, which is the numbers, the intercept and as many
-other factors as can be afforded. Any factor beyond those gets its diagonal.
+other factors as can be afforded. Any factor beyond those gets its diagonal. A small level meets
+few levels of the other factors, so the products of the levels with the border may be sparse.
 """
 
 from typing import NamedTuple
@@ -11,13 +12,16 @@ import numpy as np
 from scipy.linalg import lapack
 
 from ..._data.blocks import Shape
+from ..._data.layouts.csr import compressed
+from ..._data.layouts.dense import dense_design
 from ..._kernels.jit import Array
 from .matrix_free import MatrixFreeHessian
 
 _MOST_BORDER = 1024  # columns, so that their matrix takes 8 MB
 _LEAST_ROOM = 1 << 20  # values that the products with the levels may always take
 _FLOPS_A_VALUE = 64  # that BLAS does in the time that a product with X spends on one value
-_PASS = 4  # the products that the border's pass costs, besides a Gram matrix's
+_PASS = 4  # the products that the border's pass costs
+_SPARSE = 0.15  # the share of nonzeros below which a sparse Gram matrix costs less
 _SHIFT = 1e-10  # factors are collinear; this is above the rounding of the complement
 
 
@@ -41,8 +45,13 @@ def layout_of(shape: Shape) -> Layout | None:
     border = np.flatnonzero(chosen)
     if len(border) > _MOST_BORDER:
         return None
-    flops = len(border) ** 2 * (len(largest) + len(border) / 3)
-    return Layout(largest, border, _PASS + shape.gram_cost + flops / _FLOPS_A_VALUE / shape.stored)
+    numbers = shape.d - sum(map(len, shape.factors))
+    met = numbers + len(others) * shape.n / len(
+        largest
+    )  # about the most columns that a level meets
+    dense = len(border) ** 2 / _FLOPS_A_VALUE
+    values = len(largest) * min(met**2 / 2, dense) + dense * len(border) / 3
+    return Layout(largest, border, _PASS + values / shape.stored)
 
 
 class Elimination:
@@ -52,29 +61,33 @@ class Elimination:
         self._levels = levels = slice(layout.factor.start, layout.factor.stop)
         self._border = border = layout.border[usable[layout.border]]
         gram, cross = hessian.rows.border(border, layout.factor)
-        counts = cross[:, -1] + ridge
-        self._roots = np.divide(1, np.sqrt(np.abs(counts)), out=0 * counts, where=usable[levels])
+        counts = np.abs(cross[:, -1] + ridge)
+        self._inverse = np.divide(1, counts, out=0 * counts, where=usable[levels])
         self._scales = np.divide(
             1, hessian.diagonal + ridge, out=np.zeros(len(usable)), where=usable
         )
         if not hessian.intercept:  # undo the centring, and drop the intercept
-            basis = np.vstack([np.eye(len(border)), hessian.rows.problem.centre[border]])
-            gram, cross = basis.T @ gram @ basis, cross @ basis
+            centre = hessian.rows.problem.centre[border]
+            basis = np.vstack([np.eye(len(border)), centre])
+            gram, cross = basis.T @ gram @ basis, cross[:, :-1] + cross[:, -1:] * centre
+        size = len(gram)
         gram[np.diag_indices(len(border))] += ridge
-        cross *= self._roots[:, None]
-        self._cross, self._units = cross, np.sqrt(gram.diagonal())
-        complement = (gram - cross.T @ cross) / self._units / self._units[:, None]
-        shift, failed = _SHIFT, len(gram) > 0
+        self._cross = compressed(cross, int(_SPARSE * cross.size)) or dense_design(cross)
+        self._units = np.sqrt(gram.diagonal())
+        gram -= self._cross.sandwich(np.zeros(size), self._inverse)[:-1, :-1]
+        gram /= self._units * self._units[:, None]
+        shift, failed = _SHIFT, size > 0
         while failed:
-            self._factor, failed = lapack.dpotrf(complement + shift * np.eye(len(gram)))
+            gram.flat[:: size + 1] += shift
+            self._factor, failed = lapack.dpotrf(gram.T, lower=True, clean=False)
             shift *= 100
 
     def __call__(self, rhs: Array) -> Array:
-        out, own = rhs * self._scales, rhs[self._levels] * self._roots
-        rest = -(own @ self._cross)
+        out, own = rhs * self._scales, rhs[self._levels] * self._inverse
+        rest = -self._cross.rmatvec(own)[:-1]
         rest[: len(self._border)] += rhs[self._border]
         if len(rest):
-            rest = lapack.dpotrs(self._factor, rest / self._units)[0] / self._units
+            rest = lapack.dpotrs(self._factor, rest / self._units, lower=True)[0] / self._units
         out[self._border] = rest[: len(self._border)]
-        out[self._levels] = (own - self._cross @ rest) * self._roots
+        out[self._levels] = own - self._cross.matvec(rest) * self._inverse
         return out

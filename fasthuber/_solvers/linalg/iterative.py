@@ -21,6 +21,7 @@ _BLOCK = 64  # dense columns that block Jacobi takes together
 _HEAVY = 1e6  # a column with this many times the median variance is in other units than the rest
 _WORKING_SET = 800  # columns up to which an L1 step forms their Gram matrix
 _ROUGH = 0.1  # a rough solve ends when its latest gain is this share of the mean gain
+_ROUGH_PRODUCTS = 12  # that a rough solve takes, with those of the further steps that it causes
 MOST_PRODUCTS = 5000  # a solve
 
 
@@ -35,7 +36,8 @@ class IterativeSystem(System):
     """Dense columns, a start and an end time for example, can be far nearer collinear than sparse
     ones ever are. So the largest are solved together (block Jacobi), and the rest by a diagonal.
     Once that has cost as much as eliminating a factor would, the factor is eliminated.
-    That then serves later steps too, until it has again cost as much as a new one.
+    That then serves later steps too, until it has again cost as much as a new one. An elimination
+    that costs no more than a rough solve is built for every step.
     """
 
     exact = False
@@ -114,7 +116,8 @@ class IterativeSystem(System):
         found = _Solution(np.zeros_like(rhs), np.zeros_like(rhs), rhs.copy(), False)
         most = self._most
         if self._layout:
-            most = 0 if self._hard else int(self._layout.cost) - self._spent
+            at_once = self._hard or self._layout.cost <= _ROUGH_PRODUCTS
+            most = 0 if at_once else int(self._layout.cost) - self._spent
         if most > 0:
             cheap = self.elimination or self._jacobi(free, ridge, damping)
             found = self._iterate(found, free, ridge, cheap, accuracy, most)

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ..._data.blocks import State, add
-from ..._data.design import frozen
-from ..._kernels import moments
 from ..._kernels.jit import Array
 from ..problem import Problem
 from .hessian import DiagonalHessian, FullHessian, Hessian, StoredHessian, restricted
@@ -50,12 +48,8 @@ def _few_columns(X: Any, weights: Array, columns: Array, centre: Array) -> Array
     return sum(own.sandwich(centre, shares) for own, shares in few)  # type: ignore[return-value]
 
 
-def _border(X: Any, weights: Array, centre: Array, places: Array, levels: int) -> Any:
-    size = int(places.max(initial=-1)) + 2
-    gram, cross = np.zeros((size, size)), np.zeros((levels, size))
-    found = np.empty((2, size + 1))
-    moments.add_border(X.rows, frozen(centre), weights, frozen(places), found, gram, cross)
-    return gram, cross
+def _border(X: Any, weights: Array, centre: Array, columns: Array, factor: range) -> Any:
+    return X.border(centre, weights, columns, factor)
 
 
 class WeightedRows(NamedTuple):
@@ -88,11 +82,8 @@ class WeightedRows(NamedTuple):
         """The Gram matrix of the centred `columns` and the intercept, and their products with
         the levels of `factor`.
         """
-        places = np.full(self.problem.d, -1, np.int32)
-        places[columns] = np.arange(len(columns))
-        places[factor.start : factor.stop] = -2 - np.arange(len(factor))
-        gram, cross = self._scan(_border, self.problem.centre, places, len(factor))
-        return gram + gram.T, cross
+        gram, cross = self._scan(_border, self.problem.centre, columns, factor)
+        return np.where(np.tri(len(gram), dtype=bool), gram, gram.T), cross
 
     def hessian(self, form: type[StoredHessian], sums: Array) -> Hessian:
         """Theirs, from the `sums` of a stored form. The rows make up for what that lacks."""

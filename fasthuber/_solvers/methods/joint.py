@@ -17,7 +17,7 @@ from ..._kernels import sweep as kernels
 from ..._kernels.jit import Array
 from ..._kernels.panels import SPARE
 from ..._kernels.sweep import GRADIENT, MEDIAN_SLOPE, THRESHOLD_SLOPE, Query
-from ..._kernels.vectors import PANEL_COLUMNS
+from ..._kernels.vectors import PANEL_COLUMNS, QUAD
 from ..linalg.hessian import DiagonalHessian, FullHessian, Hessian
 from ..linalg.matrix_free import WeightedRows
 from ..linalg.subproblem import Solution, Subproblem
@@ -44,17 +44,16 @@ class _Core(NamedTuple):
 def _sweep(block: Any, was: _Core | None, query: Query, centre: Array) -> Any:
     X, size = block.X, block.X.d + 1 + SPARE
     core, sizes = np.empty(X.n, np.uint8), Histogram.empty(query.low, query.high)
-    gram, products = np.zeros((size, size)), np.zeros((size, PANEL_COLUMNS))
+    gram, products = np.zeros((size, size)), np.zeros((size, QUAD))
     out = kernels.Sums(gram, products, np.zeros(4), sizes.bins, np.zeros(X.d))
     floats, numbers = np.empty((2, TILE_ROWS)), np.empty((2, TILE_ROWS), np.int64)
     work = kernels.Scratch(floats[0], numbers[0], numbers[1], floats[1])
     before = np.zeros(X.n, np.uint8) if was is None else was.h
     query = query._replace(theta=query.theta.copy())  # writable, as the compiled fit's is
-    kernels.sweep(
-        X.rows, block.y, block.weights, frozen(before), core, query, X.tile(centre), work, out
-    )
-    sums = gram[:-SPARE, :-SPARE], products[:-SPARE], out.totals, sizes, _Largest(out.extents)
-    return sums, _Core(core)
+    tile = X.tile(centre)
+    kernels.sweep(X.rows, block.y, block.weights, frozen(before), core, query, tile, work, out)
+    gram, products = X.complete(tile, gram)[:-SPARE, :-SPARE], products[:-SPARE, :PANEL_COLUMNS]
+    return (gram, products, out.totals, sizes, _Largest(out.extents)), _Core(core)
 
 
 class _Largest(NamedTuple):
