@@ -1,5 +1,6 @@
 """Frames of any library, and arrays, as numbers beside columns of labels."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,11 @@ from .._kernels.jit import Array
 from .arrays import ENCODE_HINT, TIME_HINT, float_array, is_dask
 from .labels import Labels, as_labels
 
+_WORD = re.compile(
+    r"(?!nan|inf|b')[^\W\d]", re.IGNORECASE
+)  # a letter that starts no number or bytes
 _TEXT = (nw.String, nw.Binary)
+_PLAIN = (nw.Float64, nw.Float32, nw.Int64, nw.Int32)
 _CATEGORIES = (nw.Categorical, nw.Enum)
 
 
@@ -94,7 +99,7 @@ def decoded(X: Any) -> Any:
     if not (isinstance(frame, nw.DataFrame) and nw.Categorical in frame.schema.values()):
         return X
     for series in list(frame.iter_columns()):
-        labels = as_labels(series.to_native(), "X") if series.dtype == nw.Categorical else None
+        labels = as_labels(series, "X") if series.dtype == nw.Categorical else None
         if labels and not any(isinstance(level, str | bytes) for level in labels.levels):
             values = np.array([*labels.levels, np.nan], np.float64)[labels.codes]
             frame = frame.with_columns(
@@ -106,7 +111,9 @@ def decoded(X: Any) -> Any:
 def _numbers(series: Any, label: str) -> Array:
     dtype = series.dtype
     if dtype.is_numeric() or dtype == nw.Boolean:
-        return series.cast(nw.Float32 if dtype == nw.Float32 else nw.Float64).to_numpy()
+        plain = dtype in _PLAIN  # a cast by narwhals takes as long as 200,000 values do in NumPy
+        values = (series if plain else series.cast(nw.Float64)).to_numpy()
+        return np.asarray(values, np.float32 if dtype == nw.Float32 else np.float64)
     if dtype in (nw.Object, nw.Unknown) and not _is_period(series):
         return float_array(np.asarray(series.to_native()), label)
     hint = TIME_HINT if dtype.is_temporal() or _is_period(series) else ENCODE_HINT
@@ -133,22 +140,24 @@ def _is_text(series: Any) -> bool:
 
 def _refuse_numbers_as_text(labels: Labels, label: str) -> None:
     def is_number(level: Any) -> bool:
-        if isinstance(level, str) and level[:2].isalpha() and level[:2].lower() not in ("na", "in"):
-            return False  # raising takes ten times as long
         try:
             float(level.replace(",", "") if isinstance(level, str) else level)
         except ValueError:
             return False
         return True
 
-    numeric = np.array([*map(is_number, labels.levels), False])
+    levels = labels.levels
+    words = map(_WORD.match, map(str, levels))  # raising takes ten times as long
+    numeric = np.array(
+        [*(not w and is_number(v) for w, v in zip(words, levels, strict=True)), False]
+    )
     if not numeric.any():
         return
     present = labels.codes >= 0
     if 2 * np.count_nonzero(numeric[labels.codes]) <= present.sum():
         return
-    words = labels.codes[present & ~numeric[labels.codes]]
-    but = f" (but not {labels.levels[words[0]]!r})" if len(words) else ""
+    others = labels.codes[present & ~numeric[labels.codes]]
+    but = f" (but not {levels[others[0]]!r})" if len(others) else ""
     raise ValueError(
         f"{label} is text whose values mostly read as numbers{but}. Convert it to numbers, or list "
         "it in categorical_features to give each value an effect of its own"
@@ -156,16 +165,16 @@ def _refuse_numbers_as_text(labels: Labels, label: str) -> None:
 
 
 def _from_frame(frame: Any, name: str, listed: Collection[int], from_dtype: bool) -> Table:
-    names, dtypes = frame.columns, set(frame.schema.values())
-    if not listed and dtypes in ({nw.Float64}, {nw.Float32}):
+    names = frame.columns
+    if not listed and set(frame.schema.values()) in ({nw.Float64}, {nw.Float32}):
         return Table(float_array(frame.to_numpy(), name), {}, names)  # often with no copy
     factors, numeric = {}, []
     for j, series in enumerate(frame.iter_columns()):
         label = f"{name}'s {column_label(names, j)}"
         if j in listed or (from_dtype and series.dtype in _CATEGORIES):
-            factors[j] = as_labels(series.to_native(), label)
+            factors[j] = as_labels(series, label)
         elif from_dtype and _is_text(series):
-            factors[j] = as_labels(series.to_native(), label)
+            factors[j] = as_labels(series, label)
             _refuse_numbers_as_text(factors[j], label)
         else:
             numeric.append((series, label, _sparse_column(series)))

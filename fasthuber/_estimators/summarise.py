@@ -189,7 +189,7 @@ def _warn_of_sample(
     p: int,
 ) -> None:
     size, inliers = weights.sum(), weights[influence.curvatures > 0].sum()
-    if (weights % 1).any():
+    if (weights != np.rint(weights)).any():
         options.warn(f"sample_weight isn't all integers; its sum, {size:g}, is the sample size")
     if excess > request.allowed_excess:
         options.warn(

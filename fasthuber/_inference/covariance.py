@@ -15,7 +15,7 @@ from .._data.design import Design
 from .._kernels.jit import Array
 from .._kernels.loss import Loss
 from .._kernels.sandwich import DECIDES_SOME, row_variance, typical_variance
-from .._solvers.linalg.leverage import leverages
+from .._solvers.linalg.leverage import high_leverage, leverages
 from .._solvers.numerics import dot
 from .._solvers.objective.residuals import curvatures as curvatures_of
 from .._solvers.objective.residuals import derivatives
@@ -107,12 +107,12 @@ def _absorbed_rank(model: Model, clusters: list[Clustering]) -> int:
     """Levels within clusters cost those nothing, nor does a factor that a finer one contains."""
     if not model.absorbed:
         return 0
-    codes = model.X.codes()[model.weights > 0]
-    factors = sorted((np.ascontiguousarray(codes[:, k]) for k in model.absorbed), key=np.ptp)
+    codes, live = model.X.codes(), model.weights > 0
+    factors = sorted((codes[:, k][live].astype(np.intp) for k in model.absorbed), key=np.ptp)
     rank = 1
     for k, factor in enumerate(factors):
         free = any(is_nested(finer, factor) for finer in factors[k + 1 :])
-        free = free or any(is_nested(factor, c.codes[model.weights > 0]) for c in clusters)
+        free = free or any(is_nested(factor, c.codes[live]) for c in clusters)
         rank += 0 if free else int(np.count_nonzero(np.bincount(factor))) - 1
     return rank
 
@@ -123,7 +123,8 @@ def _decisive(model: Model, basis: Basis, curvatures: Array) -> tuple[Array, Arr
     """
     X, size, own = model.X, model.problem.weight, basis.vectors[model.reported]
     decides, hopeless = np.zeros(X.n), np.zeros(len(model.reported))
-    rows = np.flatnonzero((leverages(X, basis.vectors) > DECIDES_SOME * size) & (model.weights > 0))
+    rows = high_leverage(X, basis.vectors, model.problem.centre, DECIDES_SOME * size)
+    rows = rows[model.weights[rows] > 0]
     if len(rows):
         norms = np.linalg.norm(own, axis=1) * size**0.5
         responses, few = basis.vectors @ own.T / np.where(norms > 0, norms, 1.0), X.take(rows)

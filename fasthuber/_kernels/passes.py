@@ -104,6 +104,18 @@ def scaled_norms(X: Rows, centre: Array | None, scales: Array, out: Array) -> No
 
 
 @kernel
+def weighted_sizes(X: Rows, centre: Array, scales: Array, out: Array) -> None:
+    """`out[i] = Σ scales[j] * |X[i, j] - centre[j]|` over stored values."""
+    for i in range(len(out)):
+        start, count = span(X, i)
+        total = 0.0
+        for k in range(count):
+            j, x = streamed(X, start, k)
+            total += scales[j] * abs(x - centre[j])
+        out[i] = total
+
+
+@kernel
 def add_presence(X: Rows, weights: Array, out: Array) -> None:
     """`out[j] +=` the weight of the rows that store column `j`."""
     for i in range(len(weights)):

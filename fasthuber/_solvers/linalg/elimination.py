@@ -23,6 +23,7 @@ _FLOPS_A_VALUE = 64  # that BLAS does in the time that a product with X spends o
 _PASS = 4  # the products that the border's pass costs
 _SPARSE = 0.15  # the share of nonzeros below which a sparse Gram matrix costs less
 _SHIFT = 1e-10  # factors are collinear; this is above the rounding of the complement
+_GROWTH = 100  # of a shift that was too small
 
 
 class Layout(NamedTuple):
@@ -76,18 +77,24 @@ class Elimination:
         self._units = np.sqrt(gram.diagonal())
         gram -= self._cross.sandwich(np.zeros(size), self._inverse)[:-1, :-1]
         gram /= self._units * self._units[:, None]
-        shift, failed = _SHIFT, size > 0
+        self._shift, diagonal, failed = _SHIFT / _GROWTH, gram.diagonal().copy(), size > 0
         while failed:
-            gram.flat[:: size + 1] += shift
+            self._shift *= _GROWTH
+            np.fill_diagonal(gram, diagonal + self._shift)
             self._factor, failed = lapack.dpotrf(gram.T, lower=True, clean=False)
-            shift *= 100
+
+    def _solve(self, rhs: Array) -> Array:
+        """With the complement. The second term takes back what the shift did, to first order."""
+        first = lapack.dpotrs(self._factor, rhs / self._units, lower=True)[0]
+        second = lapack.dpotrs(self._factor, first, lower=True)[0]
+        return (first + self._shift * second) / self._units
 
     def __call__(self, rhs: Array) -> Array:
         out, own = rhs * self._scales, rhs[self._levels] * self._inverse
         rest = -self._cross.rmatvec(own)[:-1]
         rest[: len(self._border)] += rhs[self._border]
         if len(rest):
-            rest = lapack.dpotrs(self._factor, rest / self._units, lower=True)[0] / self._units
+            rest = self._solve(rest)
         out[self._border] = rest[: len(self._border)]
         out[self._levels] = own - self._cross.matvec(rest) * self._inverse
         return out

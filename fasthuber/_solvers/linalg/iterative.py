@@ -69,9 +69,8 @@ class IterativeSystem(System):
 
     def _dense_block(self) -> tuple[Array, DirectSystem | None]:
         diagonal = self.hessian.diagonal * self.usable
-        dense = (
-            diagonal > _HEAVY * np.median(diagonal[self.usable]) if diagonal.any() else ~self.usable
-        )
+        varying = diagonal[self.usable] if diagonal.any() else np.ones(1)
+        dense = diagonal > _HEAVY * np.partition(varying, len(varying) // 2)[len(varying) // 2]
         dense[self._problem.common] = True
         columns = np.flatnonzero(dense & self.usable)
         if len(columns) < 2:
