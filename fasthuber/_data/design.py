@@ -158,8 +158,8 @@ class Design(ABC):
     def border(
         self, centre: Array, weights: Array, columns: Array, factor: range
     ) -> tuple[Array, Array]:
-        """The part of `sandwich` for `columns` and the intercept, as a lower triangle; and their
-        products with the levels of `factor`. Only a design that has factors serves it.
+        """The part of `sandwich` for `columns` and the intercept, and their products with
+        the levels of `factor`. Only a design that has factors serves it.
         """
         size = len(columns) + 1  # also the place of all other columns
         places = np.full(self.d + 1, size, np.int32)
@@ -167,7 +167,7 @@ class Design(ABC):
         places[factor.start : factor.stop] = size + 1 + np.arange(len(factor))
         out = np.zeros((size + 1 + len(factor), size + 1))
         out = self._gram(centre, weights, frozen(places), out)
-        return out[:size, :size], out[size + 1 :, :size]
+        return out[:size, :size].T, out[size + 1 :, :size]
 
     def sandwich_diagonal(self, centre: Array, weights: Array) -> Array:
         """The last column of `sandwich` and its diagonal, side by side."""

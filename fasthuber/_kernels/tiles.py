@@ -13,7 +13,7 @@ from .intrinsics import bits_float, float_bits, prefetch
 from .jit import ANY_ORDER, IN_ORDER, Array, at, by_type, helper, signed
 from .panels import add_products, add_tile_gram, multiply_tile
 from .rows import Coded, Columns, Csr, Dense, Rows, centred_dot, entry, span
-from .vectors import LANES, PANEL_COLUMNS, QUAD, quad_axpy, transpose_quad
+from .vectors import LANES, PANEL_COLUMNS, QUAD, short_axpy, transpose_quad
 
 _STREAM = 1024  # values ahead: the hardware does not follow four rows at a time
 _MAGNITUDE = (1 << 63) - 1  # as bits, magnitudes compare as integers, and NaN is the largest
@@ -121,29 +121,33 @@ def _sparse_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> Non
             out[at(len(centre)), at(v)] += vectors[at(v), at(p)]
 
 
-@helper
-def _add_lines(
-    X: Coded, rows: Array | None, first: int, count: int, tile: Tile, out: Array
-) -> None:
-    """`out += A.T @ tile.values`. An entry takes one vector operation for four of out's columns."""
-    centre, values, width, size = tile.centre, tile.values, len(X.numeric), out.shape[1]
-    for q in range(0, size, QUAD):
+def _lines_by(axpy: Any) -> Any:
+    @helper
+    def add(
+        X: Coded, rows: Array | None, first: int, count: int, tile: Tile, out: Array, q: int
+    ) -> None:
+        centre, values, width, size = tile.centre, tile.values, len(X.numeric), out.shape[1]
         for p in range(count):
             i, line = _row(rows, first, p), p * values.shape[1] + q
             for k in range(width):
                 j = X.numeric[k]
-                x = X.data[at(i * width + k)] - centre[at(j)]
-                quad_axpy(values, line, x, out, j * size + q)
+                axpy(values, line, X.data[at(i * width + k)] - centre[at(j)], out, j * size + q)
             for k in range(X.factors):
-                quad_axpy(values, line, 1.0, out, signed(X.codes[at(i * X.factors + k)]) * size + q)
-            quad_axpy(values, line, 1.0, out, len(centre) * size + q)
+                axpy(values, line, 1.0, out, signed(X.codes[at(i * X.factors + k)]) * size + q)
+            axpy(values, line, 1.0, out, len(centre) * size + q)
+
+    return add
+
+
+# out += A.T @ tile.values, for four or eight columns from q on: one vector operation an entry.
+_add_four, _add_eight = _lines_by(short_axpy(QUAD)), _lines_by(short_axpy(LANES))
 
 
 def _coded_sums(X: Coded, first: int, count: int, tile: Tile, out: Array) -> None:
     for p in range(count):
         for v in range(PANEL_COLUMNS):
             tile.values[at(p), at(v)] = tile.vectors[at(v), at(p)]
-    _add_lines(X, None, first, count, tile, out)
+    _add_four(X, None, first, count, tile, out, 0)
 
 
 # out[:, :3] += A.T @ tile.vectors.T, over loaded rows. The vectors must be 0 in the padding, and
@@ -173,11 +177,11 @@ widen_extents = _by_density(_dense_extents, _sparse_extents)
 
 
 @helper
-def _add_entry(out: Array, places: Array | None, j: Any, other: Any, value: float) -> None:
+def _add_entry(out: Array, places: Array | None, low: Any, high: Any, value: float) -> None:
     if places is None:
-        out[min(j, other), max(j, other)] += value
+        out[low, high] += value
     else:
-        a, b = places[j], places[other]
+        a, b = places[low], places[high]
         out[at(max(a, b)), at(min(min(a, b), out.shape[1] - 1))] += value
 
 
@@ -203,7 +207,8 @@ def _sparse_gram(
             _add_entry(out, places, j, one, weighted)
             for later in range(k, stored):
                 other, z = entry(X, start, later)
-                _add_entry(out, places, j, other, weighted * (z - centre[other]))
+                product = weighted * (z - centre[other])
+                _add_entry(out, places, min(j, other), max(j, other), product)
 
 
 def _coded_gram(
@@ -217,7 +222,11 @@ def _coded_gram(
             tile.values[at(p), at(k)] = weights[p] * (X.data[at(rows[p] * width + k)] - middle)
     for p in range(count):
         tile.values[at(p), at(width)] = weights[p]
-    _add_lines(X, rows, 0, count, tile, tile.products)
+    size = tile.products.shape[1]
+    for q in range(0, size - QUAD, LANES):
+        _add_eight(X, rows, 0, count, tile, tile.products, q)
+    if size % LANES:
+        _add_four(X, rows, 0, count, tile, tile.products, size - QUAD)
     for k in range(X.factors):
         for earlier in range(k):
             for p in range(count):

@@ -123,20 +123,23 @@ def lane_axpy(data: Array, start: int, groups: int, factor: float, w: Array) -> 
     w[: groups * LANES] += factor * data[start : start + groups * LANES].astype(float)
 
 
-def _quad_axpy(_: Any, values: Any, start: Any, factor: Any, out: Any, place: Any) -> Any:
-    assert values.layout == out.layout == "C"
+def short_axpy(lanes: int) -> Any:
+    """A function that adds a multiple of so many `values` to `out`, at flat offsets."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        emit = _Emitter(context, builder, signature, args, QUAD)
-        emit.add_to(3, args[4], emit.repeat(args[2]), emit.load(0, args[1]))
+    def typer(_: Any, values: Any, start: Any, factor: Any, out: Any, place: Any) -> Any:
+        assert values.layout == out.layout == "C"
 
-    return types.void(values, types.intp, types.float64, out, types.intp), generate
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            emit = _Emitter(context, builder, signature, args, lanes)
+            emit.add_to(3, args[4], emit.repeat(args[2]), emit.load(0, args[1]))
 
+        return types.void(values, types.intp, types.float64, out, types.intp), generate
 
-@in_llvm(_quad_axpy)
-def quad_axpy(values: Array, start: int, factor: float, out: Array, place: int) -> None:
-    """Of four values, at flat offsets."""
-    out.flat[place : place + QUAD] += factor * values.flat[start : start + QUAD]
+    @in_llvm(typer)
+    def axpy(values: Array, start: int, factor: float, out: Array, place: int) -> None:
+        out.flat[place : place + lanes] += factor * values.flat[start : start + lanes]
+
+    return axpy
 
 
 def _transpose_quad(_: Any, data: Any, starts: Any, centre: Any, tile: Any, j: Any, p: Any) -> Any:

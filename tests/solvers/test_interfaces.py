@@ -142,7 +142,7 @@ def test_border_of_a_factor(design, columns):
     centred, places = ONES - np.append(centre, 0.0), [*columns, 12]
     whole = centred.T @ (WEIGHTS[:, None] * centred[:, places])
     gram, cross = DESIGNS[design]().border(centre, WEIGHTS, np.array(columns, int), range(1, 4))
-    assert_allclose(np.tril(gram), np.tril(whole[places]))
+    assert_allclose(np.triu(gram), np.triu(whole[places]))
     assert_allclose(cross, whole[1:4])
 
 

@@ -47,9 +47,7 @@ def layout_of(shape: Shape) -> Layout | None:
     if len(border) > _MOST_BORDER:
         return None
     numbers = shape.d - sum(map(len, shape.factors))
-    met = numbers + len(others) * shape.n / len(
-        largest
-    )  # about the most columns that a level meets
+    met = numbers + len(others) * shape.n / len(largest)  # border columns that a level can meet
     dense = len(border) ** 2 / _FLOPS_A_VALUE
     values = len(largest) * min(met**2 / 2, dense) + dense * len(border) / 3
     return Layout(largest, border, _PASS + values / shape.stored)
@@ -69,25 +67,25 @@ class Elimination:
         )
         if not hessian.intercept:  # undo the centring, and drop the intercept
             centre = hessian.rows.problem.centre[border]
-            basis = np.vstack([np.eye(len(border)), centre])
-            gram, cross = basis.T @ gram @ basis, cross[:, :-1] + cross[:, -1:] * centre
+            half = np.outer(centre, gram[:-1, -1] + gram[-1, -1] / 2 * centre)
+            gram, cross = gram[:-1, :-1] + half + half.T, cross[:, :-1] + cross[:, -1:] * centre
         size = len(gram)
         gram[np.diag_indices(len(border))] += ridge
         self._cross = compressed(cross, int(_SPARSE * cross.size)) or dense_design(cross)
-        self._units = np.sqrt(gram.diagonal())
+        self._shifts = _SHIFT * gram.diagonal()
         gram -= self._cross.sandwich(np.zeros(size), self._inverse)[:-1, :-1]
-        gram /= self._units * self._units[:, None]
-        self._shift, diagonal, failed = _SHIFT / _GROWTH, gram.diagonal().copy(), size > 0
-        while failed:
-            self._shift *= _GROWTH
-            np.fill_diagonal(gram, diagonal + self._shift)
-            self._factor, failed = lapack.dpotrf(gram.T, lower=True, clean=False)
+        diagonal = gram.diagonal().copy()
+        while size:
+            np.fill_diagonal(gram, diagonal + self._shifts)
+            self._factor, failed = lapack.dpotrf(gram, clean=False)
+            if not failed:
+                break
+            self._shifts *= _GROWTH
 
     def _solve(self, rhs: Array) -> Array:
-        """With the complement. The second term takes back what the shift did, to first order."""
-        first = lapack.dpotrs(self._factor, rhs / self._units, lower=True)[0]
-        second = lapack.dpotrs(self._factor, first, lower=True)[0]
-        return (first + self._shift * second) / self._units
+        """With the complement. The second term takes back what the shifts did, to first order."""
+        first = lapack.dpotrs(self._factor, rhs)[0]
+        return first + lapack.dpotrs(self._factor, self._shifts * first)[0]
 
     def __call__(self, rhs: Array) -> Array:
         out, own = rhs * self._scales, rhs[self._levels] * self._inverse

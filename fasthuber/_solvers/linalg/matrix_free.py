@@ -79,11 +79,8 @@ class WeightedRows(NamedTuple):
         return FullHessian.of(self._scan(_few_columns, columns, centre), centre)
 
     def border(self, columns: Array, factor: range) -> tuple[Array, Array]:
-        """The Gram matrix of the centred `columns` and the intercept, and their products with
-        the levels of `factor`.
-        """
-        gram, cross = self._scan(_border, self.problem.centre, columns, factor)
-        return np.where(np.tri(len(gram), dtype=bool), gram, gram.T), cross
+        """See `Design.border`."""
+        return self._scan(_border, self.problem.centre, columns, factor)
 
     def hessian(self, form: type[StoredHessian], sums: Array) -> Hessian:
         """Theirs, from the `sums` of a stored form. The rows make up for what that lacks."""
