@@ -237,5 +237,5 @@ def _coded_gram(
 
 # Add rows[:count] to A.T @ diag(weights) @ A, and overwrite the tile's values. `Design.complete`
 # ends the sum. With no places, out is the upper triangle. Sparse layouts also take each column's
-# place in a lower triangle that is cut off on the right; its last column takes all that lies beyond.
+# place in a lower triangle that is cut off on the right, where a last column takes the rest.
 add_gram = _by_density(_dense_gram, _sparse_gram, _coded_gram, ANY_ORDER)

@@ -109,6 +109,15 @@ def test_large_factors_without_a_penalty(structure):
     assert abs(psi @ table.x) < 1e-2 and model.coef_[0] == pytest.approx(2, abs=0.03)
 
 
+@pytest.mark.parametrize("part", [1e-6, 1e-9, 1e-12])
+def test_a_number_that_a_factor_all_but_explains(part):
+    rng, n = np.random.default_rng(0), 20_000
+    shop, signal = rng.integers(300, size=n), rng.normal(size=n)
+    table = pd.DataFrame({"size": np.sin(shop) + part * signal, "shop": pd.Categorical(shop)})
+    model = FastHuberRegressor().fit(table, signal + np.cos(shop) + 0.3 * rng.normal(size=n))
+    assert model.converged_ and model.coef_[0] * part == pytest.approx(1, abs=0.01)
+
+
 def test_a_million_levels():
     rng, level = np.random.default_rng(0), np.arange(3_000_000) % 1_000_000
     table = pd.DataFrame({"x": rng.normal(size=len(level)), "level": pd.Categorical(level)})

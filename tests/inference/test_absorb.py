@@ -46,6 +46,20 @@ def test_nested_effects_and_a_column_that_they_explain():
     assert_allclose(errors, [*plain.summary(X, y).bse, np.nan], rtol=1e-3)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_levels_that_two_large_and_loosely_connected_factors_explain(seed):
+    rng, n = np.random.default_rng(seed), 30_000
+    worker = np.sort(rng.integers(1500, size=n))
+    nearby = worker // 75 * 55 + (55 * rng.random(n) ** 2).astype(int)
+    firm, x = np.where(rng.random(n) < 0.99, nearby, rng.integers(1100, size=n)), rng.normal(size=n)
+    factors = {"worker": worker, "firm": firm, "cohort": worker % 4, "region": firm // 275}
+    table, targets = pd.DataFrame({"x": x, **factors}), x + np.sin(worker) + rng.standard_t(3, n)
+    model = FastHuberRegressor(categorical_features=list(factors)).fit(table, targets)
+    with pytest.warns(UserWarning, match="can't determine"):
+        errors = model.summary(table, targets).bse
+    assert np.isfinite(errors).tolist() == [True] + [False] * 6
+
+
 def test_levels_with_no_inlier():
     pairs = pd.DataFrame(
         {"price": 0.0, "shop": np.repeat(list("abcdef"), 2), "day": "mon", "rain": False}

@@ -15,7 +15,7 @@ import fasthuber
 from fasthuber._data.blocks import LocalBlocks
 from fasthuber._data.inputs import Data
 from fasthuber._data.layouts.coded import coded_design
-from fasthuber._data.layouts.csr import sparse_design
+from fasthuber._data.layouts.csr import compressed, sparse_design
 from fasthuber._data.layouts.dense import dense_design
 from fasthuber._data.pool import Pool
 from fasthuber._kernels import loss as losses
@@ -25,6 +25,7 @@ from fasthuber._solvers import initialize
 from fasthuber._solvers.driver import minimise
 from fasthuber._solvers.history import History
 from fasthuber._solvers.linalg.hessian import DiagonalHessian, FullHessian
+from fasthuber._solvers.linalg.leverage import high_leverage
 from fasthuber._solvers.linalg.matrix_free import WeightedRows
 from fasthuber._solvers.linalg.subproblem import Subproblem
 from fasthuber._solvers.linalg.system import Accuracy
@@ -132,6 +133,34 @@ def test_design(design):
     assert_array_equal(X.take(rows).toarray(), A[rows])
     for columns in [0, 5], [2, 4, 8]:
         assert_array_equal(X.columns(np.array(columns)).toarray(), A[:, columns])
+
+
+@pytest.mark.parametrize("numbers", [0, 3, 4, 8, 13])
+@pytest.mark.bounds
+def test_gram_matrix_beside_any_number_of_numbers(numbers):
+    values = np.random.default_rng(numbers).normal(size=(N, numbers))
+    codes = (CODES - [1, 4]).astype(np.int32)
+    X = coded_design(values, codes, (range(3), range(3, 7)), 7 + numbers)
+    whole = np.c_[ONES[:, [1, 2, 3, 7, 8, 9, 10]], values, np.ones(N)]
+    gram = whole.T @ (WEIGHTS[:, None] * whole)
+    assert_allclose(np.triu(X.sandwich(np.zeros(X.d), WEIGHTS)), np.triu(gram))
+
+
+@every_design
+@pytest.mark.bounds
+def test_high_leverage(design):
+    basis, centre = np.linalg.pinv(ONES.T @ ONES)[:, :4], np.where(np.arange(12) == 5, 0.7, 0.0)
+    exact = np.square(ONES @ basis).sum(axis=1)
+    for least in *np.quantile(exact, [0.5, 0.95, 0.999]), 1e3 * exact.max():
+        found = high_leverage(DESIGNS[design](), basis, centre, least)
+        assert_array_equal(found, np.flatnonzero(exact > least))
+
+
+@pytest.mark.bounds
+def test_compression():
+    view = A[:, 1:9]
+    assert_array_equal(compressed(view, np.count_nonzero(view)).toarray(), view)
+    assert compressed(view, np.count_nonzero(view) // 2) is None
 
 
 @pytest.mark.parametrize("design", ["csr", "coded"])

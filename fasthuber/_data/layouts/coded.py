@@ -76,7 +76,10 @@ class Categorical(Design):
         return sp.csr_array((data.ravel(), indices.ravel(), starts), shape=(self.n, self.d))
 
     def toarray(self) -> Array:
-        return self.array().toarray()
+        out = np.zeros((self.n, self.d))
+        out[:, self.rows.numeric] = self._numbers
+        out[np.arange(self.n)[:, None], self.codes()] = 1.0
+        return out
 
     def largest(self) -> float:
         size = scan.largest_size(self.rows.data, 0, self._numbers.size, 1)

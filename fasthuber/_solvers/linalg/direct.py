@@ -17,7 +17,7 @@ from .system import Accuracy, System
 _NULL_CURVATURE = 1e-13  # given to constant directions under a penalty: just above rounding
 _NULL_CONVEXITY = 1e-18  # so low that a gradient along them, if more than rounding, is no optimum
 _MARGIN = 1e-4  # of the least eigenvalue: the rows' own gap has counted on the rest
-_STILL_NULL = 1e-12  # the Gram matrix's own rounding, over many rows
+_STILL_NULL = 1e-10  # the Gram matrix's own rounding, where a block's rows are added one by one
 SUM_ROUNDING = 1e-10  # of a gradient, over the size of its terms
 _TYPICAL_CANCELLATION = 1e-3  # along a constant direction, every row's terms cancel far better
 _REFINEMENTS = 4  # each gains the digits that the condition number leaves
@@ -180,7 +180,7 @@ def _varies_along(few: Design, directions: Array, variances: Array) -> bool:
     columns = np.flatnonzero(directions.any(axis=1))
     if not len(columns) or few.n < 2:
         return False
-    rows, directions = few.columns(columns).toarray().astype(np.float64), directions[columns]
+    rows, directions = few.toarray()[:, columns].astype(np.float64), directions[columns]
     steps, sizes = np.diff(rows, axis=0), np.abs(rows[1:]) + np.abs(rows[:-1])
     least = np.where(steps == 0, np.sqrt(variances[columns]), np.abs(steps)).min(axis=0)
     terms = _TYPICAL_CANCELLATION * (np.abs(steps) + least) + 4 * ROUNDING * sizes

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from ..._data.blocks import Shape
+from ..._data.design import BLOCK_VALUES
 from ..._data.layouts.csr import compressed
 from ..._data.layouts.dense import dense_design
 from ..._kernels.jit import Array
@@ -20,15 +21,19 @@ from .matrix_free import MatrixFreeHessian
 _MOST_BORDER = 1024  # columns, so that their matrix takes 8 MB
 _LEAST_ROOM = 1 << 20  # values that the products with the levels may always take
 _FLOPS_A_VALUE = 64  # that BLAS does in the time that a product with X spends on one value
-_PASS = 4  # the products that the border's pass costs
+_PASS = 4  # the products that the border's pass costs, besides adding up the blocks' sums
 _SPARSE = 0.15  # the share of nonzeros below which a sparse Gram matrix costs less
 _SHIFT = 1e-10  # factors are collinear; this is above the rounding of the complement
+# Rounding along collinear directions is divided by the shift. Over the many steps that a partial
+# border needs, it would swamp the residual at about 1e-8.
+_PARTIAL_SHIFT = 1e-6
 _GROWTH = 100  # of a shift that was too small
 
 
 class Layout(NamedTuple):
     factor: range
     border: Array
+    whole: bool  # whether the border has all other columns, so that the elimination is exact
     cost: float  # in products with X
 
 
@@ -50,7 +55,8 @@ def layout_of(shape: Shape) -> Layout | None:
     met = numbers + len(others) * shape.n / len(largest)  # border columns that a level can meet
     dense = len(border) ** 2 / _FLOPS_A_VALUE
     values = len(largest) * min(met**2 / 2, dense) + dense * len(border) / 3
-    return Layout(largest, border, _PASS + values / shape.stored)
+    cost = _PASS + values / shape.stored + len(largest) * len(border) / BLOCK_VALUES
+    return Layout(largest, border, len(border) + len(largest) == shape.d, cost)
 
 
 class Elimination:
@@ -72,7 +78,7 @@ class Elimination:
         size = len(gram)
         gram[np.diag_indices(len(border))] += ridge
         self._cross = compressed(cross, int(_SPARSE * cross.size)) or dense_design(cross)
-        self._shifts = _SHIFT * gram.diagonal()
+        self._shifts = (_SHIFT if layout.whole else _PARTIAL_SHIFT) * gram.diagonal()
         gram -= self._cross.sandwich(np.zeros(size), self._inverse)[:-1, :-1]
         diagonal = gram.diagonal().copy()
         while size:

@@ -22,6 +22,9 @@ _HEAVY = 1e6  # a column with this many times the median variance is in other un
 _WORKING_SET = 800  # columns up to which an L1 step forms their Gram matrix
 _ROUGH = 0.1  # a rough solve ends when its latest gain is this share of the mean gain
 _ROUGH_PRODUCTS = 12  # that a rough solve takes, with those of the further steps that it causes
+# Where columns are collinear, the residual falls to the rounding of X's sums and then grows again.
+# A gap that has fallen to this share, and risen by this factor, is on that way.
+_FLOOR, _REBOUND = 1e-18, 100
 MOST_PRODUCTS = 5000  # a solve
 
 
@@ -142,6 +145,8 @@ class IterativeSystem(System):
         size, exact = dot(residual, search), False
         gained = dot(move, total + ridge * move) / 2
         least = np.where(free, self.convexity, 0.0)
+        lowest = self.gap(residual)
+        floor = _FLOOR * lowest
         for count in range(1, most + 1):
             self._spent += 1
             product = self.matvec(search)
@@ -154,7 +159,9 @@ class IterativeSystem(System):
             total += product
             residual -= (product + length * ridge * search) * free
             gained += length * size / 2
-            if self.gap(residual) <= accuracy.goal / 4:
+            gap = self.gap(residual)
+            lowest = min(lowest, gap)
+            if gap <= accuracy.goal / 4 or (lowest <= floor and gap > _REBOUND * lowest):
                 break
             if not exact and count * length * size / 2 <= _ROUGH * gained:
                 exact = gained <= accuracy.finish

@@ -34,7 +34,11 @@ def gram_cost(shape: Shape) -> float:
 
 
 def first_form(shape: Shape, penalty: Penalty) -> type[StoredHessian]:
-    """What to store of the Hessian, until a fit shows what conjugate gradients cost."""
+    """What to store of the Hessian, until a fit shows what conjugate gradients cost.
+
+    Eliminating a factor is often quicker than a Gram matrix that this chooses, but it can't resolve
+    a number that the factors all but explain.
+    """
     products = _PRODUCTS if penalty.shrinks or shape.factors else _UNPENALISED_PRODUCTS
     cheap = shape.d <= _ALWAYS_GRAM or gram_cost(shape) <= products
     return FullHessian if cheap else DiagonalHessian
