@@ -147,12 +147,12 @@ def _refuse_numbers_as_text(labels: Labels, label: str) -> None:
         return True
 
     levels = labels.levels
-    words = map(_WORD.match, map(str, levels))  # raising takes ten times as long
+    words = [*map(_WORD.match, map(str, levels))]  # raising takes ten times as long
+    if all(words):
+        return
     numeric = np.array(
         [*(not w and is_number(v) for w, v in zip(words, levels, strict=True)), False]
     )
-    if not numeric.any():
-        return
     present = labels.codes >= 0
     if 2 * np.count_nonzero(numeric[labels.codes]) <= present.sum():
         return

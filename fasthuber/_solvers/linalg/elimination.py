@@ -59,13 +59,36 @@ def layout_of(shape: Shape) -> Layout | None:
     return Layout(largest, border, len(border) + len(largest) == shape.d, cost)
 
 
+class Border(NamedTuple):
+    """The sums of `Design.border`, for the usable columns of a layout."""
+
+    layout: Layout
+    columns: Array
+    gram: Array
+    cross: Array
+
+    @classmethod
+    def of(cls, hessian: MatrixFreeHessian, layout: Layout, usable: Array) -> "Border":
+        columns = layout.border[usable[layout.border]]
+        return cls(layout, columns, *hessian.rows.border(columns, layout.factor))
+
+    def sums(self, columns: Array) -> Array | None:
+        """`FullHessian.sums` of a few columns, if it has them all."""
+        places = self.columns.searchsorted(columns)
+        if places[-1] == len(self.columns) or (self.columns[places] != columns).any():
+            return None
+        places = np.append(places, -1)
+        return self.gram[places[:, None], places]
+
+
 class Elimination:
     def __init__(
-        self, hessian: MatrixFreeHessian, layout: Layout, usable: Array, ridge: float
+        self, hessian: MatrixFreeHessian, sums: Border, usable: Array, ridge: float
     ) -> None:
-        self._levels = levels = slice(layout.factor.start, layout.factor.stop)
-        self._border = border = layout.border[usable[layout.border]]
-        gram, cross = hessian.rows.border(border, layout.factor)
+        """It overwrites the `sums`."""
+        layout, border, gram, cross = sums
+        levels = slice(layout.factor.start, layout.factor.stop)
+        self._levels, self._border = levels, border
         counts = np.abs(cross[:, -1] + ridge)
         self._inverse = np.divide(1, counts, out=0 * counts, where=usable[levels])
         self._scales = np.divide(

@@ -9,7 +9,7 @@ from ..._kernels.jit import Array
 from ..numerics import dot
 from ..objective.penalty import Penalty
 from .direct import DirectSystem
-from .elimination import Elimination, layout_of
+from .elimination import Border, Elimination, layout_of
 from .matrix_free import MatrixFreeHessian
 from .rank import RESOLVED
 from .system import Accuracy, System
@@ -58,19 +58,26 @@ class IterativeSystem(System):
         """`hard` skips the diagonal. `earlier` is an elimination for other curvatures."""
         super().__init__(hessian, penalty, usable)
         self._problem, self._most = hessian.rows.problem, most
-        self._columns, self._block = self._dense_block()
+        layout = layout_of(self._problem.shape) if penalty.smooth and not hessian.others else None
+        at_once = layout and (hard or layout.cost <= _ROUGH_PRODUCTS)
+        border = Border.of(hessian, layout, usable) if layout and at_once else None
+        self._columns, self._block = self._dense_block(border)
         least = self._block.least if self._block else 1.0
         self._count_on(min(_CONVEXITY, _MARGIN * least))
         self.unresolved = bool(self._block and self._block.unresolved)
         self.damping_units = hessian.diagonal.copy()
         self.damping_units[self._columns] *= least
-        serves = penalty.smooth and least >= RESOLVED and not hessian.others
-        self._layout = layout_of(self._problem.shape) if serves else None
-        self._spent, self._hard = 0, hard
-        self.elimination = earlier if self._layout else None
+        self._layout = layout if least >= RESOLVED else None
+        self.elimination, self._spent = earlier if self._layout else None, 0
         self._fresh = False  # whether the elimination is of this Hessian
+        if self._layout and border:
+            self._eliminate(border)
 
-    def _dense_block(self) -> tuple[Array, DirectSystem | None]:
+    def _eliminate(self, border: Border) -> None:
+        self.elimination = Elimination(self.hessian, border, self.usable, self.penalty.curvature)
+        self._fresh = True
+
+    def _dense_block(self, border: Border | None) -> tuple[Array, DirectSystem | None]:
         diagonal = self.hessian.diagonal * self.usable
         varying = diagonal[self.usable] if diagonal.any() else np.ones(1)
         dense = diagonal > _HEAVY * np.partition(varying, len(varying) // 2)[len(varying) // 2]
@@ -79,11 +86,12 @@ class IterativeSystem(System):
         if len(columns) < 2:
             return columns[:0], None
         columns = np.sort(columns[np.argsort(diagonal[columns])[-_BLOCK:]])
-        return columns, self._direct(columns, Penalty(self.penalty.curvature))
+        sums = border.sums(columns) if border else None
+        return columns, self._direct(columns, Penalty(self.penalty.curvature), sums)
 
-    def _direct(self, columns: Array, penalty: Penalty) -> DirectSystem:
-        few = self._problem.few.columns(columns)
-        return DirectSystem(self.hessian.restrict(columns), penalty, self.usable[columns], few=few)
+    def _direct(self, columns: Array, penalty: Penalty, sums: Array | None = None) -> DirectSystem:
+        hessian, few = self.hessian.restrict(columns, sums), self._problem.few.columns(columns)
+        return DirectSystem(hessian, penalty, self.usable[columns], few=few)
 
     def subsystem(self, columns: Array) -> System | None:
         if not 0 < len(columns) <= _WORKING_SET:
@@ -116,18 +124,15 @@ class IterativeSystem(System):
     ) -> tuple[Array, Array]:
         ridge = self.penalty.curvature + damping * self.damping_units
         found = _Solution(np.zeros_like(rhs), np.zeros_like(rhs), rhs.copy(), False)
-        most = self._most
-        if self._layout:
-            at_once = self._hard or self._layout.cost <= _ROUGH_PRODUCTS
-            most = 0 if at_once else int(self._layout.cost) - self._spent
-        if most > 0:
-            cheap = self.elimination or self._jacobi(free, ridge, damping)
-            found = self._iterate(found, free, ridge, cheap, accuracy, most)
-        if self._layout and not found.finished:
-            if not (self.elimination and self._fresh):
-                how = self._layout, self.usable, self.penalty.curvature
-                self.elimination, self._fresh = Elimination(self.hessian, *how), True
-            found = self._iterate(found, free, ridge, self.elimination, accuracy, self._most)
+        if self._layout and not self._fresh:
+            if (most := int(self._layout.cost) - self._spent) > 0:
+                cheap = self.elimination or self._jacobi(free, ridge, damping)
+                found = self._iterate(found, free, ridge, cheap, accuracy, most)
+            if not found.finished:
+                self._eliminate(Border.of(self.hessian, self._layout, self.usable))
+        if not found.finished:
+            precondition = self.elimination or self._jacobi(free, ridge, damping)
+            found = self._iterate(found, free, ridge, precondition, accuracy, self._most)
         return found.move, found.product
 
     def _iterate(

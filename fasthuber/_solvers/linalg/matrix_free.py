@@ -74,9 +74,10 @@ class WeightedRows(NamedTuple):
     def sums(self, form: type[StoredHessian]) -> Array:
         return self._scan(_sums, form, self.problem.centre)
 
-    def restrict(self, columns: Array) -> FullHessian:
+    def restrict(self, columns: Array, sums: Array | None = None) -> FullHessian:
         centre = self.problem.centre[columns]
-        return FullHessian.of(self._scan(_few_columns, columns, centre), centre)
+        sums = self._scan(_few_columns, columns, centre) if sums is None else sums
+        return FullHessian.of(sums, centre)
 
     def border(self, columns: Array, factor: range) -> tuple[Array, Array]:
         """See `Design.border`."""
@@ -107,8 +108,10 @@ class MatrixFreeHessian(Hessian):
         out = self.matvec(np.append(w, -np.einsum("i,i", self.mean, w)))
         return out[:-1] - out[-1] * self.mean
 
-    def restrict(self, columns: Array) -> FullHessian:
-        few = sum((other.restrict(columns) for other in self.others), self.rows.restrict(columns))
+    def restrict(self, columns: Array, sums: Array | None = None) -> FullHessian:
+        """The rows' `sums` for these columns spare a pass."""
+        few = self.rows.restrict(columns, sums)
+        few = sum((other.restrict(columns) for other in self.others), few)
         few = replace(few, exact=restricted(self, columns))
         return few if self.intercept else few.without_intercept()
 
