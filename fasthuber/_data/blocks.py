@@ -171,8 +171,10 @@ class LocalBlocks(Blocks):
         return total, states
 
     def derive(self, function: Callable[..., Data], *args: Any) -> Blocks:
-        self.check()
-        return LocalBlocks(function(Block(*self.local, 0), *args), self.pool)
+        extents = self.check()
+        derived = LocalBlocks(function(Block(*self.local, 0), *args), self.pool)
+        derived.check(extents if derived.local.X is self.local.X else None)
+        return derived
 
     def sample(self, size: int, seed: int = 0) -> Data:
         return sample_of(self.local, size, seed)

@@ -136,6 +136,17 @@ class Design(ABC):
         out[-1] = passes.normal_multiply(self.rows, frozen(weights), frozen(theta), theta[-1], out)
         return out
 
+    def normal_matmat(self, centre: Array, weights: Array, thetas: Array) -> Array:
+        """`normal_matvec` for several `thetas`, with `A = [X − centre, 1]`. It suits short rows."""
+        out, given = np.empty(thetas.shape), (self.rows, frozen(centre), frozen(weights))
+        for first in range(0, thetas.shape[1], LANES):
+            part, count = slice(first, first + LANES), min(LANES, thetas.shape[1] - first)
+            own, sums, z = (aligned_zeros(height, LANES) for height in (len(out), len(out), 1))
+            own[:, :count] = thetas[:, part]
+            passes.normal_multiply_many(*given, own, z[0], sums)
+            out[:, part] = sums[:, :count]
+        return out
+
     def tile(self, centre: Array) -> Tile:
         """Scratch space for the kernels' tile interface."""
         unused = np.zeros((0, 0))

@@ -52,7 +52,7 @@ def _from_series(series: Any) -> Labels:
     """Narwhals gives no codes, and its `replace_strict` takes ten times as long as pandas' own."""
     if series.implementation.is_pandas_like():
         native = series.to_native()
-        if hasattr(native, "cat"):
+        if native.dtype.name == "category":
             return _tidy(native.cat.codes.to_numpy(np.int32), native.cat.categories.tolist(), True)
         codes, levels = native.factorize()
         declared = series.dtype == nw.Categorical  # an Arrow dictionary

@@ -9,7 +9,7 @@ import numpy as np
 from .._data import options
 from .._data.blocks import LocalBlocks
 from .._data.encoding import Encoding, distinct
-from .._data.inputs import Data, warn_of_indexes
+from .._data.inputs import warn_of_indexes
 from .._data.pool import Pool
 from .._data.reader import Rows, positions
 from .._inference.clusters import FEW, Clustering, read_groups
@@ -87,15 +87,16 @@ def _absorbed(absorb: Any, fitted: Encoding) -> set[int]:
     return chosen
 
 
-def _counted(data: Data, pool: Pool, intercept: bool) -> tuple[Problem, Array]:
+def _counted(rows: Rows, pool: Pool, intercept: bool) -> tuple[Problem, Array]:
     """The rows that count, which lone ones don't, and their weights."""
-    blocks: Any = LocalBlocks(data, pool)
+    blocks: Any = LocalBlocks(rows.data, pool, rows.origin)
+    blocks.check()
     alone = Singletons.of(blocks)
     if alone.everything:
         raise ValueError("Every row is alone in a level, so none is left to show the noise")
     blocks = alone.left_out(blocks)
     weights = blocks.local.weights
-    return Problem(blocks, intercept), np.ones(len(data.y)) if weights is None else weights
+    return Problem(blocks, intercept), np.ones(blocks.shape.n) if weights is None else weights
 
 
 def summarise(
@@ -123,8 +124,7 @@ def summarise(
     warn_of_indexes(X=X, groups=request.groups)
     codes = [] if request.groups is None else read_groups(request.groups, rows)
     rows.require_some()
-    data = rows.checked(pool)
-    problem, weights = _counted(data, pool, intercept)
+    data, (problem, weights) = rows.data, _counted(rows, pool, intercept)
     clusters = [Clustering.of(column, weights) for column in codes]
     if any(clustering.number == 1 for clustering in clusters):
         raise ValueError("groups must name at least 2 groups that have weight")

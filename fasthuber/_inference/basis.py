@@ -72,17 +72,26 @@ def _less_level_means(hessian: MatrixFreeHessian, columns: Array, factor: range)
 
 
 def _less_effects(hessian: MatrixFreeHessian, columns: Array, absorbed: Array) -> Array:
-    """The same for several factors, by a solve for each column."""
+    """The same for several factors. Where eliminating one is exact, no solve has more to do."""
     effects = IterativeSystem(hessian, Penalty(), absorbed & hessian.varies, hard=True)
-    rests = np.zeros((len(absorbed) + 1, len(columns)))
-    for k, j in enumerate(columns):
-        rest = np.zeros(len(absorbed))
-        rest[j] = 1.0
-        rhs = effects.matvec(rest) * effects.usable
-        accuracy = Accuracy(_SOLVED * hessian.diagonal[j])
-        rest -= effects.solve(rhs, effects.usable, 0.0, accuracy)[0] if rhs.any() else 0.0
-        rests[:, k] = np.append(rest, -hessian.mean @ rest)
-    return rests
+    rests = np.zeros((len(absorbed), len(columns)))
+    rests[columns, np.arange(len(columns))] = 1.0
+
+    def with_intercept() -> Array:
+        return np.vstack([rests, -hessian.mean @ rests])
+
+    def explained() -> Array:
+        product = hessian.rows.rough_products(with_intercept())[0].T
+        return (product[:, :-1] - product[:, -1:] * hessian.mean) * effects.usable
+
+    if effects.elimination:
+        for k, rhs in enumerate(explained()):
+            rests[:, k] -= effects.elimination(rhs)
+    for k, rhs in enumerate(explained()):
+        goal = _SOLVED * hessian.diagonal[columns[k]]
+        if effects.gap(rhs) > goal:
+            rests[:, k] -= effects.solve(rhs, effects.usable, 0.0, Accuracy(goal))[0]
+    return with_intercept()
 
 
 def _partialled(hessian: MatrixFreeHessian, reported: Array, absorbed: Array) -> Basis:
@@ -97,7 +106,8 @@ def _partialled(hessian: MatrixFreeHessian, reported: Array, absorbed: Array) ->
         product, form = hessian.products(rests @ few[:-1])
         return np.vstack([rests.T @ product, np.zeros(few.shape[1])]), form
 
-    scatter, precision = hessian.rows.form(rests), _EXPLAINED * np.sqrt(hessian.diagonal[columns])
+    scatter = hessian.rows.rough_products(rests)[1]
+    precision = _EXPLAINED * np.sqrt(hessian.diagonal[columns])
     diagonal = np.maximum(scatter.diagonal(), 0.0)
     left = FullHessian(
         hessian.total, np.zeros(len(columns)), diagonal, scatter, products, precision

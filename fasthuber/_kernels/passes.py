@@ -1,8 +1,11 @@
 """Sequential passes over a block of rows. Sums are float64 whatever X holds."""
 
-from .jit import Array, at, kernel
+from .jit import Array, at, kernel, signed
 from .loss import Loss, derivative
 from .rows import Rows, about, add_in_fours, entry, row_axpy, row_dot, row_square, span, streamed
+from .vectors import LANES, short_axpy
+
+_axpy = short_axpy(LANES)
 
 
 @kernel
@@ -88,6 +91,28 @@ def normal_multiply(X: Rows, weights: Array, w: Array, b: float, out: Array) -> 
             row_axpy(X, i, z, out)
             total += z
     return total
+
+
+@kernel
+def normal_multiply_many(
+    X: Rows, centre: Array, weights: Array, thetas: Array, z: Array, out: Array
+) -> None:
+    """`out += A.T @ (weights * (A @ thetas))`, for `A = [X − centre, 1]` and `LANES` thetas.
+
+    `z` is a row of scratch.
+    """
+    one = len(centre) * LANES
+    for i in range(len(weights)):
+        start, count = span(X, i)
+        for v in range(LANES):
+            z[v] = thetas[len(centre), v]
+        for k in range(count):
+            j, x = entry(X, start, k)
+            _axpy(thetas, signed(j) * LANES, x - centre[j], z, 0)
+        for k in range(count):
+            j, x = entry(X, start, k)
+            _axpy(z, 0, weights[i] * (x - centre[j]), out, signed(j) * LANES)
+        _axpy(z, 0, weights[i], out, one)
 
 
 @kernel

@@ -125,6 +125,7 @@ def test_design(design):
     assert_allclose(X.group_sums(Y, CODES[:, 0])[2], ONES.T @ (Y * A[:, 2]))
     assert_array_equal(X.count(lambda x: x > 1, 0), (A > 1).sum(axis=0))
     assert_allclose(X.matmat(gram), ONES @ gram)
+    assert_allclose(X.normal_matmat(centre, WEIGHTS, ONES[:11].T), gram @ ONES[:11].T)
     X.add_rmatmat(ONES, product := np.ones_like(gram))
     assert_allclose(product, 1 + ONES.T @ ONES)
     assert_allclose(X.squared_norms(Pool()), (A**2).sum(axis=1))

@@ -21,22 +21,20 @@ def _times(X: Any, weights: Array, theta: Array) -> Array:
     return X.normal_matvec(weights, theta)
 
 
-def _form(X: Any, weights: Array, thetas: Array, product: Array | None = None) -> Array:
-    """`thetas.T @ H @ thetas`. It adds `H @ thetas` to any `product`."""
-    form = np.zeros((thetas.shape[1],) * 2)
-    for part in X.chunks(len(form)):
-        fitted = X[part].matmat(thetas)
-        weighted = fitted * weights[part, None]
-        form += fitted.T @ weighted
-        if product is not None:
-            X[part].add_rmatmat(weighted, product)
-    return form
+def _times_many(X: Any, weights: Array, centre: Array, thetas: Array) -> Array:
+    return X.normal_matmat(centre, weights, thetas)
 
 
 def row_products(X: Any, weights: Array, thetas: Array) -> tuple[Array, Array]:
     """`Hessian.products`, for rows with these curvatures."""
-    product, thetas = np.zeros(thetas.shape), np.ascontiguousarray(thetas)
-    return product, _form(X, weights, thetas, product)
+    product, form = np.zeros(thetas.shape), np.zeros((thetas.shape[1],) * 2)
+    thetas = np.ascontiguousarray(thetas)
+    for part in X.chunks(len(form)):
+        fitted = X[part].matmat(thetas)
+        weighted = fitted * weights[part, None]
+        form += fitted.T @ weighted
+        X[part].add_rmatmat(weighted, product)
+    return product, form
 
 
 def _sums(X: Any, weights: Array, form: type[StoredHessian], centre: Array) -> Array:
@@ -67,9 +65,16 @@ class WeightedRows(NamedTuple):
     def products(self, thetas: Array) -> tuple[Array, Array]:
         return self._scan(row_products, thetas)
 
-    def form(self, thetas: Array) -> Array:
-        """The second of `products`."""
-        return self._scan(_form, np.ascontiguousarray(thetas))
+    def rough_products(self, thetas: Array) -> tuple[Array, Array]:
+        """`products` of a table's short rows, far faster. The form is not summed from squares, so
+        its rounding may take it below 0.
+        """
+        centre, thetas = self.problem.centre, thetas.copy()
+        thetas[-1] += centre @ thetas[:-1]
+        product = self._scan(_times_many, centre, thetas)
+        form = thetas.T @ product
+        product[:-1] += np.outer(centre, product[-1])
+        return product, (form + form.T) / 2
 
     def sums(self, form: type[StoredHessian]) -> Array:
         return self._scan(_sums, form, self.problem.centre)
