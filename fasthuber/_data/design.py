@@ -71,7 +71,7 @@ class Design(ABC):
 
     @abstractmethod
     def columns(self, chosen: Array) -> "Design":
-        """A copy of some columns."""
+        """Some columns, mostly as a copy."""
 
     @abstractmethod
     def array(self) -> Any:

@@ -12,9 +12,8 @@ from .._kernels.jit import Array
 from .arrays import ENCODE_HINT, TIME_HINT, float_array, is_dask
 from .labels import Labels, as_labels
 
-_WORD = re.compile(
-    r"(?!nan|inf|b')[^\W\d]", re.IGNORECASE
-)  # a letter that starts no number or bytes
+# A first letter that starts neither a number nor the text of bytes.
+_WORD = re.compile(r"(?!nan|inf|b')[^\W\d]", re.IGNORECASE)
 _TEXT = (nw.String, nw.Binary)
 _PLAIN = (nw.Float64, nw.Float32, nw.Int64, nw.Int32)
 _CATEGORIES = (nw.Categorical, nw.Enum)
@@ -111,7 +110,7 @@ def decoded(X: Any) -> Any:
 def _numbers(series: Any, label: str) -> Array:
     dtype = series.dtype
     if dtype.is_numeric() or dtype == nw.Boolean:
-        plain = dtype in _PLAIN  # a cast by narwhals takes as long as 200,000 values do in NumPy
+        plain = dtype in _PLAIN  # on a small table, narwhals' cast costs more than the values do
         values = (series if plain else series.cast(nw.Float64)).to_numpy()
         return np.asarray(values, np.float32 if dtype == nw.Float32 else np.float64)
     if dtype in (nw.Object, nw.Unknown) and not _is_period(series):

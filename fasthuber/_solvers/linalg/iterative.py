@@ -55,7 +55,7 @@ class IterativeSystem(System):
         hard: bool = False,
         earlier: Preconditioner | None = None,
     ) -> None:
-        """`hard` skips the diagonal. `earlier` is an elimination for other curvatures."""
+        """`hard` eliminates at any cost. `earlier` is an elimination for other curvatures."""
         super().__init__(hessian, penalty, usable)
         self._problem, self._most = hessian.rows.problem, most
         layout = layout_of(self._problem.shape) if penalty.smooth and not hessian.others else None
