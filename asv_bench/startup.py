@@ -1,32 +1,52 @@
-"""Start-up, each time in a new process."""
+"""Start-up, each time in a new process. Small jobs compile nothing; large ones do."""
 
-DATA = "import numpy as np; X = np.random.default_rng(0).normal(size=(500, 5)); y = X[:, 0] ** 3\n"
-FIT = DATA + "import fasthuber; fasthuber.FastHuberRegressor().fit(X, y)\n"
-TALL = FIT.replace("500", "100_000")
-COLD = (
-    "import os, tempfile; folder = tempfile.TemporaryDirectory()\n"
-    "os.environ['NUMBA_CACHE_DIR'] = folder.name\n"
-)
+_DATA = """
+import numpy as np, pandas as pd, scipy.sparse as sp
+rng = np.random.default_rng(0)
+X = rng.normal(size=({}, 5))
+y = X[:, 0] + rng.standard_t(3, len(X))
+table = pd.DataFrame(X, columns=list("abcde")).assign(g=pd.Categorical(np.arange(len(X)) % 7))
+"""
+_EMPTY_CACHE = """
+import os, tempfile
+folder = tempfile.TemporaryDirectory()
+os.environ["NUMBA_CACHE_DIR"] = folder.name
+"""
+_JOBS = {
+    "dense": "FastHuberRegressor().fit(X, y).predict(X)",
+    "csr": "FastHuberRegressor(alpha=1e-3).fit(sp.random_array((len(y), 9000), density=1e-3), y)",
+    "table and summary": "FastHuberRegressor().fit(table, y).summary(table, y)",
+    "quantile": "FastQuantileRegressor().fit(table, y)",
+    "MM": "FastMMRegressor().fit(table, y)",
+}
+_ROWS = {"small": 1000, "large": 200_000}
 
 
-class Startup:
-    repeat, rounds, timeout = 3, 1, 600
+class Import:
+    repeat, rounds = 3, 1
 
     def timeraw_import(self):
         return "import fasthuber"
 
-    def timeraw_first_fit_cold_cache(self):
-        return COLD + FIT
 
-    def timeraw_first_tall_fit_cold_cache(self):
-        return COLD + TALL
+class ColdStart:
+    """The import and a first job, with an empty cache of kernels."""
+
+    params, param_names = (list(_ROWS), list(_JOBS)), ["size", "job"]
+    repeat, rounds, timeout = 2, 1, 600
+
+    def timeraw_first_job(self, size, job):
+        return f"import fasthuber; fasthuber.{_JOBS[job]}", _EMPTY_CACHE + _DATA.format(_ROWS[size])
 
 
-class WarmStartup:
+class WarmStart:
+    """The same with kernels on disk."""
+
     repeat, rounds, timeout = 3, 1, 600
+    _job, _data = f"import fasthuber; fasthuber.{_JOBS['dense']}", _DATA.format(_ROWS["large"])
 
     def setup(self):
-        exec(FIT)
+        exec(self._data + self._job, {})
 
-    def timeraw_first_fit_warm_cache(self):
-        return FIT
+    def timeraw_first_large_fit(self):
+        return self._job, self._data

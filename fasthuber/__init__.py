@@ -3,15 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ._data.alias import AliasTable
-from ._data.svmlight.load import iter_svmlight, load_svmlight
-from ._textbook.finite_sum import finite_sum_sgd
-from ._textbook.functions import gradient, lipschitz, objective
-from ._textbook.gradient_descent import gradient_descent
-from ._textbook.loop import DivergenceError, Result
-from ._textbook.sgd import sgd
-
 if TYPE_CHECKING:
+    from ._data.alias import AliasTable
+    from ._data.svmlight.load import iter_svmlight, load_svmlight
     from ._estimators.cv import FastHuberRegressorCV
     from ._estimators.huber import FastHuberRegressor
     from ._estimators.many import Fits, fit_many
@@ -20,6 +14,11 @@ if TYPE_CHECKING:
     from ._estimators.quantile import FastQuantileRegressor
     from ._inference.leverage import LeverageWarning
     from ._inference.summary import Summary
+    from ._textbook.finite_sum import finite_sum_sgd
+    from ._textbook.functions import gradient, lipschitz, objective
+    from ._textbook.gradient_descent import gradient_descent
+    from ._textbook.loop import DivergenceError, Result
+    from ._textbook.sgd import sgd
 
 __version__ = "0.2.0"
 __all__ = [
@@ -46,8 +45,19 @@ __all__ = [
     "sgd",
 ]
 
-# These load on first use, since scikit-learn and LAPACK take longer to import than all the rest.
+# Each name loads on first use, so that a program imports Numba or scikit-learn only if it needs it.
 _LAZY = {
+    "AliasTable": "._data.alias",
+    "iter_svmlight": "._data.svmlight.load",
+    "load_svmlight": "._data.svmlight.load",
+    "DivergenceError": "._textbook.loop",
+    "Result": "._textbook.loop",
+    "finite_sum_sgd": "._textbook.finite_sum",
+    "gradient": "._textbook.functions",
+    "gradient_descent": "._textbook.gradient_descent",
+    "lipschitz": "._textbook.functions",
+    "objective": "._textbook.functions",
+    "sgd": "._textbook.sgd",
     "FastHuberRegressor": "._estimators.huber",
     "FastHuberRegressorCV": "._estimators.cv",
     "FastMMRegressor": "._estimators.mm",

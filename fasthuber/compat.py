@@ -10,12 +10,11 @@ from ._data.inputs import LARGEST
 from ._data.reader import Reader
 from ._estimators.facade import ScaledResiduals
 from ._estimators.messages import warn_unless_converged
-from ._solvers.fit import descend
-from ._solvers.methods.solver import Settings
-from ._solvers.objective.penalty import Penalty
+from ._linalg.penalty import Penalty
+from ._models.fit import descend
 from ._solvers.problem import Problem
 from ._solvers.scale.fixed_point import JointRule
-from ._solvers.task import Task
+from ._solvers.task import Guess, Options, Task
 
 __all__ = ["HuberRegressor"]
 
@@ -87,7 +86,7 @@ class HuberRegressor(ScaledResiduals):
         alpha = options.number("alpha", self.alpha, zero=True, high=LARGEST)
         tol = min(max(options.number("tol", self.tol, zero=True), _FINEST_TOL), _LOOSEST_TOL) ** 2
         most = max(options.count("max_iter", self.max_iter, 0), 1)
-        settings = Settings("newton", tol=tol, max_iter=most)
+        settings = Options("newton", tol=tol, max_iter=most)
         intercept = options.flag("fit_intercept", self.fit_intercept)
         warm = options.flag("warm_start", self.warm_start)
         with self._pool() as pool:
@@ -97,14 +96,15 @@ class HuberRegressor(ScaledResiduals):
             problem = Problem(LocalBlocks(data, pool, rows.origin), intercept)
             task = Task(problem, JointRule(epsilon), Penalty(alpha / problem.weight), settings)
             warm = warm and len(getattr(self, "coef_", ())) == data.X.d
-            outcome = descend(task, None, (self._theta(), epsilon * self.scale_) if warm else None)
-            draft._set_theta(outcome.theta, encoding, np.empty(0))
+            state = descend(
+                task, None, Guess(self._theta(), epsilon * self.scale_) if warm else None
+            )
+            draft._set_theta(state.theta, encoding, np.empty(0))
             residuals = data.y - data.X.predict(draft.coef_, draft.intercept_, pool)
-        draft.scale_, draft.n_iter_ = outcome.delta / epsilon, outcome.n_iter
-        draft.outliers_ = np.abs(residuals) > outcome.delta
-        status = outcome.status
-        if outcome.n_iter == most or max(status.excess, status.reading.mismatch**2) > _GOOD_ENOUGH:
-            warn_unless_converged(outcome, settings)
+        draft.scale_, draft.n_iter_ = state.delta / epsilon, state.n_iter
+        draft.outliers_ = np.abs(residuals) > state.delta
+        if state.n_iter == most or max(state.excess, state.mismatch**2) > _GOOD_ENOUGH:
+            warn_unless_converged(state, settings)
         return self._adopt(draft)
 
     def _reader(self) -> Reader:

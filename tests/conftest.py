@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -85,3 +86,17 @@ def layout(request, tmp_path):
         return np.load(path, mmap_mode="r")
 
     return mapped if request.param == "memmap" else _LAYOUTS[request.param]
+
+
+@pytest.fixture(params=["numpy", "numba"])
+def compiled(request, monkeypatch):
+    """Runs a test on each back end, whatever the size of its data. It is true for Numba's."""
+    monkeypatch.setenv("FASTHUBER_BACKEND", request.param)
+    return request.param == "numba"
+
+
+@pytest.fixture(autouse=True)
+def kernels_under_bounds_checks(monkeypatch):
+    """Small data would otherwise run on NumPy, and no bounds of a kernel would be checked."""
+    if os.environ.get("NUMBA_BOUNDSCHECK"):
+        monkeypatch.setenv("FASTHUBER_BACKEND", "numba")

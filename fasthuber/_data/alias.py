@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._kernels import draws
-from .._kernels.jit import Array
+from .._kernels.arrays import Array, frozen
+from .._kernels.backend import compiled_kernels
 from . import options
-from .design import frozen
 from .inputs import as_weights
 
 CALL = 1 << 21  # rows a kernel call, so that Ctrl-C is heard
@@ -49,7 +48,9 @@ class AliasTable:
         donor = np.array([first, shares[first], first + 1])
         for start in range(0, n, CALL):
             stop = min(start + CALL, n)
-            draws.fill_slots(shares, full, self._bits, start, stop, donor, self._slots)
+            compiled_kernels().draws.fill_slots(
+                shares, full, self._bits, start, stop, donor, self._slots
+            )
 
     @property
     def probabilities(self) -> Array:
@@ -88,4 +89,15 @@ def table_of(probabilities: Array) -> AliasTable:
 
 def draw_from(table: AliasTable, seed: int, first: int, out: Array) -> None:
     """The seed's draws from number `first` on."""
-    draws.draw_alias(table._slots, table._bits, seed, first, out)
+    compiled_kernels().draws.draw_alias(table._slots, table._bits, seed, first, out)
+
+
+SAMPLINGS = ("importance", "uniform", "shuffle", "cyclic", "tiled")
+
+
+def check_sampling(sampling: Any, *also: str) -> Any:
+    if isinstance(sampling, AliasTable):
+        return sampling
+    if not isinstance(sampling, str) and hasattr(sampling, "__len__"):
+        raise ValueError("sampling takes weights of rows only as AliasTable(weights)")
+    return options.choice("sampling", sampling, (*also, *SAMPLINGS))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels.jit import Array
+from .._kernels.arrays import Array
 
 ENCODE_HINT = (
     "encode it as numbers first, or give the table to an estimator, which takes categories"

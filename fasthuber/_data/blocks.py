@@ -12,20 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels.jit import Array
-from .design import Design, frozen
+from .._kernels.arrays import Array, frozen
+from .._kernels.backend import is_small_job, should_compile
+from .design import Design
 from .inputs import LARGEST, Data, Origin
 from .layouts.stack import stack
 from .pool import Pool
 
-State = Sequence[Any]
+RowState = Sequence[Any]
 _JITTERS = 1021  # a prime, so that no period in the rows lines up with a sample's
 
 
 class Block(NamedTuple):
     X: Design
     y: Array
-    weights: Array | None
+    weights: Any  # an array, or None where all are 1
     start: int  # the place of its first row among all rows
 
     @property
@@ -35,6 +36,16 @@ class Block(NamedTuple):
     @property
     def part(self) -> slice:
         return slice(self.start, self.start + len(self.y))
+
+    @property
+    def kernels(self) -> Any:
+        return self.X.kernels
+
+    def residuals(self, theta: Array) -> Array:
+        w = theta[:-1]
+        r = self.X.matvec(w, theta[-1]) if w.any() else np.full(self.X.n, theta[-1])
+        r -= self.y
+        return r
 
     def local(self, rows: Array) -> Array:
         """Of sorted row numbers among all rows, this block's, counted from its start."""
@@ -54,6 +65,10 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, X: Design) -> "Shape":
         return cls(X.n, X.d, X.stored, X.gram_cost, X.factors)
+
+    @property
+    def is_large(self) -> bool:
+        return not is_small_job(self.n, self.stored)
 
 
 def add(total: Any, more: Any) -> Any:
@@ -104,18 +119,20 @@ def _take(block: Block, _: Any, rows: Array) -> list[Data]:
 
 class Blocks(ABC):
     shape: Shape
+    compiled: bool  # whether the blocks run compiled kernels
+    passes = 0  # over X so far
     rounds: int | None = None  # trips to a cluster so far
     local: Data | None = None  # all rows, where this process can read any of them
     pool = Pool()
 
     @abstractmethod
-    def sum(self, function: Callable[..., Any], *args: Any, state: State | None = None) -> Any:
+    def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
         """Add up `function(block, its state, *args)`."""
 
     @abstractmethod
     def map(
-        self, function: Callable[..., tuple[Any, Any]], *args: Any, state: State | None = None
-    ) -> tuple[Any, State]:
+        self, function: Callable[..., tuple[Any, Any]], *args: Any, state: RowState | None = None
+    ) -> tuple[Any, RowState]:
         """`sum` for a function that returns a summary and the block's new state."""
 
     @abstractmethod
@@ -141,29 +158,37 @@ class Blocks(ABC):
 class LocalBlocks(Blocks):
     local: Data
 
-    def __init__(self, data: Data, pool: Pool, origin: Origin | None = None) -> None:
-        """Without an `origin`, the values have been checked."""
-        self.local, self.pool, self.shape, self._origin = data, pool, Shape.of(data.X), origin
+    def __init__(
+        self, data: Data, pool: Pool, origin: Origin | None = None, large: bool | None = None
+    ) -> None:
+        """Without an `origin`, the values have been checked. Rows that are part of another job
+        may say whether to run as a `large` one; by default their own shape decides.
+        """
+        self.pool, self.shape, self._origin = pool, Shape.of(data.X), origin
+        self.compiled = should_compile(self.shape.is_large if large is None else large)
+        self.local = data.on(self.compiled)
         self._extents: Array | None = None
 
     @cached_property
     def _blocks(self) -> list[Block]:
         X, y, weights = self.local
+        if len(X.parts()) == 1:
+            return [Block(X, y, weights, 0)]
         return [
             Block(X[part], y[part], None if weights is None else weights[part], part.start)
             for part in X.parts()
         ]
 
-    def _results(self, function: Callable[..., Any], args: Any, state: State | None) -> Any:
+    def _results(self, function: Callable[..., Any], args: Any, state: RowState | None) -> Any:
         pairs = list(zip(self._blocks, state or [None] * len(self._blocks), strict=True))
         return self.pool.map(lambda pair: function(*pair, *args), pairs)
 
-    def sum(self, function: Callable[..., Any], *args: Any, state: State | None = None) -> Any:
+    def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
         return reduce(add, self._results(function, args, state))
 
     def map(
-        self, function: Callable[..., tuple[Any, Any]], *args: Any, state: State | None = None
-    ) -> tuple[Any, State]:
+        self, function: Callable[..., tuple[Any, Any]], *args: Any, state: RowState | None = None
+    ) -> tuple[Any, RowState]:
         total, states = None, []
         for summary, new in self._results(function, args, state):
             total = add(total, summary)
@@ -172,7 +197,9 @@ class LocalBlocks(Blocks):
 
     def derive(self, function: Callable[..., Data], *args: Any) -> Blocks:
         extents = self.check()
-        derived = LocalBlocks(function(Block(*self.local, 0), *args), self.pool)
+        derived = LocalBlocks(
+            function(Block(*self.local, 0), *args), self.pool, large=self.compiled
+        )
         derived.check(extents if derived.local.X is self.local.X else None)
         return derived
 

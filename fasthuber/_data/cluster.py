@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,9 +16,10 @@ import dask
 import dask.array as da
 import numpy as np
 
-from .._kernels.jit import Array
+from .._kernels.arrays import Array
+from .._kernels.backend import should_compile
 from .arrays import is_dask
-from .blocks import Block, Blocks, Shape, State, add, join, sample_of
+from .blocks import Block, Blocks, RowState, Shape, add, join, sample_of
 from .encoding import Encoding
 from .frames import as_floats, index_of
 from .inputs import DIFFERENT_INDEXES, Data, as_column, as_weights, require_targets
@@ -114,8 +115,8 @@ def _derive(block: Block, call: "_Call") -> Any:
     return data, (Shape.of(data.X), data.X.largest())
 
 
-def _place(pair: Any, start: int) -> Block:
-    X, y, weights = pair[0]
+def _place(pair: Any, start: int, compiled: bool) -> Block:
+    X, y, weights = pair[0].on(compiled)
     return Block(X, y, weights, start)
 
 
@@ -230,7 +231,9 @@ class DaskBlocks(Blocks):
         if len(set(widths)) > 1:
             raise ValueError(f"X's blocks have from {min(widths)} to {max(widths)} columns")
         self.shape = Shape(sum(lengths), widths[0], sum(stored), max(costs), factors[0])
-        placed = map(dask.delayed(_place), pairs, accumulate(lengths, initial=0))
+        self.compiled = should_compile(self.shape.is_large)
+        place = dask.delayed(partial(_place, compiled=self.compiled))
+        placed = map(place, pairs, accumulate(lengths, initial=0))
         self._blocks = dask.persist(*placed, optimize_graph=False)
         self._largest, self._rounds = max(largest), rounds
         rounds.count += 1
@@ -239,7 +242,7 @@ class DaskBlocks(Blocks):
     def rounds(self) -> int:  # type: ignore[override]
         return self._rounds.count
 
-    def _tasks(self, function: Callable[..., Any], args: Any, state: State | None) -> list[Any]:
+    def _tasks(self, function: Callable[..., Any], args: Any, state: RowState | None) -> list[Any]:
         self._rounds.count += 1
         call = dask.delayed(_Call(function, args), traverse=False)
         pairs = zip(self._blocks, state or [None] * len(self._blocks), strict=True)
@@ -252,12 +255,12 @@ class DaskBlocks(Blocks):
             summaries = [dask.delayed(_add_all)(*summaries[k : k + _FAN]) for k in starts]
         return summaries[0]
 
-    def sum(self, function: Callable[..., Any], *args: Any, state: State | None = None) -> Any:
+    def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
         return self._total(self._tasks(function, args, state)).compute(optimize_graph=False)
 
     def map(
-        self, function: Callable[..., tuple[Any, Any]], *args: Any, state: State | None = None
-    ) -> tuple[Any, State]:
+        self, function: Callable[..., tuple[Any, Any]], *args: Any, state: RowState | None = None
+    ) -> tuple[Any, RowState]:
         pairs = self._tasks(function, args, state)
         total = self._total([pair[0] for pair in pairs])
         total, *states = dask.persist(total, *(pair[1] for pair in pairs), optimize_graph=False)

@@ -1,22 +1,21 @@
 """The design matrix, or a range of its rows: all that the solvers know of X.
 
-`layouts/` has its kinds. What is written here goes through the kernels' row interface, and so
-serves all of them.
+`layouts/` has its kinds. Its arithmetic is done by the back end that it was given, in NumPy or in
+compiled kernels; `_kernels/reference/products.py` defines each operation.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import scipy.sparse as sp
 
-from .._kernels import moments, passes
-from .._kernels.jit import Array
-from .._kernels.panels import DEPTH, SPARE
-from .._kernels.tiles import Tile
-from .._kernels.vectors import LANES, PANEL_COLUMNS
+from .._kernels.arrays import Array
+from .._kernels.backend import kernels_of
 from .pool import Pool
 
 BLOCK_VALUES = 1 << 20  # enough work to hide a Python call
@@ -24,22 +23,11 @@ ROW_COST = 8  # what a row costs a pass, counted in values
 _BLOCKS = 32  # larger data gets larger blocks, for fewer hand-overs between threads ...
 _MOST_BLOCK_VALUES = 4 * BLOCK_VALUES  # ... up to this size, so that Ctrl-C is heard
 _CHUNK_VALUES = 1 << 17  # 1 MB
+_LEAST_CHUNK_ROWS = 256  # With fewer, a matrix product wastes most of its time.
+# NumPy multiplies a dense copy faster than SciPy multiplies CSR, if the copy is tiny or if a fair
+# share of its values is stored. The last number limits such a copy to 16 MB.
+_TINY_COPY_VALUES, _COPY_VALUES_PER_STORED, _MOST_COPY_VALUES = 1 << 15, 5, 1 << 21
 _COLUMN_COST = 8  # a block returns sums for each column, which must cost little beside its rows
-TILE_ROWS = 3 * DEPTH // 2 + LANES  # a sweep's most; as no power of 2, it spreads over cache sets
-
-
-def frozen(array: Array) -> Array:
-    """A read-only view. Kernels get only these, or each would be compiled twice."""
-    view = array.view(np.ndarray)
-    view.flags.writeable = False
-    return view
-
-
-def aligned_zeros(height: int, width: int) -> Array:
-    """They start on a cache line, since a vector that straddles two costs twice as much."""
-    flat = np.zeros(height * width + LANES)
-    skip = -flat.__array_interface__["data"][0] // flat.itemsize % LANES
-    return flat[skip : skip + height * width].reshape(height, width)
 
 
 @dataclass(frozen=True)
@@ -49,6 +37,7 @@ class Design(ABC):
     d: int
     mapped: bool = False  # it lies in a file, where reads in random order are slow
     factors: tuple[range, ...] = ()  # the columns of each categorical column's levels
+    compiled: bool = False  # whether its operations run in Numba
     scatters: ClassVar[bool] = True  # whether a row stores only some columns
 
     @property
@@ -111,89 +100,68 @@ class Design(ABC):
         """For reads of rows in random order."""
         return self
 
-    def matvec(self, w: Array, b: float = 0.0, out: Array | None = None) -> Array:
+    def on(self, compiled: bool) -> Self:
+        """The same matrix on a back end. Its views and copies keep that one."""
+        return self if compiled == self.compiled else replace(self, compiled=compiled)
+
+    @property
+    def kernels(self) -> Any:
+        return kernels_of(self.compiled)
+
+    @cached_property
+    def operand(self) -> Any:
+        """What the NumPy back end multiplies by."""
+        room = max(_TINY_COPY_VALUES, _COPY_VALUES_PER_STORED * self.stored)
+        return self.toarray() if self.n * self.d <= min(room, _MOST_COPY_VALUES) else self.array()
+
+    def matvec(self, w: Array, b: float = 0.0) -> Array:
         """`X @ w + b`."""
-        out = np.empty(self.n) if out is None else out
-        passes.multiply(self.rows, frozen(w), float(b), out)
-        return out
+        return self.kernels.matvec(self, w, b)
 
     def rmatvec(self, v: Array) -> Array:
         """`A.T @ v`, where `A` is X with a last column of ones."""
-        out = np.zeros(self.d + 1)
-        passes.add_rows(self.rows, frozen(v), out)
-        out[-1] = v.sum()
-        return out
-
-    def group_sums(self, v: Array, groups: Array) -> Array:
-        """`rmatvec` within each group of rows, a line each. `groups` count from 0."""
-        out = np.zeros((int(groups.max()) + 1, self.d + 1))
-        passes.add_to_groups(self.rows, frozen(v), frozen(groups.astype(np.int64)), out)
-        return out
+        return self.kernels.rmatvec(self, v)
 
     def normal_matvec(self, weights: Array, theta: Array) -> Array:
         """`A.T @ (weights * (A @ theta))`."""
-        out = np.zeros(self.d + 1)
-        out[-1] = passes.normal_multiply(self.rows, frozen(weights), frozen(theta), theta[-1], out)
-        return out
+        return self.kernels.normal_matvec(self, weights, theta)
 
-    def normal_matmat(self, centre: Array, weights: Array, thetas: Array) -> Array:
-        """`normal_matvec` for several `thetas`, with `A = [X − centre, 1]`. It suits short rows."""
-        out, given = np.empty(thetas.shape), (self.rows, frozen(centre), frozen(weights))
-        for first in range(0, thetas.shape[1], LANES):
-            part, count = slice(first, first + LANES), min(LANES, thetas.shape[1] - first)
-            own, sums, z = (aligned_zeros(height, LANES) for height in (len(out), len(out), 1))
-            own[:, :count] = thetas[:, part]
-            passes.normal_multiply_many(*given, own, z[0], sums)
-            out[:, part] = sums[:, :count]
-        return out
+    def matmat(self, thetas: Array) -> Array:
+        """`A @ thetas`. The result is dense, so call it on one of `chunks`."""
+        return self.kernels.matmat(self, thetas)
 
-    def tile(self, centre: Array) -> Tile:
-        """Scratch space for the kernels' tile interface."""
-        unused = np.zeros((0, 0))
-        return Tile(frozen(centre), unused, aligned_zeros(PANEL_COLUMNS, TILE_ROWS), unused)
-
-    def complete(self, tile: Tile, out: Array, places: Array | None = None) -> Array:
-        """`out`, with any part of the Gram matrix that `add_gram` has left in the tile."""
-        return out
-
-    def _gram(self, centre: Array, weights: Array, places: Array | None, out: Array) -> Array:
-        scratch, tile = (np.empty(TILE_ROWS, np.int64), np.empty(TILE_ROWS)), self.tile(centre)
-        moments.add_sandwich(self.rows, frozen(weights), *scratch, tile, places, out)
-        return self.complete(tile, out, places)
+    def add_rmatmat(self, vectors: Array, out: Array) -> None:
+        """`out += A.T @ vectors`."""
+        self.kernels.add_rmatmat(self, vectors, out)
 
     def sandwich(self, centre: Array, weights: Array) -> Array:
         """The upper triangle of `A.T @ diag(weights) @ A`, for `A = [X − centre, 1]`."""
-        out = np.zeros((self.d + 1 + SPARE,) * 2)
-        return self._gram(centre, weights, None, out)[:-SPARE, :-SPARE]
+        return self.kernels.sandwich(self, centre, weights)
 
     def border(
         self, centre: Array, weights: Array, columns: Array, factor: range
     ) -> tuple[Array, Array]:
-        """The part of `sandwich` for `columns` and the intercept, and their products with
-        the levels of `factor`. Only a design that has factors serves it.
+        """The part of `sandwich` for `columns` and the intercept, and their products with the
+        levels of `factor`. Only a design that has factors serves it.
         """
-        size = len(columns) + 1  # also the place of all other columns
-        places = np.full(self.d + 1, size, np.int32)
-        places[np.append(columns, -1)] = np.arange(size)
-        places[factor.start : factor.stop] = size + 1 + np.arange(len(factor))
-        out = np.zeros((size + 1 + len(factor), size + 1))
-        out = self._gram(centre, weights, frozen(places), out)
-        return out[:size, :size].T, out[size + 1 :, :size]
+        return self.kernels.border(self, centre, weights, columns, factor)
 
     def sandwich_diagonal(self, centre: Array, weights: Array) -> Array:
         """The last column of `sandwich` and its diagonal, side by side."""
-        out = np.zeros((self.d + 1, 2))
-        moments.add_squares(
-            self.rows, frozen(centre) if centre.any() else None, frozen(weights), out
-        )
-        out[-1] = weights.sum()
-        return out
+        return self.kernels.sandwich_diagonal(self, centre, weights)
+
+    def squared_norms(self, centre: Array | None = None, scales: Array | None = None) -> Array:
+        """For each row, `Σⱼ scalesⱼ · (xⱼ − centreⱼ)²` over its stored values."""
+        return self.kernels.squared_norms(self, centre, scales)
 
     def presence(self, weights: Array) -> Array:
         """For each column, the weight of the rows that store it."""
-        out = np.zeros(self.d)
-        passes.add_presence(self.rows, frozen(weights), out)
-        return out
+        return self.kernels.presence(self, weights)
+
+    def group_sums(self, v: Array, groups: Array) -> Array:
+        members = sp.csc_array((v, groups, np.arange(self.n + 1)))
+        sums = members @ self.array()
+        return np.column_stack([sums.toarray() if sp.issparse(sums) else sums, members.sum(axis=1)])
 
     def count(self, test: Callable[[Array], Array], axis: int) -> Array:
         """Of the values that pass a test which 0 fails. SciPy's comparisons sort rows in place."""
@@ -215,15 +183,19 @@ class Design(ABC):
         return np.column_stack([whole[:, f.start : f.stop].indices + f.start for f in self.factors])
 
     def predict(self, w: Array, b: float, pool: Pool) -> Array:
-        """`matvec`, block by block."""
+        """`matvec` in NumPy, so that nothing is compiled."""
         out = np.empty(self.n)
-        list(pool.map(lambda part: self[part].matvec(w, b, out[part]), self.parts()))
+
+        def fill(part: slice) -> None:
+            block = self[part]
+            for chunk in block.chunks(0):
+                out[part][chunk] = block[chunk]._product(w) + b
+
+        list(pool.map(fill, self.parts()))
         return out
 
-    def squared_norms(self, pool: Pool) -> Array:
-        out = np.empty(self.n)
-        list(pool.map(lambda p: passes.squared_norms(self[p].rows, out[p]), self.parts()))
-        return out
+    def _product(self, w: Array) -> Array:
+        return self.array() @ w
 
     def chunks(self, width: int, results: int = 0) -> list[slice]:
         """Row ranges so short that a dense copy, with `width` more columns, stays in the cache.
@@ -231,17 +203,12 @@ class Design(ABC):
         They are longer where they would otherwise hold fewer values than their `results`.
         """
         size = max(
-            DEPTH, max(_CHUNK_VALUES, self.d, results) // (self.stored // self.n + width + 1)
+            _LEAST_CHUNK_ROWS,
+            max(_CHUNK_VALUES, self.d, results) // (self.stored // self.n + width + 1),
         )
         return [slice(k, min(k + size, self.n)) for k in range(0, self.n, size)]
 
-    def matmat(self, thetas: Array) -> Array:
-        """`A @ thetas`, for one of `chunks`."""
-        out = np.empty((self.n, thetas.shape[1]))
-        passes.multiply_many(self.rows, frozen(np.ascontiguousarray(thetas)), out)
-        return out
 
-    def add_rmatmat(self, vectors: Array, out: Array) -> None:
-        """`out += A.T @ vectors`, likewise. It is in place since `out` may be far larger."""
-        passes.add_rows_many(self.rows, frozen(np.ascontiguousarray(vectors)), out)
-        out[-1] += vectors.sum(axis=0)
+def largest_magnitude(values: Array) -> float:
+    """It is NaN if any value is."""
+    return float(np.maximum(float(values.max(initial=0)), -float(values.min(initial=0))))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from .._kernels.jit import Array
+from .._kernels.arrays import Array
 from .frames import column_label
 
 

@@ -8,7 +8,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import scipy.sparse as sp
 
-from .._kernels.jit import Array
+from .._kernels.arrays import Array
 from .arrays import ENCODE_HINT, TIME_HINT, float_array, is_dask
 from .labels import Labels, as_labels
 

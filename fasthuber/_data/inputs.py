@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from .._kernels.jit import Array
-from .design import Design, frozen
+from .._kernels.arrays import Array, frozen
+from .._kernels.backend import is_small_job, should_compile
+from .design import Design
 from .encoding import Encoding
 from .frames import as_floats, as_table, index_of
 from .layouts.csr import sparse_design
@@ -23,6 +24,9 @@ class Data(NamedTuple):
     X: Design
     y: Array
     weights: Array | None  # None where all are 1
+
+    def on(self, compiled: bool) -> "Data":
+        return Data(self.X.on(compiled), self.y, self.weights)
 
     def take(self, rows: Array) -> "Data":
         weights = None if self.weights is None else frozen(self.weights[rows])
@@ -76,7 +80,7 @@ def as_matrix(X: Any, pool: Pool) -> Design:
     check_shape(numbers.shape)
     matrix = as_design(numbers, pool)
     Origin(Encoding(matrix.d, names, {})).check(matrix, pool)
-    return matrix
+    return matrix.on(should_compile(not is_small_job(matrix.n, matrix.stored)))
 
 
 def as_design(numbers: Any, pool: Pool) -> Design:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from .._kernels.jit import Array
+from .._kernels.arrays import Array
 from .arrays import is_missing
 
 

@@ -2,21 +2,14 @@
 
 import numbers
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
-import numpy as np
-
-from .._kernels import turns
-from .._kernels.jit import Array
-
 T = TypeVar("T")
 _AHEAD = 12  # items that one thread can read while others work on them
-_NAP = 1e-4  # seconds, about as long as it takes to wake a thread
 
 
 class Pool:
@@ -88,24 +81,6 @@ class Pool:
     def _started(self) -> ThreadPoolExecutor:
         self._executor = self._executor or ThreadPoolExecutor(self.threads, "fasthuber")
         return self._executor
-
-    def take_turns(
-        self, kernel: Callable[[Array, int], int], count: int, at_once: int, threads: int
-    ) -> None:
-        """Have `kernel(counts, stop)` do `count` turns, as `_kernels/turns.py` describes."""
-        counts = np.zeros(turns.COUNTERS, np.int64)
-
-        def work(stop: int) -> None:
-            try:
-                while needed := turns.OVER - kernel(counts, stop):
-                    while counts[turns.DONE] < needed:  # the late thread may need this core
-                        time.sleep(_NAP)
-            except BaseException:  # as on Ctrl-C: the others must neither go on nor wait
-                counts[turns.NEXT] = counts[turns.DONE] = count
-                raise
-
-        for start in range(0, count, at_once):
-            list(self.map(work, [min(start + at_once, count)] * threads))
 
     def __enter__(self) -> Self:
         return self

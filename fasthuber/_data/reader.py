@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from .._kernels.jit import Array
+from .._kernels.arrays import Array, frozen
 from . import options
-from .design import Design, frozen
+from .design import Design
 from .encoding import Encoding
 from .frames import Table, as_table, column_label, column_names, decoded
 from .inputs import (

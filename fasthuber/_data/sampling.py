@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels import draws
-from .._kernels.jit import Array
-from . import options
+from .._kernels.arrays import Array
+from .._kernels.backend import compiled_kernels
 from .alias import CALL, AliasTable, draw_from, table_of
 from .design import Design
 from .pool import Pool
 
-SAMPLINGS = ("importance", "uniform", "shuffle", "cyclic", "tiled")
 _PIECE = 1 << 15  # draws that pay for waking a thread
 _LEAST_CHANCE = 1e-290  # one over less would overflow
 _RUN_BYTES = 8 << 10  # of neighbouring rows in a tile: two pages, which the hardware streams
@@ -71,7 +69,7 @@ class Sampler(RowOrder):
 
 class _Uniform(Sampler):
     def _draw(self, start: int, out: Array) -> None:
-        draws.draw_uniform(self.n, self._seed, self._first + start, out)
+        compiled_kernels().draws.draw_uniform(self.n, self._seed, self._first + start, out)
 
 
 class _Alias(Sampler):
@@ -101,7 +99,9 @@ class _Shuffle(_Cyclic):
     def next_epoch(self) -> None:
         super().next_epoch()
         for start in range(0, self.n, CALL):
-            draws.shuffle(self._order, self._seed, self._first, start, min(start + CALL, self.n))
+            compiled_kernels().draws.shuffle(
+                self._order, self._seed, self._first, start, min(start + CALL, self.n)
+            )
 
 
 class _Tiled(_Cyclic):
@@ -119,23 +119,19 @@ class _Tiled(_Cyclic):
         super().next_epoch()
         self._runs.next_epoch()
         run, order, tile = self._run, self._order, self._run * _TILE_RUNS
-        drawn, shuffled = draws.first_offset(self._seed ^ 2, self._first), 0
+        drawn, shuffled = compiled_kernels().draws.first_offset(self._seed ^ 2, self._first), 0
         for first in range(0, self._runs.n, step := max(1, _PIECE // run)):
             runs = self._runs.rows(first, first + step)
-            drawn = draws.resample_runs(self._shares, runs, run, drawn, order)
+            drawn = compiled_kernels().draws.resample_runs(self._shares, runs, run, drawn, order)
             ready = min(int(drawn), self.n) // tile * tile
-            draws.shuffle_tiles(order[shuffled:ready], tile, self._seed, self._first + shuffled)
+            compiled_kernels().draws.shuffle_tiles(
+                order[shuffled:ready], tile, self._seed, self._first + shuffled
+            )
             shuffled = ready
         order[int(drawn) :] = order[min(int(drawn), self.n) - 1]  # if rounding lost the last draw
-        draws.shuffle_tiles(order[shuffled:], tile, self._seed, self._first + shuffled)
-
-
-def check_sampling(sampling: Any, *also: str) -> Any:
-    if isinstance(sampling, AliasTable):
-        return sampling
-    if not isinstance(sampling, str) and hasattr(sampling, "__len__"):
-        raise ValueError("sampling takes weights of rows only as AliasTable(weights)")
-    return options.choice("sampling", sampling, (*also, *SAMPLINGS))
+        compiled_kernels().draws.shuffle_tiles(
+            order[shuffled:], tile, self._seed, self._first + shuffled
+        )
 
 
 def sampler_for(sampling: Any, importance: Array, seed: int, X: Design | None = None) -> Sampler:

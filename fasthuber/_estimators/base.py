@@ -15,7 +15,7 @@ from .._data.frames import column_names
 from .._data.inputs import require_targets
 from .._data.pool import Pool
 from .._data.reader import Reader
-from .._kernels.jit import Array
+from .._kernels.arrays import Array
 from .pickles import FORMAT, migrated
 from .predictor import Predictor
 

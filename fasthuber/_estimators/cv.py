@@ -4,24 +4,23 @@ import copy
 from typing import Any, Self
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 
 from .._data import options
 from .._data.blocks import LocalBlocks
-from .._data.design import frozen
 from .._data.inputs import Data
 from .._data.pool import Pool
-from .._kernels.jit import Array
-from .._solvers.held_out import Fold, held_out_loss, shared_scale
-from .._solvers.levels import with_mean_effects
+from .._kernels.arrays import Array, frozen
+from .._models.held_out import Fold, held_out_loss, shared_scale
+from .._models.levels import with_mean_effects
 from .._solvers.scale.rule import MAD_TO_SD
 from .._solvers.task import Task
 from .facade import ScaledResiduals, TableModel
 from .folds import Scoring, route, splits_of
 from .huber import FastHuberRegressor, penalty_name
-from .messages import ConvergenceWarning
 from .path import choose_alphas, fit_path
 from .plan import Plan
 from .source import Source

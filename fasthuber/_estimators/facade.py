@@ -11,11 +11,11 @@ from .._data.inputs import require_targets
 from .._data.reader import Reader
 from .._inference.covariance import Influence
 from .._inference.summary import Summary
-from .._kernels.jit import Array
-from .._solvers.fit import Fit, Procedure, fit
-from .._solvers.history import Record
-from .._solvers.levels import level_weights
+from .._kernels.arrays import Array
+from .._models.fit import Fit, Procedure, fit
+from .._models.levels import level_weights
 from .._solvers.problem import Problem
+from .._solvers.state import Record
 from .base import LinearModel
 from .messages import fit_progress, warn_if_underdetermined, warn_unless_converged
 from .plan import Plan
@@ -178,12 +178,16 @@ class Regressor(TableModel):
         task, encoding = plan.task(source.blocks), source.origin.encoding
         with fit_progress(self.verbose, plan.settings.tol) as report:
             found = fit(task, self._procedure(source), report)
-        problem, outcome = task.problem, found.outcome
+        problem, state = task.problem, found.state
         draft._set_theta(self._coefficients(problem, found), encoding, level_weights(problem))
-        draft.solver_, draft.n_iter_, draft.history_ = outcome.name, outcome.n_iter, outcome.history
-        draft.converged_, draft.excess_ = outcome.converged, outcome.status.excess
+        draft.solver_, draft.n_iter_, draft.history_ = (
+            state.solver,
+            state.n_iter,
+            list(state.history),
+        )
+        draft.converged_, draft.excess_ = state.converged, state.excess
         draft.n_dropped_ = source.dropped
-        warn_unless_converged(outcome, plan.settings)
+        warn_unless_converged(state, plan.settings)
         if not task.penalty.shrinks:
             warn_if_underdetermined(problem, source.origin)
         draft._conclude(found, source)

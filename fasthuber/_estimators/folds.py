@@ -11,9 +11,9 @@ from sklearn.utils.metadata_routing import get_routing_for_object, process_routi
 
 from .._data import options
 from .._data.reader import Rows
-from .._kernels.jit import Array
-from .._solvers.held_out import Fold
-from .._solvers.levels import level_weights
+from .._kernels.arrays import Array
+from .._models.held_out import Fold
+from .._models.levels import level_weights
 from .._solvers.problem import Problem
 from .huber import FastHuberRegressor
 

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 from .._data import options
 from .._data.blocks import LocalBlocks
@@ -11,15 +12,16 @@ from .._data.inputs import require_targets
 from .._data.pool import Pool
 from .._data.reader import Rows, encoding_of, require_declared
 from .._inference.covariance import Influence, influence_of
-from .._kernels.jit import Array
-from .._solvers.fit import Fit, Procedure, descend
-from .._solvers.levels import level_weights, references, with_references
-from .._solvers.online import learn
-from .._solvers.online.memory import Memory
-from .._solvers.online.stream import Stream
+from .._kernels.arrays import Array
+from .._models.fit import Fit, Procedure, descend
+from .._models.levels import level_weights, references, with_references
+from .._models.streams import learn
+from .._models.streams.memory import Memory
+from .._models.streams.stream import Stream
 from .._solvers.scale.rule import UNBOUNDED, FixedThreshold
+from .._solvers.task import Guess
 from .facade import Regressor, ScaledResiduals
-from .messages import AT_FLOOR, FAR_STREAM, ConvergenceWarning, warn_of_leverage
+from .messages import AT_FLOOR, FAR_STREAM, warn_of_leverage
 from .plan import Plan
 from .source import Source
 from .summarise import Request, allowed_excess
@@ -135,13 +137,13 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         if not same or len(self.coef_) != np.count_nonzero(self._weights()):
             return descend
         delta = getattr(self, "delta_", 0.0)
-        return partial(descend, guess=(self._theta(), delta if delta < np.inf else 0.0))
+        return partial(descend, start=Guess(self._theta(), delta if delta < np.inf else 0.0))
 
     def _conclude(self, found: Fit, source: Source) -> None:
         scale = found.scale
-        self._set_scales(found.outcome.delta, scale, 0.0 if scale else found.least_scale)
+        self._set_scales(found.state.delta, scale, 0.0 if scale else found.least_scale)
         self._memory = Memory.of_fit(found, scale or self._least_scale).to_state()
-        if found.outcome.inexact_at_floor:
+        if found.state.lost_scale:
             options.warn(AT_FLOOR)
         warn_of_leverage(found.task.problem, source.origin)
 
@@ -194,7 +196,10 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
                 draft._name_columns_as(self)
             factors = () if task.penalty.shrinks else encoding.factors
             if not task.penalty.smooth:
-                task.problem.pinned = references(factors, weights, plan.fit_intercept)
+                pinned = references(factors, weights, plan.fit_intercept)
+                stream = stream._replace(
+                    task=task._replace(problem=task.problem.with_pinned(pinned))
+                )
             new = learn(stream, data)
         theta = with_references(new.memory.past.theta, factors, weights, plan.fit_intercept)
         draft._set_theta(theta, encoding, weights)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 from .._data import options
-from .._data.design import Design, frozen
+from .._data.design import Design
 from .._data.encoding import Encoding, distinct
 from .._data.frames import as_floats, column_names
 from .._data.inputs import (
@@ -22,14 +23,12 @@ from .._data.inputs import (
 from .._data.labels import as_labels
 from .._data.pool import Pool
 from .._data.progress import progress_bar
-from .._kernels.jit import Array
-from .._kernels.many import Groups, Results
-from .._solvers.many import fit_groups
-from .._solvers.methods.small import kernel_rule
-from .._solvers.objective.penalty import Penalty
+from .._kernels.arrays import Array, frozen
+from .._kernels.operands import Groups, Results
+from .._models.many import fit_groups
+from .._solvers.methods.small import small_options
 from .._solvers.scale.rule import MAD_TO_SD
 from .huber import FastHuberRegressor
-from .messages import ConvergenceWarning
 from .plan import Plan
 
 
@@ -189,7 +188,7 @@ def fit_many(
         out = Results(np.full((k, d + 1), np.nan), np.full((k, d + 1), np.nan), np.full(k, np.nan))
         converged = counts > (0 if alpha else d + fit_intercept)
         enough = np.flatnonzero(converged)
-        rule = kernel_rule(plan.rule, Penalty(plan.alpha), plan.settings, False)
+        rule = small_options(plan.rule, plan.alpha, tol, plan.settings.max_iter)
         with progress_bar(verbose, total=len(enough), unit="fit") as bar:
             for done in fit_groups(matrix, items, enough, rule, fit_intercept, out, pool):
                 bar.update(done)

@@ -10,11 +10,10 @@ from .._data import options
 from .._data.inputs import Origin
 from .._data.progress import progress_bar
 from .._inference.leverage import LeverageWarning, find_leverage
-from .._solvers.history import Record
-from .._solvers.levels import count_parameters
-from .._solvers.methods.solver import Settings
+from .._models.levels import count_parameters
 from .._solvers.problem import Problem
-from .._solvers.task import Outcome
+from .._solvers.state import Record, State
+from .._solvers.task import Options
 
 AT_FLOOR = (
     "Over half of the rows fit exactly (counted by weight), so scale_ is 0 and the other rows "
@@ -29,27 +28,27 @@ FAR_STREAM = (
 _MOST_FINDINGS = 3  # columns in one warning
 
 
-def unconverged(outcome: Outcome, settings: Settings, where: str = "") -> str:
-    excess, mismatch = outcome.status.excess, outcome.status.reading.mismatch
-    state = f"an excess of about {excess:.2g}, against a goal of {settings.tol:g}"
+def unconverged(state: State, settings: Options, where: str = "") -> str:
+    excess, mismatch = state.excess, state.mismatch
+    result = f"an excess of about {excess:.2g}, against a goal of {settings.tol:g}"
     if excess <= settings.tol:
-        state = f"an excess of {excess:.2g}, but a threshold {mismatch:.2%} off"
-    if outcome.n_iter < settings.max_iter:
+        result = f"an excess of {excess:.2g}, but a threshold {mismatch:.2%} off"
+    if state.n_iter < settings.max_iter:
         advice = (
             "It had stopped making progress: raise alpha or tol, or give a larger delta. If X "
             "holds fill values or raw powers, rounding is in the way: drop those rows, or centre"
         )
-    elif outcome.name == "newton" or settings.solver == "auto":
+    elif state.solver == "newton" or settings.solver == "auto":
         advice = "Raise max_iter, tol or alpha"
     else:
         advice = "Raise max_iter or tol, or use solver='auto'"
-    work = f"{outcome.n_iter} iterations of {outcome.name!r}"
-    return f"The fit{where} stopped after {work} with {state}. {advice}"
+    work = f"{state.n_iter} iterations of {state.solver!r}"
+    return f"The fit{where} stopped after {work} with {result}. {advice}"
 
 
-def warn_unless_converged(outcome: Outcome, settings: Settings) -> None:
-    if not outcome.converged:
-        options.warn(unconverged(outcome, settings), ConvergenceWarning)
+def warn_unless_converged(state: State, settings: Options) -> None:
+    if not state.converged:
+        options.warn(unconverged(state, settings), ConvergenceWarning)
 
 
 def warn_if_underdetermined(problem: Problem, origin: Origin) -> None:

@@ -8,12 +8,11 @@ from scipy import optimize
 
 from .._data import options
 from .._inference.covariance import Influence, influence_of
-from .._kernels.jit import Array
+from .._kernels.arrays import Array
 from .._kernels.loss import Bisquare
-from .._kernels.s_search import TUNING
-from .._solvers.fit import Fit, Procedure
-from .._solvers.mm import fit_mm
-from .._solvers.scale.m_scale import FixedBisquare
+from .._models.fit import Fit, Procedure
+from .._models.mm.fit import fit_mm
+from .._solvers.scale.m_scale import TUNING, FixedBisquare
 from .facade import Regressor, ScaledResiduals
 from .plan import Plan
 from .source import Source
@@ -105,9 +104,9 @@ class FastMMRegressor(ScaledResiduals, Regressor):
         return fit_mm
 
     def _conclude(self, found: Fit, source: Source) -> None:
-        self.scale_, self.delta_ = found.scale, found.outcome.delta
+        self.scale_, self.delta_ = found.scale, found.state.delta
         self._least_scale = 0.0 if self.scale_ else found.least_scale
-        if found.outcome.inexact_at_floor:
+        if found.state.lost_scale:
             options.warn(_EXACT_FIT)
 
     def robustness_weights(self, X: Any, y: Any) -> Array:

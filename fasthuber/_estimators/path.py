@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 from .._data import options
 from .._data.encoding import Encoding
 from .._data.inputs import as_weights
 from .._data.pool import Pool
 from .._data.reader import Reader
-from .._kernels.jit import Array
-from .._solvers.grid import grid
-from .._solvers.initialize import Guess
-from .._solvers.path import follow_path
-from .._solvers.task import Task
+from .._kernels.arrays import Array
+from .._models.grid import grid
+from .._models.path import follow_path
+from .._solvers.task import Guess, Task
 from .huber import as_threshold
-from .messages import AT_FLOOR, ConvergenceWarning, unconverged
+from .messages import AT_FLOOR, unconverged
 from .plan import Plan
 from .source import open_source
 
@@ -87,12 +87,12 @@ def fit_path(
         np.empty((k, task.problem.d + 1)), np.empty(k), np.zeros(k), np.empty(k, bool), "", False
     )
     for k, found in enumerate(follow_path(task, alphas, first)):
-        outcome = found.outcome
-        fits.thetas[k], fits.deltas[k] = found.theta + 0.0, as_threshold(outcome.delta)
-        fits.converged[k], fits.scales[k] = outcome.converged, found.scale if scales else 0.0
-        if not outcome.converged:
-            worst = max(worst, (outcome.status.excess, unconverged(outcome, task.settings, "{}")))
-        lost = lost or outcome.inexact_at_floor
+        state = found.state
+        fits.thetas[k], fits.deltas[k] = found.theta + 0.0, as_threshold(state.delta)
+        fits.converged[k], fits.scales[k] = state.converged, found.scale if scales else 0.0
+        if not state.converged:
+            worst = max(worst, (state.excess, unconverged(state, task.options, "{}")))
+        lost = lost or state.lost_scale
     failed = alphas[~fits.converged]
     where = (
         f" at {len(failed)} of the alphas, the largest being {failed[0]:.3g},"

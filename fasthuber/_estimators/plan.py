@@ -5,16 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data import options
+from .._data.alias import check_sampling
 from .._data.blocks import Blocks
 from .._data.inputs import LARGEST
-from .._data.sampling import check_sampling
-from .._solvers.methods.solver import Settings
-from .._solvers.objective.penalty import Penalty
+from .._linalg.penalty import Penalty
 from .._solvers.problem import Problem
 from .._solvers.scale.fixed_point import MedianRule
 from .._solvers.scale.rule import FixedThreshold, ScaleRule
 from .._solvers.select import SOLVERS
-from .._solvers.task import Task
+from .._solvers.task import Options, Task
 
 _MOST_EPSILON = 1e15  # its product with any scale stays finite
 
@@ -25,17 +24,17 @@ class Plan(NamedTuple):
     l1_ratio: float
     positive: bool
     fit_intercept: bool
-    settings: Settings
+    settings: Options
 
     @classmethod
     def of(cls, given: dict[str, Any], rule: ScaleRule | None = None) -> "Plan":
         """From the arguments of an estimator or a function, by name. The rule is Huber's."""
-        settings = Settings(
+        settings = Options(
             options.choice("solver", given.get("solver", "newton"), SOLVERS),
             check_sampling(given.get("sampling", "auto"), "auto"),
             options.count("batch_size", given.get("batch_size", 1)),
             options.number("tol", given["tol"]),
-            options.count("max_iter", given.get("max_iter", Settings().max_iter)),
+            options.count("max_iter", given.get("max_iter", Options().max_iter)),
             options.seed(given.get("random_state", 0)),
         )
         return cls(

@@ -9,8 +9,8 @@ from .._data.encoding import Encoding
 from .._data.frames import column_label
 from .._data.pool import Pool
 from .._data.reader import Reader, Rows
-from .._kernels.jit import Array
-from .._solvers.levels import with_mean_effects
+from .._kernels.arrays import Array
+from .._models.levels import with_mean_effects
 
 
 class Predictor(NamedTuple):

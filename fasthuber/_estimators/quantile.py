@@ -5,12 +5,12 @@ from typing import Any
 from .._data import options
 from .._inference.covariance import Influence
 from .._inference.density import quantile_influence
-from .._kernels.jit import Array
-from .._solvers.fit import Fit, Procedure
+from .._kernels.arrays import Array
+from .._models.fit import Fit, Procedure
+from .._models.quantile.fit import fit_quantile
+from .._models.quantile.ties import snapped
 from .._solvers.problem import Problem
-from .._solvers.quantile import fit_quantile
 from .._solvers.scale.smoothing import Smoothing
-from .._solvers.ties import snapped
 from .facade import Regressor
 from .huber import penalty_name
 from .messages import warn_of_leverage

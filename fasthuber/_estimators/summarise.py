@@ -15,8 +15,8 @@ from .._data.reader import Rows, positions
 from .._inference.clusters import FEW, Clustering, read_groups
 from .._inference.covariance import Influence, Model, covariance
 from .._inference.summary import Summary
-from .._kernels.jit import Array
-from .._solvers.levels import Singletons, count_parameters, references
+from .._kernels.arrays import Array
+from .._models.levels import Singletons, count_parameters, references
 from .._solvers.problem import Problem
 from .messages import warn_of_leverage
 from .plan import Plan

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels.jit import Array
-from .._solvers.linalg.direct import DirectSystem
-from .._solvers.linalg.hessian import DiagonalHessian, FullHessian
-from .._solvers.linalg.iterative import IterativeSystem
-from .._solvers.linalg.leverage import whitening
-from .._solvers.linalg.matrix_free import MatrixFreeHessian, WeightedRows
-from .._solvers.linalg.system import Accuracy
-from .._solvers.objective.penalty import Penalty
+from .._data.blocks import Block
+from .._kernels.arrays import Array
+from .._linalg.direct import DirectSystem
+from .._linalg.hessian import DiagonalHessian, FullHessian
+from .._linalg.iterative import IterativeSystem
+from .._linalg.leverage import whitening
+from .._linalg.matrix_free import MatrixFreeHessian, WeightedRows
+from .._linalg.penalty import Penalty
+from .._linalg.system import Accuracy
 from .._solvers.problem import Problem
 
 _SOLVED = 1e-10  # the gap of a partialling solve, over its column's variance
@@ -33,7 +34,7 @@ class _Curvatures(NamedTuple):
     h: Array
 
 
-def _slice(block: Any, _: Any, h: Array) -> tuple[None, _Curvatures]:
+def _slice(block: Block, _: Any, h: Array) -> tuple[None, _Curvatures]:
     return None, _Curvatures(h[block.part])
 
 
@@ -81,7 +82,7 @@ def _less_effects(hessian: MatrixFreeHessian, columns: Array, absorbed: Array) -
         return np.vstack([rests, -hessian.mean @ rests])
 
     def explained() -> Array:
-        product = hessian.rows.rough_products(with_intercept())[0].T
+        product = hessian.rows.products(with_intercept())[0].T
         return (product[:, :-1] - product[:, -1:] * hessian.mean) * effects.usable
 
     if effects.elimination:
@@ -106,7 +107,7 @@ def _partialled(hessian: MatrixFreeHessian, reported: Array, absorbed: Array) ->
         product, form = hessian.products(rests @ few[:-1])
         return np.vstack([rests.T @ product, np.zeros(few.shape[1])]), form
 
-    scatter = hessian.rows.rough_products(rests)[1]
+    scatter = hessian.rows.products(rests)[1]
     precision = _EXPLAINED * np.sqrt(hessian.diagonal[columns])
     diagonal = np.maximum(scatter.diagonal(), 0.0)
     left = FullHessian(

@@ -7,7 +7,7 @@ import numpy as np
 from .._data.frames import columns_of
 from .._data.labels import as_labels
 from .._data.reader import Rows
-from .._kernels.jit import Array
+from .._kernels.arrays import Array
 
 FEW = 20  # equal clusters; with fewer, errors come out too small
 

@@ -12,13 +12,10 @@ import numpy as np
 import scipy.linalg
 
 from .._data.design import Design
-from .._kernels.jit import Array
+from .._kernels.arrays import Array, dot
 from .._kernels.loss import Loss
-from .._kernels.sandwich import DECIDES_SOME, row_variance, typical_variance
-from .._solvers.linalg.leverage import high_leverage, leverages
-from .._solvers.numerics import dot
-from .._solvers.objective.residuals import curvatures as curvatures_of
-from .._solvers.objective.residuals import derivatives
+from .._kernels.row_variance import DECIDES_SOME, row_variance, typical_variance
+from .._linalg.leverage import leverages
 from .._solvers.problem import Problem
 from .basis import Basis, basis_of
 from .clusters import Clustering, is_nested
@@ -41,8 +38,8 @@ class Influence(NamedTuple):
 
 def influence_of(loss: Loss, r: Array, weights: Array, unit: float) -> Influence:
     """For a smooth loss."""
-    scores = derivatives(loss, r) / unit
-    seconds = curvatures_of(loss, r)
+    scores = loss.derivative(r) / unit
+    seconds = loss.curvature(r)
     shares, squares = weights / weights.sum(), scores**2
     typical = typical_variance(dot(shares, squares), dot(shares, seconds))
     return Influence(scores, squares, seconds, unit, typical)
@@ -123,7 +120,7 @@ def _decisive(model: Model, basis: Basis, curvatures: Array) -> tuple[Array, Arr
     """
     X, size, own = model.X, model.problem.weight, basis.vectors[model.reported]
     decides, hopeless = np.zeros(X.n), np.zeros(len(model.reported))
-    rows = high_leverage(X, basis.vectors, model.problem.centre, DECIDES_SOME * size)
+    rows = np.flatnonzero(leverages(X, basis.vectors) > DECIDES_SOME * size)
     rows = rows[model.weights[rows] > 0]
     if len(rows):
         norms = np.linalg.norm(own, axis=1) * size**0.5

@@ -4,7 +4,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from .._kernels.jit import Array
+from .._kernels.arrays import Array
 from .covariance import Influence
 
 _LEVEL = 0.95  # of the intervals that the bandwidth is best for

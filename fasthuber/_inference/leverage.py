@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data import options
-from .._kernels.jit import Array
+from .._data.blocks import Block
+from .._kernels.arrays import Array
 from .._solvers.problem import Problem
 
 _FAR = 30  # times the 95th percentile of a column's deviations; more where its tail is long
@@ -31,12 +32,12 @@ class Finding(NamedTuple):
     share: float  # of the variation
 
 
-def _count_far(block: Any, _: Any, columns: Array, middles: Array, limits: Array) -> Array:
+def _count_far(block: Block, _: Any, columns: Array, middles: Array, limits: Array) -> Array:
     values = np.ascontiguousarray(block.X.columns(columns).toarray().T)
     return 1 * (np.maximum(values.max(axis=1) - middles, middles - values.min(axis=1)) > limits)
 
 
-def _far_rows(block: Any, _: Any, columns: Array, middles: Array, limits: Array) -> Any:
+def _far_rows(block: Block, _: Any, columns: Array, middles: Array, limits: Array) -> Any:
     sizes = np.abs(block.X.columns(columns).toarray() - middles) / limits
     far = (sizes > 1) & (block.weights > 0)[:, None]
     sums = [block.weights @ terms for terms in (far, far * sizes**2, sizes**2)]
@@ -45,11 +46,13 @@ def _far_rows(block: Any, _: Any, columns: Array, middles: Array, limits: Array)
 
 
 def find_leverage(problem: Problem) -> list[Finding]:
-    beyond = problem.blocks.check()[problem.common] - np.abs(problem.typical)
-    columns = np.flatnonzero((problem.deviations > 0) & (beyond > 2 * _FAR * problem.deviations))
+    beyond = problem.blocks.check()[problem.dense_columns] - np.abs(problem.column_medians)
+    columns = np.flatnonzero(
+        (problem.column_deviations > 0) & (beyond > 2 * _FAR * problem.column_deviations)
+    )
     if not len(columns):
         return []
-    values = problem.blocks.sample(_SAMPLE).X.columns(problem.common[columns]).toarray()
+    values = problem.blocks.sample(_SAMPLE).X.columns(problem.dense_columns[columns]).toarray()
     values = np.sort(values.T.astype(np.float64))
     middles = values[:, values.shape[1] // 2]
     sizes = np.sort(np.abs(values - middles[:, None]))
@@ -57,11 +60,11 @@ def find_leverage(problem: Problem) -> list[Finding]:
     limits = tail * np.maximum(_FAR, np.square(tail / np.where(median > 0, median, np.inf)))
     kept = (median > 0) & (beyond[columns] > limits)
     if kept.any():
-        how = problem.common[columns[kept]], middles[kept], limits[kept]
+        how = problem.dense_columns[columns[kept]], middles[kept], limits[kept]
         kept[kept] = problem.sum(_count_far, *how) > 0
     if not kept.any():
         return []
-    columns = problem.common[columns[kept]]
+    columns = problem.dense_columns[columns[kept]]
     (weight, far, whole, counts), rows = problem.sum(
         _far_rows, columns, middles[kept], limits[kept]
     )

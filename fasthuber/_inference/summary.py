@@ -11,7 +11,7 @@ from .._data.encoding import Encoding
 from .._data.frames import column_names
 from .._data.pool import Pool
 from .._data.reader import Reader
-from .._kernels.jit import Array
+from .._kernels.arrays import Array
 from .covariance import Covariance
 
 _TINY = 1e-300  # an error of 0 gives a huge ratio, and no warning

@@ -1,19 +1,59 @@
-"""The loss interface: the only kernel file that knows which loss it holds.
+"""The losses: Huber's (1964), whose two bounds may differ, and Tukey's bisquare.
 
-A loss is a named tuple of its constants, and Numba picks its code by type, at no cost at run time.
+A loss is a named tuple of its constants. Its formulas use only arithmetic and the functions of
+`elementwise.py`, so NumPy applies them to arrays and Numba compiles them for single residuals.
 Every loss is `r²/2` near 0, so its curvature is at most 1. docs/derivations.md derives the gaps.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from .jit import by_type
+from .elementwise import clip, maximum, minimum, where
 
-_LEAST_SLACK = 1e-4  # of an outlier's reweighting curvature, which keeps steps finite
-_SLACK_FALL = 0.1  # a slack falls no faster a step, since a predicted dual value may be wrong
-_STALE_RATIO = 4.0  # a weight this near to the one wanted is kept, which spares the Gram matrix
-_IRLS_SHARE = 0.1  # where the bisquare is concave, it gets this share of its reweighting curvature
-_LEAST_WEIGHT = 1e-9  # of a row that the bisquare ignores: no column loses all of its curvature
-_LEAST_CURVATURE = 0.05  # that a local minimum is taken to have; the S-estimate's is about 0.2
+# An outlier's curvature in Newton's model is its IRLS weight `ψ(r)/r` times a slack from 0 to 1.
+_LEAST_SLACK = 1e-4  # Some curvature must remain, or a step could be infinite.
+_SLACK_FALL = 0.1  # A slack falls at most tenfold a step, as a predicted dual value may be wrong.
+_KEEP_WITHIN = 4.0  # A curvature that would change by a smaller factor spares a Gram update.
+
+_CONCAVE_SLACK = 0.1  # Where the bisquare is concave, it gets this share of its IRLS weight.
+_LEAST_WEIGHT = 1e-9  # Rejected rows keep this much, so that no column loses all its curvature.
+_ASSUMED_CURVATURE = 0.05  # A local minimum is assumed to have this; an S-estimate has about 0.2.
+
+
+class Loss(Protocol):
+    """What the solvers ask of a loss. Residuals are arrays in NumPy and numbers in a kernel."""
+
+    @property
+    def convex(self) -> bool: ...
+
+    @property
+    def huber_threshold(self) -> float | None:
+        """None, unless it is Huber's loss with equal bounds. Only `Newton` fits other losses."""
+
+    def scaled(self, factor: float) -> "Loss":
+        """The same loss with its threshold multiplied."""
+
+    def value(self, r: Any) -> Any: ...
+
+    def derivative(self, r: Any) -> Any:
+        """The first derivative, which is called ψ."""
+
+    def curvature(self, r: Any) -> Any:
+        """The second derivative."""
+
+    def difference(self, r: Any, move: Any) -> Any:
+        """`value(r + move) − value(r)`, exact even where a huge `r` would swallow `move`."""
+
+    def fenchel_gap(self, r: Any, dual: Any) -> Any:
+        """`value(r) + conjugate(dual) − dual · r`, for a local model if the loss is not convex."""
+
+    def infeasibility(self, dual: Any) -> Any:
+        """How far a dual value lies outside the conjugate's domain, times the threshold."""
+
+    def newton_weight(self, r: Any, old_loss: Any, old_r: Any, dual: Any, old_weight: Any) -> Any:
+        """The positive curvature that Newton's model gives a row.
+
+        The other arguments come from the last step, which predicted the dual value `dual`.
+        """
 
 
 class Huber(NamedTuple):
@@ -26,9 +66,55 @@ class Huber(NamedTuple):
     def convex(self) -> bool:
         return True
 
+    @property
+    def huber_threshold(self) -> float | None:
+        return self.high if self.low == -self.high else None
+
     def scaled(self, factor: float) -> "Huber":
-        """With its threshold multiplied."""
         return Huber(self.low * factor, self.high * factor)
+
+    def value(self, r: Any) -> Any:
+        psi = clip(r, self.low, self.high)
+        return psi * (r - 0.5 * psi)
+
+    def derivative(self, r: Any) -> Any:
+        return clip(r, self.low, self.high)
+
+    def curvature(self, r: Any) -> Any:
+        return 1.0 * ((self.low <= r) & (r <= self.high))
+
+    def difference(self, r: Any, move: Any) -> Any:
+        moved = r + move
+        old, new = clip(r, self.low, self.high), clip(moved, self.low, self.high)
+        stays_inside = (old == r) & (new == moved)
+        crossing = new * (moved - 0.5 * new) - old * (r - 0.5 * old)
+        return where(old == new, old * move, where(stays_inside, move * (r + 0.5 * move), crossing))
+
+    def fenchel_gap(self, r: Any, dual: Any) -> Any:
+        psi, feasible = clip(r, self.low, self.high), clip(dual, self.low, self.high)
+        gap = (psi - feasible) * (0.5 * (psi - feasible) + (r - psi))
+        return gap + 2.0 * maximum((feasible - dual) * r, 0.0)
+
+    def infeasibility(self, dual: Any) -> Any:
+        return abs(dual - clip(dual, self.low, self.high)) * maximum(self.high, -self.low)
+
+    def newton_weight(self, r: Any, old_loss: Any, old_r: Any, dual: Any, old_weight: Any) -> Any:
+        """An outlier's slack tells how far its dual value is from the bound on its side
+        (Hintermüller and Stadler, 2006).
+        """
+        psi, low, high = clip(r, self.low, self.high), old_loss.low, old_loss.high
+        slack = 1.0 - clip(dual, low, high) / where(r > 0.0, high, low)
+        old_slack = old_weight * maximum(old_r / where(old_r > 0.0, high, low), 1.0)
+        slack = maximum(slack, maximum(_SLACK_FALL * old_slack, _LEAST_SLACK))
+        weight = minimum(slack * psi / r, 1.0)
+        barely_changed = (old_weight * _KEEP_WITHIN > weight) & (old_weight < _KEEP_WITHIN * weight)
+        return where(psi == r, 1.0, where(barely_changed, old_weight, weight))
+
+
+def bisquare_root_weight(r: Any, c: float) -> Any:
+    """`1 − (r/c)²` within the threshold `c`, and 0 beyond. Its square is the IRLS weight."""
+    u = r * (1.0 / c)
+    return maximum(1.0 - u * u, 0.0)
 
 
 class Bisquare(NamedTuple):
@@ -40,114 +126,37 @@ class Bisquare(NamedTuple):
     def convex(self) -> bool:
         return False
 
+    @property
+    def huber_threshold(self) -> float | None:
+        return None
+
     def scaled(self, factor: float) -> "Bisquare":
         return Bisquare(self.c * factor)
 
+    def value(self, r: Any) -> Any:
+        root = bisquare_root_weight(r, self.c)
+        return minimum(r * r, self.c * self.c) * (1.0 + root + root * root) * (1 / 6)
 
-Loss = Huber | Bisquare
+    def derivative(self, r: Any) -> Any:
+        return r * bisquare_root_weight(r, self.c) ** 2
 
+    def curvature(self, r: Any) -> Any:
+        root = bisquare_root_weight(r, self.c)
+        return root * (5.0 * root - 4.0)
 
-def _huber_derivative(loss: Huber, r: float) -> float:
-    return min(max(r, loss.low), loss.high)
+    def difference(self, r: Any, move: Any) -> Any:
+        old, new = bisquare_root_weight(r, self.c), bisquare_root_weight(r + move, self.c)
+        squares = where(old * new > 0.0, move * (2.0 * r + move), (old - new) * self.c * self.c)
+        return squares * (old * old + old * new + new * new) * (1 / 6)
 
+    def fenchel_gap(self, r: Any, dual: Any) -> Any:
+        psi = r * bisquare_root_weight(r, self.c) ** 2
+        return (psi - dual) ** 2 * (0.5 / _ASSUMED_CURVATURE)
 
-def _huber_value(loss: Huber, r: float) -> float:
-    psi = derivative(loss, r)
-    return psi * (r - 0.5 * psi)
+    def infeasibility(self, dual: Any) -> Any:
+        return 0.0 * dual
 
-
-def _huber_curvature(loss: Huber, r: float) -> float:
-    return 1.0 if (loss.low <= r) & (r <= loss.high) else 0.0
-
-
-def _huber_difference(loss: Huber, r: float, move: float) -> float:
-    old, new = derivative(loss, r), derivative(loss, r + move)
-    if old == new:
-        return old * move
-    if (old == r) & (new == r + move):
-        return move * (r + 0.5 * move)
-    return new * (r + move - 0.5 * new) - old * (r - 0.5 * old)
-
-
-def _huber_gap(loss: Huber, r: float, dual: float) -> float:
-    psi, inside = derivative(loss, r), derivative(loss, dual)
-    gap = (psi - inside) * (0.5 * (psi - inside) + (r - psi))
-    return gap + 2.0 * max((inside - dual) * r, 0.0)
-
-
-def _huber_infeasibility(loss: Huber, dual: float) -> float:
-    return abs(dual - derivative(loss, dual)) * max(loss.high, -loss.low)
-
-
-def _huber_weight(loss: Huber, r: float, old: Huber, was: float, dual: float, h: float) -> float:
-    """Beyond the threshold it is `slack · ψ/r`, where the slack tells how far the row's dual value
-    is from its bound (Hintermüller and Stadler, 2006).
-    """
-    psi = derivative(loss, r)
-    slack = 1.0 - derivative(old, dual) / (old.high if r > 0.0 else old.low)
-    last_slack = h * max(was / (old.high if was > 0.0 else old.low), 1.0)
-    wanted = min(max(slack, max(_SLACK_FALL * last_slack, _LEAST_SLACK)) * psi / r, 1.0)
-    stale = (h * _STALE_RATIO > wanted) & (h < _STALE_RATIO * wanted)
-    wanted = h if stale else wanted
-    return 1.0 if psi == r else wanted
-
-
-def _bisquare_room(loss: Bisquare, r: float) -> float:
-    u = r * (1.0 / loss.c)
-    return max(1.0 - u * u, 0.0)
-
-
-_room = by_type({Bisquare: _bisquare_room})
-
-
-def _bisquare_value(loss: Bisquare, r: float) -> float:
-    room = _room(loss, r)
-    return min(r * r, loss.c * loss.c) * (1.0 + room + room * room) * (1 / 6)
-
-
-def _bisquare_derivative(loss: Bisquare, r: float) -> float:
-    return r * _room(loss, r) ** 2
-
-
-def _bisquare_curvature(loss: Bisquare, r: float) -> float:
-    room = _room(loss, r)
-    return room * (5.0 * room - 4.0)
-
-
-def _bisquare_difference(loss: Bisquare, r: float, move: float) -> float:
-    old, new = _room(loss, r), _room(loss, r + move)
-    squares = move * (2.0 * r + move) if old * new > 0.0 else (old - new) * loss.c * loss.c
-    return squares * (old * old + old * new + new * new) * (1 / 6)
-
-
-def _bisquare_gap(loss: Bisquare, r: float, dual: float) -> float:
-    return (derivative(loss, r) - dual) ** 2 * (0.5 / _LEAST_CURVATURE)
-
-
-def _bisquare_infeasibility(loss: Bisquare, dual: float) -> float:
-    return 0.0
-
-
-def _bisquare_weight(
-    loss: Bisquare, r: float, old: Bisquare, was: float, dual: float, h: float
-) -> float:
-    return max(curvature(loss, r), max(_IRLS_SHARE * _room(loss, r) ** 2, _LEAST_WEIGHT))
-
-
-value = by_type({Huber: _huber_value, Bisquare: _bisquare_value})
-derivative = by_type({Huber: _huber_derivative, Bisquare: _bisquare_derivative})
-curvature = by_type({Huber: _huber_curvature, Bisquare: _bisquare_curvature})
-
-# (loss, r, move): value(r + move) − value(r), exact even where r is so large that it swallows move.
-difference = by_type({Huber: _huber_difference, Bisquare: _bisquare_difference})
-
-# (loss, r, dual): value(r) + conjugate(dual) − dual · r. For a loss that isn't convex, the same of
-# a local model.
-fenchel_gap = by_type({Huber: _huber_gap, Bisquare: _bisquare_gap})
-
-# (loss, dual): how far it lies outside the conjugate's domain, times the threshold.
-infeasibility = by_type({Huber: _huber_infeasibility, Bisquare: _bisquare_infeasibility})
-
-# (loss, r, and the last step's loss, residual, dual value and weight): the positive curvature that
-# Newton's model gives a row.
-newton_weight = by_type({Huber: _huber_weight, Bisquare: _bisquare_weight})
+    def newton_weight(self, r: Any, old_loss: Any, old_r: Any, dual: Any, old_weight: Any) -> Any:
+        root = bisquare_root_weight(r, self.c)
+        least = maximum(_CONCAVE_SLACK * root * root, _LEAST_WEIGHT)
+        return maximum(root * (5.0 * root - 4.0), least)

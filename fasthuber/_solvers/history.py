@@ -2,12 +2,9 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 from .problem import Problem
-from .stopping import Status
-
-Record = dict[str, Any]
+from .state import Record, State
 
 
 class History:
@@ -18,18 +15,16 @@ class History:
         self.records: list[Record] = []
         self.iterations = 0
 
-    def add(self, status: Status, last: bool) -> None:
+    def add(self, state: State, last: bool) -> None:
         """The excess is an estimate until the `last` record."""
-        step = status.step
-        self.iterations += step.iterations
+        self.iterations += state.iterations
         record = {
             "epoch": float(self.iterations),
             "n_accesses": (self._problem.passes - self._passes) * self._problem.shape.n,
-            "objective": step.objective.value(step.point.theta, step.point.totals.loss)
-            / step.objective.factor,
+            "objective": state.value / state.objective.factor,
             "seconds": time.perf_counter() - self._clock,
-            "delta": step.objective.delta,
-            "excess": status.excess if last else status.estimate,
+            "delta": state.delta,
+            "excess": state.excess if last else state.estimated_excess,
         }
         self.records.append(record)
         if self._report:

@@ -1,39 +1,43 @@
 """Which solvers suit the data and the options."""
 
-from .linalg.subproblem import first_form
+from .._linalg.subproblem import first_form
 from .methods.joint import JointNewton
 from .methods.lbfgs import Lbfgs
 from .methods.newton import Newton
 from .methods.saga import AveragedSgd, Saga
-from .methods.sdca import RestartedSdca, Sdca, SweepingSdca
-from .methods.small import is_small
-from .task import Method, Task
+from .methods.sdca import Sdca
+from .methods.small import MOST_SMALL_VALUES
+from .methods.solver import Solver
+from .task import Task
 
 SOLVERS = ("auto", "sgd", "saga", "sdca", "newton")
 _TALL = 10  # rows a column, below which SDCA needs far fewer passes than L-BFGS
-_NAMED: dict[str, Method] = {"sgd": AveragedSgd, "saga": Saga, "sdca": Sdca}
+_ALWAYS_SMALL_COLUMNS = 64  # With more, and few rows, `SmallNewton` meets too many weak pivots.
+_NAMED: dict[str, type[Solver]] = {"sgd": AveragedSgd, "saga": Saga, "sdca": Sdca}
 
 
 def _draws_rows(task: Task) -> bool:
-    settings = task.settings
-    return settings.solver in _NAMED or settings.batch_size != 1 or settings.sampling != "auto"
+    options = task.options
+    return options.solver in _NAMED or options.batch_size != 1 or options.sampling != "auto"
 
 
 def check(task: Task) -> None:
     """Raise where the solver that was named can't serve."""
-    name, penalty = task.settings.solver, task.penalty
+    name, penalty = task.options.solver, task.penalty
     if _draws_rows(task) and not task.problem.blocks.local:
         raise ValueError(
             "Dask input is fitted in full passes: use solver='newton' or 'auto', and leave "
             "sampling and batch_size unset"
         )
+    if _draws_rows(task) and not task.has_huber_loss:
+        raise ValueError("Only solver='newton' fits a loss other than Huber's")
     if name == "newton" and _draws_rows(task):
         raise ValueError("solver='newton' draws no rows: for sampling or batch_size, use 'saga'")
     if name in ("sgd", "sdca") and not penalty.smooth:
         raise ValueError(f"solver={name!r} serves neither l1_ratio nor positive: use 'saga'")
     if name == "sdca" and not penalty.curvature:
         raise ValueError("solver='sdca' needs alpha > 0: use 'saga' or 'newton'")
-    if name == "sdca" and task.settings.batch_size != 1:
+    if name == "sdca" and task.options.batch_size != 1:
         raise ValueError("solver='sdca' takes one row a step: for batch_size, use 'saga'")
 
 
@@ -42,32 +46,36 @@ def is_narrow(task: Task) -> bool:
     return not _draws_rows(task) and first_form(task.problem.shape, task.penalty).complete
 
 
-def has_compiled_form(task: Task) -> bool:
-    return (
-        is_narrow(task)
-        and task.rule.ratio is not None
-        and task.penalty.smooth
-        and not len(task.problem.pinned)
-    )
+def is_small(task: Task) -> bool:
+    """Whether `SmallNewton` can try the whole fit in one call."""
+    problem, (n, d, *_) = task.problem, task.problem.shape
+    if not problem.blocks.local or n * (d + 1) > MOST_SMALL_VALUES:
+        return False
+    if (problem.blocks.compiled and problem.shape.is_large) or d > max(
+        _ALWAYS_SMALL_COLUMNS, n / _TALL
+    ):
+        return False
+    is_plain = task.penalty.smooth and not len(problem.pinned) and not task.surrogates
+    return is_plain and task.has_huber_loss and task.rule.ratio is not None and is_narrow(task)
 
 
-def is_compiled(task: Task) -> bool:
-    """Whether to try the whole fit in one compiled call."""
-    problem = task.problem
-    return bool(problem.blocks.local) and is_small(problem.shape) and has_compiled_form(task)
-
-
-def methods(task: Task, tall_and_near: bool = False) -> tuple[Method, ...]:
+def methods(task: Task, tall_and_near: bool = False) -> tuple[type[Solver], ...]:
     """The solvers to run in turn. A later one takes over if the one before it stalls."""
-    local, penalty = task.problem.blocks.local, task.penalty
-    if _draws_rows(task):
-        return (_NAMED.get(task.settings.solver, Saga),)
-    if is_narrow(task):
-        return (JointNewton, Newton) if tall_and_near and task.rule.symmetric else (Newton,)
-    shape, ridge = task.problem.shape, penalty.smooth and penalty.curvature > 0
-    if not (ridge and task.rule.symmetric and shape.stored < shape.n * shape.d):
+    blocks, shape, penalty = task.problem.blocks, task.problem.shape, task.penalty
+    if not task.has_huber_loss or task.surrogates:
         return (Newton,)
-    draws = bool(task.settings.solver == "auto" and local and not local.X.mapped)
-    if task.problem.count >= _TALL * shape.d:
-        return (Lbfgs, RestartedSdca, Newton) if draws else (Lbfgs, Newton)
-    return (SweepingSdca, Newton) if draws else (Newton,)
+    if _draws_rows(task):
+        return (_NAMED.get(task.options.solver, Saga),)
+    if is_narrow(task):
+        return (JointNewton, Newton) if tall_and_near else (Newton,)
+    is_sparse_ridge = penalty.smooth and penalty.curvature > 0 and shape.stored < shape.n * shape.d
+    if not is_sparse_ridge:
+        return (Newton,)
+    may_draw = (
+        task.options.solver == "auto"
+        and blocks.compiled
+        and blocks.local
+        and not blocks.local.X.mapped
+    )
+    later = (Sdca, Newton) if may_draw else (Newton,)
+    return (Lbfgs, *later) if task.problem.count >= _TALL * shape.d else later

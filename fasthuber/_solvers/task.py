@@ -1,76 +1,78 @@
-"""What the driver is given, and what it returns."""
+"""What `solve` is given, and the goal that it sets for each step."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .._kernels.jit import Array
-from .history import Record
-from .methods.solver import Request, Settings, Solver, Step
-from .objective.objective import Surrogate
-from .objective.penalty import Penalty
+from .._kernels.arrays import Array
+from .._linalg.penalty import Penalty
+from .objective import Objective, Surrogate
 from .problem import Problem
-from .scale.rule import Reading, ScaleRule
-from .scale.search import Search
-from .stopping import Status, Stopping
+from .scale.rule import ScaleRule
+from .state import State
 
-Method = Callable[[Problem, Settings], Solver]
-_SHARPER = 0.01  # the search trusts a fit only if its error is well below the threshold's
-_NEARLY_SETTLED = 4  # tolerances of the threshold: the next step may well settle it
+_LOOSEST_RTOL = 0.05  # The threshold is found to within this share, however loose `tol` is.
+_SHARPER_GOAL = 0.01  # The threshold search trusts only a fit whose error is well below its own.
+_NEARLY_SETTLED = 4  # Within this many tolerances, the next step may well settle the threshold.
+
+
+def threshold_rtol(tol: float) -> float:
+    """Half of `√tol`. The other half is left for the error of the median itself."""
+    return min(tol**0.5 / 2, _LOOSEST_RTOL)
+
+
+class Options(NamedTuple):
+    solver: str = "auto"
+    sampling: Any = "auto"
+    batch_size: int = 1
+    tol: float = 1e-6
+    max_iter: int = 1000
+    seed: int = 0
+    certified: bool = True  # A fit that only guides another may stop on an estimate of its excess.
+
+
+class Guess(NamedTuple):
+    """Where a fit may start."""
+
+    theta: Array
+    delta: float = 0.0  # 0 leaves the first threshold to the scale rule
+    near: bool = True  # whether its inliers are a fair guide to those of the optimum
+
+
+class Goal(NamedTuple):
+    """What a step is to minimise, and how well."""
+
+    objective: Objective
+    expected_median: float | None  # of `|r|`, if the scale rule will need that median
+    gap: float = 0.0  # the duality gap that would do
+    final: bool = False  # whether the threshold has settled, so that this step may be the last
+    most_iterations: int = 1
 
 
 class Task(NamedTuple):
     problem: Problem
     rule: ScaleRule
     penalty: Penalty
-    settings: Settings
-    surrogates: tuple[Surrogate, ...] = ()
-    least_unit: float = 0.0  # see `Stopping`
+    options: Options
+    surrogates: tuple[Surrogate, ...] = ()  # They stand for the rows of a stream that are gone.
+    least_unit: float = 0.0  # of the excess, for rows that are only a part of the data
 
     @property
-    def stopping(self) -> Stopping:
-        return Stopping(self.problem, self.rule, self.settings.tol, self.least_unit)
+    def has_huber_loss(self) -> bool:
+        """Whether the loss is Huber's own at the rule's threshold, which every solver can fit."""
+        return self.rule.loss(1.0).huber_threshold == 1.0
 
-    def request(self, delta: float, status: Status | None = None, most: int = 1) -> Request:
-        """For a step at this threshold, which follows the one that had `status`."""
+    @property
+    def rtol(self) -> float:
+        return threshold_rtol(self.options.tol)
+
+    def goal(self, delta: float, last: State | None = None, most_iterations: int = 1) -> Goal:
+        """For a step at this threshold, which follows the `last` state."""
         objective = self.rule.objective(delta, self.penalty)._replace(surrogates=self.surrogates)
-        if status is None:
-            return Request(objective, self.rule.guess(delta))
-        final = status.reading.mismatch <= _NEARLY_SETTLED * self.stopping.rtol
-        goal = self.settings.tol * status.unit
-        # The gap may be small enough, and yet the threshold unsettled, or its bias in the way.
-        if status.excess - status.reading.bias * status.settled <= self.settings.tol:
-            goal *= _SHARPER
-        return Request(objective, self.rule.guess(delta), goal, final, most)
-
-
-class Start(NamedTuple):
-    step: Step
-    search: Search
-    solver: Solver | None  # that made the step, unless it was the compiled fit
-    successors: tuple[Method, ...]  # in turn, should it stall
-    reading: Reading | None = None  # to use in place of the rule's, at a point that says nothing
-
-
-class Outcome(NamedTuple):
-    status: Status
-    name: str  # of the solver
-    n_iter: int
-    history: list[Record]
-    end: Start  # where another penalty's fit can go on
-
-    @property
-    def theta(self) -> Array:
-        return self.status.step.point.theta
-
-    @property
-    def delta(self) -> float:
-        return self.status.step.objective.delta
-
-    @property
-    def converged(self) -> bool:
-        return self.status.done
-
-    @property
-    def inexact_at_floor(self) -> bool:
-        """Whether the scale was lost, though some rows miss."""
-        return self.status.reading.at_floor and not self.status.step.point.residuals.all_rounding()
+        expected_median = self.rule.expected_median(delta)
+        if last is None:
+            return Goal(objective, expected_median)
+        gap = self.options.tol * last.unit
+        # The gap may be small enough while the threshold is unsettled, or its bias is in the way.
+        if last.excess - (last.bias if last.settled else 0.0) <= self.options.tol:
+            gap *= _SHARPER_GOAL
+        final = last.mismatch <= _NEARLY_SETTLED * self.rtol
+        return Goal(objective, expected_median, gap, final, most_iterations)

@@ -1,14 +1,17 @@
 """SGD on batches so large that threads can share their rows."""
 
+import time
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from .._data.design import ROW_COST, Design
+from .._data.pool import Pool
 from .._data.sampling import Sampler
-from .._kernels import batches
-from .._kernels.jit import Array
-from .._kernels.sgd import Rule
+from .._kernels.arrays import Array
+from .._kernels.compiled import batches, turns
+from .._kernels.compiled.sgd import Rule
 from .functions import Objective
 from .loop import Method
 
@@ -18,6 +21,28 @@ _WAKE = 1 << 18  # pays for waking a thread
 _CALL = 1 << 25  # about 0.1 s
 
 _SUMS = 1 << 21  # numbers in all the shares' gradients, unless there are at most 8 shares
+
+
+_NAP_SECONDS = 1e-4  # It takes about as long to wake a thread.
+
+
+def take_turns(
+    pool: Pool, kernel: Callable[[Array, int], int], count: int, at_once: int, threads: int
+) -> None:
+    """Have `kernel(counts, stop)` do `count` turns, as `_kernels/compiled/turns.py` describes."""
+    counts = np.zeros(turns.COUNTERS, np.int64)
+
+    def work(stop: int) -> None:
+        try:
+            while needed := turns.OVER - kernel(counts, stop):
+                while counts[turns.DONE] < needed:  # The late thread may need this core.
+                    time.sleep(_NAP_SECONDS)
+        except BaseException:  # After Ctrl-C, the other threads must neither go on nor wait.
+            counts[turns.NEXT] = counts[turns.DONE] = count
+            raise
+
+    for start in range(0, count, at_once):
+        list(pool.map(work, [min(start + at_once, count)] * threads))
 
 
 def _row_work(X: Design) -> float:
@@ -66,7 +91,7 @@ class LargeBatches(Method):
         self.sampler.fill(start, rows, self.pool)
         kernel = partial(batches.take_turns, self.X, self.targets, rows, steps, self.rule, self.now)
         count = len(steps) * (self.shares + self.now.ranges)
-        self.pool.take_turns(kernel, count, self.turns_a_call, threads)
+        take_turns(self.pool, kernel, count, self.turns_a_call, threads)
         self.taken += len(steps)
 
     def point(self) -> Array:

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from .._data import options
+from .._data.alias import AliasTable, check_sampling
 from .._data.inputs import as_vector, as_weights
-from .._data.sampling import AliasTable, Sampler, check_sampling, sampler_for
-from .._kernels.finite_sum import Gradient, loop_for
-from .._kernels.jit import Array
+from .._data.sampling import Sampler, sampler_for
+from .._kernels.arrays import Array
+from .._kernels.compiled.finite_sum import Gradient, loop_for
 from .loop import Callback, Loop, Method, Result
 
 _BLOCK_TERMS, _BLOCK_VALUES = 1024, 1 << 22  # the most a call, so that Ctrl-C is heard

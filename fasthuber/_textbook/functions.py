@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._data import options
-from .._data.design import Design, frozen
+from .._data.design import Design
 from .._data.inputs import (
     LARGEST,
     Data,
@@ -16,8 +16,7 @@ from .._data.inputs import (
     warn_of_indexes,
 )
 from .._data.pool import Pool
-from .._kernels import residuals
-from .._kernels.jit import Array
+from .._kernels.arrays import Array, frozen
 from .._kernels.loss import Huber
 
 
@@ -47,13 +46,12 @@ class Objective:
         return sum(self.pool.map(run, self._parts)) / self.X.n
 
     def value(self, theta: Array) -> float:
-        value = self._mean(lambda _, r, s: residuals.total_loss(self.loss, s, r), theta)
+        value = self._mean(lambda _, r, s: self.X.kernels.total_loss(self.loss, s, r), theta)
         return float(value + self.alpha / 2 * np.square(theta[:-1]).sum() if self.alpha else value)
 
     def gradient(self, theta: Array) -> Array:
         def part(block: Design, r: Array, s: Array) -> Array:
-            residuals.derivatives(self.loss, r, r)
-            return block.rmatvec(r * s)
+            return block.rmatvec(s * self.loss.derivative(r))
 
         return self._mean(part, theta) + self.alpha * np.append(theta[:-1], 0.0)
 
@@ -61,7 +59,8 @@ class Objective:
         """`f(theta + move) − f(theta)`, row by row, so that no gross outlier swallows it."""
 
         def part(block: Design, r: Array, s: Array) -> float:
-            return residuals.total_difference(self.loss, s, r, block.matvec(move[:-1], move[-1]))
+            change = block.matvec(move[:-1], move[-1])
+            return block.kernels.total_difference(self.loss, s, r, change)
 
         penalty = (move * (theta + move / 2))[:-1].sum() if self.alpha else 0.0
         return float(self._mean(part, theta) + self.alpha * penalty)
@@ -78,7 +77,7 @@ def relative_weights(weights: Array | None) -> Array | None:
 
 def row_constants(X: Design, weights: Array | None, fit_intercept: bool, pool: Pool) -> Array:
     """The Lᵢ, from relative weights."""
-    constants = X.squared_norms(pool)
+    constants = np.concatenate(list(pool.map(lambda part: X[part].squared_norms(), X.parts())))
     if options.flag("fit_intercept", fit_intercept):
         constants += 1.0
     if weights is not None:

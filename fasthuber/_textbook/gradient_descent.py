@@ -7,7 +7,7 @@ import numpy as np
 from .._data import options
 from .._data.inputs import as_data
 from .._data.pool import Pool
-from .._kernels.jit import Array
+from .._kernels.arrays import Array
 from .functions import Objective, row_constants
 from .loop import Callback, Loop, Method, Result
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._data import options
 from .._data.inputs import LARGEST
-from .._kernels.jit import Array
+from .._kernels.arrays import Array
 from .functions import Objective
 
 Callback = Callable[[dict[str, Any], Array], Any]

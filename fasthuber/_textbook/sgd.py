@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from .._data import options
+from .._data.alias import AliasTable, check_sampling
 from .._data.inputs import as_data
 from .._data.pool import Pool
-from .._data.sampling import AliasTable, Sampler, check_sampling, sampler_for
-from .._kernels import sgd as kernels
-from .._kernels.jit import Array
-from .._kernels.sgd import Rule
+from .._data.sampling import Sampler, sampler_for
+from .._kernels.arrays import Array
+from .._kernels.compiled import sgd as kernels
+from .._kernels.compiled.sgd import Rule
 from .batches import LargeBatches, count_shares
 from .functions import Objective, row_constants
 from .loop import Callback, Loop, Method, Result
@@ -150,7 +151,7 @@ def sgd(
     batch, average = options.count("batch_size", batch_size), options.flag("average", average)
     with Pool(n_jobs) as pool:
         data = as_data(X, y, sample_weight, pool)
-        matrix = data.X.row_major()
+        matrix = data.X.row_major().on(compiled=True)
         objective = Objective(data._replace(X=matrix), delta, alpha, pool)
         constants = row_constants(matrix, objective.weights, fit_intercept, pool)
         batch = min(batch, matrix.n)

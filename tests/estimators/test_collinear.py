@@ -70,7 +70,8 @@ def test_two_timestamps_in_wide_data(duration, options):
     assert model.n_iter_ < 100
 
 
-def test_what_cannot_be_resolved_is_not_called_converged():
+def test_what_cannot_be_resolved_is_not_called_converged(monkeypatch):
+    monkeypatch.setenv("FASTHUBER_BACKEND", "numba")  # SDCA runs, which can't part the two times.
     raw, _, y = trips(0.1)
     with pytest.warns(ConvergenceWarning):
         FastHuberRegressor(alpha=1e-4, delta=1.5, tol=1e-4, max_iter=60).fit(raw, y)

@@ -80,7 +80,7 @@ def test_without_a_gram_matrix(options, excused):
 
 @pytest.mark.parametrize("alpha", [1e-2, 1e-5, 1e-12])
 @pytest.mark.parametrize("kind", ["words", "nested one-hots", "raw columns"])
-def test_tall_sparse_data_with_a_ridge(kind, alpha):
+def test_tall_sparse_data_with_a_ridge(kind, alpha, compiled):
     """L-BFGS starts, and hands over where it is slow. Empty columns rule out a Gram matrix."""
     (X, y), rng = words(62_000, 60), np.random.default_rng(0)
     if kind == "nested one-hots":
@@ -165,7 +165,7 @@ def words(n=4000, d=3000, seed=0):
     ids=str,
 )
 @pytest.mark.bounds
-def test_optimality_conditions_on_wide_sparse_data(options):
+def test_optimality_conditions_on_wide_sparse_data(options, compiled):
     X, y = words()
     model = FastHuberRegressor(tol=1e-12, **options).fit(X, y)
     psi, w = np.clip(y - model.predict(X), -model.delta_, model.delta_), model.coef_
@@ -181,7 +181,7 @@ def test_optimality_conditions_on_wide_sparse_data(options):
 @pytest.mark.parametrize("solver", ["auto", "saga"])
 @pytest.mark.parametrize("layout", ["C", "csr_int32"], indirect=True)
 @pytest.mark.parametrize(("l1_ratio", "positive"), [(1.0, False), (0.5, False), (1.0, True)])
-def test_equals_skglm(layout, solver, l1_ratio, positive):
+def test_equals_skglm(layout, solver, l1_ratio, positive, compiled):
     from skglm import GeneralizedLinearEstimator, datafits, penalties, solvers
 
     X, y, _ = problem(200, 20)
@@ -196,10 +196,12 @@ def test_equals_skglm(layout, solver, l1_ratio, positive):
     assert ((model.coef_ == 0) == (peer.coef_ == 0)).all() and (peer.coef_ == 0).any()
 
 
-def test_solver_choice_follows_the_data():
+def test_solver_choice_follows_the_data(compiled):
     assert FastHuberRegressor().fit(*basic()).solver_ == "newton"
     X, y = words()
-    assert FastHuberRegressor(alpha=1e-3).fit(X[:, :-2], y).solver_ == "sdca"
+    assert FastHuberRegressor(alpha=1e-3).fit(X[:, :-2], y).solver_ == (
+        "sdca" if compiled else "newton"
+    )
     assert FastHuberRegressor(batch_size=8).fit(*basic()).solver_ == "saga"
 
 

@@ -50,7 +50,7 @@ def test_random_problems(quantile):
 
 @pytest.mark.bounds
 @pytest.mark.parametrize("kind", ["smooth", "sorted", "tied", "rare column"])
-def test_tall_data_where_only_near_rows_are_solved(kind):
+def test_tall_data_where_only_near_rows_are_solved(kind, compiled):
     rng = np.random.default_rng(0)
     X = np.c_[rng.normal(size=30_000), np.arange(30_000) < (4 if kind == "rare column" else 9000)]
     y = X @ [1, 5] + rng.exponential(2, 30_000)

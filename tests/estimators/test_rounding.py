@@ -7,11 +7,12 @@ from fasthuber._data.blocks import LocalBlocks
 from fasthuber._data.inputs import as_data
 from fasthuber._data.pool import Pool
 from fasthuber._kernels.loss import Huber
+from fasthuber._linalg.penalty import Penalty
 from fasthuber._solvers.methods.newton import Newton
-from fasthuber._solvers.methods.solver import Request, Settings
-from fasthuber._solvers.objective.objective import Objective
-from fasthuber._solvers.objective.penalty import Penalty
+from fasthuber._solvers.objective import Objective
 from fasthuber._solvers.problem import Problem
+from fasthuber._solvers.scale.rule import FixedThreshold
+from fasthuber._solvers.task import Goal, Options, Task
 
 
 @pytest.mark.parametrize("penalty", [Penalty(), Penalty(l1=0.05), Penalty(positive=True)], ids=str)
@@ -19,13 +20,15 @@ def test_rounding_does_not_gather_over_many_steps(penalty):
     rng, level = np.random.default_rng(0), 1e13
     X, y = rng.normal(size=(31, 4)), level + rng.standard_t(2, 31)
 
-    def request(delta):
-        return Request(Objective(delta, Huber(-delta, delta), penalty), None, 1e-6)
+    def goal(delta):
+        return Goal(Objective(delta, Huber(-delta, delta), penalty), None, 1e-6)
 
-    solver = Newton(Problem(LocalBlocks(as_data(X, y, None, Pool()), Pool()), True), Settings())
-    solver.start(np.append(np.zeros(4), level), request(1.0), True)
+    problem = Problem(LocalBlocks(as_data(X, y, None, Pool()), Pool()), True)
+    solver = Newton(Task(problem, FixedThreshold(1.0), penalty, Options()))
+    state = solver.start(np.append(np.zeros(4), level), goal(1.0), True)
     for delta in rng.uniform(0.3, 3, 300).tolist():
-        theta, _, residuals = solver.step(request(delta)).point
+        state = solver.step(state, goal(delta))
+        theta = state.theta
         exact = np.median(np.abs((y - theta[-1]) - X @ theta[:-1]))  # y's part is not rounded
-        assert abs(residuals.median(1e-9) - exact) <= np.spacing(level)
+        assert abs(state.point.median(1e-9) - exact) <= np.spacing(level)
         assert theta[:-1].min() >= 0 or not penalty.positive

@@ -1,4 +1,5 @@
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -10,17 +11,26 @@ from sklearn.exceptions import ConvergenceWarning
 from fasthuber import FastHuberRegressor
 from tests import judge
 from tests.estimators.test_optimum import words
-from tests.reference import basic
 
-X, y = basic()
+N = 2200
+X = np.random.default_rng(0).standard_normal((N, 3))
+y = X @ [1.0, -2.0, 3.0] + 0.5 * np.random.default_rng(1).standard_normal(N)
 dense_and_csr = pytest.mark.parametrize("layout", ["C", "csr_int32"], indirect=True)
+
+
+def chunks(n, size):
+    """The first 2,000 rows are all kept and refitted, which would test `fit`. So most of those
+    come at once, between small chunks.
+    """
+    edges = [k for k in range(0, n, size) if size >= 50 or not 40 < k < 1980]
+    return [slice(*pair) for pair in pairwise([*edges, n])]
 
 
 def stream(X, y, size, weights=None, model=None, decay=1.0, **options):
     model = model or FastHuberRegressor(**options)
-    for k in range(0, len(y), size):
-        part = slice(k, k + size)
+    for part in chunks(len(y), size):
         model.partial_fit(X[part], y[part], None if weights is None else weights[part], decay=decay)
+    assert model._memory["weight"] > 0, "every row is still in the reserve"
     return model
 
 
@@ -39,9 +49,11 @@ def test_a_chunk_is_not_a_batch(layout, size):
 
 @pytest.mark.parametrize("size", [1, 7])
 @pytest.mark.parametrize("delta", [None, 1.0])
-@pytest.mark.parametrize(("row", "value"), [(0, 1e3), (2, 1e9), (1, 1e15), (9, 1e9), (300, 1e15)])
+@pytest.mark.parametrize(
+    ("row", "value"), [(0, 1e3), (2, 1e9), (1, 1e15), (1999, 1e9), (2100, 1e15)]
+)
 def test_a_gross_outlier_at_any_time(size, delta, row, value):
-    spoilt = np.where(np.arange(500) == row, value, y)
+    spoilt = np.where(np.arange(N) == row, value, y)
     model = stream(X, spoilt, size, delta=delta)
     assert_allclose(model.coef_, [1, -2, 3], atol=0.1)
     assert_allclose(model.scale_, 0.5, rtol=0.25)
@@ -58,15 +70,16 @@ def test_a_gross_outlier_at_any_time(size, delta, row, value):
     ],
     ids=str,
 )
-def test_options_and_weights(options):
-    weights = np.arange(500) % 4.0
+def test_options_and_weights(options, compiled):
+    weights = np.arange(N) % 4.0 + (np.arange(N) % 40 > 0)
+    weights[::40] = 0
     near_the_batch_fit(stream(X, y, 100, weights, **options), X, y, weights)
 
 
 @dense_and_csr
 def test_raw_units_and_late_columns(layout):
-    i = np.arange(500.0)
-    raw = np.c_[X * [1e-6, 1, 1e6], 1.6e12 + 1000 * i, 7 + (i >= 200), (i > 400) * X[:, 0] ** 2]
+    i = np.arange(N, dtype=float)
+    raw = np.c_[X * [1e-6, 1, 1e6], 1.6e12 + 1000 * i, 7 + (i >= 2050), (i > 2100) * X[:, 0] ** 2]
     targets = 1e4 * (y + i / 100 + 30 * raw[:, 4] - 5 * raw[:, 5])
     near_the_batch_fit(stream(layout(raw), targets, 50), raw, targets, excess=5e-3)
 
@@ -74,7 +87,7 @@ def test_raw_units_and_late_columns(layout):
 @pytest.mark.parametrize("size", [1, 100])
 def test_tied_ratings(size):
     stars = np.clip(np.round(y / 3 + 4.7), 1, 5)
-    order = np.r_[np.flatnonzero(stars == 5)[:8], np.arange(500)]
+    order = np.r_[np.flatnonzero(stars == 5)[:8], np.arange(N)]
     near_the_batch_fit(stream(X[order], stars[order], size, alpha=0.01), X, stars, None, 0.05, 0.2)
 
 
@@ -83,7 +96,7 @@ def test_exact_data():
     assert_allclose(np.append(model.coef_, model.intercept_), [1, -2, 3, 4], atol=1e-9)
 
 
-def test_wide_sparse_data():
+def test_wide_sparse_data(compiled):
     wide, targets = words(6000, 1500)
     model = FastHuberRegressor(alpha=1e-3)
     for _ in range(5):
@@ -99,10 +112,10 @@ def test_wide_sparse_data():
 
 
 def test_goes_on_from_fit(make):
-    model = stream(X[250:], y[250:], 25, model=make().fit(X[:250], y[:250]))
+    model = stream(X[250:], y[250:], 50, model=make().fit(X[:250], y[:250]))
     assert not {"converged_", "excess_", "history_"} & set(vars(model))
     near_the_batch_fit(model, X, y, excess=5e-3, off=0.2)
-    noisy = y + 5 * np.random.default_rng(0).normal(size=500)
+    noisy = y + 5 * np.random.default_rng(0).normal(size=N)
     model = make().fit(X, y).partial_fit(X, noisy)
     assert_allclose(model.scale_, judge.scale(np.r_[y, noisy] - np.tile(model.predict(X), 2)), 0.1)
     assert_allclose(model.partial_fit(X, noisy, decay=0.01).scale_, 5, rtol=0.2)
@@ -118,7 +131,7 @@ def test_outliers_after_fit_are_outliers(count):
 @pytest.mark.parametrize("size", [1, 10])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_tenth_of_gross_outliers_in_tiny_chunks(size, seed):
-    spoilt = np.where(np.random.default_rng(seed).random(500) < 0.1, 1e9, y)
+    spoilt = np.where(np.random.default_rng(seed).random(N) < 0.1, 1e9, y)
     model = stream(X, np.append(1e9, spoilt[1:]), size)
     assert_allclose(model.coef_, [1, -2, 3], atol=0.15)
 
@@ -135,13 +148,13 @@ def test_small_chunks_of_wide_data_without_a_penalty(size, outliers):
 
 def test_a_lost_scale_is_reported():
     with pytest.warns(UserWarning, match="Over half"):
-        FastHuberRegressor().partial_fit(X, y * (np.arange(500) % 4 == 0))
+        FastHuberRegressor().partial_fit(X, y * (np.arange(N) % 4 == 0))
 
 
 def test_decay():
-    weights = 0.8 ** np.repeat(np.arange(4, -1, -1), 100)
+    weights = 0.98 ** np.repeat(np.arange(21, -1, -1), 100)
     expected = FastHuberRegressor(delta=1.0).fit(X, y, weights).coef_
-    assert_allclose(stream(X, y, 100, decay=0.8, delta=1.0).coef_, expected, atol=2e-3)
+    assert_allclose(stream(X, y, 100, decay=0.98, delta=1.0).coef_, expected, atol=2e-3)
     changed = stream(X, -y, 50, model=stream(X, y, 50), decay=0.5)
     assert_allclose(changed.coef_, [-1, 2, -3], atol=0.15)
     fresh = stream(X, y, 50).partial_fit(X, 9 - y, decay=0.0)
@@ -150,11 +163,11 @@ def test_decay():
         fresh.partial_fit(X, y, decay=1.5)
 
 
-@pytest.mark.parametrize("data", [basic(), words(500, 1500)], ids=["narrow", "wide"])
+@pytest.mark.parametrize("data", [(X, y), words(N, 1500)], ids=["narrow", "wide"])
 def test_resumes_from_a_pickle_bit_for_bit(data):
     X, y = data
-    half = pickle.loads(pickle.dumps(stream(X[:250], y[:250], 50, alpha=0.01)))
-    resumed, whole = stream(X[250:], y[250:], 50, model=half), stream(X, y, 50, alpha=0.01)
+    half = pickle.loads(pickle.dumps(stream(X[:2100], y[:2100], 100, alpha=0.01)))
+    resumed, whole = stream(X[2100:], y[2100:], 100, model=half), stream(X, y, 100, alpha=0.01)
     assert_array_equal(resumed.coef_, whole.coef_)
     assert (resumed.intercept_, resumed.delta_) == (whole.intercept_, whole.delta_)
 
@@ -162,13 +175,13 @@ def test_resumes_from_a_pickle_bit_for_bit(data):
 def test_zero_weights_change_nothing():
     for model in FastHuberRegressor(), stream(X, y, 100), FastHuberRegressor().fit(X, y):
         before = pickle.dumps(model)
-        assert pickle.dumps(model.partial_fit(X, -y, np.zeros(500), decay=0.5)) == before
+        assert pickle.dumps(model.partial_fit(X, -y, np.zeros(N), decay=0.5)) == before
 
 
 def test_state_is_bounded():
     rng, sizes, model = np.random.default_rng(0), [], FastHuberRegressor()
     for _ in range(40):
-        model.partial_fit(np.tile(X, (20, 1)), np.tile(y, 20) + rng.normal(size=10_000))
+        model.partial_fit(np.tile(X, (5, 1)), np.tile(y, 5) + rng.normal(size=5 * N))
         sizes.append(len(pickle.dumps(model)))
     assert sizes[-1] < 1.5 * sizes[3] < 100_000
 
@@ -216,8 +229,8 @@ def test_sentinels_in_rare_levels(kind):
 
 
 def test_a_real_shift_is_followed():
-    tall, level = np.tile(X, (40, 1)), np.repeat([0.0, 100.0], [4000, 16_000])
-    assert stream(tall, np.tile(y, 40) + level, 500).intercept_ == pytest.approx(100, abs=0.7)
+    tall, level = np.tile(X, (10, 1)), np.repeat([0.0, 100.0], [4000, 18_000])
+    assert stream(tall, np.tile(y, 10) + level, 500).intercept_ == pytest.approx(100, abs=0.7)
 
 
 @pytest.mark.parametrize("solver", ["saga", "sdca", "sgd"])

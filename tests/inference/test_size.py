@@ -7,6 +7,8 @@ from scipy.stats import norm
 
 from fasthuber import FastHuberRegressor, FastMMRegressor, FastQuantileRegressor
 
+pytestmark = pytest.mark.simulation
+
 
 def rejections(draw, model, runs=300):
     """`draw` gives X, y and the arguments of `summary`. The last column has no effect."""

@@ -1,5 +1,6 @@
 """The disk cache and the generated code, in new processes on a copy of the package."""
 
+import compileall
 import json
 import os
 import re
@@ -16,7 +17,7 @@ import fasthuber
 pytestmark = pytest.mark.xdist_group("compilation")  # they share one slow fixture
 PROBE = Path(__file__).with_name("probe.py").read_text()
 ROW_KERNELS = {"sgd.take_steps", "batches.take_turns", "saga.take_steps", "sdca.take_steps"} | {
-    f"passes.{name}" for name in ("multiply", "add_rows", "squared_norms")
+    f"passes.{name}" for name in ("multiply", "add_rows", "plain_norms")
 }
 DRAW_KERNELS = {f"draws.{name}" for name in ("fill_slots", "draw_alias", "draw_uniform", "shuffle")}
 
@@ -30,7 +31,7 @@ def copy_package(folder):
 def run(folder, script, stdin=None, **variables):
     """What the script prints, as JSON. It imports the package from `folder`."""
     env = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
-    env |= {"PYTHONPATH": str(folder), **variables}
+    env |= {"PYTHONPATH": str(folder), "FASTHUBER_BACKEND": "numba", **variables}
     script += "\nimport os, fasthuber; assert os.path.samefile(fasthuber.__path__[0], 'fasthuber')"
     command = [sys.executable, "-c", script]
     done = subprocess.run(
@@ -75,39 +76,39 @@ import importlib, json, pathlib, sys
 def compiles():
     for name in [name for name in sys.modules if name.startswith("fasthuber")]:
         del sys.modules[name]
-    kernel = importlib.import_module("fasthuber._kernels.draws").draw_uniform
+    kernel = importlib.import_module("fasthuber._kernels.compiled.draws").draw_uniform
     kernel(3, 0, 0, sys.modules["numpy"].empty(1, "i8"))
     return bool(kernel.stats.cache_misses)
 
 seen = {"first": compiles(), "no edit": compiles()}
-for path in pathlib.Path("fasthuber/_kernels").rglob("*.py"):
+for name in "loss.py", "reference/small.py", "compiled/rows.py", "compiled/jit.py":
+    path = pathlib.Path("fasthuber/_kernels", name)
     path.write_bytes(path.read_bytes() + b"# edited\\n")
     seen[path.name] = compiles()
 print(json.dumps(seen))
 """
 
 
-def test_an_edit_to_any_kernel_file_recompiles(tmp_path):
+def test_an_edit_in_any_kernel_folder_recompiles(tmp_path):
     seen = run(copy_package(tmp_path), EDIT_EACH_FILE)
-    assert {"rows.py", "intrinsics.py", "jit.py"} <= set(seen)
+    assert {"loss.py", "small.py", "rows.py", "jit.py"} <= set(seen)
     assert [name for name, compiled in seen.items() if not compiled] == ["no edit"]
 
 
 def test_an_edited_helper_reaches_its_callers_in_other_files(tmp_path):
     assert run(copy_package(tmp_path), ONE_KERNEL) == 2.5
     with (tmp_path / "fasthuber/_kernels/loss.py").open("a") as file:
-        file.write("\nderivative = by_type({Huber: lambda loss, r: r})\n")
+        file.write("\nHuber.value = lambda self, r: r * r / 2\n")
     assert run(tmp_path, ONE_KERNEL) == 4.5
 
 
 def test_no_cache_folder_is_needed(tmp_path):
     """A file stands where each folder would go, which stops root too."""
     copy_package(tmp_path)
-    blocked = tmp_path / "fasthuber/_kernels/__pycache__"
+    blocked = tmp_path / "fasthuber/_kernels/compiled/__pycache__"
     blocked.touch()
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked / "folder"))
-    script = "import fasthuber as f; print(f.FastHuberRegressor().fit([[0], [2]], [0, 1]).coef_[0])"
-    assert run(tmp_path, script, **homes) == pytest.approx(0.5)
+    assert run(tmp_path, ONE_KERNEL, **homes) == 2.5
     assert not list(tmp_path.rglob("*.nb?"))
 
 
@@ -123,6 +124,23 @@ def test_a_damaged_cache_is_compiled_afresh(tmp_path, damage):
     assert files and run(tmp_path, ONE_KERNEL) == 2.5
 
 
+BREAK_THE_PRIVATE_API = "from numba.core import caching; del caching.Cache._index_key\n"
+BREAK_ITS_CONSTRUCTOR = "from numba.core import caching; caching.FunctionCache.__init__ = None\n"
+
+
+@pytest.mark.parametrize("change", [BREAK_THE_PRIVATE_API, BREAK_ITS_CONSTRUCTOR])
+def test_a_change_in_numba_only_costs_the_cache(tmp_path, change):
+    assert run(copy_package(tmp_path), change + ONE_KERNEL) == 2.5
+    assert not list(tmp_path.rglob("*.nb?"))
+
+
+def test_a_frozen_program_has_no_source_files(tmp_path):
+    compileall.compile_dir(copy_package(tmp_path), quiet=2, legacy=True)
+    for path in tmp_path.rglob("*.py"):
+        path.unlink()
+    assert run(tmp_path, ONE_KERNEL) == 2.5
+
+
 def test_processes_that_compile_other_signatures_at_once(tmp_path):
     script = "import fasthuber as f, numpy as n; print(f.objective(n.ones((1, 1), '{}'), [3], [1]))"
     copy_package(tmp_path)
@@ -133,7 +151,11 @@ def test_processes_that_compile_other_signatures_at_once(tmp_path):
 
 def test_the_package_works_from_a_zip(tmp_path):
     archive = shutil.make_archive(tmp_path / "package", "zip", copy_package(tmp_path / "source"))
-    env = os.environ | {"PYTHONPATH": archive, "XDG_CACHE_HOME": str(tmp_path)}
+    env = os.environ | {
+        "PYTHONPATH": archive,
+        "XDG_CACHE_HOME": str(tmp_path),
+        "FASTHUBER_BACKEND": "numba",
+    }
     command = [sys.executable, "-c", f"{ONE_KERNEL}; print(fasthuber.__file__)"]
     output = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
     assert output.startswith(f"2.5\n{archive}")
@@ -163,7 +185,7 @@ def test_import_leaves_out_scikit_learn_and_the_extras(tmp_path):
     script = "import fasthuber, json, sys; print(json.dumps(list(sys.modules)))"
     loaded = set(run(copy_package(tmp_path), script))
     assert "fasthuber" in loaded
-    assert not loaded & {"sklearn", "pandas", "polars", "dask", "tqdm"}
+    assert not loaded & {"numba", "sklearn", "pandas", "polars", "dask", "tqdm"}
 
 
 def test_kernels_neither_allocate_nor_count_references(kernels):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from fasthuber._data.pool import Pool
-from fasthuber._kernels import turns
+from fasthuber._kernels.compiled import turns
+from fasthuber._textbook.batches import take_turns
 
 
 @numba.njit(nogil=True)
@@ -46,7 +47,7 @@ def test_each_turn_is_taken_once_and_in_its_phase_however_late_a_thread_is(threa
         return turn
 
     with Pool(threads) as pool:
-        pool.take_turns(kernel, 40, at_once, threads)
+        take_turns(pool, kernel, 40, at_once, threads)
     assert sorted(events) == sorted([*range(40)] * 2)
     phases = [(turn // 5, turn % 5 >= 3) for turn in events]
     assert phases == sorted(phases)
@@ -64,7 +65,7 @@ def test_an_error_in_a_turn_leaves_no_thread_waiting(failing):
         return turn
 
     with pytest.raises(IndexError, match=str(failing)), Pool(3) as pool:
-        pool.take_turns(kernel, 40, 40, 3)
+        take_turns(pool, kernel, 40, 40, 3)
 
 
 @numba.njit(nogil=True)
@@ -86,5 +87,5 @@ def test_racing_threads_lose_no_write():
         expected = [value + expected[4] + 1 for value in expected[:4]]
         expected.append(sum(expected) % 1009)
     with Pool(3) as pool:
-        pool.take_turns(lambda *args: count_up(tally, *args), 100_000, 50_000, 3)
+        take_turns(pool, lambda *args: count_up(tally, *args), 100_000, 50_000, 3)
     assert tally.tolist() == expected

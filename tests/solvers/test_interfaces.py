@@ -15,33 +15,28 @@ import fasthuber
 from fasthuber._data.blocks import LocalBlocks
 from fasthuber._data.inputs import Data
 from fasthuber._data.layouts.coded import coded_design
-from fasthuber._data.layouts.csr import compressed, sparse_design
+from fasthuber._data.layouts.csr import sparse_design
 from fasthuber._data.layouts.dense import dense_design
 from fasthuber._data.pool import Pool
-from fasthuber._kernels import loss as losses
+from fasthuber._kernels.compiled.prox import prox
 from fasthuber._kernels.loss import Bisquare, Huber
-from fasthuber._kernels.prox import prox
-from fasthuber._solvers import initialize
-from fasthuber._solvers.driver import minimise
-from fasthuber._solvers.history import History
-from fasthuber._solvers.linalg.hessian import DiagonalHessian, FullHessian
-from fasthuber._solvers.linalg.leverage import high_leverage
-from fasthuber._solvers.linalg.matrix_free import WeightedRows
-from fasthuber._solvers.linalg.subproblem import Subproblem
-from fasthuber._solvers.linalg.system import Accuracy
+from fasthuber._linalg.hessian import DiagonalHessian, FullHessian
+from fasthuber._linalg.matrix_free import WeightedRows
+from fasthuber._linalg.penalty import Penalty
+from fasthuber._linalg.subproblem import Subproblem
+from fasthuber._linalg.system import Accuracy
 from fasthuber._solvers.methods.joint import JointNewton
 from fasthuber._solvers.methods.lbfgs import Lbfgs
 from fasthuber._solvers.methods.newton import Newton
 from fasthuber._solvers.methods.saga import AveragedSgd, Saga
-from fasthuber._solvers.methods.sdca import Sdca, SweepingSdca
-from fasthuber._solvers.methods.solver import Settings
-from fasthuber._solvers.objective.penalty import Penalty
+from fasthuber._solvers.methods.sdca import Sdca
 from fasthuber._solvers.problem import Problem
 from fasthuber._solvers.scale.fixed_point import JointRule, MedianRule
 from fasthuber._solvers.scale.m_scale import FixedBisquare, MScale
 from fasthuber._solvers.scale.rule import FixedThreshold
 from fasthuber._solvers.scale.smoothing import Smoothing
-from fasthuber._solvers.task import Task
+from fasthuber._solvers.solve import solve
+from fasthuber._solvers.task import Guess, Options, Task
 from tests import judge, reference
 
 rng = np.random.default_rng(0)
@@ -68,26 +63,26 @@ def problem_of(design="rows"):
 @pytest.mark.parametrize("loss", [Huber(-1.0, 1.0), Huber(-0.2, 1.7), Bisquare(2.0)], ids=repr)
 def test_loss(loss):
     def value(r):
-        return losses.value(loss, r)
+        return loss.value(r)
 
     def derivative(r):
-        return losses.derivative(loss, r)
+        return loss.derivative(r)
 
     grid, h = np.linspace(-3, 3, 6001), 1e-6
     values = np.array([value(r) for r in grid])
     for r, move, other in np.random.default_rng(1).uniform(-3, 3, (200, 3)).tolist():
         assert_allclose(derivative(r), (value(r + h) - value(r - h)) / 2 / h, atol=1e-8)
         second = (derivative(r + h) - derivative(r - h)) / 2 / h
-        assert_allclose(losses.curvature(loss, r), second, atol=1e-8)
-        assert_allclose(losses.difference(loss, r, move), value(r + move) - value(r), atol=1e-14)
-        assert losses.fenchel_gap(loss, r, derivative(r)) == 0
-        assert 0 < losses.newton_weight(loss, r, loss, other, derivative(move), 0.5) <= 1
+        assert_allclose(loss.curvature(r), second, atol=1e-8)
+        assert_allclose(loss.difference(r, move), value(r + move) - value(r), atol=1e-14)
+        assert loss.fenchel_gap(r, derivative(r)) == 0
+        assert 0 < loss.newton_weight(r, loss, other, derivative(move), 0.5) <= 1
         dual = derivative(other)
-        assert losses.infeasibility(loss, dual) == 0 <= losses.fenchel_gap(loss, r, dual)
+        assert loss.infeasibility(dual) == 0 <= loss.fenchel_gap(r, dual)
         if loss.convex:  # Fenchel and Young, with the conjugate from its definition
             gap = value(r) + (dual * grid - values).max() - dual * r
-            assert_allclose(losses.fenchel_gap(loss, r, dual), gap, atol=1e-6)
-    assert losses.difference(loss, 1e17, 0.5) == 0.5 * derivative(1e17)
+            assert_allclose(loss.fenchel_gap(r, dual), gap, atol=1e-6)
+    assert loss.difference(1e17, 0.5) == 0.5 * derivative(1e17)
 
 
 @pytest.mark.parametrize("positive", [False, True])
@@ -112,8 +107,8 @@ def test_penalty(l2, l1, positive):
 
 @every_design
 @pytest.mark.bounds
-def test_design(design):
-    X, rows = DESIGNS[design](), np.array([5, 699, 5, 0])
+def test_design(design, compiled):
+    X, rows = DESIGNS[design]().on(compiled), np.array([5, 699, 5, 0])
     centre = np.where(np.isin(range(12), [0, 5]), 0.7, 0.0)
     centred = ONES - np.append(centre, 0.0)
     gram = centred.T @ (WEIGHTS[:, None] * centred)
@@ -122,13 +117,12 @@ def test_design(design):
     assert_allclose(X.normal_matvec(WEIGHTS, TRUTH), ONES.T @ (WEIGHTS * (ONES @ TRUTH)))
     assert_allclose(np.triu(X.sandwich(centre, WEIGHTS)), np.triu(gram))
     assert_allclose(X.sandwich_diagonal(centre, WEIGHTS), np.c_[gram[-1], gram.diagonal()])
-    assert_allclose(X.group_sums(Y, CODES[:, 0])[2], ONES.T @ (Y * A[:, 2]))
+    assert_allclose(X.predict(TRUTH[:-1], TRUTH[-1], Pool()), ONES @ TRUTH)
     assert_array_equal(X.count(lambda x: x > 1, 0), (A > 1).sum(axis=0))
     assert_allclose(X.matmat(gram), ONES @ gram)
-    assert_allclose(X.normal_matmat(centre, WEIGHTS, ONES[:11].T), gram @ ONES[:11].T)
     X.add_rmatmat(ONES, product := np.ones_like(gram))
     assert_allclose(product, 1 + ONES.T @ ONES)
-    assert_allclose(X.squared_norms(Pool()), (A**2).sum(axis=1))
+    assert_allclose(X.squared_norms(), (A**2).sum(axis=1))
     assert X.largest() == np.abs(A).max()
     assert_array_equal(X[30:400].toarray(), A[30:400])
     assert_array_equal(X.take(rows).toarray(), A[rows])
@@ -138,40 +132,25 @@ def test_design(design):
 
 @pytest.mark.parametrize("numbers", [0, 3, 4, 8, 13])
 @pytest.mark.bounds
-def test_gram_matrix_beside_any_number_of_numbers(numbers):
+def test_gram_matrix_beside_any_number_of_numbers(numbers, compiled):
     values = np.random.default_rng(numbers).normal(size=(N, numbers))
     codes = (CODES - [1, 4]).astype(np.int32)
-    X = coded_design(values, codes, (range(3), range(3, 7)), 7 + numbers)
+    X = coded_design(values, codes, (range(3), range(3, 7)), 7 + numbers).on(compiled)
     whole = np.c_[ONES[:, [1, 2, 3, 7, 8, 9, 10]], values, np.ones(N)]
     gram = whole.T @ (WEIGHTS[:, None] * whole)
     assert_allclose(np.triu(X.sandwich(np.zeros(X.d), WEIGHTS)), np.triu(gram))
 
 
-@every_design
-@pytest.mark.bounds
-def test_high_leverage(design):
-    basis, centre = np.linalg.pinv(ONES.T @ ONES)[:, :4], np.where(np.arange(12) == 5, 0.7, 0.0)
-    exact = np.square(ONES @ basis).sum(axis=1)
-    for least in *np.quantile(exact, [0.5, 0.95, 0.999]), 1e3 * exact.max():
-        found = high_leverage(DESIGNS[design](), basis, centre, least)
-        assert_array_equal(found, np.flatnonzero(exact > least))
-
-
-@pytest.mark.bounds
-def test_compression():
-    view = A[:, 1:9]
-    assert_array_equal(compressed(view, np.count_nonzero(view)).toarray(), view)
-    assert compressed(view, np.count_nonzero(view) // 2) is None
-
-
 @pytest.mark.parametrize("design", ["csr", "coded"])
 @pytest.mark.parametrize("columns", [[], [0, 4, 5, 6, 11], [5, 7, 9, 10], [0, 4, 5, 6, 7, 8, 11]])
 @pytest.mark.bounds
-def test_border_of_a_factor(design, columns):
+def test_border_of_a_factor(design, columns, compiled):
     centre = np.where(np.isin(range(12), [0, 5]), 0.7, 0.0)
     centred, places = ONES - np.append(centre, 0.0), [*columns, 12]
     whole = centred.T @ (WEIGHTS[:, None] * centred[:, places])
-    gram, cross = DESIGNS[design]().border(centre, WEIGHTS, np.array(columns, int), range(1, 4))
+    gram, cross = (
+        DESIGNS[design]().on(compiled).border(centre, WEIGHTS, np.array(columns, int), range(1, 4))
+    )
     assert_allclose(np.triu(gram), np.triu(whole[places]))
     assert_allclose(cross, whole[1:4])
 
@@ -199,11 +178,6 @@ def test_hessian(design, kind):
     assert_allclose(hessian.matvec(move) + 0.1 * np.append(move[:-1], 0), -TRUTH, atol=1e-8)
 
 
-def solve(task, method=Newton):
-    start = initialize.begin(task, (method,), (TRUTH, 0.0))
-    return minimise(task, start, History(task.problem))
-
-
 def bisquare_mean(r, delta):
     return np.mean(1 - (1 - np.minimum((r / delta) ** 2, 1)) ** 3)
 
@@ -220,44 +194,52 @@ def bisquare_mean(r, delta):
     ],
     ids=lambda value: type(value).__name__.replace("function", ""),
 )
-def test_scale_rule(rule, unmet):
-    """The driver ends where the rule holds and the rule's loss is stationary."""
-    found = solve(Task(problem_of(), rule, Penalty(), Settings(tol=1e-10)))
+def test_scale_rule(rule, unmet, compiled):
+    """The loop ends where the rule holds and the rule's loss is stationary."""
+    found = solve(Task(problem_of(), rule, Penalty(), Options(tol=1e-10)), Guess(TRUTH))
     r, loss = ONES @ found.theta - Y, rule.loss(found.delta)
     assert found.converged and abs(unmet(r, found.delta)) < 1e-4
-    psi = np.array([losses.derivative(loss, value) for value in r])
+    psi = np.array([loss.derivative(value) for value in r])
     free = 13 * found.delta * (found.delta < 1e-6)  # at a kink, a row may take any slope
     assert np.abs(ONES.T @ psi).max() < 1e-3 * N * psi.std() + free
 
 
 @every_design
 @pytest.mark.bounds
-@pytest.mark.parametrize(
-    "method", [Newton, JointNewton, Lbfgs, Sdca, SweepingSdca, Saga, AveragedSgd]
-)
-def test_solver(design, method):
+@pytest.mark.parametrize("method", [Newton, JointNewton, Lbfgs, Sdca, Saga, AveragedSgd])
+def test_solver(design, method, compiled):
     """Every step reports its own point's loss, and no bound is below the truth."""
-    task = Task(problem_of(design), FixedThreshold(1.0), Penalty(0.05), Settings())
+    task = Task(problem_of(design), FixedThreshold(1.0), Penalty(0.05), Options())
     options = {"delta": 1.0, "alpha": 0.05}
     best = fasthuber.gradient_descent(
         A, Y, fit_intercept=True, step="line_search", epochs=3000, **options
     )
-    request = task.request(1.0)._replace(goal=1e-9, final=True)
-    solver = method(task.problem, task.settings)
-    first = solver.start(TRUTH, request, True)
+    goal = task.goal(1.0)._replace(gap=1e-9, final=True)
+    solver = method(task)
+    first = step = solver.start(TRUTH, goal, True)
     kept, bounds = first.point.theta.copy(), []
     for _ in range(12 if method in (Newton, JointNewton) else 60):
-        step = solver.certify(solver.step(request), request)
+        step = solver.certify(solver.step(step, goal), goal)
         theta = step.point.theta
         value = reference.objective(A, Y, theta[:-1], theta[-1], **options)
-        assert_allclose(step.objective.value(theta, step.point.totals.loss), value, rtol=1e-12)
+        assert_allclose(step.objective.value(theta, step.point.loss), value, rtol=1e-12)
         assert step.iterations >= 1 and step.bound >= value - best.objective - 1e-13
         bounds.append(step.bound)
     assert min(bounds) < (1e-2 if method is AveragedSgd else 1e-6)
     assert_array_equal(first.point.theta, kept)
 
 
-LAYERS = ["_kernels", "_data", "_solvers", "_textbook", "_inference", "_estimators", "compat"]
+LAYERS = [
+    "_kernels",
+    "_data",
+    "_linalg",
+    "_solvers",
+    "_textbook",
+    "_models",
+    "_inference",
+    "_estimators",
+    "compat",
+]
 
 
 def imports(path, package):
@@ -278,5 +260,7 @@ def test_imports_point_down_with_no_circle():
         )
         layers = {name.split(".")[1] for name in found if name.startswith("fasthuber.")}
         assert layers <= set(LAYERS[: LAYERS.index(parts[1]) + 1]), path
-        assert parts[1] == "_kernels" or not any(name.startswith("numba") for name in found), path
+        assert parts[1:3] == ("_kernels", "compiled") or not any(
+            name.startswith("numba") for name in found
+        ), path
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(graph)

@@ -6,12 +6,9 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse as sp
 
-from ..._kernels import scan
-from ..._kernels.jit import Array
-from ..._kernels.rows import Coded
-from ..._kernels.tiles import Tile
-from ..._kernels.vectors import QUAD
-from ..design import TILE_ROWS, Design, aligned_zeros, frozen
+from ..._kernels.arrays import Array, frozen
+from ..._kernels.layouts import Coded
+from ..design import Design, largest_magnitude
 from .csr import trusted_csr
 from .dense import dense_design
 
@@ -45,26 +42,17 @@ class Categorical(Design):
 
     def columns(self, chosen: Array) -> Design:
         if np.array_equal(chosen, self.rows.numeric):
-            return dense_design(self._numbers)
+            return dense_design(self._numbers).on(self.compiled)
         if np.isin(chosen, self.rows.numeric).all():
-            return dense_design(self._numbers.take(np.searchsorted(self.rows.numeric, chosen), 1))
-        return trusted_csr(self.array()[:, chosen])
+            places = np.searchsorted(self.rows.numeric, chosen)
+            return dense_design(self._numbers.take(places, 1)).on(self.compiled)
+        return trusted_csr(self.array()[:, chosen]).on(self.compiled)
 
-    def tile(self, centre: Array) -> Tile:
-        width = (len(self.rows.numeric) // QUAD + 1) * QUAD
-        values, products = aligned_zeros(TILE_ROWS, width), aligned_zeros(self.d + 1, width)
-        return super().tile(centre)._replace(values=values, products=products)
-
-    def complete(self, tile: Tile, out: Array, places: Array | None = None) -> Array:
-        places = np.arange(self.d + 1) if places is None else places
-        size = out.shape[1]
-        square, own = out[:size], np.minimum(places[np.append(self.rows.numeric, -1)], size - 1)
-        out[places[:, None], own] = tile.products[:, : len(own)]
-        diagonal = square[:, own[-1]].copy()  # a level's column is its own square
-        diagonal[own] = square[own, own]
-        square[own] = square[:, own].T
-        np.fill_diagonal(square, diagonal)
-        return out
+    def _product(self, w: Array) -> Array:
+        product = np.einsum("ij,j", self._numbers, w[self.rows.numeric])
+        for column in self.codes().T:
+            product += w.take(column)
+        return product
 
     def array(self) -> Any:
         numbers, codes = self._numbers, self.codes()
@@ -82,8 +70,7 @@ class Categorical(Design):
         return out
 
     def largest(self) -> float:
-        size = scan.largest_size(self.rows.data, 0, self._numbers.size, 1)
-        return float(np.maximum(size, 1.0))
+        return float(np.maximum(largest_magnitude(self._numbers), 1.0))
 
     def common_columns(self) -> Array:
         return self.rows.numeric.astype(np.intp)

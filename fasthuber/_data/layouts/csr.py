@@ -9,15 +9,12 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse as sp
 
-from ..._kernels import scan
-from ..._kernels.jit import Array
-from ..._kernels.rows import Csr
+from ..._kernels.arrays import Array, frozen
+from ..._kernels.layouts import Csr
 from ..arrays import check_kind, float_type
-from ..design import Design, frozen
+from ..design import Design, largest_magnitude
 from ..pool import Pool
 from .dense import is_mapped
-
-_MOST_COMPRESSED = 1 << 30  # values, so that offsets take 32 bits
 
 
 class Sparse(Design):
@@ -29,9 +26,16 @@ class Sparse(Design):
     def gram_cost(self) -> float:
         return self.stored / self.n / 2
 
+    @property
+    def _span(self) -> slice:
+        """Where these rows lie in the arrays, which views share."""
+        return slice(int(self.rows.indptr[0]), int(self.rows.indptr[-1]))
+
     def __getitem__(self, part: slice) -> Self:
         rows = self.rows._replace(indptr=self.rows.indptr[part.start : part.stop + 1])
-        return type(self)(rows, part.stop - part.start, self.d, self.mapped, self.factors)
+        return type(self)(
+            rows, part.stop - part.start, self.d, self.mapped, self.factors, self.compiled
+        )
 
     def _edges(self, count: int, values: int) -> Array:
         """Rows may be sorted by their length."""
@@ -48,24 +52,23 @@ class Sparse(Design):
         ends = np.append(0, np.cumsum(counts))
         places = np.repeat(starts - ends[:-1], counts) + np.arange(ends[-1])
         rows = Csr(*map(frozen, (data[places], indices[places], ends.astype(indptr.dtype))))
-        return Sparse(rows, len(chosen), self.d, False, self.factors)
+        return Sparse(rows, len(chosen), self.d, False, self.factors, self.compiled)
 
     def columns(self, chosen: Array) -> Design:
-        return trusted_csr(self.array()[:, chosen])
+        return trusted_csr(self.array()[:, chosen]).on(self.compiled)
 
     def array(self) -> Any:
         rows = self.rows
-        values = slice(int(rows.indptr[0]), int(rows.indptr[-1]))
         signed = f"i{rows.indices.itemsize}"
         indptr = (rows.indptr - rows.indptr[0]).astype(signed if self.stored < 2**31 else "i8")
-        arrays = rows.data[values], rows.indices[values].view(signed), indptr
+        arrays = rows.data[self._span], rows.indices[self._span].view(signed), indptr
         return sp.csr_array(arrays, shape=(self.n, self.d))
 
     def toarray(self) -> Array:
         return self.array().toarray()
 
     def largest(self) -> float:
-        return scan.largest_size(self.rows.data[int(self.rows.indptr[0]) :], 0, self.stored, 1)
+        return largest_magnitude(self.rows.data[self._span])
 
 
 def trusted_csr(X: Any, factors: tuple[range, ...] = ()) -> Design:
@@ -74,22 +77,19 @@ def trusted_csr(X: Any, factors: tuple[range, ...] = ()) -> Design:
     return Sparse(rows, int(X.shape[0]), int(X.shape[1]), False, factors)
 
 
-def compressed(X: Array, most: int) -> Design | None:
-    """A dense matrix as CSR, unless over `most` of its values are nonzero."""
-    n, d = X.shape
-    room = min(most, _MOST_COMPRESSED) + d
-    rows = Csr(np.empty(room), np.empty(room, np.uint32), np.zeros(n + 1, np.uint32))
-    return Sparse(Csr(*map(frozen, rows)), n, d) if scan.compress(X, *rows) else None
-
-
 def sparse_design(X: Any, pool: Pool) -> Design:
     check_kind(X.dtype, "X")
     X = X if X.format == "csr" else _convert(X)
-    matrix, unsorted = _checked(X.data, X.indices, X.indptr, X.shape, "row", "column", pool)
+    matrix = _checked(X.data, X.indices, X.indptr, X.shape, "row", "column")
     data: Array = np.ascontiguousarray(X.data, float_type(X.dtype))
     rows = matrix.rows._replace(data=frozen(data))
     matrix = replace(matrix, rows=rows, mapped=is_mapped(X.data))
-    if any(scan.has_duplicates(rows.indices, p, np.full(matrix.d, -1)) for p in unsorted):
+
+    def any_duplicates(part: slice) -> bool:
+        block = matrix[part]
+        return any(_has_duplicates(block[chunk]) for chunk in block.chunks(0))
+
+    if any(list(pool.map(any_duplicates, matrix.parts()))):
         merged = matrix.array().copy()
         merged.sum_duplicates()
         return trusted_csr(merged)
@@ -98,10 +98,10 @@ def sparse_design(X: Any, pool: Pool) -> Design:
 
 def _convert(X: Any) -> Any:
     if X.format == "csc":
-        _checked(X.data, X.indices, X.indptr, X.shape[::-1], "column", "row", Pool())
+        _checked(X.data, X.indices, X.indptr, X.shape[::-1], "column", "row")
     elif X.format == "bsr":
         shape = tuple(np.floor_divide(X.shape, X.blocksize).tolist())
-        _checked(X.data[:, 0, 0], X.indices, X.indptr, shape, "block row", "block column", Pool())
+        _checked(X.data[:, 0, 0], X.indices, X.indptr, shape, "block row", "block column")
     elif X.format == "coo":
         for axis, places, size in zip(("row", "column"), (X.row, X.col), X.shape, strict=True):
             bad = places[(places < 0) | (places >= size)]
@@ -120,9 +120,8 @@ def _unsigned(array: Array, name: str) -> Array:
 
 
 def _checked(
-    data: Array, indices: Array, indptr: Array, shape: Any, major: str, minor: str, pool: Pool
-) -> tuple[Design, list[Array]]:
-    """The matrix, and the pieces of `indptr` whose rows aren't sorted."""
+    data: Array, indices: Array, indptr: Array, shape: Any, major: str, minor: str
+) -> Sparse:
     n, d = map(int, shape)
     rows = Csr(data, _unsigned(indices, "indices"), _unsigned(indptr, "indptr"))
     if len(indptr) != n + 1 or indptr[0] != 0:
@@ -135,14 +134,27 @@ def _checked(
             f"X.indptr counts {indptr[-1]} values, but X.indices has {len(indices)} "
             f"and X.data has shape {data.shape}"
         )
-    matrix = Sparse(rows, n, d)
-    pieces = [rows.indptr[part.start : part.stop + 1] for part in matrix.parts()]
-    orders = list(pool.map(lambda piece: scan.index_order(rows.indices, piece, d), pieces))
-    if scan.OUT_OF_RANGE in orders:
-        piece = pieces[orders.index(scan.OUT_OF_RANGE)]
-        k = int(piece[0]) + int(np.argmax(rows.indices[piece[0] : piece[-1]] >= d))
+    stored = rows.indices[: indptr[-1]]
+    if len(stored) and stored.max() >= d:  # As unsigned numbers, negative ones are huge.
+        k = int(np.argmax(stored >= d))
         raise ValueError(
             f"X has the {minor} index {indices[k]}, outside 0 to {d - 1}, "
             f"in {major} {np.searchsorted(indptr, k, 'right') - 1}"
         )
-    return matrix, [p for p, order in zip(pieces, orders, strict=True) if order == scan.UNSORTED]
+    return Sparse(rows, n, d)
+
+
+def _has_duplicates(X: Design) -> bool:
+    """Whether some row of a chunk names a column twice."""
+    starts = X.rows.indptr.astype(np.int64)
+    indices, starts = X.rows.indices[starts[0] : starts[-1]], starts - starts[0]
+    falls = np.empty(len(indices) + 1, bool)
+    np.less_equal(indices[1:], indices[:-1], out=falls[1:-1])
+    falls[starts] = False
+    if not falls.any():  # Every row is sorted.
+        return False
+    kind = np.uint32 if X.n * X.d < 2**32 else np.uint64  # Short numbers sort faster.
+    cells = np.repeat((np.arange(X.n) * X.d).astype(kind), np.diff(starts))
+    cells += indices.astype(kind, copy=False)
+    cells.sort()
+    return bool((cells[1:] == cells[:-1]).any())

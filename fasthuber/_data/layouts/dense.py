@@ -7,12 +7,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ..._kernels import passes, scan
-from ..._kernels.jit import Array
-from ..._kernels.panels import SPARE
-from ..._kernels.rows import Columns, Dense
-from ..._kernels.tiles import Tile
-from ..design import TILE_ROWS, Design, aligned_zeros, frozen
+from ..._kernels.arrays import Array, frozen
+from ..._kernels.backend import kernels_of
+from ..._kernels.layouts import Columns, Dense
+from ..design import Design, largest_magnitude
 
 PANEL_SPEED = 16  # columns whose share of a Gram matrix costs as much as one product with X
 
@@ -35,13 +33,13 @@ class RowMajor(Design):
 
     def __getitem__(self, part: slice) -> Self:
         rows = self.rows._replace(data=self.rows.data[part.start * self._steps[0] :])
-        return type(self)(rows, part.stop - part.start, self.d, self.mapped)
+        return type(self)(rows, part.stop - part.start, self.d, self.mapped, (), self.compiled)
 
     def take(self, chosen: Array) -> Design:
-        return dense_design(self.array()[chosen])
+        return dense_design(self.array()[chosen]).on(self.compiled)
 
     def columns(self, chosen: Array) -> Design:
-        return dense_design(np.ascontiguousarray(self.array()[:, chosen]))
+        return dense_design(np.ascontiguousarray(self.array()[:, chosen])).on(self.compiled)
 
     def array(self) -> Array:
         data, size = self.rows.data, self.rows.data.itemsize
@@ -51,27 +49,19 @@ class RowMajor(Design):
     def toarray(self) -> Array:
         return self.array()
 
-    def _largest(self, width: int, runs: int) -> float:
-        if self.rows.stride == width:
-            width, runs = width * runs, 1
-        return scan.largest_size(self.rows.data, self.rows.stride, width, runs)
-
     def largest(self) -> float:
-        return self._largest(self.d, self.n)
-
-    def tile(self, centre: Array) -> Tile:
-        values = aligned_zeros(self.d + 1 + SPARE, TILE_ROWS)
-        values[self.d] = 1.0
-        return super().tile(centre)._replace(values=values)
+        return largest_magnitude(self.array())
 
     def matmat(self, thetas: Array) -> Array:
-        out = self.array() @ thetas[:-1]
-        out += thetas[-1]
-        return out
+        """BLAS is quicker at this than any of our kernels."""
+        return kernels_of(compiled=False).matmat(self, thetas)
 
     def add_rmatmat(self, vectors: Array, out: Array) -> None:
-        out[:-1] += self.array().T @ vectors
-        out[-1] += vectors.sum(axis=0)
+        kernels_of(compiled=False).add_rmatmat(self, vectors, out)
+
+    def _product(self, w: Array) -> Array:
+        """Unlike BLAS, `einsum` gives a row the same bits wherever it stands."""
+        return np.einsum("ij,j", self.array().astype(np.float64, copy=False), w)
 
     def presence(self, weights: Array) -> Array:
         return np.full(self.d, weights.sum())
@@ -87,18 +77,9 @@ class RowMajor(Design):
 
 
 class ColumnMajor(RowMajor):
-    """Products read it as the rows of its transpose."""
-
     @property
     def _steps(self) -> tuple[int, int]:
         return 1, self.rows.stride
-
-    @property
-    def _transposed(self) -> Dense:
-        return Dense(self.rows.data, self.rows.stride, self.n)
-
-    def largest(self) -> float:
-        return self._largest(self.n, self.d)
 
     def row_major(self) -> Design:
         """A copy, unless it lies in a file."""
@@ -107,22 +88,7 @@ class ColumnMajor(RowMajor):
         copy = np.empty((self.n, self.d), self.rows.data.dtype)
         for part in self.parts():
             copy[part] = self[part].array()
-        return dense_design(copy)
-
-    def matvec(self, w: Array, b: float = 0.0, out: Array | None = None) -> Array:
-        out = np.empty(self.n) if out is None else out
-        out[:] = 0.0
-        passes.add_rows(self._transposed, frozen(w), out)
-        out += b
-        return out
-
-    def rmatvec(self, v: Array) -> Array:
-        out = np.full(self.d + 1, v.sum())
-        passes.multiply(self._transposed, frozen(v), 0.0, out[:-1])
-        return out
-
-    def normal_matvec(self, weights: Array, theta: Array) -> Array:
-        return self.rmatvec(weights * self.matvec(theta[:-1], theta[-1]))
+        return dense_design(copy).on(self.compiled)
 
 
 def is_mapped(array: Any) -> bool:

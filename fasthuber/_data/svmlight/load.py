@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from ..._kernels.jit import Array
+from ..._kernels.arrays import Array
 from .. import options
 from ..inputs import MOST_COLUMNS
 from ..pool import Pool

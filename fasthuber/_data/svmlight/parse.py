@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from ..._kernels import svmlight as kernels
-from ..._kernels.decimals import powers_of_ten
-from ..._kernels.jit import Array
-from ..._kernels.svmlight import Limits, Parsed
+from ..._kernels.arrays import Array
+from ..._kernels.compiled import svmlight as kernels
+from ..._kernels.compiled.decimals import powers_of_ten
+from ..._kernels.compiled.svmlight import Limits, Parsed
 from ..inputs import MOST_COLUMNS
 from ..pool import Pool
 from .source import MOST_LINE, LongLine, whole_lines

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ..._kernels.decimals import WORD
+from ..._kernels.compiled.decimals import WORD
 from ..progress import progress_bar
 
 MOST_LINE = 1 << 28  # bytes: over ten million values

@@ -1,59 +1,46 @@
 """Newton's method at one pass a step, for narrow data and a start near the optimum.
 
 Each pass also shows how the optimum moves with the threshold, and the median residual with both.
-So the scale rule can aim at the threshold that the next point will ask for, which makes this
+So a step can aim at the threshold that the next point will ask for, which makes this
 Newton's method in the coefficients and the threshold together. There is no line search: where the
-steps stop shrinking, it stalls, and `Newton` takes over. docs/derivations.md has the proof.
+steps stop shrinking, it fails, and `Newton` takes over. docs/derivations.md has the proof.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._data.blocks import State
-from ..._data.design import TILE_ROWS, frozen
-from ..._data.median import Histogram
-from ..._kernels import sweep as kernels
-from ..._kernels.jit import Array
-from ..._kernels.panels import SPARE
-from ..._kernels.sweep import GRADIENT, MEDIAN_SLOPE, THRESHOLD_SLOPE, Query
-from ..._kernels.vectors import PANEL_COLUMNS, QUAD
-from ..linalg.hessian import DiagonalHessian, FullHessian, Hessian
-from ..linalg.matrix_free import WeightedRows
-from ..linalg.subproblem import Solution, Subproblem
-from ..linalg.system import Accuracy
-from ..numerics import dot
-from ..objective.objective import Objective, Surrogate
-from ..objective.residuals import Point, Residuals, Totals
+from ..._data.blocks import Block, RowState
+from ..._kernels.arrays import Array, dot
+from ..._kernels.operands import GRADIENT, MEDIAN_SLOPE, THRESHOLD_SLOPE, SweepQuery
+from ..._linalg.hessian import DiagonalHessian, FullHessian, Hessian
+from ..._linalg.matrix_free import WeightedRows
+from ..._linalg.subproblem import Solution, Subproblem
+from ..._linalg.system import Accuracy
+from ..monitor import Patience
+from ..objective import Objective, Surrogate
+from ..point import Point
+from ..state import State
+from ..task import Goal
 from .newton import CANCELLED
-from .solver import Forecast, Request, Solver, Step
+from .solver import Solver
 
 _MARGIN = 0.015  # of the threshold, by which core rows lie within it; it biases a step as much
 _FIRST_WINDOW, _WINDOW = 0.12, 0.05  # about the median: several errors of a sample's, of a step's
 _TRUST_RADIUS = 2.0  # thresholds, that a column's own step may move a typical row that has it
-_PROGRESS = 0.5  # a step that leaves more of the best gap so far is a strike
-_STRIKES, _MOST_STEPS = 3, 20
 _NEAR = 1e-3  # of mean ψ²: a gap that rises above this calls for a line search
-_FINER = 1e-3  # the subproblem's goal, over the fit's
+_FINER = 1e-3  # The subproblem is solved to this share of the fit's own goal.
+_LEAST_GAIN, _MOST_GAIN = 0.3, 3.0  # They bound Newton's change of the threshold, over the rule's.
 
 
 class _Core(NamedTuple):
     h: Array  # 1 for the rows in the Gram matrix
 
 
-def _sweep(block: Any, was: _Core | None, query: Query, centre: Array) -> Any:
-    X, size = block.X, block.X.d + 1 + SPARE
-    core, sizes = np.empty(X.n, np.uint8), Histogram.empty(query.low, query.high)
-    gram, products = np.zeros((size, size)), np.zeros((size, QUAD))
-    out = kernels.Sums(gram, products, np.zeros(4), sizes.bins, np.zeros(X.d))
-    floats, numbers = np.empty((2, TILE_ROWS)), np.empty((2, TILE_ROWS), np.int64)
-    work = kernels.Scratch(floats[0], numbers[0], numbers[1], floats[1])
-    before = np.zeros(X.n, np.uint8) if was is None else was.h
-    query = query._replace(theta=query.theta.copy())  # writable, as the compiled fit's is
-    tile = X.tile(centre)
-    kernels.sweep(X.rows, block.y, block.weights, frozen(before), core, query, tile, work, out)
-    gram, products = X.complete(tile, gram)[:-SPARE, :-SPARE], products[:-SPARE, :PANEL_COLUMNS]
-    return (gram, products, out.totals, sizes, _Largest(out.extents)), _Core(core)
+def _sweep(block: Block, was: _Core | None, query: SweepQuery, centre: Array) -> Any:
+    was_core = np.zeros(block.X.n, np.uint8) if was is None else was.h
+    sums = block.kernels.sweep(block.X, block.y, block.weights, centre, was_core, query)
+    return (*sums[:5], _Largest(sums.extents)), _Core(sums.core)
 
 
 class _Largest(NamedTuple):
@@ -69,43 +56,45 @@ class _Pass(NamedTuple):
     delta: float
     point: Point
     hessian: Hessian  # of the core rows
-    products: Array  # see `sweep.Sums`; for columns that aren't centred
+    products: Array  # see `SweepSums`; for columns that aren't centred
     near_median: float  # the weight in the window
 
 
 class JointNewton(Solver):
     name = "newton"
+    patience = Patience(trial=3, budget=8)  # `Newton` takes about that many passes.
 
-    def start(self, theta: Array, request: Request, near: bool) -> Step:
-        self._core: State | None = None
+    def start(self, theta: Array, goal: Goal, near: bool) -> State:
+        self._core: RowState | None = None
         self._subproblem: Subproblem | None = None
         self._gram: Any = 0.0
         self._peak: Any = 0.0
-        self._last = self._read(theta, request, _FIRST_WINDOW)
-        return self.resume(Step(request.objective, self._last.point), request)
+        self._last = self._read(theta, goal, _FIRST_WINDOW)
+        return self.resume(State(goal.objective, self._last.point), goal)
 
-    def resume(self, step: Step, request: Request) -> Step:
-        self._best, self._strikes, self._steps = np.inf, 0, 0
-        return self._assess(request)
+    def resume(self, last: State, goal: Goal) -> State:
+        self._best, self._steps = np.inf, 0
+        return self._assess(goal)
 
-    def step(self, request: Request) -> Step:
-        theta = self._last.point.theta
-        if request.objective.penalty != self._posed.system.penalty:
-            self._pose(request.objective)
+    def step(self, last: State, goal: Goal) -> State:
+        if goal.objective.penalty != self._posed.system.penalty:
+            self._pose(goal.objective)
+        if self.task.rule.ratio and self._last.near_median and not last.at_floor:
+            goal = self.task.goal(self._next_threshold(last, self.task.rule.ratio), last)
         self._steps += 1
         window = _FIRST_WINDOW if self._steps == 1 else _WINDOW
-        self._last = self._read(theta + self._solve(request).move, request, window)
-        return self._assess(request)._replace(iterations=1)
+        self._last = self._read(self._last.point.theta + self._solve(goal).move, goal, window)
+        return self._assess(goal)._replace(iterations=1)
 
-    def _read(self, theta: Array, request: Request, window: float) -> _Pass:
-        problem, centre, objective = self.problem, self.problem.centre, request.objective
-        guess, first = request.guess or np.nan, self._core is None  # no size is near NaN
+    def _read(self, theta: Array, goal: Goal, window: float) -> _Pass:
+        problem, centre, objective = self.problem, self.problem.centre, goal.objective
+        guess, first = goal.expected_median or np.nan, self._core is None  # no size is near NaN
         level = float(theta[-1] + dot(centre, theta[:-1]))
         loss, low, high = objective.loss, guess * (1 - window), guess * (1 + window)
-        query = Query(
+        query = SweepQuery(
             np.append(theta[:-1], 0.0), level, loss, loss.scaled(1 - _MARGIN), low, high, first
         )
-        (gram, products, totals, sizes, extents), self._core = problem.scan_map(
+        (gram, products, totals, near_median, sizes, extents), self._core = problem.scan_map(
             _sweep, query, centre, state=self._core
         )
         if first:
@@ -116,11 +105,10 @@ class JointNewton(Solver):
             self._gram, self._peak = rows.sums(FullHessian), 0.0
         self._peak = np.maximum(self._peak, self._gram.diagonal())
         products[:-1] += centre[:, None] * products[-1]
-        residuals = Residuals(problem, theta, sizes if request.guess else None)
-        point = Point(theta, Totals(*totals.tolist()), residuals)
+        point = Point(problem, theta, totals, sizes if goal.expected_median else None)
         self._gram[-1, -1] = max(self._gram[-1, -1], 1 / problem.weight / problem.shape.n)
         return _Pass(
-            objective.delta, point, rows.hessian(FullHessian, self._gram), products, sizes.inside
+            objective.delta, point, rows.hessian(FullHessian, self._gram), products, near_median
         )
 
     def _pose(self, objective: Objective) -> bool:
@@ -133,8 +121,8 @@ class JointNewton(Solver):
         reduced = gradient[:-1] - hessian.mean * gradient[-1] * problem.fit_intercept
         slope = np.where(w == 0, penalty.violation(reduced), np.abs(reduced + penalty.gradient(w)))
         typical = self._extents.copy()
-        typical[problem.common] = np.where(
-            problem.deviations > 0, problem.deviations, typical[problem.common]
+        typical[problem.dense_columns] = np.where(
+            problem.column_deviations > 0, problem.column_deviations, typical[problem.dense_columns]
         )
         radius = _TRUST_RADIUS * 2**self._steps * objective.delta
         lacking = slope * typical / radius - hessian.diagonal - penalty.curvature
@@ -146,19 +134,19 @@ class JointNewton(Solver):
         self._posed = self._subproblem = Subproblem(problem, hessian, penalty, self._subproblem)
         return not damping.any()
 
-    def _solve(self, request: Request) -> Solution:
-        """For the request's threshold, as if no row changed sides."""
+    def _solve(self, goal: Goal) -> Solution:
+        """For the goal's threshold, as if no row changed sides."""
         last = self._last
-        rise = request.objective.delta / last.delta - 1
+        rise = goal.objective.delta / last.delta - 1
         gradient = last.products[:, GRADIENT] + rise * last.products[:, THRESHOLD_SLOPE]
-        size = last.point.totals.squares**0.5
-        goal = _FINER * (request.goal or self.settings.tol * size**2 / 2)
-        return self._posed.solve(last.point.theta, gradient, size, Accuracy(goal))
+        size = last.point.squares**0.5
+        gap = _FINER * (goal.gap or self.options.tol * size**2 / 2)
+        return self._posed.solve(last.point.theta, gradient, size, Accuracy(gap))
 
-    def _assess(self, request: Request) -> Step:
-        last, objective = self._last, request.objective
+    def _assess(self, goal: Goal) -> State:
+        last, objective = self._last, goal.objective
         theta, undamped = last.point.theta, self._pose(objective)
-        move, _, dual = self._solve(request)
+        move, _, dual = self._solve(goal)
         squares = dot(move[:-1], self._posed.system.matvec(move[:-1]))
         squares += last.hessian.total * (move[-1] + dot(self._posed.hessian.mean, move[:-1])) ** 2
         gap = dual.gap(objective.penalty, theta[:-1], squares / 2)
@@ -168,18 +156,19 @@ class JointNewton(Solver):
         proved = undamped and same and farthest <= _MARGIN * last.delta
         proved = proved and not self._posed.system.unresolved
         estimate = min(gap, squares) if squares else gap
-        self._strikes += estimate > max(_PROGRESS * self._best, request.goal * _FINER)
-        overshot = not estimate <= max(self._best, _NEAR * last.point.totals.squares)
-        stalled = overshot or self._strikes >= _STRIKES or self._steps >= _MOST_STEPS
-        self._best = min(self._best, estimate)
+        overshot = not estimate <= max(self._best, _NEAR * last.point.squares)
+        self._best, self._move = min(self._best, estimate), move
         model = Surrogate(theta, last.products[:, GRADIENT], last.hessian)
-        forecast = self._forecast(move) if last.near_median else None
         bound = gap if proved else np.inf
-        return Step(objective, last.point, 0, estimate, bound, stalled, False, model, forecast)
+        return State(objective, last.point, 0, estimate, bound, failed=overshot, model=model)
 
-    def _forecast(self, move: Array) -> Forecast:
-        last = self._last
-        per_delta = last.products[:, THRESHOLD_SLOPE] / last.delta
-        response = self._posed.response((last.point.theta + move)[:-1], per_delta)
-        median_slope = last.products[:, MEDIAN_SLOPE] / last.near_median
-        return Forecast(dot(median_slope, move), dot(median_slope, response))
+    def _next_threshold(self, state: State, ratio: float) -> float:
+        """Newton's step for the threshold, whose aim is `ratio` times the next median `|r|`."""
+        last, delta = self._last, state.delta
+        gradient_per_delta = last.products[:, THRESHOLD_SLOPE] / delta
+        move_per_delta = self._posed.response((state.theta + self._move)[:-1], gradient_per_delta)
+        wanted_per_move = ratio * last.products[:, MEDIAN_SLOPE] / last.near_median
+        shortfall = state.wanted + dot(wanted_per_move, self._move) - delta
+        steepness = 1 - dot(wanted_per_move, move_per_delta)
+        gain = 1 / min(max(steepness, 1 / _MOST_GAIN), 1 / _LEAST_GAIN)
+        return max(delta + gain * shortfall, delta / _MOST_GAIN)

@@ -11,24 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._data.design import frozen
-from ..._kernels import passes
-from ..._kernels.jit import Array
+from ..._data.blocks import Block
+from ..._kernels.arrays import Array, dot
 from ..._kernels.loss import Loss
-from ..numerics import dot
-from ..objective.objective import Objective
-from ..objective.residuals import Point, as_point, at_rest, block_totals, derivatives
+from ..monitor import Patience
+from ..objective import Objective
+from ..point import Point, at_rest, block_totals
+from ..state import State
+from ..task import Goal
 from .first_order import FirstOrder
-from .solver import Request, Step
 
 _MEMORY = 5  # steps; more cost more than they save
 _INLIERS = 0.7  # about their share of each column's curvature
 _FIRST_LENGTH = 0.5  # a diagonal understates the curvature along the first gradient
 _LONGEST = 2.0  # of a step, up to which the gradient is extrapolated
-_TRIAL_STEPS = 4  # show the rate, and so how many more it needs
-_RIVAL_STEPS = 35  # about what another solver would cost from here
-_MOST_STEPS = 80  # for one penalty
-_TINY = 1e-300
 
 
 class _Pair(NamedTuple):
@@ -39,53 +35,51 @@ class _Pair(NamedTuple):
     curvature: float  # their product
 
 
-def _read(block: Any, _: Any, theta: Array, loss: Loss, guess: float | None) -> Any:
-    X, r, gradient = block.X, np.empty(block.X.n), np.zeros(block.X.d + 1)
-    arrays = block.y, block.weights, frozen(theta)
-    gradient[-1] = passes.add_gradient(X.rows, *arrays, loss, r, gradient)
-    return (gradient, block_totals(block, r, None, loss, guess)), at_rest(r)
+def _read(block: Block, _: Any, theta: Array, loss: Loss, expected_median: float | None) -> Any:
+    gradient, r = block.kernels.gradient_pass(block.X, block.y, block.weights, theta, loss)
+    return (gradient, block_totals(block, r, None, loss, expected_median)), at_rest(r)
 
 
-def _outliers_change(block: Any, r: Array, old: Loss, new: Loss) -> Array:
-    return block.X.rmatvec(block.weights * (derivatives(new, r) - derivatives(old, r)))
+def _outliers_change(block: Block, r: Array, old: Loss, new: Loss) -> Array:
+    return block.X.rmatvec(block.weights * (new.derivative(r) - old.derivative(r)))
 
 
 class Lbfgs(FirstOrder):
     """Moves and gradients are in terms of the fit at the columns' means, not the intercept."""
 
     name = "newton"
+    patience = Patience(trial=3, budget=35)  # Another solver would cost about the budget.
 
-    def start(self, theta: Array, request: Request, near: bool) -> Step:
+    def start(self, theta: Array, goal: Goal, near: bool) -> State:
         self._pairs: deque[_Pair] = deque(maxlen=_MEMORY)
-        self._objective = request.objective
+        self._objective = goal.objective
         self._theta = np.append(theta[:-1] * self.usable, theta[-1])
         self._theta[-1] += dot(self.columns.mean, theta[:-1] - self._theta[:-1])
-        self._point, self._gradient = self._read(self._theta, request)
-        self._begin(request.objective)
-        return Step(request.objective, self._point)
+        self._point, self._gradient = self._read(self._theta, goal)
+        self._begin(goal.objective)
+        return State(goal.objective, self._point)
 
     def _begin(self, objective: Objective) -> None:
         diagonal = _INLIERS * np.append(self.columns.diagonal, 1.0)
         diagonal[:-1] += objective.penalty.curvature
         self._scales = np.append(self.usable, self.problem.fit_intercept) / diagonal
-        self._estimates: list[float] = []
 
     def _centred(self, gradient: Array) -> Array:
         gradient[:-1] -= self.columns.mean * gradient[-1]
         return gradient
 
-    def _read(self, theta: Array, request: Request) -> tuple[Point, Array]:
-        objective = request.objective
+    def _read(self, theta: Array, goal: Goal) -> tuple[Point, Array]:
+        objective = goal.objective
         (gradient, summary), lines = self.problem.scan_map(
-            _read, theta, objective.loss, request.guess
+            _read, theta, objective.loss, goal.expected_median
         )
         gradient[:-1] += objective.penalty.gradient(theta[:-1])
-        return as_point(self.problem, theta, summary, lines)[0], self._centred(gradient)
+        return Point(self.problem, theta, summary[0], summary[1], lines), self._centred(gradient)
 
     def _turn_to(self, new: Objective) -> None:
         old, self._objective = self._objective, new
         if new.loss != old.loss:
-            change = self._point.residuals.sum(_outliers_change, old.loss, new.loss)
+            change = self._point.sum(_outliers_change, old.loss, new.loss)
             self._gradient += self._centred(change)
         if new.penalty != old.penalty:
             more = np.append(
@@ -114,33 +108,24 @@ class Lbfgs(FirstOrder):
             move += (share - dot(pair.change, move) / pair.curvature) * pair.move
         return move
 
-    def step(self, request: Request) -> Step:
-        objective = request.objective
+    def step(self, last: State, goal: Goal) -> State:
+        objective = goal.objective
         self._turn_to(objective)
         move = self._direction()
         raw = np.append(move[:-1], move[-1] - dot(self.columns.mean, move[:-1]))
-        self._point, gradient = self._read(self._theta + raw, request)
+        self._point, gradient = self._read(self._theta + raw, goal)
         change = gradient - self._gradient
         self._remember(move, change)
         descent, curvature = -dot(move, self._gradient), dot(move, change)
         length = descent / curvature if descent < _LONGEST * curvature else 1.0
         self._theta, self._gradient = self._theta + length * raw, self._gradient + length * change
         slopes = gradient[:-1] * self.usable
-        self._gap = dot(slopes, slopes) / objective.penalty.curvature / 2
+        gap = dot(slopes, slopes) / objective.penalty.curvature / 2
         estimate = dot(gradient * self._scales, gradient) / 2
-        self._estimates.append(max(estimate, _TINY))
-        stalled, model = self._too_slow(request.goal), self.model(objective, self._point)
-        return Step(objective, self._point, 1, estimate, stalled=stalled, model=model)
+        model = self.model(objective, self._point)
+        return State(objective, self._point, 1, estimate, gap_to_close=gap, model=model)
 
-    def _too_slow(self, goal: float) -> bool:
-        steps = len(self._estimates)
-        if steps < _TRIAL_STEPS:
-            return False
-        rate = np.log(self._estimates[0] / min(self._estimates)) / (steps - 1)
-        left = np.log(max(self._gap, _TINY) / max(goal, _TINY))
-        return bool(steps >= _MOST_STEPS or not left <= _RIVAL_STEPS * rate)
-
-    def certify(self, step: Step, request: Request) -> Step:
-        if not step.iterations or self._gap > request.goal:
-            return step
-        return step._replace(bound=self.gaps(step.objective, step.point, None)[0])
+    def certify(self, state: State, goal: Goal) -> State:
+        if not state.iterations or state.gap_to_close > goal.gap:
+            return state
+        return state._replace(bound=self.gaps(state.objective, state.point, None)[0])

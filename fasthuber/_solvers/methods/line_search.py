@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._kernels import residuals as kernels
+from ..._data.blocks import Block
 from ..._kernels.loss import Loss
-from ..._kernels.residuals import Line
-from ..objective.objective import Ray
-from ..objective.residuals import block_totals
+from ..._kernels.operands import Line
+from ..objective import Ray
+from ..point import block_totals
 
 _TRIALS = 60  # enough to cross the range of a float in steps of `_MOST_GROWTH`, then to bisect
 _SLOPE_LEFT = 0.3  # of the first slope, as in the strong Wolfe condition
@@ -34,10 +34,11 @@ class Trial(NamedTuple):
         return cls._make([t, *sums[0].tolist(), sums[1]])
 
 
-def try_length(block: Any, line: Line, t: float, loss: Loss, guess: float | None) -> Any:
-    r, duals, sums = np.empty(len(line.r)), np.empty(len(line.r)), np.empty(4)
-    kernels.follow(loss, block.weights, line, t, r, duals, sums)
-    return sums, block_totals(block, r, duals, loss, guess)
+def try_length(
+    block: Block, line: Line, t: float, loss: Loss, expected_median: float | None
+) -> Any:
+    sums, r, duals = block.kernels.follow(loss, block.weights, line, t)
+    return sums, block_totals(block, r, duals, loss, expected_median)
 
 
 def search(

@@ -9,27 +9,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._data.blocks import State
-from ..._kernels import residuals as kernels
-from ..._kernels.jit import Array
+from ..._data.blocks import Block, RowState
+from ..._kernels.arrays import Array
 from ..._kernels.loss import Loss
-from ..._kernels.residuals import Line
-from ..linalg.hessian import FullHessian, Hessian, StoredHessian
-from ..linalg.matrix_free import WeightedRows
-from ..linalg.subproblem import Solution, Subproblem, first_form, gram_cost
-from ..linalg.system import Accuracy
-from ..numerics import ROUNDING
-from ..objective.gap import term_size
-from ..objective.objective import Objective, Surrogate
-from ..objective.residuals import Point, as_point, derivatives, evaluate
-from ..problem import Problem
+from ..._kernels.operands import Line
+from ..._linalg.gap import term_size
+from ..._linalg.hessian import DiagonalHessian, FullHessian, Hessian
+from ..._linalg.matrix_free import WeightedRows
+from ..._linalg.numerics import ROUNDING
+from ..._linalg.subproblem import Solution, Subproblem, first_form, gram_cost
+from ..._linalg.system import Accuracy
+from ..monitor import Patience
+from ..objective import Objective, Surrogate
+from ..point import Point, evaluate
+from ..state import State
+from ..task import Goal, Task
 from .line_search import Trial, search, try_length
-from .solver import Request, Settings, Solver, Step
+from .solver import Solver
 
 CANCELLED = 1e-4  # a sum that has fallen to this share of its peak has lost four digits
-_COLD = 1e100  # a threshold this much larger makes every dual value look free: reweighting
-_NEARLY_DONE = 10  # goals: a step that gains less is solved exactly, since it may be the last
-_IDLE_GAIN, _IDLE_STEPS = 1e-4, 6  # so many steps that gain under this share of the goal: a stall
+# Scaling the previous threshold by this factor makes the first step an IRLS step.
+_IRLS_SCALING = 1e100
+# The Newton system is solved exactly once the predicted decrease is under so many target gaps.
+_NEARLY_DONE = 10
 _HARMLESS_DRIFT = 1e-3  # of residuals, as a share of the error that the goal allows them
 _GRAM_AFTER = 2  # conjugate gradients may cost this many Gram matrices before one is built
 _CHECKS = 3  # of a point that is not moved; each improves the dual values
@@ -38,24 +40,32 @@ _CHECKS = 3  # of a point that is not moved; each improves the dual values
 class _Rows(NamedTuple):
     """The blocks' state after a step, which they take with the next pass."""
 
-    lines: State
+    lines: RowState
     t: float
     loss: Loss
 
 
-def _advance(block: Any, line: Line, rows: Any, loss: Loss, form: Any, centre: Array) -> Any:
-    t, old, afresh = rows
-    r, h = np.empty(block.X.n), np.empty(block.X.n)
-    line = Line(line.r, *(np.array(part) if part.base is not None else part for part in line[1:]))
-    kernels.reweigh(loss, old, line, t, r, h)
-    gradient = block.X.rmatvec(block.weights * derivatives(loss, r))
+def _advance(
+    block: Block,
+    line: Line,
+    t: float,
+    old_loss: Loss,
+    loss: Loss,
+    form: Any,
+    centre: Array,
+    afresh: bool,
+) -> Any:
+    """Take the last step, and return the gradient and the Hessian's sums, or their change."""
+    r, h, slopes = block.kernels.reweigh(loss, old_loss, block.weights, line, t)
     sums = form.sums(block.X, centre, block.weights * (h if afresh else h - line.h))
-    return (gradient, sums), _Linearised(r, h)
+    return (block.X.rmatvec(slopes), sums), _Linearised(r, h)
 
 
-def _try_step(block: Any, rows: Any, move: Array, t: float, loss: Loss, guess: Any) -> Any:
+def _try_step(
+    block: Block, rows: Any, move: Array, t: float, loss: Loss, expected_median: float | None
+) -> Any:
     line = Line(rows.r, block.X.matvec(move[:-1], move[-1]), rows.h)
-    return try_length(block, line, t, loss, guess), line
+    return try_length(block, line, t, loss, expected_median), line
 
 
 class _Linearised(NamedTuple):
@@ -66,83 +76,72 @@ class _Linearised(NamedTuple):
 class _Direction(NamedTuple):
     hessian: Hessian
     solution: Solution
-    lines: State
+    lines: RowState
     trial: Trial
 
 
 class Newton(Solver):
     name = "newton"
-    patience = 5000
+    patience = Patience(passes=5000)
     _rows: _Rows
 
-    def __init__(
-        self, problem: Problem, settings: Settings, form: type[StoredHessian] | None = None
-    ) -> None:
-        """The Hessian's stored `form` is chosen by its cost, unless it is given."""
-        super().__init__(problem, settings)
-        self._given_form = form
-
-    def start(self, theta: Array, request: Request, near: bool) -> Step:
+    def start(self, theta: Array, goal: Goal, near: bool) -> State:
         self.problem.blocks.check()
-        self._form = self._given_form or first_form(self.problem.shape, request.objective.penalty)
+        self._form = first_form(self.problem.shape, goal.objective.penalty)
+        for earlier in self.task.surrogates:  # A stream keeps the form that it can store.
+            self._form = FullHessian if earlier.hessian.complete else DiagonalHessian
         self._subproblem: Subproblem | None = None
-        self._products = self._idle = 0
-        self._delta = request.objective.delta
-        point = self._restart(theta, request)
+        self._products = 0
+        point = self._restart(theta, goal)
         if not near:
-            self._rows = self._rows._replace(loss=self._rows.loss.scaled(_COLD))
-        return Step(request.objective, point)
+            self._rows = self._rows._replace(loss=self._rows.loss.scaled(_IRLS_SCALING))
+        return State(goal.objective, point)
 
-    def _restart(self, theta: Array, request: Request) -> Point:
-        point = evaluate(self.problem, theta, request.objective.loss, request.guess)[0]
-        self._theta, self._size = theta, point.totals.squares**0.5
-        self._rows = _Rows(point.residuals.lines, 0.0, request.objective.loss)
+    def _restart(self, theta: Array, goal: Goal) -> Point:
+        point = evaluate(self.problem, theta, goal.objective.loss, goal.expected_median)
+        self._theta, self._size = theta, point.squares**0.5
+        self._rows = _Rows(point.lines, 0.0, goal.objective.loss)
         self._sums: Array | None = None
         self._peak: Any = 0.0
         self._drift = 0.0  # the rounding that the residuals have gathered
         self._compensation: Any = 0.0  # Kahan's, for theta
         return point
 
-    def step(self, request: Request) -> Step:
-        objective, goal = request.objective, request.goal
-        finish = _NEARLY_DONE * goal if request.final else 0.0
-        direction = self._direct(request, 1.0, finish)
+    def step(self, last: State, goal: Goal) -> State:
+        objective = goal.objective
+        direction = self._direct(goal, 1.0, _NEARLY_DONE * goal.gap if goal.final else 0.0)
         solution, trial = direction.solution, direction.trial
         ray = objective.along(self._theta, solution.move)
-        first = solution.slope - objective.penalty.slope(ray.w, -ray.move)
-        if first < 0 and self._conclude(objective, direction, self._theta).bound > goal:
+        first_slope = solution.slope - objective.penalty.slope(ray.w, -ray.move)
+        if first_slope < 0 and self._conclude(objective, direction, self._theta).bound > goal.gap:
 
             def attempt(t: float) -> Trial:
-                how = t, objective.loss, request.guess
-                return Trial.of(t, self.problem.sum(try_length, *how, state=direction.lines))
+                arguments = t, objective.loss, goal.expected_median
+                return Trial.of(t, self.problem.sum(try_length, *arguments, state=direction.lines))
 
-            trial = search(trial, first, ray, attempt, objective.loss.convex)
-        gain = -trial.difference - ray.difference(trial.t)
-        step = self._conclude(
+            trial = search(trial, first_slope, ray, attempt, objective.loss.convex)
+        decrease = -trial.difference - ray.difference(trial.t)
+        state = self._conclude(
             objective, direction._replace(trial=trial), self._take(trial.t * solution.move)
         )
-        self._theta, self._size = step.point.theta, step.point.totals.squares**0.5
+        self._theta, self._size = state.theta, state.point.squares**0.5
         self._rows = self._rows._replace(t=trial.t)
-        idle = request.final and gain <= _IDLE_GAIN * goal
-        self._idle = (self._idle * (objective.delta == self._delta) + 1) * idle
-        self._delta = objective.delta
-        if self._has_drifted(direction.hessian, solution.move, trial, goal):
-            step = step._replace(point=self._restart(self._theta, request), bound=np.inf)
-        estimate = min(step.bound, gain) if trial.t > 0.5 and gain > 0 else step.bound
-        stalled = self._idle > _IDLE_STEPS
-        return step._replace(iterations=1, estimate=estimate, stalled=stalled, descended=True)
+        if self._has_drifted(direction.hessian, solution.move, trial, goal.gap):
+            state = state._replace(point=self._restart(self._theta, goal), bound=np.inf)
+        estimate = min(state.bound, decrease) if trial.t > 0.5 and decrease > 0 else state.bound
+        return state._replace(iterations=1, estimate=estimate, decrease=decrease)
 
-    def check(self, request: Request, finish: float = np.inf) -> Step:
+    def check(self, goal: Goal, finish: float = np.inf) -> State:
         """Bound the excess of the latest point, by a step that is not taken."""
-        return self._conclude(request.objective, self._direct(request, 0.0, finish), self._theta)
+        return self._conclude(goal.objective, self._direct(goal, 0.0, finish), self._theta)
 
-    def _measure(self, objective: Objective) -> tuple[Array, Hessian, State]:
+    def _measure(self, objective: Objective) -> tuple[Array, Hessian, RowState]:
         """The gradient and the Hessian, and the rows' residuals and curvatures."""
         problem, (lines, t, old) = self.problem, self._rows
-        if self._products > _GRAM_AFTER * gram_cost(problem.shape) and not self._given_form:
+        if self._products > _GRAM_AFTER * gram_cost(problem.shape) and not self.task.surrogates:
             self._form, self._sums, self._peak, self._products = FullHessian, None, 0.0, 0
-        how = (t, old, self._sums is None), objective.loss, self._form, problem.centre
-        (gradient, sums), state = problem.scan_map(_advance, *how, state=lines)
+        arguments = t, old, objective.loss, self._form, problem.centre, self._sums is None
+        (gradient, sums), state = problem.scan_map(_advance, *arguments, state=lines)
         rows = WeightedRows(problem, state)
         sums = sums if self._sums is None else sums + self._sums
         if (self._form.squares(sums) < CANCELLED * self._peak).any():
@@ -152,34 +151,35 @@ class Newton(Solver):
             self._theta, gradient, rows.hessian(self._form, sums)
         ), state
 
-    def _direct(self, request: Request, t: float, finish: float) -> _Direction:
+    def _direct(self, goal: Goal, t: float, finish: float) -> _Direction:
         """Find the step, and try it at the length `t`."""
-        problem, objective = self.problem, request.objective
+        problem, objective = self.problem, goal.objective
         gradient, hessian, state = self._measure(objective)
         before = problem.passes
         subproblem = self._subproblem = Subproblem(
             problem, hessian, objective.penalty, self._subproblem
         )
         self._theta = subproblem.tidy(self._theta)
-        solution = subproblem.solve(
-            self._theta, gradient, self._size, Accuracy(request.goal, finish)
-        )
-        self._products += (problem.passes - before) * (not hessian.complete)
-        how = solution.move, t, objective.loss, request.guess
-        sums, lines = problem.scan_map(_try_step, *how, state=state)
+        solution = subproblem.solve(self._theta, gradient, self._size, Accuracy(goal.gap, finish))
+        if not hessian.complete:
+            self._products += problem.passes - before
+        arguments = solution.move, t, objective.loss, goal.expected_median
+        sums, lines = problem.scan_map(_try_step, *arguments, state=state)
         self._rows = _Rows(lines, 0.0, objective.loss)
         return _Direction(hessian, solution, lines, Trial.of(t, sums))
 
-    def _conclude(self, objective: Objective, direction: _Direction, theta: Array) -> Step:
+    def _conclude(self, objective: Objective, direction: _Direction, theta: Array) -> State:
         """The step to `theta`, which is at the length of the direction's trial."""
         hessian, (move, _, dual), lines, trial = direction
-        point, rows = as_point(self.problem, theta, trial.summary, lines, trial.t)
+        point = Point(self.problem, theta, trial.summary[0], trial.summary[1], lines, trial.t)
         ray = objective.along(self._theta, move)
-        bound = dual.gap(objective.penalty, ray.w + trial.t * ray.move, rows + ray.gap(trial.t))
+        bound = dual.gap(
+            objective.penalty, ray.w + trial.t * ray.move, point.rows_gap + ray.gap(trial.t)
+        )
         if self._subproblem and self._subproblem.system.unresolved:
             bound = np.inf
         model = Surrogate(theta, np.append(dual.gradient, 0.0), hessian)
-        return Step(objective, point, 0, bound, bound, model=model)
+        return State(objective, point, 0, bound, bound, model=model)
 
     def _take(self, step: Array) -> Array:
         """Residuals take steps whole, so what rounding drops from one is added to the next.
@@ -200,11 +200,11 @@ class Newton(Solver):
         return self._drift > max(least, _HARMLESS_DRIFT * goal**0.5)
 
 
-def measure(problem: Problem, theta: Array, request: Request, thorough: bool = False) -> Step:
+def measure(task: Task, theta: Array, goal: Goal, thorough: bool = False) -> State:
     """Bound the excess of any point. Newton's dual values are far better than ψ."""
-    newton = Newton(problem, Settings())
-    newton.start(theta, request, True)
-    checks = [newton.check(request)]
-    while thorough and len(checks) < _CHECKS and checks[-1].bound > request.goal:
-        checks.append(newton.check(request, 0.0))
+    newton = Newton(task)
+    newton.start(theta, goal, True)
+    checks = [newton.check(goal)]
+    while thorough and len(checks) < _CHECKS and checks[-1].bound > goal.gap:
+        checks.append(newton.check(goal, 0.0))
     return min(checks, key=lambda check: check.bound)

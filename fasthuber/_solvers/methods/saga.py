@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from ..._data.blocks import Block
 from ..._data.sampling import sampler_for
-from ..._kernels import saga as kernels
-from ..._kernels.jit import Array
-from ..numerics import dot
-from ..objective.objective import Objective
-from ..objective.penalty import Penalty
+from ..._kernels.arrays import Array, dot
+from ..._linalg.penalty import Penalty
+from ..objective import Objective
+from ..state import State
+from ..task import Goal
 from .newton import measure
-from .solver import Request, Step
 from .stochastic import CALL_ROWS, Stochastic
 
 _STEP = 0.5  # over the smoothness. Theory proves a third; this converges in practice
@@ -25,11 +25,11 @@ _AVERAGING = 4  # later iterates weigh more, by time to the power of one less th
 _NEW_OBJECTIVE = 4  # a threshold that changes by this factor makes the mean start afresh
 
 
-def _presence(block: Any, _: Any, weights: Array) -> Array:
+def _presence(block: Block, _: Any, weights: Array) -> Array:
     return block.X.presence(weights[block.part])
 
 
-def _normal_matvec(block: Any, _: Any, theta: Array) -> Array:
+def _normal_matvec(block: Block, _: Any, theta: Array) -> Array:
     return block.X.normal_matvec(block.weights, theta)
 
 
@@ -37,33 +37,35 @@ class Saga(Stochastic):
     name = "saga"
     _remember = 1.0
 
-    def start(self, theta: Array, request: Request, near: bool) -> Step:
-        step = super().start(theta, request, near)
-        self._batch = min(self.settings.batch_size, self.X.n)
+    def start(self, theta: Array, goal: Goal, near: bool) -> State:
+        state = super().start(theta, goal, near)
+        self._batch = min(self.options.batch_size, self.X.n)
         self._mean = np.zeros_like(self.w)
         self._calibration = 1.0  # what the gap has lately been, over its optimistic estimate
         self._best, self._waited, self._delta = np.inf, 0, 0.0
-        return step
+        return state
 
     def _prepare(self, penalty: Penalty) -> None:
         """A column's step is one over its mean square, times the root of its frequency."""
-        problem, weights, n = self.problem, self.table[:, kernels.WEIGHT].copy(), self.X.n
+        problem, weights, n = self.problem, self.table[:, self.kernels.saga.WEIGHT].copy(), self.X.n
         squares = np.where(self.usable, self.squares, 1.0)
         often = np.minimum(problem.level_weights * (1 + penalty.curvature / squares), 1.0)
         scales = self.usable * np.sqrt(often) / (squares + penalty.curvature)
         scales = np.append(scales, float(problem.fit_intercept))
         constants, live = self.row_constants(scales), weights > 0
         importance = constants + live * (constants.sum() / live.sum())
-        seed = self.settings.seed + self.epochs
-        self._sampler = sampler_for(self.settings.sampling, importance, seed, self.X)
+        seed = self.options.seed + self.epochs
+        self._sampler = sampler_for(self.options.sampling, importance, seed, self.X)
         factors = self._sampler.factors()  # 1 / (n P)
-        self.table[:, kernels.FACTOR] = factors * weights * n
+        self.table[:, self.kernels.saga.FACTOR] = factors * weights * n
         chances = problem.sum(_presence, np.divide(1 / n, factors, np.zeros(n), where=factors > 0))
         rarity = np.divide(1, chances, out=np.zeros(self.X.d), where=chances > 0)
         one = float((constants * factors).max()) * n or 1.0
         whole = self._largest_curvature(scales) if self._batch > 1 else 0.0
         self._step = _STEP / (one / self._batch + whole)
-        self._now = kernels.Iterate(self.w, self._mean, scales, rarity, np.empty(self._batch))
+        self._now = self.kernels.saga.Iterate(
+            self.w, self._mean, scales, rarity, np.empty(self._batch)
+        )
         self.penalty = penalty
 
     def _largest_curvature(self, scales: Array) -> float:
@@ -77,10 +79,12 @@ class Saga(Stochastic):
         return size
 
     def _run(self, rows: Array, step: float, objective: Objective) -> None:
-        rule = kernels.Rule(
+        rule = self.kernels.saga.Rule(
             step, objective.loss, objective.penalty.prox, self._batch, self._remember
         )
-        kernels.take_steps(self.X.rows, self.kernel_centre, self.table, rows, rule, self._now)
+        self.kernels.saga.take_steps(
+            self.X.rows, self.kernel_centre, self.table, rows, rule, self._now
+        )
 
     def _epoch(self, objective: Objective) -> Array:
         if self._waited >= _PATIENCE:  # as in storage order, where the usual step can be too long
@@ -89,27 +93,27 @@ class Saga(Stochastic):
             self._run(rows, self._step, objective)
         return self.w
 
-    def step(self, request: Request) -> Step:
-        objective = request.objective
+    def step(self, last: State, goal: Goal) -> State:
+        objective = goal.objective
         if objective.penalty != self.penalty:
             self._prepare(objective.penalty)
-        point = self.evaluate(self._epoch(objective), request)[0]
+        point = self.evaluate(self._epoch(objective), goal)
         bound, self._optimistic = self.gaps(objective, point, None)
-        value = objective.value(point.theta, point.totals.loss)
+        value = objective.value(point.theta, point.loss)
         improved = value <= self._best or objective.delta != self._delta
         self._best, self._waited = (value, 0) if improved else (self._best, self._waited + 1)
         self._delta = objective.delta
         estimate = min(self._calibration * self._optimistic, bound)
-        return Step(objective, point, 1, estimate, bound, model=self.model(objective, point))
+        return State(objective, point, 1, estimate, bound, model=self.model(objective, point))
 
-    def certify(self, step: Step, request: Request) -> Step:
-        if step.bound <= request.goal or not step.iterations:
-            return step
-        bound = min(measure(self.problem, step.point.theta, request).bound, step.bound)
+    def certify(self, state: State, goal: Goal) -> State:
+        if state.bound <= goal.gap or not state.iterations:
+            return state
+        bound = min(measure(self.task, state.theta, goal).bound, state.bound)
         if self._optimistic > 0:
             most = _CALIBRATION_GROWTH * self._calibration
             self._calibration = min(max(bound / self._optimistic, 1.0), most)
-        return step._replace(estimate=bound, bound=bound)
+        return state._replace(estimate=bound, bound=bound)
 
 
 class AveragedSgd(Saga):

@@ -8,12 +8,12 @@ changes the speed, and not the answer.
 import numpy as np
 
 from ..._data.sampling import RowOrder, Sweeps, sampler_for
-from ..._kernels import sdca as kernels
-from ..._kernels.jit import Array
-from ..numerics import dot
-from ..objective.penalty import Penalty
+from ..._kernels.arrays import Array, dot
+from ..._linalg.penalty import Penalty
+from ..monitor import Patience
+from ..state import State
+from ..task import Goal, Task
 from .newton import measure
-from .solver import Request, Step
 from .stochastic import CALL_ROWS, Stochastic
 
 _HEAVY = 5e-3  # a column is heavy where alpha is below about this share of its mean square ...
@@ -24,8 +24,7 @@ _STEADY_RATE = 0.1  # a gap that falls more slowly an epoch predicts nothing
 _FAINT = 1e-12  # a ridge below this share of a column's variance gives no tight gap
 _CALIBRATION_TRUST = 0.8  # as a power: the ratio of the gap to the rows' share falls in time
 _MOST_CALIBRATION = 1e6
-_TRIAL_EPOCHS, _WINDOW = 15, 10  # the rate over the last of these tells how many more it needs
-_NEWTON_EPOCHS = 150  # about what `Newton` costs instead
+_PATIENCE = Patience(trial=13, budget=150)  # in epochs; `Newton` costs about as much as the budget
 _TINY = 1e-300
 
 
@@ -34,19 +33,32 @@ class Sdca(Stochastic):
     _convexity: Array  # of each column: the penalty's, and the proximal term's
     _proximal: Array  # the latter
 
-    def start(self, theta: Array, request: Request, near: bool) -> Step:
-        step = super().start(theta, request, near)
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self._named = task.options.solver == self.name
+        if not self._named:
+            self.patience = _PATIENCE
+
+    def start(self, theta: Array, goal: Goal, near: bool) -> State:
+        state = super().start(theta, goal, near)
         self._proximal_centre = self.w.copy()
         self._calibration = 1.0  # what the gap has lately been, over the rows' part of it
         self._log_gap, self._rate = np.inf, 0.0  # of the rows' part, and its fall an epoch
-        return step
+        return state
+
+    def take_over(self, theta: Array, goal: Goal, near: bool) -> State:
+        """It starts afresh. L-BFGS leaves an error along collinear columns, which the proximal
+        term would remove far more slowly than it learns everything from nothing.
+        """
+        mean_fit = theta[-1] + dot(self.columns.mean, theta[:-1])
+        return self.start(np.append(np.zeros(self.problem.d), mean_fit), goal, False)
 
     def _prepare(self, penalty: Penalty) -> None:
         X, table = self.X, self.table
         descent = np.zeros_like(self.w)  # −Σ s ν x
         if self.penalty:
             descent = self._convexity * self.w - self._proximal * self._proximal_centre
-        live = table[:, kernels.WEIGHT] > 0
+        live = table[:, self.kernels.sdca.WEIGHT] > 0
         share = (X.stored / X.n + 1) / int(np.count_nonzero(live))
         share = min(max(share, _HEAVY), _MOST_HEAVY * share, 1.0)
         own = np.append(np.full(X.d, penalty.curvature), 0.0)
@@ -57,21 +69,22 @@ class Sdca(Stochastic):
         # A sparse row finds a column's two values in one cache line; a dense one wants vectors.
         self.w, self._scales = np.array([w, scales], order="F" if X.scatters else "C")
         constants = self.row_constants(scales) + 1
-        table[:, kernels.RATE] = _OVERRELAXATION / constants
+        table[:, self.kernels.sdca.RATE] = _OVERRELAXATION / constants
         self._order = self._row_order(constants * live)
-        self._log_estimates: list[tuple[int, float]] = []
         self.penalty = penalty
 
     def _row_order(self, importance: Array) -> RowOrder:
-        return sampler_for(
-            self.settings.sampling, importance, self.settings.seed + self.epochs, self.X
-        )
+        """Unless the caller chose this solver, rows come in runs of neighbours, which is faster."""
+        seed = self.options.seed + self.epochs
+        if self._named:
+            return sampler_for(self.options.sampling, importance, seed, self.X)
+        return Sweeps(importance, seed)
 
-    def step(self, request: Request) -> Step:
-        objective = request.objective
+    def step(self, last: State, goal: Goal) -> State:
+        objective = goal.objective
         if objective.penalty != self.penalty:
             self._prepare(objective.penalty)
-        epochs = min(self._epochs_to_go(request), request.most)
+        epochs = min(self._epochs_to_go(goal), goal.most_iterations)
         for _ in range(epochs):
             moved, self._proximal_centre = self.w - self._proximal_centre, self.w.copy()
             if self.epochs:
@@ -80,62 +93,29 @@ class Sdca(Stochastic):
                 self._proximal_centre -= moved
             for rows in self.stretches(self._order, CALL_ROWS):
                 arrays = self.kernel_centre, self._scales, self.table, rows
-                kernels.take_steps(self.X.rows, *arrays, objective.loss, self.w)
-        point, self._rows_gap = self.evaluate(self.w, request, self.table[:, kernels.DUAL])
+                self.kernels.sdca.take_steps(self.X.rows, *arrays, objective.loss, self.w)
+        point = self.evaluate(self.w, goal, self.table[:, self.kernels.sdca.DUAL])
+        self._rows_gap = point.rows_gap
         log_gap = np.log(max(self._rows_gap, _TINY))
         self._log_gap, self._rate = log_gap, (self._log_gap - log_gap) / epochs
-        self._log_estimates.append((self.epochs, log_gap + np.log(self._calibration)))
         estimate, model = self._calibration * self._rows_gap, self.model(objective, point)
-        return Step(
-            objective, point, epochs, estimate, stalled=self._too_slow(request), model=model
-        )
+        return State(objective, point, epochs, estimate, model=model)
 
-    def _too_slow(self, request: Request) -> bool:
-        return False
-
-    def _epochs_to_go(self, request: Request) -> int:
+    def _epochs_to_go(self, goal: Goal) -> int:
         """Once the threshold has settled, the steady fall of the gap tells when to look again."""
-        if not (request.final and _STEADY_RATE < self._rate < np.inf and request.goal > 0):
+        if not (goal.final and _STEADY_RATE < self._rate < np.inf and goal.gap > 0):
             return _EPOCHS
-        left = np.log(self._calibration) + self._log_gap - np.log(request.goal)
+        left = np.log(self._calibration) + self._log_gap - np.log(goal.gap)
         return int(np.clip(np.ceil(left / self._rate + _STEADY_RATE), 1, _MOST_EPOCHS))
 
-    def certify(self, step: Step, request: Request) -> Step:
-        if not step.iterations:
-            return step
-        bound = self.gaps(step.objective, step.point, self.table[:, kernels.DUAL])[0]
-        faint = step.objective.penalty.curvature < _FAINT * self.columns.diagonal.max()
-        if bound > request.goal and faint:
-            bound = min(bound, measure(self.problem, step.point.theta, request).bound)
+    def certify(self, state: State, goal: Goal) -> State:
+        if not state.iterations:
+            return state
+        bound = self.gaps(state.objective, state.point, self.table[:, self.kernels.sdca.DUAL])[0]
+        faint = state.objective.penalty.curvature < _FAINT * self.columns.diagonal.max()
+        if bound > goal.gap and faint:
+            bound = min(bound, measure(self.task, state.theta, goal).bound)
         if self._rows_gap > 0:
             ratio = max(bound / self._rows_gap, 1.0)
             self._calibration = min(ratio**_CALIBRATION_TRUST, _MOST_CALIBRATION)
-        return step._replace(estimate=bound, bound=bound)
-
-
-class SweepingSdca(Sdca):
-    """What "auto" runs: rows in runs of neighbours, and only while it is making good time."""
-
-    def _row_order(self, importance: Array) -> RowOrder:
-        return Sweeps(importance, self.settings.seed + self.epochs)
-
-    def _too_slow(self, request: Request) -> bool:
-        (first, _), (now, latest) = self._log_estimates[0], self._log_estimates[-1]
-        if now - first + _EPOCHS < _TRIAL_EPOCHS or request.goal <= 0:
-            return False
-        then, before = next(
-            pair for pair in reversed(self._log_estimates) if pair[0] <= now - _WINDOW
-        )
-        return bool(
-            latest - np.log(request.goal) > _NEWTON_EPOCHS * max(before - latest, 0) / (now - then)
-        )
-
-
-class RestartedSdca(SweepingSdca):
-    """What follows a method with scaled columns. That leaves an error along collinear ones, which
-    the proximal term would remove far more slowly than it learns all from nothing.
-    """
-
-    def start(self, theta: Array, request: Request, near: bool) -> Step:
-        level = theta[-1] + dot(self.columns.mean, theta[:-1])
-        return super().start(np.append(np.zeros(self.problem.d), level), request, False)
+        return state._replace(estimate=bound, bound=bound)

@@ -1,129 +1,81 @@
-"""Fits of rows that lie in the cache, in one compiled call: see `_kernels/small.py`."""
-
-from typing import Any, NamedTuple
+"""A whole Huber fit in one call, for rows that fit in the cache: see `reference/small.py`."""
 
 import numpy as np
 
-from ..._data.blocks import Shape
-from ..._data.design import ROW_COST
-from ..._data.inputs import Data
-from ..._data.layouts.dense import PANEL_SPEED
-from ..._kernels import small as kernels
-from ..._kernels.jit import Array
-from ..._kernels.panels import SPARE
-from ..._kernels.small import DELTA, GAP, LOST, MEDIAN, PROVED, STATUS, Packed, Rule, Work
-from ..._kernels.tiles import padded
-from ..._kernels.vectors import PANEL_COLUMNS
-from ..linalg.hessian import FullHessian
-from ..numerics import dot
-from ..objective.objective import Objective, Surrogate
-from ..objective.penalty import Penalty
-from ..objective.residuals import Point, Residuals, Totals
-from ..problem import Problem
+from ..._kernels.arrays import Array, dot
+from ..._kernels.operands import SmallOptions
+from ..._linalg.hessian import FullHessian
+from ..objective import Surrogate
+from ..point import Point
 from ..scale.rule import ScaleRule
-from ..stopping import threshold_rtol
-from .solver import Settings, Step
+from ..state import State
+from ..task import Goal, threshold_rtol
+from .solver import Solver
 
-_MOST_STEPS = 40  # it nearly always needs under 10
-DIGITS_ROWS = 2000  # fits this small are compared digit by digit with other programs' ...
-_DIGITS_TOL = 1e-16  # ... so they go on to the square of `tol`, or to this, which costs one step
-_WORK_LINES = 9  # the fields of `Work` that are as long as the tile
-MOST_COLUMNS = 64  # past these, LAPACK beats the kernel's own factorisation
-_MOST_WORK = 400_000  # past this a step costs more than `JointNewton`'s Python calls
-
-
-def step_work(n: Any, d: int) -> Any:
-    """Of one step, in values read: the columns, the residuals and the Gram matrix."""
-    return n * (d + ROW_COST + (d + 1) ** 2 // PANEL_SPEED)
+MOST_SMALL_VALUES = 1 << 20  # Their dense copy takes 8 MB.
+_MOST_STEPS = 40  # It nearly always needs under 10.
+# People compare fits of up to so many rows with other programs', digit by digit. So those go on to
+# the square of `tol`, or to the second number. That costs about one more step.
+_COMPARED_ROWS, _COMPARED_TOL = 2000, 1e-16
 
 
-def is_small(shape: Shape) -> bool:
-    return shape.d <= MOST_COLUMNS and step_work(shape.n, shape.d) <= _MOST_WORK
+def small_options(
+    rule: ScaleRule, ridge: float, tol: float, max_iter: int, delta: float = 0.0
+) -> SmallOptions:
+    steps = min(max_iter, _MOST_STEPS)
+    return SmallOptions(
+        rule.fixed or float(delta), rule.ratio or 0.0, float(ridge), tol, threshold_rtol(tol), steps
+    )
 
 
-def kernel_rule(
-    rule: ScaleRule, penalty: Penalty, settings: Settings, digits: bool, guess: float = 0.0
-) -> Rule:
-    tol = min(settings.tol, max(settings.tol**2, _DIGITS_TOL)) if digits else settings.tol
-    delta, most = rule.fixed or float(guess), min(settings.max_iter, _MOST_STEPS)
-    return Rule(delta, rule.ratio or 0.0, float(penalty.curvature), tol, threshold_rtol(tol), most)
+class SmallNewton(Solver):
+    """Its `start` does all that it can, so a fit that is unproved then goes to the next solver."""
 
+    name = "newton"
 
-def work_for(rows: int, size: int, lines: Array | None = None) -> Work:
-    """Scratch space for `size` parameters, in any `lines` that are given."""
-    lines = np.zeros((_WORK_LINES, padded(rows))) if lines is None else lines
-    gram, factor = np.zeros((2, size + SPARE, size + SPARE))
-    products, moves = np.zeros((size + SPARE, PANEL_COLUMNS)), np.zeros((3, size))
-    return Work(lines[:4], lines[4:7], lines[7:], gram, factor, products, moves, np.zeros(4))
-
-
-class SmallFit(NamedTuple):
-    theta: Array
-    delta: float
-    steps: int
-    work: Work
-
-    @property
-    def lost(self) -> bool:
-        return bool(self.work.result[STATUS] == LOST)
-
-
-class SmallProblem(NamedTuple):
-    """Rows packed about a centre. The kernels' intercept is the fit there, less `level`."""
-
-    packed: Packed
-    centre: Array
-    level: float
-    scratch: Array  # for one `fit` at a time
-
-    @classmethod
-    def of(cls, data: Data, centre: Array, intercept: bool) -> "SmallProblem":
-        X, y, weights = data
-        n, d, centre = X.n, X.d, centre * intercept
-        # The allocator keeps one block for the next fit, where it would return several to the OS.
-        block = np.zeros((d + 1 + SPARE + 2 + _WORK_LINES, padded(n)))
-        tile, lines = block[: d + 1 + SPARE], block[d + 1 + SPARE :]
-        np.subtract(X.toarray().T, centre[:, None], out=tile[:d, :n])
-        tile[d] = intercept
-        live = y if weights is None else y[weights > 0]
-        level = float(np.partition(live, len(live) // 2)[len(live) // 2]) * intercept
-        lines[0, :n] = y - level
-        lines[1, :n] = 1 / n if weights is None else weights / weights.sum()
-        return cls(Packed(tile, lines[0], lines[1]), centre, level, lines[2:])
-
-    def extents(self) -> Array:
-        """A bound on each column's magnitudes."""
-        return np.abs(self.packed.tile[: len(self.centre)]).max(axis=1) + np.abs(self.centre)
-
-    def centred(self, theta: Array) -> Array:
-        return np.append(theta[:-1], theta[-1] - self.level + dot(self.centre, theta[:-1]))
-
-    def uncentred(self, theta: Array) -> Array:
-        return np.append(theta[:-1], theta[-1] - dot(self.centre, theta[:-1]) + self.level)
-
-    def fit(self, rule: Rule, start: Array | None = None) -> SmallFit:
-        theta = np.zeros(len(self.centre) + 1) if start is None else self.centred(start)
-        work = work_for(len(self.packed.s), len(theta), self.scratch)
-        steps = kernels.fit_huber(self.packed, rule, work, theta)
-        theta[:-1] *= work.moves[2, :-1] > 0  # constant columns
-        theta = start if start is not None and not steps else self.uncentred(theta)
-        return SmallFit(theta, float(work.result[DELTA]), steps, work)
-
-    def as_step(self, problem: Problem, fit: SmallFit, objective: Objective) -> Step:
-        """Of a fit to all of the problem's rows. No further step of this kind would help."""
-        work, s, size = fit.work, self.packed.s, len(fit.theta)
-        r = work.lines[0]
-        psi = np.minimum(np.maximum(r, -fit.delta), fit.delta)
-        squares, products = dot(s, psi * psi), dot(s, psi * r)
-        totals = Totals(products - squares / 2, squares, products, dot(s, psi != r))
-        proved = work.result[STATUS] == PROVED
-        residuals = Residuals(problem, fit.theta, float(work.result[MEDIAN]) if proved else None)
-        gap, gradient = float(work.result[GAP]), work.products[:size, 0].copy()
-        gradient[:-1] += self.centre * gradient[-1]
+    def start(self, theta: Array, goal: Goal, near: bool) -> State:
+        problem, tol = self.problem, self.options.tol
+        if self.options.certified and problem.count <= _COMPARED_ROWS:
+            tol = min(tol, max(tol**2, _COMPARED_TOL))
+        ridge, delta = goal.objective.penalty.curvature, goal.objective.delta
+        options = small_options(self.task.rule, ridge, tol, self.options.max_iter, delta)
+        centre, offset = np.zeros(problem.d), 0.0
+        if problem.fit_intercept:
+            centre, offset = problem.centre, problem.median_target
+        columns, y, shares = self._pack(centre, offset)
+        first = np.append(theta[:-1], theta[-1] - offset + dot(centre, theta[:-1]))
+        fit = problem.kernels.fit_small(columns, y, shares, options, first)
+        problem.blocks.passes += fit.steps + 1
+        if fit.steps:
+            w = fit.theta[:-1] * columns[:-1].any(axis=1)
+            theta = np.append(w, fit.theta[-1] - dot(centre, w) + offset)
+        objective = self.task.goal(fit.delta if fit.gap < np.inf else delta).objective
+        sums, sizes = problem.kernels.evaluate(objective.loss, shares, fit.residuals, None)
+        point = Point(
+            problem, theta, sums, problem.kernels.distribution(sizes, shares, 0.0, np.inf)
+        )
         model = None
-        if proved and problem.fit_intercept:
-            model = Surrogate(
-                fit.theta, gradient, FullHessian.of(work.gram[:size, :size], self.centre)
-            )
-        point, bound = Point(fit.theta, totals, residuals), gap if proved else np.inf
-        return Step(objective, point, fit.steps, gap, bound, stalled=True, model=model)
+        if fit.proved and problem.fit_intercept:
+            gradient = fit.gradient + np.append(centre * fit.gradient[-1], 0.0)
+            model = Surrogate(theta, gradient, FullHessian.of(fit.gram, centre))
+        bound = fit.gap if fit.proved else np.inf
+        return State(objective, point, fit.steps, fit.gap, bound, failed=True, model=model)
+
+    def step(self, last: State, goal: Goal) -> State:
+        return self.start(last.theta, goal, near=True)
+
+    def _pack(self, centre: Array, offset: float) -> tuple[Array, Array, Array]:
+        """The centred columns and the intercept's, a row each; the targets; and the weights."""
+        problem = self.problem
+        assert problem.blocks.local
+        X, y, weights = problem.blocks.local
+        columns = np.empty((X.d + 1, X.n))
+        np.subtract(X.toarray().T, centre[:, None], out=columns[:-1])
+        columns[-1] = problem.fit_intercept
+        extents = np.maximum(columns[:-1].max(axis=1), -columns[:-1].min(axis=1))
+        problem.blocks.check(extents + np.abs(centre))
+        return (
+            columns,
+            y - offset,
+            np.full(X.n, 1 / X.n) if weights is None else weights / problem.weight,
+        )

@@ -1,75 +1,36 @@
-"""The solver interface: what the driver asks of a method, and what a step returns."""
+"""The solver interface: what the loop asks of a method."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..._kernels.jit import Array
-from ..objective.objective import Objective, Surrogate
-from ..objective.residuals import Point
-from ..problem import Problem
-
-
-class Settings(NamedTuple):
-    solver: str = "auto"
-    sampling: Any = "auto"
-    batch_size: int = 1
-    tol: float = 1e-6
-    max_iter: int = 1000
-    seed: int = 0
-
-
-class Request(NamedTuple):
-    """What a step is to minimise, and how well."""
-
-    objective: Objective
-    guess: float | None  # of the median absolute residual, where the scale rule will want it
-    goal: float = 0.0  # the duality gap that would do
-    final: bool = False  # the threshold has settled, so this step may be the last
-    most: int = 1  # iterations
-
-
-class Forecast(NamedTuple):
-    """What the next step would do to the median absolute residual."""
-
-    shift: float  # at the same threshold
-    slope: float  # and more, for each unit that the threshold rises
-
-
-class Step(NamedTuple):
-    """Where a step ended. `estimate` and `bound` are of `f − f*`; only `bound` can end a fit."""
-
-    objective: Objective
-    point: Point
-    iterations: int = 0
-    estimate: float = np.inf
-    bound: float = np.inf
-    stalled: bool = False  # this solver's further steps would be in vain
-    descended: bool = False  # the objective surely did not rise
-    model: Surrogate | None = None  # of the loss, if one is at hand
-    forecast: Forecast | None = None
+from ..._kernels.arrays import Array
+from ..monitor import Patience
+from ..state import State
+from ..task import Goal, Task
 
 
 class Solver(ABC):
-    name: str
-    patience = np.inf  # passes without progress, after which to give up
+    name: str  # as users see it in `solver_`
+    patience = Patience()
 
-    def __init__(self, problem: Problem, settings: Settings) -> None:
-        self.problem, self.settings = problem, settings
+    def __init__(self, task: Task) -> None:
+        self.task, self.problem, self.options = task, task.problem, task.options
 
     @abstractmethod
-    def start(self, theta: Array, request: Request, near: bool) -> Step:
+    def start(self, theta: Array, goal: Goal, near: bool) -> State:
         """Evaluate the first point, which may be `near` the optimum."""
 
     @abstractmethod
-    def step(self, request: Request) -> Step:
-        """Make at least one iteration."""
+    def step(self, last: State, goal: Goal) -> State:
+        """Make at least one iteration from this solver's `last` state."""
 
-    def certify(self, step: Step, request: Request) -> Step:
-        """Spend more on a tighter bound for the latest step."""
-        return step
+    def take_over(self, theta: Array, goal: Goal, near: bool) -> State:
+        """`start`, at the point where another solver stalled."""
+        return self.start(theta, goal, near)
 
-    def resume(self, step: Step, request: Request) -> Step:
-        """The latest step's point, as the start for another penalty."""
-        return Step(request.objective, step.point)
+    def certify(self, state: State, goal: Goal) -> State:
+        """Spend more on a tighter bound for the latest state."""
+        return state
+
+    def resume(self, last: State, goal: Goal) -> State:
+        """The latest point, as the start for another penalty."""
+        return State(goal.objective, last.point)

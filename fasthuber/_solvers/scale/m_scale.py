@@ -1,24 +1,36 @@
 """The rules of an MM-estimate: the M-scale of the S-estimate, and then that scale held fixed."""
 
 import math
+from typing import Any
 
-from ..._kernels.jit import Array
+import numpy as np
+
+from ..._kernels.arrays import Array
 from ..._kernels.loss import Bisquare, Loss
-from ..._kernels.s_search import TUNING, log_step
-from ..methods.solver import Step
-from ..objective.residuals import Point
+from ..point import Point
 from ..problem import Problem
+from ..state import State
 from .fixed_point import FixedPointRule
-from .rule import FixedThreshold, Reading
+from .rule import FixedThreshold
 from .search import Search
+
+TUNING = 1.54764  # This threshold, in scales, gives the S-estimate a breakdown point of one half.
+_MOST_LOG_STEP = 2.0  # Newton's step can be huge where nearly all rows are rejected.
+
+
+def log_step(loss: Any, products: Any, c: Any, share: float) -> Any:
+    """Newton's step in `log c` towards a mean loss of `share` times the greatest, `c²/6`.
+
+    `products` is the mean of `ψ(r) · r`. The arguments may be arrays, with an entry for each fit.
+    """
+    surplus = loss - share * c * c / 6
+    return surplus / np.maximum(products, np.abs(surplus) / _MOST_LOG_STEP + np.finfo(float).tiny)
 
 
 class MScale(FixedPointRule):
     """The mean loss is `share` of the greatest. Each step then lowers the scale, so no search is
     needed.
     """
-
-    symmetric = False
 
     def __init__(self, share: float) -> None:
         super().__init__(TUNING)
@@ -28,17 +40,16 @@ class MScale(FixedPointRule):
         return Bisquare(delta)
 
     def _scale(self, point: Point, delta: float, rtol: float) -> float:
-        totals = point.totals
-        return delta / TUNING * math.exp(log_step(totals.loss, totals.products, delta, self._share))
+        return delta / TUNING * math.exp(log_step(point.loss, point.products, delta, self._share))
 
-    def advance(self, problem: Problem, search: Search, step: Step, reading: Reading) -> Search:
-        return Search(reading.wanted)
+    def advance(self, problem: Problem, search: Search, state: State) -> Search:
+        return Search(state.wanted)
 
 
 class FixedBisquare(FixedThreshold):
     """The threshold is `tuning` times the scale."""
 
-    ratio, symmetric = None, False
+    ratio = None
 
     def __init__(self, tuning: float, scale: float = 1.0) -> None:
         super().__init__(tuning * scale)
@@ -50,5 +61,5 @@ class FixedBisquare(FixedThreshold):
     def first(self, problem: Problem, theta: Array, guess: float) -> float:
         return self.fixed
 
-    def scale(self, problem: Problem, step: Step, reading: Reading) -> float:
-        return 0.0 if reading.at_floor else step.objective.delta / self.tuning
+    def scale(self, problem: Problem, state: State) -> float:
+        return 0.0 if state.at_floor else state.delta / self.tuning

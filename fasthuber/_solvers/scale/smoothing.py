@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ..._data.median import Histogram, median
-from ..._kernels import residuals as kernels
-from ..._kernels.jit import Array
+from ..._data.blocks import Block
+from ..._kernels.arrays import Array
 from ..._kernels.loss import Huber
-from ..._kernels.residuals import Line
-from ..methods.solver import Step
-from ..objective.objective import Objective
-from ..objective.penalty import Penalty
+from ..._kernels.operands import Line
+from ..._linalg.penalty import Penalty
+from ..objective import Objective
 from ..problem import Problem
-from ..stopping import FINEST_TOL
-from .rule import Reading, ScaleRule
+from ..state import State
+from .rule import FINEST_TOL, ScaleRule
 from .search import Search
 
 _SHRINK = 8.0  # the most that the threshold falls at once
@@ -32,15 +30,12 @@ _SIZE_RTOL = 0.1  # of the median nonzero residual
 _WINDOW = 2.0**20  # about the targets' spread: one histogram then serves nearly any median
 
 
-def _sums(block: Any, line: Line, t: float, loss: Huber, window: Any) -> Any:
-    sums, sizes, weights = np.empty(3), np.empty(len(line.r)), np.empty(len(line.r))
-    kernels.smoothing_bias(loss, block.weights, line, t, sizes, weights, sums)
-    return sums, window and Histogram.of(sizes, weights, *window)
+def _sums(block: Block, line: Line, t: float, loss: Huber, window: Any) -> Any:
+    sums, sizes, weights = block.kernels.smoothing_bias(loss, block.weights, line, t)
+    return sums, window and block.kernels.distribution(sizes, weights, *window)
 
 
 class Smoothing(ScaleRule):
-    symmetric = False
-
     def __init__(self, quantile: float, tol: float, size: float = 0.0) -> None:
         """`size` is the median nonzero absolute residual, if the rows at hand can't show it."""
         self.quantile, self._tol, self._size = quantile, tol, size
@@ -55,32 +50,34 @@ class Smoothing(ScaleRule):
         if guess:
             return guess
         tail = min(self.quantile, 1 - self.quantile)
-        return problem.floored(problem.constant_miss / tail**0.5, theta)
+        return problem.floored(problem.constant_fit_error / tail**0.5, theta)
 
-    def read(self, problem: Problem, step: Step, rtol: float) -> Reading:
-        (theta, totals, residuals), delta = step.point, step.objective.delta
+    def apply(self, problem: Problem, state: State, rtol: float) -> State:
+        point, theta, delta = state.point, state.theta, state.delta
 
         def sums(*window: float) -> Any:
-            how = residuals.t, step.objective.loss, window or None
-            return problem.sum(_sums, *how, state=residuals.lines)
+            arguments = point.t, state.objective.loss, window or None
+            return problem.sum(_sums, *arguments, state=point.lines)
 
-        spread, size = 0.0 if self._size else problem.spread, self._size
+        spread, size = 0.0 if self._size else problem.target_spread, self._size
         window = () if size else (spread / _WINDOW, spread * _WINDOW)
         (smoothing, duals, overstep), sizes = sums(*window)
         if not size:
-            size = median(sizes, lambda *window: sums(*window)[1], _SIZE_RTOL) / (1 + _SIZE_RTOL)
-        least, excused = problem.rounding(theta), problem.excused_rounding(theta, size)
+            size = sizes.median(lambda *window: sums(*window)[1], _SIZE_RTOL) / (1 + _SIZE_RTOL)
+        least, excused = problem.rounding(theta), problem.unavoidable_rounding(theta, size)
         size = size or problem.floored(0.0, np.zeros_like(theta))
         size = max(size, excused / max(self._tol, FINEST_TOL))
         unit, allowed = delta * size, _BIAS_SHARE * self._tol
         bias, exact = max(smoothing / unit, 0.0), max((smoothing + duals) / unit, 0.0)
         exact += _FARTHEST * overstep / delta
-        bias = max(bias, _TIES * (1 - totals.outlying) ** 2 * delta / size)
+        bias = max(bias, _TIES * (1 - point.outlying) ** 2 * delta / size)
         if bias <= allowed or delta <= _NEAR_ROUNDING * least:
-            return Reading(delta, 0.0, False, exact, unit)
+            return state._replace(wanted=delta, mismatch=0.0, bias=exact, unit=unit)
         wanted = max(delta * max(_AIM * allowed / bias, 1 / _SHRINK**2) ** 0.5, least)
-        return Reading(wanted, max(bias**0.5, 2 * rtol), False, exact, unit)
+        return state._replace(
+            wanted=wanted, mismatch=max(bias**0.5, 2 * rtol), bias=exact, unit=unit
+        )
 
-    def advance(self, problem: Problem, search: Search, step: Step, reading: Reading) -> Search:
-        centred = step.estimate <= _CENTRED * reading.mismatch**2 * (reading.unit or 0.0)
-        return Search(reading.wanted) if centred else search
+    def advance(self, problem: Problem, search: Search, state: State) -> Search:
+        centred = state.estimate <= _CENTRED * state.mismatch**2 * state.unit
+        return Search(state.wanted) if centred else search

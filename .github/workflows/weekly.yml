@@ -1,0 +1,22 @@
+name: Weekly
+
+on:
+  schedule:
+    - cron: "0 4 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  slow-tests:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.11"}
+      - run: pip install -e ".[test]"
+      - name: Monte Carlo tests of the standard errors
+        run: pytest -m simulation
+      - name: The estimators' tests on compiled kernels, whatever the size of their data
+        run: FASTHUBER_BACKEND=numba pytest tests/estimators tests/inference

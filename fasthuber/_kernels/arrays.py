@@ -1,0 +1,41 @@
+"""The array type of annotations, and helpers that every layer uses."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+_BLAS_THREADS_FROM = 1000  # values; this is well below the length at which BLAS starts threads
+
+
+def frozen(array: Array) -> Array:
+    """A read-only view. Numba would compile a kernel twice if it got writable arrays as well."""
+    view = array.view(np.ndarray)
+    view.flags.writeable = False
+    return view
+
+
+def dot(a: Array, b: Array) -> float:
+    """An inner product that wakes no BLAS threads, which would compete with our own."""
+    return float(a @ b if len(a) < _BLAS_THREADS_FROM else np.einsum("i,i", a, b))
+
+
+TIE = 1e-9  # A median averages two neighbours where the running weight is this near to one half.
+
+
+def weighted_median(values: Array, weights: Array) -> float:
+    """Values of no weight don't count. The result is 0 where none has any."""
+    if weights.min() != weights.max() or not weights[0]:
+        counted = weights > 0
+        values, weights = values[counted], weights[counted]
+    if not len(values):
+        return 0.0
+    if weights.min() == weights.max():  # Selection is several times quicker than sorting.
+        half = len(values) // 2
+        parted = np.partition(values, half)
+        return float(parted[half] if len(values) % 2 else (parted[:half].max() + parted[half]) / 2)
+    order = np.argsort(values)
+    running = np.cumsum(weights[order])
+    lower, upper = order[running.searchsorted(running[-1] * np.array([0.5 - TIE, 0.5 + TIE]))]
+    return float(values[lower] + values[upper]) / 2

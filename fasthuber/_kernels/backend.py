@@ -1,0 +1,41 @@
+"""The choice between NumPy and the compiled kernels.
+
+It depends on the data's shape alone, and never on the cache or on earlier calls, so that a repeated
+call gives the same bits.
+"""
+
+import os
+from functools import cache
+from types import ModuleType
+
+from . import reference
+
+_VARIABLE = "FASTHUBER_BACKEND"
+# Up to this many values, a fit in NumPy takes a few milliseconds more than a compiled one, where
+# compiling takes seconds. A row's residual costs NumPy as much as several values of X do.
+_SMALL_JOB_VALUES, _VALUES_PER_ROW = 300_000, 4
+
+
+def is_small_job(rows: int, stored_values: int) -> bool:
+    return stored_values + _VALUES_PER_ROW * rows <= _SMALL_JOB_VALUES
+
+
+def should_compile(large_job: bool) -> bool:
+    """Large jobs run compiled kernels, unless the environment names a back end."""
+    named = os.environ.get(_VARIABLE, "")
+    if named not in ("", "numpy", "numba"):
+        raise ValueError(f"{_VARIABLE} must be 'numpy' or 'numba', got {named!r}")
+    return named == "numba" if named else large_job
+
+
+def kernels_of(compiled: bool) -> ModuleType:
+    """The module that holds a back end's operations. Numba is imported only when it is needed."""
+    return compiled_kernels() if compiled else reference
+
+
+@cache
+def compiled_kernels() -> ModuleType:
+    """What works row by row has no NumPy form, and asks for these whatever the job's size."""
+    from . import compiled
+
+    return compiled

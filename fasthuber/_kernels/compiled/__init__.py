@@ -1,0 +1,54 @@
+"""The operations of `reference/` in Numba, and the loops that work row by row.
+
+This is the only folder that imports Numba. A function that has the name of one in `reference/` has
+its contract too: it lays out the scratch arrays, and calls a kernel.
+"""
+
+from . import batches, draws, finite_sum, many, saga, sdca, sgd, svmlight, turns
+from .histogram import distribution
+from .moments import border, sandwich, sandwich_diagonal
+from .passes import (
+    add_rmatmat,
+    gradient_pass,
+    matmat,
+    matvec,
+    normal_matvec,
+    presence,
+    rmatvec,
+    squared_norms,
+)
+from .residuals import evaluate, follow, reweigh, smoothing_bias, total_difference, total_loss
+from .small import fit_small
+from .sweeps import sweep
+
+__all__ = [
+    "add_rmatmat",
+    "batches",
+    "border",
+    "distribution",
+    "draws",
+    "evaluate",
+    "finite_sum",
+    "fit_small",
+    "follow",
+    "gradient_pass",
+    "many",
+    "matmat",
+    "matvec",
+    "normal_matvec",
+    "presence",
+    "reweigh",
+    "rmatvec",
+    "saga",
+    "sandwich",
+    "sandwich_diagonal",
+    "sdca",
+    "sgd",
+    "smoothing_bias",
+    "squared_norms",
+    "svmlight",
+    "sweep",
+    "total_difference",
+    "total_loss",
+    "turns",
+]

@@ -1,0 +1,134 @@
+"""Decimal text as the nearest float, after Lemire (2021), Number Parsing at a Gigabyte per Second.
+
+Up to 19 digits are multiplied by the leading 128 bits of a power of ten. That product is a little
+low, by a known margin. It rounds as the true value does unless it lies within that margin of
+half-way between two floats; such numbers, and those that aren't normal floats, are left to Python.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from ..arrays import Array
+from .intrinsics import bits_float, leading_zeros, load_word, multiply_high, trailing_zeros
+from .jit import at, helper, signed
+
+_LEAST, _GREATEST = -327, 308  # powers of ten that can give a normal float
+_FULL = 10**18  # digits that reach this leave no room for another in 64 bits
+_DROPPED_MARGIN = 20  # digits past the 19th add under 2⁶⁴/10¹⁸ to the product's upper word
+_LONGEST_EXPONENT = 10**6  # beyond any line's digits that could make up for it
+_ZERO, _POINT, _PLUS, _MINUS, _E = b"0.+-e"
+_LOWER_CASE = 32
+UNKNOWN = np.nan
+WORD = 8  # bytes that are read at once; so many must follow the text's last line end
+_TENS = np.array([10**k for k in range(20)], np.uint64)
+_SHORT = 10**10  # digits: exact as a float, and far from 16, about which a branch would mispredict
+_EXACT_TENS = np.array([float(10**k) for k in range(23)])
+_BYTES = 0x0101010101010101
+
+
+@cache
+def powers_of_ten() -> Array:
+    """For each, its leading two words, rounded down, and its biased binary exponent."""
+    table = np.empty((_GREATEST - _LEAST + 1, 3), np.uint64)
+    for k, power in enumerate(range(_LEAST, _GREATEST + 1)):
+        shift = 2048
+        scaled = 10**power << shift if power >= 0 else (1 << shift) // 10**-power
+        leading, exponent = scaled >> scaled.bit_length() - 128, scaled.bit_length() - 1 - shift
+        table[k] = leading >> 64, leading & (2**64 - 1), exponent + 2 * 1023
+    return table
+
+
+@helper
+def digit(text: Array, i: int) -> np.uint64:
+    """Its value, which is above 9 for any other byte."""
+    return at(text[at(i)]) - at(_ZERO)
+
+
+@helper
+def read_digits(text: Array, i: int) -> tuple[np.uint64, int]:
+    """The value and the number of up to `WORD` digits, with no branch to mispredict."""
+    word = load_word(text, i) ^ at(_ZERO * _BYTES)
+    others = ((word + at((128 - 10) * _BYTES)) | word) & at(128 * _BYTES)
+    count = trailing_zeros(others) >> at(3)
+    unused = at(32) - at(4) * count
+    word = word << unused << unused
+    word = (word * at(10) + (word >> at(8))) & at(0x00FF00FF00FF00FF)
+    word = (word * at(100) + (word >> at(16))) & at(0x0000FFFF0000FFFF)
+    return (word * at(10_000) + (word >> at(32))) & at(0xFFFFFFFF), signed(count)
+
+
+@helper
+def _append(text: Array, i: int, digits: np.uint64) -> tuple[np.uint64, int, int]:
+    """Append a run of digits. Returns where the first that finds no room is, and the run's end."""
+    count = WORD
+    while count == WORD:
+        more, count = read_digits(text, i)
+        if digits >= _TENS[at(19 - count)]:
+            break
+        digits, i = digits * _TENS[at(count)] + more, i + count
+    else:
+        return digits, i, i
+    while digit(text, i) <= at(9) and digits < at(_FULL):
+        digits, i = digits * at(10) + digit(text, i), i + 1
+    end = i
+    while digit(text, end) <= at(9):
+        end += 1
+    return digits, i, end
+
+
+@helper
+def _nearest(digits: np.uint64, power: int, dropped: bool, powers: Array) -> float:
+    if digits < at(_SHORT) and at(-power) < at(len(_EXACT_TENS)):
+        return signed(digits) / _EXACT_TENS[at(-power)]  # one rounding (Clinger, 1990)
+    if digits == at(0):
+        return 0.0
+    if not _LEAST <= power <= _GREATEST:
+        return UNKNOWN
+    zeros, row = leading_zeros(digits), at(power - _LEAST)
+    digits <<= zeros
+    carried = multiply_high(digits, powers[row, 1])
+    low = digits * powers[row, 0] + carried
+    high = multiply_high(digits, powers[row, 0]) + at(low < carried)
+    spare = at(10) + (high >> at(63))  # bits below the float's 53
+    half = at(1) << (spare - at(1))
+    rest = high & (half + half - at(1))
+    margin = at(_DROPPED_MARGIN) if dropped else at(low >= ~at(1))
+    if half - rest <= margin and (rest != half or low == at(0)):
+        return UNKNOWN
+    exponent = np.int64(powers[row, 2]) - 1023 + 53 + np.int64(spare) - np.int64(zeros)
+    if not 0 < exponent < 2046:
+        return UNKNOWN
+    mantissa = np.int64((high >> spare) + at(rest >= half))  # its leading 1 adds to the exponent
+    return bits_float(((exponent - 1) << 52) + mantissa)
+
+
+@helper
+def read_number(text: Array, i: int, powers: Array) -> tuple[float, int]:
+    """The number at `i`, or `UNKNOWN`, and where it ends."""
+    negative = text[at(i)] == _MINUS
+    i += int(negative | (text[at(i)] == _PLUS))
+    start = i
+    digits, taken = digit(text, i), i + 1
+    if digits <= at(9) < digit(text, taken):  # most have one digit here, which a branch foresees
+        i = taken
+    else:
+        digits, taken, i = _append(text, i, at(0))
+    power, dropped = i - taken, i > taken
+    if text[at(i)] == _POINT:
+        point, start = i + 1, start + 1
+        digits, taken, i = _append(text, point, digits)
+        power, dropped = power - (taken - point), dropped | (i > taken)
+    if i == start:
+        return UNKNOWN, i
+    if text[at(i)] | _LOWER_CASE == _E:
+        sign = -1 if text[at(i + 1)] == _MINUS else 1
+        i += 1 + int((sign < 0) | (text[at(i + 1)] == _PLUS))
+        start, exponent = i, 0
+        while digit(text, i) <= at(9) and exponent < _LONGEST_EXPONENT:
+            exponent, i = exponent * 10 + signed(digit(text, i)), i + 1
+        if i == start or exponent >= _LONGEST_EXPONENT:
+            return UNKNOWN, i
+        power += sign * exponent
+    size = _nearest(digits, power, dropped, powers)
+    return -size if negative else size, i

@@ -1,0 +1,66 @@
+"""Weighted moments of the columns about a centre, as in `tiles.py`. A weight of 0 costs nothing."""
+
+import numpy as np
+
+from ..arrays import Array, frozen
+from ..layouts import Matrix, Rows
+from .jit import at, kernel
+from .panels import DEPTH, SPARE
+from .rows import about, span, streamed
+from .scratch import TILE_ROWS, finish_gram, new_tile
+from .tiles import Tile, add_gram
+
+
+@kernel
+def add_squares(X: Rows, centre: Array | None, weights: Array, out: Array) -> None:
+    """`out[j] +=` the first and the second moment of column `j`."""
+    for i in range(len(weights)):
+        if weights[i] != 0.0:
+            start, count = span(X, i)
+            for k in range(count):
+                j, x = streamed(X, start, k)
+                x = about(x, centre, j)
+                out[j, 0] += weights[i] * x
+                out[j, 1] += weights[i] * x * x
+
+
+@kernel
+def add_sandwich(
+    X: Rows, weights: Array, rows: Array, kept: Array, tile: Tile, places: Array | None, out: Array
+) -> None:
+    """`add_gram`, for all rows. `rows` and `kept` are scratch."""
+    count = 0
+    for i in range(len(weights)):
+        rows[at(count)], kept[at(count)] = i, weights[i]
+        count += weights[i] != 0.0
+        if count == DEPTH or i == len(weights) - 1:
+            add_gram(X, rows, kept, count, tile, places, out)
+            count = 0
+
+
+def sandwich_diagonal(X: Matrix, centre: Array, s: Array) -> Array:
+    out = np.zeros((X.d + 1, 2))
+    add_squares(X.rows, frozen(centre) if centre.any() else None, frozen(s), out)
+    out[-1] = s.sum()
+    return out
+
+
+def _gram(X: Matrix, centre: Array, s: Array, places: Array | None, out: Array) -> Array:
+    tile, row_numbers = new_tile(X.rows, centre), np.empty(TILE_ROWS, np.int64)
+    add_sandwich(X.rows, frozen(s), row_numbers, np.empty(TILE_ROWS), tile, places, out)
+    return finish_gram(X.rows, tile, out, places)
+
+
+def sandwich(X: Matrix, centre: Array, s: Array) -> Array:
+    return _gram(X, centre, s, None, np.zeros((X.d + 1 + SPARE,) * 2))[:-SPARE, :-SPARE]
+
+
+def border(
+    X: Matrix, centre: Array, s: Array, columns: Array, factor: range
+) -> tuple[Array, Array]:
+    size = len(columns) + 1  # This is also the place that takes all other columns.
+    places = np.full(X.d + 1, size, np.int32)
+    places[np.append(columns, -1)] = np.arange(size)
+    places[factor.start : factor.stop] = size + 1 + np.arange(len(factor))
+    out = _gram(X, centre, s, frozen(places), np.zeros((size + 1 + len(factor), size + 1)))
+    return out[:size, :size].T, out[size + 1 :, :size]

@@ -1,0 +1,53 @@
+"""Products with a tile: centred rows of X, transposed so that vectors run across rows.
+
+`tile[j, p]` is column `j` of row `p`. After the `d` columns comes one of ones, and then `SPARE`
+of zeros, which let a panel overhang. The number of rows is padded to `LANES`, with weight zero.
+"""
+
+from ..arrays import Array
+from .jit import at, routine
+from .vectors import PANEL_COLUMNS, PANEL_ROWS, add_panel
+
+SPARE = PANEL_ROWS - 1
+DEPTH = 256  # rows at a time: enough to hide a panel's closing sums, and few enough for the cache
+
+
+@routine
+def multiply_tile(tile: Array, theta: Array, n: int, out: Array) -> None:
+    """`out[:n] = theta @ tile[:, :n]`."""
+    last = len(theta) - 1
+    for p in range(n):
+        out[p] = 0.0
+    for j in range(0, last + 1, PANEL_ROWS):  # past the end of theta, the tile holds zeros
+        a = theta[j]
+        b = theta[min(j + 1, last)]
+        c = theta[min(j + 2, last)]
+        d = theta[min(j + 3, last)]
+        k = at(j)
+        for p in range(n):
+            q = at(p)
+            first = a * tile[k, q] + b * tile[k + at(1), q]
+            out[q] += first + c * tile[k + at(2), q] + d * tile[k + at(3), q]
+
+
+@routine
+def add_products(
+    tile: Array, height: int, vectors: Array, start: int, n: int, out: Array, j: int
+) -> None:
+    """`out[:height, j:j + 3] += tile[:height, start:start + n] @ vectors[:3, :n].T`."""
+    for i in range(0, height, PANEL_ROWS):
+        add_panel(out, tile, vectors, i, j, start, n)
+
+
+@routine
+def add_tile_gram(tile: Array, weights: Array, n: int, vectors: Array, out: Array) -> None:
+    """Add `tile @ diag(weights) @ tile.T` to the upper triangle of `out`. `vectors` is scratch."""
+    height = len(tile) - SPARE
+    for start in range(0, n, DEPTH):
+        depth = min(DEPTH, n - start)
+        for j in range(0, height, PANEL_COLUMNS):
+            for k in range(PANEL_COLUMNS):
+                for p in range(depth):
+                    row = at(start + p)
+                    vectors[at(k), at(p)] = weights[row] * tile[at(j + k), row]
+            add_products(tile, min(j + PANEL_COLUMNS, height), vectors, start, depth, out, j)

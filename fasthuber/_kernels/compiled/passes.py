@@ -1,0 +1,174 @@
+"""Sequential passes over a block of rows. Sums are float64 whatever X holds."""
+
+import numpy as np
+
+from ..arrays import Array, frozen
+from ..layouts import Columns, Dense, Matrix, Rows
+from ..loss import Loss
+from .jit import at, kernel
+from .loss import derivative
+from .rows import about, add_in_fours, entry, row_axpy, row_dot, row_square, span, streamed
+
+
+@kernel
+def multiply(X: Rows, w: Array, b: float, out: Array) -> None:
+    """`out = X @ w + b`."""
+    for i in range(len(out)):
+        out[i] = row_dot(X, i, w) + b
+
+
+@kernel
+def add_rows(X: Rows, factors: Array, out: Array) -> None:
+    """`out += X.T @ factors`."""
+    for i in range(add_in_fours(X, factors, out), len(factors)):
+        if factors[i] != 0.0:
+            start, count = span(X, i)
+            factor = factors[i]
+            for k in range(count):
+                j, x = streamed(X, start, k)
+                out[j] += factor * x
+
+
+@kernel
+def add_gradient(
+    X: Rows, y: Array, s: Array, theta: Array, loss: Loss, r: Array, out: Array
+) -> float:
+    """The residuals `r`, and `out += X.T @ (s * ψ(r))`. Returns the sum of `s * ψ(r)`."""
+    total, b = 0.0, theta[-1]
+    for i in range(len(y)):
+        r[i] = residual = row_dot(X, i, theta) + b - y[i]
+        slope = s[i] * derivative(loss, residual)
+        row_axpy(X, i, slope, out)
+        total += slope
+    return total
+
+
+@kernel
+def multiply_many(X: Rows, thetas: Array, out: Array) -> None:
+    """`out = X @ thetas[:-1] + thetas[-1]`."""
+    last = at(len(thetas) - 1)
+    for i in range(len(out)):
+        start, count = span(X, i)
+        for v in range(out.shape[1]):
+            out[at(i), at(v)] = thetas[last, at(v)]
+        for k in range(count):
+            j, x = entry(X, start, k)
+            for v in range(out.shape[1]):
+                out[at(i), at(v)] += x * thetas[j, at(v)]
+
+
+@kernel
+def add_rows_many(X: Rows, factors: Array, out: Array) -> None:
+    """`out += X.T @ factors`, for a matrix."""
+    for i in range(len(factors)):
+        start, count = span(X, i)
+        for k in range(count):
+            j, x = entry(X, start, k)
+            for v in range(out.shape[1]):
+                out[j, at(v)] += x * factors[at(i), at(v)]
+
+
+@kernel
+def plain_norms(X: Rows, out: Array) -> None:
+    for i in range(len(out)):
+        out[i] = row_square(X, i)
+
+
+@kernel
+def normal_multiply(X: Rows, weights: Array, w: Array, b: float, out: Array) -> float:
+    """With `z = weights * (X @ w + b)`: `out += X.T @ z`. Returns the sum of `z`."""
+    total = 0.0
+    for i in range(len(weights)):
+        if weights[i] != 0.0:
+            z = weights[i] * (row_dot(X, i, w) + b)
+            row_axpy(X, i, z, out)
+            total += z
+    return total
+
+
+@kernel
+def scaled_norms(X: Rows, centre: Array | None, scales: Array, out: Array) -> None:
+    """`out[i] = Σ scales[j] * (X[i, j] - centre[j])²` over stored values."""
+    for i in range(len(out)):
+        start, count = span(X, i)
+        total = 0.0
+        for k in range(count):
+            j, x = streamed(X, start, k)
+            x = about(x, centre, j)
+            total += x * scales[j] * x
+        out[i] = total
+
+
+@kernel
+def add_presence(X: Rows, weights: Array, out: Array) -> None:
+    """`out[j] +=` the weight of the rows that store column `j`."""
+    for i in range(len(weights)):
+        start, count = span(X, i)
+        for k in range(count):
+            out[streamed(X, start, k)[0]] += weights[i]
+
+
+def _transposed(X: Matrix) -> Dense:
+    """Products read a column-major matrix as the rows of its transpose."""
+    return Dense(X.rows.data, X.rows.stride, X.n)
+
+
+def matvec(X: Matrix, w: Array, b: float) -> Array:
+    if isinstance(X.rows, Columns):
+        out = np.zeros(X.n)
+        add_rows(_transposed(X), frozen(w), out)
+        out += b
+    else:
+        out = np.empty(X.n)
+        multiply(X.rows, frozen(w), float(b), out)
+    return out
+
+
+def rmatvec(X: Matrix, v: Array) -> Array:
+    out = np.zeros(X.d + 1)
+    if isinstance(X.rows, Columns):
+        multiply(_transposed(X), frozen(v), 0.0, out[:-1])
+    else:
+        add_rows(X.rows, frozen(v), out)
+    out[-1] = v.sum()
+    return out
+
+
+def normal_matvec(X: Matrix, s: Array, theta: Array) -> Array:
+    if isinstance(X.rows, Columns):
+        return rmatvec(X, s * matvec(X, theta[:-1], theta[-1]))
+    out = np.zeros(X.d + 1)
+    out[-1] = normal_multiply(X.rows, frozen(s), frozen(theta), theta[-1], out)
+    return out
+
+
+def gradient_pass(X: Matrix, y: Array, s: Array, theta: Array, loss: Loss) -> tuple[Array, Array]:
+    gradient, r = np.zeros(X.d + 1), np.empty(X.n)
+    gradient[-1] = add_gradient(X.rows, frozen(y), frozen(s), frozen(theta), loss, r, gradient)
+    return gradient, r
+
+
+def matmat(X: Matrix, thetas: Array) -> Array:
+    out = np.empty((X.n, thetas.shape[1]))
+    multiply_many(X.rows, frozen(np.ascontiguousarray(thetas)), out)
+    return out
+
+
+def add_rmatmat(X: Matrix, vectors: Array, out: Array) -> None:
+    add_rows_many(X.rows, frozen(np.ascontiguousarray(vectors)), out)
+    out[-1] += vectors.sum(axis=0)
+
+
+def squared_norms(X: Matrix, centre: Array | None = None, scales: Array | None = None) -> Array:
+    out = np.empty(X.n)
+    if centre is None and scales is None:
+        plain_norms(X.rows, out)
+    else:
+        scaled_norms(X.rows, centre, np.ones(X.d) if scales is None else scales, out)
+    return out
+
+
+def presence(X: Matrix, s: Array) -> Array:
+    out = np.zeros(X.d)
+    add_presence(X.rows, frozen(s), out)
+    return out

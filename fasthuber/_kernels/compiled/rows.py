@@ -1,0 +1,235 @@
+"""The row interface. With `tiles.py`, it is all that kernels know of how a matrix is stored.
+
+A kernel walks row `i` of any layout the same way, and Numba picks the code at compile time:
+
+    start, count = span(X, i)
+    for k in range(count):
+        j, x = entry(X, start, k)
+
+Offsets are 64-bit.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array
+from ..layouts import Coded, Columns, Csr, Dense, Rows
+from .intrinsics import prefetch
+from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, signed
+from .vectors import LANES, lane_axpy, lane_dot
+
+
+def _by_layout(dense: Any, columns: Any, csr: Any, coded: Any, options: Any = IN_ORDER) -> Any:
+    return by_type({Dense: dense, Columns: columns, Csr: csr, Coded: coded}, options)
+
+
+def _csr_span(X: Csr, i: int) -> tuple[Any, Any]:
+    start = signed(X.indptr[at(i)])
+    return start, signed(X.indptr[at(i + 1)]) - start
+
+
+def _coded_entry(X: Coded, i: int, k: int) -> tuple[Any, float]:
+    width = len(X.numeric)
+    if k < width:
+        return at(X.numeric[at(k)]), np.float64(X.data[at(i * width + k)])
+    return at(X.codes[at(i * X.factors + k - width)]), 1.0
+
+
+span = _by_layout(
+    lambda X, i: (i * X.stride, X.width),
+    lambda X, i: (i, X.width),
+    _csr_span,
+    lambda X, i: (i, len(X.numeric) + X.factors),
+)
+
+entry = _by_layout(
+    lambda X, start, k: (at(k), np.float64(X.data[at(start + k)])),
+    lambda X, start, k: (at(k), np.float64(X.data[at(start + k * X.stride)])),
+    lambda X, start, k: (at(X.indices[at(start + k)]), np.float64(X.data[at(start + k)])),
+    _coded_entry,
+)
+
+# Whether a row's columns lie scattered, so that it pays to prefetch their coefficients.
+_scatters = _by_layout(lambda X: False, lambda X: False, lambda X: True, lambda X: True)
+
+_STREAM = 512  # values ahead, in storage order
+_SOON, NEAR, FAR = 4, 12, 24  # draws ahead: of coefficients, of rows, and of what locates rows
+_CACHED_BYTES = 2 << 20  # of coefficients, up to which prefetching them costs more than it saves
+_FAR_BYTES = 8192  # of dense rows on their way at once
+
+
+def _nothing(X: Rows, place: int) -> None:
+    pass
+
+
+def _fetch_csr(X: Csr, offset: int) -> None:
+    prefetch(X.data, offset)
+    prefetch(X.indices, offset)
+
+
+def _locate_coded(X: Coded, i: int) -> None:
+    prefetch(X.data, i * len(X.numeric))
+    prefetch(X.codes, i * X.factors)
+
+
+_fetch = _by_layout(lambda X, offset: prefetch(X.data, offset), _nothing, _fetch_csr, _nothing)
+_fetch_stream = _by_layout(_nothing, _nothing, _fetch_csr, _nothing)
+_locate = _by_layout(_nothing, _nothing, lambda X, i: prefetch(X.indptr, i), _locate_coded)
+
+
+@helper
+def streamed(X: Rows, start: int, k: int) -> tuple[Any, float]:
+    """`entry` for a pass in storage order, where the hardware alone doesn't keep up with CSR."""
+    _fetch_stream(X, start + k + _STREAM)
+    return entry(X, start, k)
+
+
+@helper
+def about(x: float, centre: Array | None, j: Any) -> float:
+    """`x - centre[j]`. With None, the compiled code doesn't even look."""
+    if centre is None:
+        return x
+    return x - centre[j]
+
+
+@helper
+def _term(X: Rows, start: int, k: int, w: Array, centre: Array | None) -> float:
+    j, x = entry(X, start, k)
+    return about(x, centre, j) * w[j]
+
+
+def _dot_in_fours(X: Rows, i: int, w: Array, centre: Array | None, ahead: int) -> float:
+    """Four sums by hand: left to reorder them, LLVM emits gathers, which are slower."""
+    start, count = span(X, i)
+    a = b = c = d = 0.0
+    for k in range(0, count - 3, 4):
+        _fetch(X, ahead + k)
+        a += _term(X, start, k, w, centre)
+        b += _term(X, start, k + 1, w, centre)
+        c += _term(X, start, k + 2, w, centre)
+        d += _term(X, start, k + 3, w, centre)
+    for k in range(count & ~3, count):
+        a += _term(X, start, k, w, centre)
+    return (a + b) + (c + d)
+
+
+def _dot_in_lanes(X: Dense, i: int, w: Array, centre: Array | None, ahead: int) -> float:
+    start, count = span(X, i)
+    rest = 0.0
+    for k in range(count - count % LANES, count):
+        rest += _term(X, start, k, w, centre)
+    _fetch(X, ahead + count - count % LANES)
+    return lane_dot(X.data, start, count // LANES, w, centre, ahead) + rest
+
+
+def _dot_coded(X: Coded, i: int, w: Array, centre: Array | None, ahead: int) -> float:
+    """A level's column is never centred."""
+    width, numbers, levels = len(X.numeric), 0.0, 0.0
+    for k in range(width):
+        j = at(X.numeric[k])
+        numbers += about(X.data[at(i * width + k)], centre, j) * w[j]
+    for k in range(X.factors):
+        levels += w[X.codes[at(i * X.factors + k)]]
+    return numbers + levels
+
+
+# (X[i] - centre) @ w. Meanwhile it starts loading as many values from the offset `ahead` on.
+centred_dot = _by_layout(_dot_in_lanes, _dot_in_fours, _dot_in_fours, _dot_coded)
+
+
+@helper
+def row_dot(X: Rows, i: int, w: Array) -> float:
+    """`X[i] @ w`, in a pass in storage order."""
+    return centred_dot(X, i, w, None, span(X, i)[0] + _STREAM)
+
+
+def _square(X: Rows, i: int) -> float:
+    start, count = span(X, i)
+    total = 0.0
+    for k in range(count):
+        x = streamed(X, start, k)[1]
+        total += x * x
+    return total
+
+
+row_square = _by_layout(_square, _square, _square, _square, ANY_ORDER)
+
+
+def _axpy(X: Rows, i: int, factor: float, w: Array) -> None:
+    start, count = span(X, i)
+    for k in range(count):
+        j, x = entry(X, start, k)
+        w[j] += factor * x
+
+
+def _axpy_in_lanes(X: Dense, i: int, factor: float, w: Array) -> None:
+    start, count = span(X, i)
+    lane_axpy(X.data, start, count // LANES, factor, w)
+    for k in range(count % LANES):
+        j = count - count % LANES + k
+        w[at(j)] += factor * X.data[at(start + j)]
+
+
+def _axpy_coded(X: Coded, i: int, factor: float, w: Array) -> None:
+    width = len(X.numeric)
+    for k in range(width):
+        w[at(X.numeric[k])] += factor * X.data[at(i * width + k)]
+    for k in range(X.factors):
+        w[X.codes[at(i * X.factors + k)]] += factor
+
+
+# `w += factor * X[i]`, for a row that has just been read.
+row_axpy = _by_layout(_axpy_in_lanes, _axpy, _axpy, _axpy_coded)
+
+
+def _add_in_fours(X: Dense, factors: Array, out: Array) -> int:
+    done, data = len(factors) & ~3, X.data
+    for i in range(0, done, 4):
+        a, b, c, d = factors[i], factors[i + 1], factors[i + 2], factors[i + 3]
+        first, step = at(i * X.stride), at(X.stride)
+        if X.width < _STREAM:  # the hardware follows longer rows by itself
+            for k in range(0, 4 * X.width, LANES):
+                prefetch(data, i * X.stride + 2 * _STREAM + k)
+        for j in range(X.width):
+            p = first + at(j)
+            upper = a * data[p] + b * data[p + step]
+            out[at(j)] += upper + (c * data[p + step + step] + d * data[p + step + step + step])
+    return done
+
+
+def _add_none(X: Rows, factors: Array, out: Array) -> int:
+    return 0
+
+
+# `out += factors[i] * X[i]` for as many leading rows as share their columns. Returns how many.
+add_in_fours = _by_layout(_add_in_fours, _add_none, _add_none, _add_none)
+
+_lead = _by_layout(
+    lambda X: min(_FAR_BYTES // (X.width * X.data.itemsize) + 1, NEAR),
+    lambda X: 0,
+    lambda X: NEAR,
+    lambda X: 0,
+)
+
+
+@helper
+def _prefetch_coefficients(X: Rows, i: int, w: Array) -> None:
+    start, count = span(X, i)
+    for k in range(count):
+        prefetch(w, signed(entry(X, start, k)[0]))
+
+
+@helper
+def look_ahead(X: Rows, rows: Array, p: int, records: Array, w: Array) -> int:
+    """Start loading what comes after `rows[p]`. Returns where `centred_dot` goes on loading."""
+    last = len(rows) - 1
+    far = rows[at(min(p + FAR, last))]
+    prefetch(records, far * records.shape[1])
+    _locate(X, far)
+    start, count = span(X, rows[at(min(p + _lead(X), last))])
+    _fetch(X, start)
+    _fetch(X, start + count - 1)
+    if _scatters(X) and len(w) * w.strides[0] > _CACHED_BYTES:
+        _prefetch_coefficients(X, rows[at(min(p + _SOON, last))], w)
+    return start

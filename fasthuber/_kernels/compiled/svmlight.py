@@ -1,0 +1,157 @@
+"""A parser of svmlight lines: `target [qid:N] index:value ... [# comment]`.
+
+It reads untrusted bytes with no bounds checks, and is safe by two invariants. The text ends with a
+line feed and `WORD` blanks, and no loop passes a line end without testing the length. Each row
+that is written has its own line end and each value its own colon, and the outputs have room for as
+many as the text holds.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Array
+from .decimals import WORD, digit, read_digits, read_number
+from .jit import at, helper, kernel, signed
+
+_FEED, _RETURN, _SPACE, _TAB, _HASH, _COLON, _PLUS, _MINUS = b"\n\r \t#:+-"
+_Q, _I, _D = b"qid"
+_MARK = (0xEF, 0xBB, 0xBF)  # UTF-8's byte order mark; joined files have it on inner lines too
+_MOST_QUERY = 2**63 - 1
+_RUN = 128  # bytes whose counts fit in a byte, and so fill vector lanes
+
+# The places of `Parsed.counts`.
+ROWS, VALUES, DEFERRED, UNSORTED, LEAST, GREATEST, FAULT_AT = range(7)
+# What `parse` returns.
+SOUND, BAD_PAIR, INDEX_TOO_HIGH, INDEX_TOO_LOW, BAD_QUERY, NO_QUERY = range(6)
+
+
+class Limits(NamedTuple):
+    lowest: int  # index
+    highest: int
+    needs_query: bool
+
+
+class Parsed(NamedTuple):
+    """A number that is NaN was left to Python, and starts at its place in `offsets`."""
+
+    targets: Array
+    queries: Array
+    ends: Array  # of each row's values
+    row_offsets: Array
+    indices: Array
+    values: Array
+    offsets: Array  # of each value's word
+    counts: Array
+
+
+@kernel
+def count_bytes(text: Array, counts: Array) -> None:
+    """The line ends, of which a return and a feed are one; and the colons."""
+    counts[0] = counts[1] = 0
+    for start in range(0, len(text) - WORD, _RUN):
+        lines = colons = np.uint8(0)
+        for k in range(min(_RUN, len(text) - WORD - start)):
+            byte, following = text[at(start + k)], text[at(start + k + 1)]
+            lines = np.uint8(lines + ((byte == _FEED) | ((byte == _RETURN) & (following != _FEED))))
+            colons = np.uint8(colons + (byte == _COLON))
+        counts[0] += lines
+        counts[1] += colons
+
+
+@helper
+def _is_blank(byte: int) -> bool:
+    return (byte == _SPACE) | (byte == _TAB)
+
+
+@helper
+def _ends_row(byte: int) -> bool:
+    return (byte == _FEED) | (byte == _RETURN) | (byte == _HASH)
+
+
+@helper
+def _after_blanks(text: Array, i: int) -> int:
+    while _is_blank(text[at(i)]):
+        i += 1
+    return i
+
+
+@helper
+def _number(text: Array, i: int, powers: Array) -> tuple[float, int]:
+    """The word at `i`, which is NaN unless all of it is a plain number."""
+    number, i = read_number(text, i, powers)
+    while text[at(i)] != _SPACE and not (_is_blank(text[at(i)]) | _ends_row(text[at(i)])):
+        number, i = np.nan, i + 1
+    return number, i
+
+
+@helper
+def _whole(text: Array, i: int, most: int) -> tuple[int, int]:
+    """The digits at `i`, or -1 if they exceed `most`, and where they end."""
+    first, count = read_digits(text, i)
+    number, i = signed(first), i + count
+    while count == WORD and digit(text, i) <= at(9):
+        last = signed(digit(text, i))
+        fits = (number >= 0) & (number <= (most - last) // 10 if number > 1 << 59 else True)
+        number, i = number * 10 + last if fits else -1, i + 1
+    return number if number <= most else -1, i
+
+
+@helper
+def _query(text: Array, i: int, out: Array, row: int) -> int:
+    """Read what follows "qid:". Returns where it ends, or -1."""
+    sign = -1 if text[at(i)] == _MINUS else 1
+    start = i + int((sign < 0) | (text[at(i)] == _PLUS))
+    query, i = _whole(text, start, _MOST_QUERY)
+    out[row] = sign * query
+    return i if query >= 0 and i > start and _is_blank(text[at(i)]) | _ends_row(text[at(i)]) else -1
+
+
+@kernel
+def parse(text: Array, limits: Limits, powers: Array, out: Parsed) -> int:
+    """On a fault, the rows before it and its own row's earlier values are written."""
+    i = rows = stored = deferred = unsorted = 0
+    least, greatest, fault, word = limits.highest, -1, SOUND, 0
+    while i < len(text) - WORD and not fault:
+        if text[at(i)] == _MARK[0] and text[at(i + 1)] == _MARK[1] and text[at(i + 2)] == _MARK[2]:
+            i += 3
+        word = i = _after_blanks(text, i)
+        if not _ends_row(text[at(i)]):
+            out.row_offsets[rows] = i
+            out.targets[rows], i = _number(text, i, powers)
+            start, i, last = word, _after_blanks(text, i), -1
+            if text[at(i)] == _Q and text[at(i + 1)] == _I and text[at(i + 2)] == _D:
+                word = i
+                i = _query(text, i + 4, out.queries, rows) if text[at(i + 3)] == _COLON else -1
+                fault = BAD_QUERY if i < 0 else SOUND
+            elif limits.needs_query:
+                fault, word = NO_QUERY, start
+            while not fault:
+                word = i = _after_blanks(text, i)
+                if _ends_row(text[at(i)]):
+                    break
+                start = i + int(text[at(i)] == _PLUS)
+                index, i = _whole(text, start, limits.highest)
+                if i == start or text[at(i)] != _COLON:
+                    fault = BAD_PAIR
+                elif index < limits.lowest:
+                    fault = INDEX_TOO_HIGH if index < 0 else INDEX_TOO_LOW
+                else:
+                    value, i = _number(text, i + 1, powers)
+                    place = at(stored)
+                    out.indices[place], out.values[place], out.offsets[place] = index, value, word
+                    stored, deferred = stored + 1, deferred + int(value != value)
+                    unsorted, last = unsorted + int(index <= last), index
+                    least, greatest = min(least, index), max(greatest, index)
+            rows += 1
+            out.ends[rows] = stored
+        while not fault and text[at(i)] != _FEED and text[at(i)] != _RETURN:
+            i += 1
+        i += 1
+    counts = out.counts
+    counts[ROWS] = rows
+    counts[VALUES] = stored
+    counts[DEFERRED] = deferred
+    counts[UNSORTED] = unsorted
+    counts[LEAST], counts[GREATEST], counts[FAULT_AT] = least, greatest, word
+    return fault

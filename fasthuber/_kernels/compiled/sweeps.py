@@ -1,0 +1,117 @@
+"""All that a Newton step on narrow data needs, from one read of each tile of X.
+
+Rows well within the threshold form the core. The Gram matrix is theirs, and only rows that have
+entered or left the core change it. docs/derivations.md shows how it proves convergence.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Array, frozen
+from ..layouts import Matrix, Rows
+from ..operands import GRADIENT, MEDIAN_SLOPE, THRESHOLD_SLOPE, SweepQuery, SweepSums
+from .bins import add_to_bins
+from .histogram import Histogram
+from .jit import at, routine, summing_kernel
+from .loss import curvature, derivative, value
+from .panels import DEPTH, SPARE
+from .scratch import TILE_ROWS, finish_gram, new_tile
+from .tiles import Tile, add_gram, add_sums, load, multiply, padded, widen_extents
+from .vectors import PANEL_COLUMNS, QUAD
+
+
+class Sums(NamedTuple):
+    gram: Array  # its change
+    products: Array  # of the columns with ψ, with the outliers' ψ, and with signs in the window
+    totals: Array
+    bins: Array
+    extents: Array
+
+
+class Scratch(NamedTuple):
+    r: Array
+    chosen: Array
+    rows: Array  # that wait to be added to the Gram matrix
+    changes: Array  # their weights
+
+
+@routine
+def _classify(
+    query: SweepQuery, s: Array, y: Array, r: Array, core: Array, tile: Tile, totals: Array
+) -> None:
+    """Turn fitted values `r` into the sizes of residuals, and fill in the tile's vectors."""
+    vectors = tile.vectors
+    total = squares = outlying = 0.0
+    for p in range(len(y)):
+        now = r[p] - (y[p] - query.offset)
+        psi, size = derivative(query.loss, now), abs(now)
+        outside = s[p] * (1.0 - curvature(query.loss, now))
+        signed = s[p] if now > 0.0 else -s[p]
+        vectors[GRADIENT, p], vectors[THRESHOLD_SLOPE, p] = s[p] * psi, outside * psi
+        vectors[MEDIAN_SLOPE, p] = signed if (query.low <= size) & (size <= query.high) else 0.0
+        total += s[p] * value(query.loss, now)
+        squares += s[p] * psi * psi
+        outlying += outside
+        r[p] = now
+    for p in range(len(y)):
+        core[p] = curvature(query.core_loss, r[p]) > 0.0
+        r[p] = abs(r[p])
+    for p in range(len(y), padded(len(y))):
+        vectors[0, p] = vectors[1, p] = vectors[2, p] = 0.0
+    totals[0] += total
+    totals[1] += squares
+    totals[2] += total + 0.5 * squares  # ψ · r, since the loss is ψ · (r − ψ/2)
+    totals[3] += outlying
+
+
+@summing_kernel
+def _sweep(
+    X: Rows,
+    y: Array,
+    s: Array,
+    was_core: Array,
+    core: Array,
+    query: SweepQuery,
+    tile: Tile,
+    work: Scratch,
+    out: Sums,
+) -> None:
+    rows, changes, waiting = work.rows, work.changes, 0
+    for first in range(0, len(y), DEPTH):
+        count = min(DEPTH, len(y) - first)
+        part = slice(first, first + count)
+        load(X, None, first, count, tile)
+        if query.wants_extents:
+            widen_extents(X, first, count, tile, out.extents)
+        multiply(X, first, count, tile, query.theta, work.r)
+        _classify(query, s[part], y[part], work.r, core[part], tile, out.totals)
+        add_sums(X, first, count, tile, out.products)
+        add_to_bins(work.r[:count], s[part], query.low, query.high, work.chosen, out.bins)
+        before = waiting
+        for i in range(first, first + count):
+            rows[at(waiting)] = i
+            waiting += core[at(i)] != was_core[at(i)]
+        for p in range(before, waiting):
+            row = at(rows[at(p)])
+            changes[at(p)] = s[row] if core[row] else -s[row]
+        if waiting >= DEPTH // 2 or first + count == len(y):
+            add_gram(X, rows, changes, waiting, tile, None, out.gram)
+            waiting = 0
+
+
+def sweep(
+    X: Matrix, y: Array, s: Array, centre: Array, was_core: Array, query: SweepQuery
+) -> SweepSums:
+    size, tile = X.d + 1 + SPARE, new_tile(X.rows, centre)
+    core, sizes = np.empty(X.n, np.uint8), Histogram.empty(query.low, query.high)
+    out = Sums(
+        np.zeros((size, size)), np.zeros((size, QUAD)), np.zeros(4), sizes.bins, np.zeros(X.d)
+    )
+    floats, integers = np.empty((2, TILE_ROWS)), np.empty((2, TILE_ROWS), np.int64)
+    work = Scratch(floats[0], integers[0], integers[1], floats[1])
+    query = query._replace(theta=query.theta.copy())  # Dask may hand over a read-only one.
+    _sweep(X.rows, frozen(y), frozen(s), frozen(was_core), core, query, tile, work, out)
+    gram = finish_gram(X.rows, tile, out.gram)[:-SPARE, :-SPARE]
+    products = out.products[:-SPARE, :PANEL_COLUMNS]
+    return SweepSums(gram, products, out.totals, sizes.inside, sizes, out.extents, core)

@@ -1,0 +1,243 @@
+"""The tile interface: sums over a few hundred rows of `A = [X − centre, 1]`, read once.
+
+Dense rows are centred and transposed into a tile (`panels.py`). Sparse rows are used where they
+lie, and only their stored values are centred, so `centre` must be 0 for a column that some row
+leaves out. Subtracting the centre first keeps the digits of a column such as a timestamp.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays import Array
+from ..layouts import Coded, Columns, Csr, Dense, Rows
+from .intrinsics import bits_float, float_bits, prefetch
+from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, signed
+from .panels import add_products, add_tile_gram, multiply_tile
+from .rows import centred_dot, entry, span
+from .vectors import LANES, PANEL_COLUMNS, QUAD, short_axpy, transpose_quad
+
+_STREAM = 1024  # values ahead: the hardware does not follow four rows at a time
+_MAGNITUDE = (1 << 63) - 1  # as bits, magnitudes compare as integers, and NaN is the largest
+
+
+class Tile(NamedTuple):
+    """Scratch space for one block's pass."""
+
+    centre: Array
+    values: Array  # see `panels.py`; for coded rows, a line of a few factors for each
+    vectors: Array  # three rows
+    products: Array  # for coded rows: the Gram matrix's columns for the numbers and the intercept
+
+
+def _by_density(dense: Any, sparse: Any, coded: Any = None, options: Any = IN_ORDER) -> Any:
+    return by_type({Dense: dense, Columns: dense, Csr: sparse, Coded: coded or sparse}, options)
+
+
+@helper
+def padded(count: int) -> int:
+    return (count + LANES - 1) // LANES * LANES
+
+
+@helper
+def _row(rows: Array | None, first: int, p: int) -> int:
+    if rows is None:
+        return first + p
+    return rows[at(first + p)]
+
+
+def _load_by_columns(X: Rows, rows: Array | None, first: int, count: int, tile: Tile) -> None:
+    values, centre = tile.values, tile.centre
+    for j in range(len(centre)):
+        middle = centre[j]
+        for p in range(count):
+            values[at(j), at(p)] = entry(X, span(X, _row(rows, first, p))[0], j)[1] - middle
+
+
+_by_columns = _by_density(_load_by_columns, None)
+
+
+@helper
+def _ahead(X: Dense, rows: Array | None, p: int, start: int) -> int:
+    """Where to prefetch. Chosen rows have mostly just been read."""
+    if rows is None:
+        return start + max(_STREAM, 2 * QUAD * X.stride)
+    return start
+
+
+def _load_by_rows(X: Dense, rows: Array | None, first: int, count: int, tile: Tile) -> None:
+    d, last = X.width, count - 1
+    if d < QUAD:
+        _by_columns(X, rows, first, count, tile)
+        return
+    for p in range(0, count, QUAD):
+        starts = (
+            _row(rows, first, p) * X.stride,
+            _row(rows, first, min(p + 1, last)) * X.stride,
+            _row(rows, first, min(p + 2, last)) * X.stride,
+            _row(rows, first, min(p + 3, last)) * X.stride,
+        )
+        ahead = _ahead(X, rows, first + p, starts[0])
+        for j in range(0, d, QUAD):
+            prefetch(X.data, ahead + QUAD * j)
+            prefetch(X.data, ahead + QUAD * j + LANES)
+            transpose_quad(X.data, starts, tile.centre, tile.values, min(j, d - QUAD), p)
+
+
+def _load_nothing(X: Rows, rows: Array | None, first: int, count: int, tile: Tile) -> None:
+    pass
+
+
+# Make `rows[first:][:count]` the tile's rows, or with None, `count` rows from `first` on.
+load = by_type(
+    {Dense: _load_by_rows, Columns: _load_by_columns, Csr: _load_nothing, Coded: _load_nothing}
+)
+
+
+def _dense_multiply(X: Rows, first: int, count: int, tile: Tile, theta: Array, out: Array) -> None:
+    multiply_tile(tile.values, theta, padded(count), out)
+
+
+def _sparse_multiply(X: Rows, first: int, count: int, tile: Tile, theta: Array, out: Array) -> None:
+    for p in range(count):
+        out[p] = centred_dot(X, first + p, theta, tile.centre, 0) + theta[-1]
+
+
+# out = A @ theta, over loaded rows.
+multiply = _by_density(_dense_multiply, _sparse_multiply)
+
+
+def _dense_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
+    add_products(tile.values, len(tile.centre) + 1, tile.vectors, 0, padded(count), out, 0)
+
+
+def _sparse_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
+    centre, vectors = tile.centre, tile.vectors
+    for p in range(count):
+        start, stored = span(X, first + p)
+        for k in range(stored):
+            j, x = entry(X, start, k)
+            for v in range(PANEL_COLUMNS):
+                out[j, at(v)] += vectors[at(v), at(p)] * (x - centre[j])
+        for v in range(PANEL_COLUMNS):
+            out[at(len(centre)), at(v)] += vectors[at(v), at(p)]
+
+
+def _lines_by(axpy: Any) -> Any:
+    @helper
+    def add(
+        X: Coded, rows: Array | None, first: int, count: int, tile: Tile, out: Array, q: int
+    ) -> None:
+        centre, values, width, size = tile.centre, tile.values, len(X.numeric), out.shape[1]
+        for p in range(count):
+            i, line = _row(rows, first, p), p * values.shape[1] + q
+            for k in range(width):
+                j = X.numeric[k]
+                axpy(values, line, X.data[at(i * width + k)] - centre[at(j)], out, j * size + q)
+            for k in range(X.factors):
+                axpy(values, line, 1.0, out, signed(X.codes[at(i * X.factors + k)]) * size + q)
+            axpy(values, line, 1.0, out, len(centre) * size + q)
+
+    return add
+
+
+# out += A.T @ tile.values, for four or eight columns from q on: one vector operation an entry.
+_add_four, _add_eight = _lines_by(short_axpy(QUAD)), _lines_by(short_axpy(LANES))
+
+
+def _coded_sums(X: Coded, first: int, count: int, tile: Tile, out: Array) -> None:
+    for p in range(count):
+        for v in range(PANEL_COLUMNS):
+            tile.values[at(p), at(v)] = tile.vectors[at(v), at(p)]
+    _add_four(X, None, first, count, tile, out, 0)
+
+
+# out[:, :3] += A.T @ tile.vectors.T, over loaded rows. The vectors must be 0 in the padding, and
+# out has a spare fourth column.
+add_sums = _by_density(_dense_sums, _sparse_sums, _coded_sums)
+
+
+def _dense_extents(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
+    for j in range(len(out)):
+        most = float_bits(out[j])
+        for p in range(count):
+            most = max(most, float_bits(tile.values[at(j), at(p)]) & _MAGNITUDE)
+        out[j] = bits_float(most)
+
+
+def _sparse_extents(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
+    for p in range(count):
+        start, stored = span(X, first + p)
+        for k in range(stored):
+            j, x = entry(X, start, k)
+            size = float_bits(x - tile.centre[j]) & _MAGNITUDE
+            out[j] = bits_float(max(float_bits(out[j]), np.int64(size)))
+
+
+# Raise out[j] to the largest |A[i, j]| of the loaded rows, or to NaN.
+widen_extents = _by_density(_dense_extents, _sparse_extents)
+
+
+@helper
+def _add_entry(out: Array, places: Array | None, low: Any, high: Any, value: float) -> None:
+    if places is None:
+        out[low, high] += value
+    else:
+        a, b = places[low], places[high]
+        out[at(max(a, b)), at(min(min(a, b), out.shape[1] - 1))] += value
+
+
+def _dense_gram(
+    X: Rows, rows: Array, weights: Array, count: int, tile: Tile, places: None, out: Array
+) -> None:
+    load(X, rows, 0, count, tile)
+    for p in range(count, padded(count)):
+        weights[p] = 0.0
+    add_tile_gram(tile.values, weights, padded(count), tile.vectors, out)
+
+
+def _sparse_gram(
+    X: Csr, rows: Array, weights: Array, count: int, tile: Tile, places: Array | None, out: Array
+) -> None:
+    centre, one = tile.centre, at(len(tile.centre))
+    for p in range(count):
+        start, stored = span(X, rows[p])
+        _add_entry(out, places, one, one, weights[p])
+        for k in range(stored):
+            j, x = entry(X, start, k)
+            weighted = weights[p] * (x - centre[j])
+            _add_entry(out, places, j, one, weighted)
+            for later in range(k, stored):
+                other, z = entry(X, start, later)
+                product = weighted * (z - centre[other])
+                _add_entry(out, places, min(j, other), max(j, other), product)
+
+
+def _coded_gram(
+    X: Coded, rows: Array, weights: Array, count: int, tile: Tile, places: Array | None, out: Array
+) -> None:
+    """Only the products of two factors go to `out`. The others go to the tile's."""
+    width = len(X.numeric)
+    for k in range(width):
+        middle = tile.centre[at(X.numeric[k])]
+        for p in range(count):
+            tile.values[at(p), at(k)] = weights[p] * (X.data[at(rows[p] * width + k)] - middle)
+    for p in range(count):
+        tile.values[at(p), at(width)] = weights[p]
+    size = tile.products.shape[1]
+    for q in range(0, size - QUAD, LANES):
+        _add_eight(X, rows, 0, count, tile, tile.products, q)
+    if size % LANES:
+        _add_four(X, rows, 0, count, tile, tile.products, size - QUAD)
+    for k in range(X.factors):
+        for earlier in range(k):
+            for p in range(count):
+                start = rows[p] * X.factors
+                j, other = X.codes[at(start + earlier)], X.codes[at(start + k)]
+                _add_entry(out, places, j, other, weights[p])
+
+
+# Add rows[:count] to A.T @ diag(weights) @ A, and overwrite the tile's values. `finish_gram`
+# ends the sum. With no places, out is the upper triangle. Sparse layouts also take each column's
+# place in a lower triangle that is cut off on the right, where a last column takes the rest.
+add_gram = _by_density(_dense_gram, _sparse_gram, _coded_gram, ANY_ORDER)

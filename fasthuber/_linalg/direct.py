@@ -1,0 +1,187 @@
+"""Systems solved by Cholesky's method, or by QR where the Gram matrix has lost too many digits."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import lapack
+
+from .._data.design import Design
+from .._kernels.arrays import Array
+from .hessian import FullHessian
+from .numerics import ROUNDING
+from .penalty import Penalty
+from .rank import RESOLVED, least_eigenvalue, reveal_rank
+from .system import Accuracy, System
+
+_NULL_CURVATURE = 1e-13  # given to constant directions under a penalty: just above rounding
+_NULL_CONVEXITY = 1e-18  # so low that a gradient along them, if more than rounding, is no optimum
+_MARGIN = 1e-4  # of the least eigenvalue: the rows' own gap has counted on the rest
+_STILL_NULL = 1e-10  # the Gram matrix's own rounding, where a block's rows are added one by one
+SUM_ROUNDING = 1e-10  # of a gradient, over the size of its terms
+_TYPICAL_CANCELLATION = 1e-3  # along a constant direction, every row's terms cancel far better
+_REFINEMENTS = 4  # each gains the digits that the condition number leaves
+
+
+class DirectSystem(System):
+    exact = True
+
+    def __init__(
+        self,
+        hessian: FullHessian,
+        penalty: Penalty,
+        usable: Array,
+        null: Array | None = None,
+        few: Design | None = None,
+    ) -> None:
+        """`null` are directions that were constant before, and `few` some typical rows."""
+        super().__init__(hessian, penalty, usable)
+        self._columns = np.flatnonzero(usable)
+        own = hessian.restrict(self._columns)
+        self._units = np.sqrt(own.diagonal)
+        self._scaled = own.scatter / self._units / self._units[:, None]
+        self._null = np.empty((len(self._units), 0))
+        self._root: Array | None = None
+        self._whole, self.least = self._cholesky(slice(None), 0.0)
+        if self.least < RESOLVED and not self._recognise(null):
+            self._reveal(own)
+        if few is not None and self._null.size:
+            self.unresolved = _varies_along(few, self.null, hessian.diagonal)
+        self._count_on(min(_MARGIN * self.least, _NULL_CONVEXITY if self._null.size else 1.0))
+        self.damping_units = hessian.diagonal * min(self.least / RESOLVED, 1.0)
+
+    @cached_property
+    def null(self) -> Array:
+        raw = np.zeros((len(self.usable), self._null.shape[1]))
+        raw[self._columns] = self._null / self._units[:, None]
+        return raw
+
+    def _recognise(self, null: Array | None) -> bool:
+        """Whether those directions are still constant, and all others are well resolved."""
+        if null is None or not null.any() or null[~self.usable].any():
+            return False
+        null = null[:, null.any(axis=0)]
+        basis = np.linalg.qr(null[self._columns] * self._units[:, None])[0]
+        if np.abs(self._scaled @ basis).max() > _STILL_NULL:
+            return False
+        least = self._least_beside(basis)
+        if least >= RESOLVED:
+            self._adopt(basis, least)
+        return least >= RESOLVED
+
+    def _least_beside(self, null: Array) -> float:
+        factor, failed = lapack.dpotrf(self._scaled + null @ null.T)
+        return 0.0 if failed else least_eigenvalue(factor)
+
+    def _adopt(self, null: Array, least: float) -> None:
+        """Take the Gram matrix's rounding out of the constant directions."""
+        self._null, self.least, self._whole = null, least, None
+        self._scaled -= self._scaled @ null @ null.T
+        self._scaled -= null @ (null.T @ self._scaled)
+
+    def _reveal(self, own: FullHessian) -> None:
+        root = reveal_rank(own, self._scaled)
+        self._adopt(root.null, root.least)
+        self._root = root.rows if root.least < RESOLVED else None
+
+    def _diagonal(self, free: Array | slice, damping: float) -> Array:
+        ridge = self.penalty.curvature / self._units[free] ** 2
+        return ridge + damping * min(self.least / RESOLVED, 1.0) if damping else ridge
+
+    @property
+    def _null_curvature(self) -> float:
+        """Without a penalty any will do, since a move along such a direction changes nothing."""
+        return 1.0 if self.penalty == Penalty() else _NULL_CURVATURE * len(self._units) ** 0.5
+
+    def _cholesky(self, free: Array | slice, damping: float) -> tuple[Array | None, float]:
+        """The factor, if there is one, and the least eigenvalue once the ridge is scaled too."""
+        matrix, null = self._scaled[free][:, free].copy(), self._null[free]
+        ridge = self._diagonal(free, damping)
+        matrix.flat[:: len(matrix) + 1] += ridge
+        if null.size:
+            matrix += self._null_curvature * null @ null.T
+        if not len(matrix):
+            return matrix, 1.0
+        factor, failed = lapack.dpotrf(matrix.T, overwrite_a=True)
+        return (None, 0.0) if failed else (factor, least_eigenvalue(factor / np.sqrt(1 + ridge)))
+
+    def _factor(self, free: Array, damping: float) -> Array:
+        whole = not damping and free.all()
+        factor = self._whole if whole else None
+        while factor is None and self._root is None:
+            factor = self._cholesky(free, damping)[0]
+            damping = max(100 * damping, _NULL_CURVATURE)
+        if factor is None and self._root is not None:
+            ridge = np.diag(np.sqrt(self._diagonal(free, damping)))
+            null = self._null_curvature**0.5 * self._null[free].T
+            factor = np.asarray(np.linalg.qr(np.vstack([self._root[:, free], null, ridge]), "r"))
+        self._whole = factor if whole else self._whole
+        return factor  # type: ignore[return-value]
+
+    def inverse(self, free: Array, damping: float = 0.0) -> Callable[[Array], Array]:
+        """Multiplies a vector, or a matrix's columns, by the inverse on the `free` columns."""
+        own = free[self._columns]
+        columns, units = self._columns[own], self._units[own]
+        factor = self._factor(own, damping) if len(columns) else None
+
+        def apply(rhs: Array) -> Array:
+            out = np.zeros(rhs.shape)
+            if factor is not None:
+                out[columns] = (lapack.dpotrs(factor, (rhs[columns].T / units).T)[0].T / units).T
+            return out
+
+        return apply
+
+    def inverse_root(self) -> Array:
+        """A matrix whose product with its transpose is the inverse."""
+        root = np.zeros((len(self.usable), len(self._columns)))
+        if len(self._columns):
+            factor = self._factor(np.ones(len(self._columns), bool), 0.0)
+            root[self._columns] = lapack.dtrtri(factor)[0] / self._units[:, None]
+        return root
+
+    def matvec(self, w: Array) -> Array:
+        scaled, out = w[self._columns] * self._units, np.zeros(len(w))
+        if self._root is None:
+            out[self._columns] = self._units * np.einsum("ij,j", self._scaled, scaled)
+        else:
+            out[self._columns] = self._units * (self._root @ scaled @ self._root)
+        return out
+
+    def consistent(self, gradient: Array, size: float) -> Array:
+        if not self._null.size:
+            return gradient
+        hessian, along = self.hessian, gradient @ self.null
+        terms = np.sqrt(hessian.diagonal / hessian.total) + ROUNDING / SUM_ROUNDING * abs(
+            hessian.mean
+        )
+        along *= np.abs(along) <= SUM_ROUNDING * size * (terms @ np.abs(self.null))
+        return gradient - hessian.diagonal * (self.null @ along)
+
+    def solve(
+        self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
+    ) -> tuple[Array, Array]:
+        inverse, ridge = self.inverse(free, damping), self.penalty.curvature
+        move = inverse(rhs)
+        product = self.matvec(move)
+        residual = (rhs - product - ridge * move) * free
+        for _ in range(0 if damping or not self.penalty.smooth else _REFINEMENTS):
+            if self.gap(residual) <= accuracy.goal / 4:
+                break
+            more = inverse(residual)
+            change = self.matvec(more)
+            move, product = move + more, product + change
+            residual = (residual - change - ridge * more) * free
+        return move, product
+
+
+def _varies_along(few: Design, directions: Array, variances: Array) -> bool:
+    """Where some rows are huge, their rounding can hide all that the others say."""
+    columns = np.flatnonzero(directions.any(axis=1))
+    if not len(columns) or few.n < 2:
+        return False
+    rows, directions = few.toarray()[:, columns].astype(np.float64), directions[columns]
+    steps, sizes = np.diff(rows, axis=0), np.abs(rows[1:]) + np.abs(rows[:-1])
+    least = np.where(steps == 0, np.sqrt(variances[columns]), np.abs(steps)).min(axis=0)
+    terms = _TYPICAL_CANCELLATION * (np.abs(steps) + least) + 4 * ROUNDING * sizes
+    return bool((np.abs(steps @ directions) > terms @ np.abs(directions)).any())

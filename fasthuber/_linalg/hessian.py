@@ -1,0 +1,236 @@
+"""The Hessian interface, and the kinds that are stored: in full, or as a diagonal.
+
+A Hessian is the quadratic form `total · (b + mean·w)² + wᵀ scatter w`. Written so, the intercept
+is eliminated, and a column such as a timestamp keeps its digits.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from .._data.design import Design
+from .._kernels.arrays import Array
+from .numerics import ROUNDING
+
+Products = Callable[[Array], tuple[Array, Array]]
+_FAINTEST = 1e-250  # a variance below this underflows in the products that follow
+_CANCELLED = 1e-15  # the least share of a column's square that centring is trusted to leave
+
+
+@dataclass(frozen=True)
+class Hessian(ABC):
+    total: float
+    mean: Array
+    diagonal: Array  # of the scatter
+    complete: ClassVar[bool] = False  # whether it holds every entry
+
+    @property
+    def varies(self) -> Array:
+        """A column is constant only if its spread is at the level of its values' rounding."""
+        return np.sqrt(self.diagonal) > ROUNDING * self.total**0.5 * np.abs(self.mean)
+
+    @abstractmethod
+    def scatter_times(self, w: Array) -> Array:
+        """For a vector, or for the columns of a matrix."""
+
+    @abstractmethod
+    def restrict(self, columns: Array) -> "FullHessian":
+        """All entries of a few columns."""
+
+    @abstractmethod
+    def __add__(self, other: "Hessian") -> Self:
+        """The sum, in this one's form."""
+
+    @abstractmethod
+    def without_intercept(self) -> Self:
+        """The form at `b = 0`."""
+
+    def matvec(self, theta: Array) -> Array:
+        w = theta[:-1]
+        level = self.total * (theta[-1] + np.einsum("i,i...", self.mean, w))
+        return np.concatenate(
+            [self.scatter_times(w) + np.multiply.outer(self.mean, level), [level]]
+        )
+
+    def products(self, thetas: Array) -> tuple[Array, Array]:
+        """`H @ thetas` and `thetas.T @ H @ thetas`, as exactly as they can be had."""
+        product = self.matvec(thetas)
+        return product, thetas.T @ product
+
+    def pooled(self, other: "Hessian") -> tuple[float, Array, Array]:
+        """The total and the mean of both, and the vector whose square the scatter gains."""
+        total, apart = self.total + other.total, other.mean - self.mean
+        share = other.total / total
+        return total, self.mean + share * apart, apart * (self.total * share) ** 0.5
+
+
+@dataclass(frozen=True)
+class StoredHessian(Hessian):
+    """One that can be summed over blocks, and kept when its rows are gone."""
+
+    @staticmethod
+    @abstractmethod
+    def sums(X: Design, centre: Array, weights: Array) -> Array:
+        """One block's."""
+
+    @staticmethod
+    @abstractmethod
+    def squares(sums: Array) -> Array:
+        """The diagonal among `sums`."""
+
+    @classmethod
+    @abstractmethod
+    def of(cls, sums: Array, centre: Array) -> Self: ...
+
+    @classmethod
+    @abstractmethod
+    def like(cls, other: Hessian) -> Self:
+        """As much of another as this form holds, with no tie to any rows."""
+
+    @property
+    @abstractmethod
+    def entries(self) -> Array:
+        """The scatter as it is stored."""
+
+    @abstractmethod
+    def scaled(self, factor: float, scatter_factor: float | None = None) -> Self: ...
+
+
+def _centred(total: float, first: Array, squares: Array) -> tuple[Array, Array]:
+    """The shift from the centre to the mean, and the scatter's diagonal."""
+    faint = (np.abs(squares) < _FAINTEST * total) & (first != 0)
+    if faint.any():
+        raise ValueError(f"X's column {faint.argmax()} varies by less than 1e-100: rescale it")
+    shift = first / total
+    return shift, np.maximum(squares - shift * first, _CANCELLED * np.abs(squares))
+
+
+@dataclass(frozen=True)
+class DiagonalHessian(StoredHessian):
+    sums = staticmethod(lambda X, centre, weights: X.sandwich_diagonal(centre, weights))
+    squares = staticmethod(lambda sums: sums[:, 1])
+
+    @classmethod
+    def of(cls, sums: Array, centre: Array) -> Self:
+        shift, diagonal = _centred(sums[-1, 0], sums[:-1, 0], sums[:-1, 1])
+        return cls(float(sums[-1, 0]), centre + shift, diagonal)
+
+    @classmethod
+    def like(cls, other: Hessian) -> Self:
+        return cls(other.total, other.mean, other.diagonal)
+
+    @property
+    def entries(self) -> Array:
+        return self.diagonal
+
+    def scatter_times(self, w: Array) -> Array:
+        return (w.T * self.diagonal).T
+
+    def restrict(self, columns: Array) -> "FullHessian":
+        diagonal = self.diagonal[columns]
+        return FullHessian(self.total, self.mean[columns], diagonal, np.diag(diagonal))
+
+    def __add__(self, other: Hessian) -> Self:
+        total, mean, between = self.pooled(other)
+        return type(self)(total, mean, self.diagonal + other.diagonal + between**2)
+
+    def without_intercept(self) -> Self:
+        diagonal = self.diagonal + self.total * self.mean**2
+        return type(self)(self.total, np.zeros_like(self.mean), diagonal)
+
+    def scaled(self, factor: float, scatter_factor: float | None = None) -> Self:
+        return type(self)(
+            self.total * factor, self.mean, self.diagonal * (scatter_factor or factor)
+        )
+
+
+@dataclass(frozen=True)
+class FullHessian(StoredHessian):
+    scatter: Array
+    exact: Products | None = None  # from the rows, which resolve what the Gram matrix can't
+    precision: Array | None = None  # of each column's values, if they are not the input's own
+    complete = True
+
+    sums = staticmethod(lambda X, centre, weights: X.sandwich(centre, weights))
+    squares = staticmethod(lambda sums: sums.diagonal())
+
+    @classmethod
+    def of(cls, sums: Array, centre: Array, exact: Products | None = None) -> Self:
+        total, first = float(sums[-1, -1]), sums[:-1, -1]
+        shift, diagonal = _centred(total, first, sums.diagonal()[:-1])
+        upper = sums[:-1, :-1]
+        scatter = np.where(np.tri(len(centre), dtype=bool), upper.T, upper)
+        scatter -= shift[:, None] * first
+        scatter.flat[:: len(centre) + 1] = diagonal
+        return cls(total, centre + shift, diagonal, scatter, exact)
+
+    @classmethod
+    def like(cls, other: Hessian) -> Self:
+        whole = other.restrict(np.arange(len(other.mean)))
+        return cls(whole.total, whole.mean, whole.diagonal, whole.scatter)
+
+    @property
+    def entries(self) -> Array:
+        return self.scatter
+
+    def scatter_times(self, w: Array) -> Array:
+        return np.einsum("ij,j", self.scatter, w) if w.ndim == 1 else self.scatter @ w
+
+    def products(self, thetas: Array) -> tuple[Array, Array]:
+        return self.exact(thetas) if self.exact else super().products(thetas)
+
+    def restrict(self, columns: Array) -> "FullHessian":
+        if len(columns) == len(self.mean):
+            return self
+        scatter, exact = self.scatter[np.ix_(columns, columns)], restricted(self, columns)
+        precision = None if self.precision is None else self.precision[columns]
+        mean, diagonal = self.mean[columns], self.diagonal[columns]
+        return FullHessian(self.total, mean, diagonal, scatter, exact, precision)
+
+    def __add__(self, other: Hessian) -> Self:
+        total, mean, between = self.pooled(other)
+        scatter = self.scatter + self.like(other).scatter + between[:, None] * between
+
+        def exact(thetas: Array) -> Any:
+            return tuple(map(np.add, self.products(thetas), other.products(thetas)))
+
+        return type(self)(total, mean, scatter.diagonal(), scatter, self.exact and exact)
+
+    def without_intercept(self) -> Self:
+        scatter = self.scatter + self.total * self.mean[:, None] * self.mean
+        mean = np.zeros_like(self.mean)
+        return type(self)(
+            self.total, mean, scatter.diagonal(), scatter, through_origin(self.products)
+        )
+
+    def scaled(self, factor: float, scatter_factor: float | None = None) -> Self:
+        scatter = self.scatter * (scatter_factor or factor)
+        total, diagonal = self.total * factor, scatter.diagonal()
+        return replace(self, total=total, diagonal=diagonal, scatter=scatter, exact=None)
+
+
+def through_origin(products: Products) -> Products:
+    """With no intercept, nothing responds to the last row of a product."""
+
+    def without(thetas: Array) -> tuple[Array, Array]:
+        product, form = products(thetas)
+        product[-1] = 0.0
+        return product, form
+
+    return without
+
+
+def restricted(hessian: Hessian, columns: Array) -> Products:
+    """`hessian.products`, for coefficients that are 0 outside `columns`."""
+    places = np.append(columns, -1)
+
+    def products(few: Array) -> tuple[Array, Array]:
+        thetas = np.zeros((len(hessian.mean) + 1, few.shape[1]))
+        thetas[places] = few
+        product, form = hessian.products(thetas)
+        return product[places], form
+
+    return products

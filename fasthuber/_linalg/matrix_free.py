@@ -1,0 +1,115 @@
+"""A Hessian that multiplies by the rows themselves."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from .._data.blocks import Block, RowState, add
+from .._data.passes import Passes
+from .._kernels.arrays import Array
+from .hessian import DiagonalHessian, FullHessian, Hessian, StoredHessian, restricted
+
+
+def _weighted(block: Block, state: Any, function: Callable[..., Any], *args: Any) -> Any:
+    return function(block.X, block.weights * state.h, *args)
+
+
+def _times(X: Any, weights: Array, theta: Array) -> Array:
+    return X.normal_matvec(weights, theta)
+
+
+def row_products(X: Any, weights: Array, thetas: Array) -> tuple[Array, Array]:
+    """`Hessian.products`, for rows with these curvatures."""
+    product, form = np.zeros(thetas.shape), np.zeros((thetas.shape[1],) * 2)
+    thetas = np.ascontiguousarray(thetas)
+    for part in X.chunks(len(form)):
+        fitted = X[part].matmat(thetas)
+        weighted = fitted * weights[part, None]
+        form += fitted.T @ weighted
+        X[part].add_rmatmat(weighted, product)
+    return product, form
+
+
+def _sums(X: Any, weights: Array, form: type[StoredHessian], centre: Array) -> Array:
+    return form.sums(X, centre, weights)
+
+
+def _few_columns(X: Any, weights: Array, columns: Array, centre: Array) -> Array:
+    few = ((X[part].columns(columns), weights[part]) for part in X.chunks(0, len(columns) ** 2))
+    return sum(own.sandwich(centre, shares) for own, shares in few)  # type: ignore[return-value]
+
+
+def _border(X: Any, weights: Array, centre: Array, columns: Array, factor: range) -> Any:
+    return X.border(centre, weights, columns, factor)
+
+
+class WeightedRows(NamedTuple):
+    """The problem's rows, each with a curvature: the attribute `h` of its block's state."""
+
+    problem: Passes
+    curvatures: RowState
+
+    def _scan(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self.problem.scan(_weighted, function, *args, state=self.curvatures)
+
+    def matvec(self, theta: Array) -> Array:
+        return self._scan(_times, theta)
+
+    def products(self, thetas: Array) -> tuple[Array, Array]:
+        return self._scan(row_products, thetas)
+
+    def sums(self, form: type[StoredHessian]) -> Array:
+        return self._scan(_sums, form, self.problem.centre)
+
+    def restrict(self, columns: Array, sums: Array | None = None) -> FullHessian:
+        centre = self.problem.centre[columns]
+        sums = self._scan(_few_columns, columns, centre) if sums is None else sums
+        return FullHessian.of(sums, centre)
+
+    def border(self, columns: Array, factor: range) -> tuple[Array, Array]:
+        """See `Design.border`."""
+        return self._scan(_border, self.problem.centre, columns, factor)
+
+    def hessian(self, form: type[StoredHessian], sums: Array) -> Hessian:
+        """Theirs, from the `sums` of a stored form. The rows make up for what that lacks."""
+        if form.complete:
+            return FullHessian.of(sums, self.problem.centre, self.products)
+        diagonal = DiagonalHessian.of(sums, self.problem.centre)
+        return MatrixFreeHessian(diagonal.total, diagonal.mean, diagonal.diagonal, self)
+
+
+@dataclass(frozen=True)
+class MatrixFreeHessian(Hessian):
+    rows: WeightedRows
+    others: tuple[Hessian, ...] = ()
+    intercept: bool = True
+
+    def matvec(self, theta: Array) -> Array:
+        return sum((other.matvec(theta) for other in self.others), self.rows.matvec(theta))
+
+    def products(self, thetas: Array) -> tuple[Array, Array]:
+        others = (other.products(thetas) for other in self.others)
+        return reduce(add, others, self.rows.products(thetas))
+
+    def scatter_times(self, w: Array) -> Array:
+        out = self.matvec(np.append(w, -np.einsum("i,i", self.mean, w)))
+        return out[:-1] - out[-1] * self.mean
+
+    def restrict(self, columns: Array, sums: Array | None = None) -> FullHessian:
+        """The rows' `sums` for these columns spare a pass."""
+        few = self.rows.restrict(columns, sums)
+        few = sum((other.restrict(columns) for other in self.others), few)
+        few = replace(few, exact=restricted(self, columns))
+        return few if self.intercept else few.without_intercept()
+
+    def __add__(self, other: Hessian) -> Self:
+        both = DiagonalHessian.like(self) + other
+        return replace(self, **vars(both), others=(*self.others, other))
+
+    def without_intercept(self) -> Self:
+        return replace(
+            self, **vars(DiagonalHessian.like(self).without_intercept()), intercept=False
+        )

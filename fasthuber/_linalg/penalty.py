@@ -1,0 +1,106 @@
+"""The penalty on the coefficients. No other code knows its formula."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels.arrays import Array, dot
+from .._kernels.operands import Prox
+
+_SHORT_OF_ZERO = 0.999  # a line search stops just before a kink, where slopes still hold
+
+
+class Penalty(NamedTuple):
+    """The elastic net `l2/2 · ‖w‖² + l1 · ‖w‖₁`, and `w ≥ 0` if `positive`."""
+
+    l2: float = 0.0
+    l1: float = 0.0
+    positive: bool = False
+
+    @classmethod
+    def of(cls, alpha: float, l1_ratio: float, positive: bool) -> "Penalty":
+        return cls(alpha * (1 - l1_ratio), alpha * l1_ratio, positive)
+
+    @property
+    def smooth(self) -> bool:
+        return not (self.l1 or self.positive)
+
+    @property
+    def shrinks(self) -> bool:
+        """Whether it has any strength, as opposed to a constraint or nothing."""
+        return bool(self.l1 or self.l2)
+
+    @property
+    def curvature(self) -> float:
+        """The diagonal of its Hessian, wherever it has one."""
+        return self.l2
+
+    @property
+    def prox(self) -> Prox:
+        return Prox(self.l2, self.l1, 0.0 if self.positive else -np.inf)
+
+    def scaled(self, factor: float) -> "Penalty":
+        return Penalty(self.l2 * factor, self.l1 * factor, self.positive)
+
+    def project(self, w: Array) -> Array:
+        return np.maximum(w, 0.0) if self.positive else w
+
+    def value(self, w: Array) -> float:
+        value = self.l2 / 2 * dot(w, w) if self.l2 else 0.0
+        return value + self.l1 * float(np.abs(w).sum()) if self.l1 else value
+
+    def gradient(self, w: Array, signs: Array | None = None) -> Array:
+        """Within the orthant of `signs`, by default that of `w`."""
+        if not self.l1:
+            return self.l2 * w
+        return self.l2 * w + self.l1 * (np.sign(w) if signs is None else signs)
+
+    def violation(self, gradient: Array) -> Array:
+        """By how much the loss's gradient breaks the KKT condition of a coefficient at 0."""
+        return (-gradient if self.positive else np.abs(gradient)) - self.l1
+
+    def difference(self, w: Array, move: Array) -> float:
+        """`value(w + move) − value(w)`, without cancellation."""
+        change = self.l2 * dot(move, w + move / 2) if self.l2 else 0.0
+        if self.l1:
+            new = w + move
+            sizes = np.where(new * w > 0, np.sign(w) * move, np.abs(new) - np.abs(w))
+            change += self.l1 * float(sizes.sum())
+        return change
+
+    def slope(self, w: Array, move: Array) -> float:
+        """The derivative along `move`, on arriving at `w`."""
+        slope = self.l2 * dot(w, move) if self.l2 else 0.0
+        if self.l1:
+            slope += self.l1 * dot(np.sign(np.where(w == 0, -move, w)), move)
+        return slope
+
+    def longest(self, w: Array, move: Array) -> float:
+        """How far to go along `move`, if no coefficient may cross a kink."""
+        if self.smooth:
+            return np.inf
+        inward = w * move < 0
+        return _SHORT_OF_ZERO * float(np.min(-w[inward] / move[inward], initial=np.inf))
+
+    def gap(self, w: Array, gradient: Array, convexity: Array) -> float:
+        """How far the objective could fall if the loss were linear, with this gradient.
+
+        With `convexity = curvature` this is the Fenchel gap. A higher one counts on the loss to be
+        that strongly convex. A column of infinite convexity doesn't count.
+        """
+        descent = -gradient - self.l2 * w
+        if self.smooth:
+            return dot(descent, descent / convexity) / 2
+        up, down = (descent - self.l1) / convexity, (descent + self.l1) / convexity
+        move = np.maximum(up, -w if self.positive else np.minimum(down, -w))
+        second = dot(move, np.where(move == 0, 0.0, convexity) * move) / 2
+        return max(dot(descent, move) - second - Penalty(l1=self.l1).difference(w, move), 0.0)
+
+    def grid_ends(
+        self, ridge: tuple[float, float], lasso: tuple[float, float]
+    ) -> tuple[float, float]:
+        """The multiples of this penalty that span the given ranges of L2 and of L1 strength."""
+        if not (self.l1 and lasso[0] > 0):
+            return ridge
+        bottom = lasso[1] / self.l1
+        return lasso[0] / self.l1, min(bottom, ridge[1] / self.l2) if self.l2 else bottom

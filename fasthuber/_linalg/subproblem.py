@@ -1,0 +1,116 @@
+"""Newton's subproblem: the minimum of a quadratic model of the loss, plus the penalty."""
+
+from functools import singledispatch
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._data.blocks import Shape
+from .._data.passes import Passes
+from .._kernels.arrays import Array, dot
+from .active_set import minimise_with_kinks
+from .direct import DirectSystem
+from .gap import DualPoint
+from .hessian import DiagonalHessian, FullHessian, Hessian, StoredHessian
+from .iterative import MOST_PRODUCTS, IterativeSystem
+from .matrix_free import MatrixFreeHessian
+from .penalty import Penalty
+from .system import Accuracy, System
+
+MOST_GRAM_COLUMNS = 6000  # a Gram matrix then takes 288 MB
+_ALWAYS_GRAM = 128  # columns up to which it costs less than a few Python calls
+_FLOPS_A_VALUE = 8 / 3  # that LAPACK does in the time that a product with X spends on one value
+_LEAST_PRODUCT = 1e5  # values that cost as much as a product's Python calls
+_PRODUCTS = 100  # that conjugate gradients need in a typical fit with a penalty
+_UNPENALISED_PRODUCTS = 1000  # and without, where the proof needs far more digits
+
+
+def gram_cost(shape: Shape) -> float:
+    """Of building and factorising the Gram matrix, in products with X."""
+    if shape.d > MOST_GRAM_COLUMNS:
+        return np.inf
+    return shape.gram_cost + shape.d**3 / 3 / _FLOPS_A_VALUE / max(shape.stored, _LEAST_PRODUCT)
+
+
+def first_form(shape: Shape, penalty: Penalty) -> type[StoredHessian]:
+    """What to store of the Hessian, until a fit shows what conjugate gradients cost.
+
+    Eliminating a factor is often quicker than a Gram matrix that this chooses, but it can't resolve
+    a number that the factors all but explain.
+    """
+    products = _PRODUCTS if penalty.shrinks or shape.factors else _UNPENALISED_PRODUCTS
+    cheap = shape.d <= _ALWAYS_GRAM or gram_cost(shape) <= products
+    return FullHessian if cheap else DiagonalHessian
+
+
+@singledispatch
+def _system(hessian: Any, penalty: Penalty, usable: Array, problem: Passes, last: Any) -> System:
+    known = last.null if last and last.null.size else problem.collinear * usable[:, None]
+    return DirectSystem(hessian, penalty, usable, known, problem.typical_rows)
+
+
+@_system.register
+def _(
+    hessian: MatrixFreeHessian, penalty: Penalty, usable: Array, problem: Passes, last: Any
+) -> System:
+    most = int(min(max(gram_cost(problem.shape), _PRODUCTS), MOST_PRODUCTS))
+    same = last and np.array_equal(last.usable, usable)
+    return IterativeSystem(
+        hessian, penalty, usable, most, False, last.elimination if same else None
+    )
+
+
+class Solution(NamedTuple):
+    move: Array  # of theta
+    slope: float  # of the model along it
+    dual: DualPoint  # the dual values that the model predicts
+
+
+class Subproblem:
+    """The intercept is eliminated by centring."""
+
+    def __init__(
+        self, problem: Passes, hessian: Hessian, penalty: Penalty, last: "Subproblem | None" = None
+    ) -> None:
+        """What the `last` step found out about constant directions spares a pass."""
+        self._intercept = problem.fit_intercept
+        self.hessian = hessian if self._intercept else hessian.without_intercept()
+        usable = self.hessian.varies
+        usable[problem.pinned] = False
+        earlier = last and last.system
+        self.system: System = _system(self.hessian, penalty, usable, problem, earlier)
+
+    def tidy(self, theta: Array) -> Array:
+        """The same fit, with 0 for constant columns."""
+        idle = theta[:-1] * ~self.system.usable
+        return theta + np.append(-idle, dot(self.hessian.mean, idle)) if idle.any() else theta
+
+    def reduced(self, gradient: Array) -> Array:
+        """The coefficients' gradient, when the intercept follows them."""
+        return gradient[:-1] - self.hessian.mean * gradient[-1]
+
+    def _with_intercept(self, move: Array, gradient: Array) -> Array:
+        level = -gradient[-1] / self.hessian.total * self._intercept
+        return np.append(move, level - dot(self.hessian.mean, move))
+
+    def solve(self, theta: Array, gradient: Array, size: float, accuracy: Accuracy) -> Solution:
+        """`gradient` is the loss's at `theta`, and `size` that of the rows' derivatives."""
+        system, w = self.system, theta[:-1]
+        reduced = system.consistent(self.reduced(gradient), size)
+        if system.penalty.smooth:
+            rhs = (-reduced - system.penalty.gradient(w)) * system.usable
+            move, product = (
+                system.solve(rhs, system.usable, 0.0, accuracy) if rhs.any() else (rhs, rhs)
+            )
+            after = reduced + product
+        else:
+            move, after = minimise_with_kinks(system, w, reduced, accuracy)
+        slope = dot(reduced, move) - gradient[-1] ** 2 / self.hessian.total * self._intercept
+        dual = DualPoint(after, system.convexity, self.hessian.diagonal)
+        return Solution(self._with_intercept(move, gradient), slope, dual)
+
+    def response(self, w: Array, change: Array) -> Array:
+        """How the minimum at `w` moves, to first order, if the gradient gains `change`."""
+        free = self.system.usable & (self.system.penalty.smooth | (w != 0))
+        move = self.system.solve(-self.reduced(change) * free, free, 0.0, Accuracy(np.inf))[0]
+        return self._with_intercept(move, change)

@@ -1,0 +1,1 @@
+"""What is built on `solve`: MM and quantile fits, paths, categorical levels and streams."""

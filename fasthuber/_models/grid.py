@@ -1,0 +1,95 @@
+"""Penalties from the data: from one that leaves no coefficient, to one that hardly acts."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._data.blocks import Block
+from .._data.inputs import Data
+from .._data.layouts.dense import dense_design
+from .._kernels.arrays import Array, dot
+from .._kernels.loss import Loss
+from .._linalg.hessian import DiagonalHessian
+from .._linalg.penalty import Penalty
+from .._solvers.problem import Problem
+from .._solvers.task import Guess, Options, Task
+from .fit import descend
+
+_NULL_SETTINGS = Options("newton", tol=1e-9)  # its gradient is then well within `_MARGIN`
+_MARGIN = 1.001  # of the first lasso penalty over the least that leaves no coefficient
+_ROUGH_SETTINGS = Options(tol=1e-2, max_iter=30)  # only the size of the noise is wanted
+_STRONG = 10  # a ridge of this many times the total variance leaves next to nothing
+_TALL = 2  # rows a column, from which an unpenalised fit is a fair end
+_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2000, 20  # enough to show the noise
+_LOWERINGS = 6  # each finds coefficients about a thousand times smaller
+_WORTH_LOWERING = 3
+
+
+class _Depth(NamedTuple):
+    """How far below the strength that suits typical data a grid goes."""
+
+    ridge: float  # the best is near the total variance over n, at a signal-to-noise ratio of 1
+    lasso: float  # below the first
+
+
+_TALL_DEPTH, _WIDE_DEPTH = _Depth(100, 1000), _Depth(10, 100)
+_BELOW_NOISE = 30  # the gradient of a column that doesn't matter; only where rows are plenty
+
+
+class Grid(NamedTuple):
+    alphas: Array
+    null: Guess  # the fit with no coefficient
+
+
+def _without_columns(block: Block) -> Data:
+    return Data(dense_design(np.zeros((len(block.y), 1))), block.y, block.weights)
+
+
+def _null_sums(block: Block, _: Any, level: float, loss: Loss, centre: Array) -> Any:
+    gradient = block.X.rmatvec(block.weights * loss.derivative(level - block.y))
+    return gradient, block.X.sandwich_diagonal(centre, block.weights)
+
+
+def grid(task: Task, count: int) -> Grid:
+    """The task's penalty is that at `alpha=1`."""
+    problem, shape = task.problem, task.penalty
+    constant = problem.derive(_without_columns)
+    null = descend(Task(constant, task.rule, Penalty(), _NULL_SETTINGS))
+    guess = Guess(np.append(np.zeros(problem.d), null.theta[-1]), null.delta)
+    gradient, sums = problem.scan(_null_sums, null.theta[-1], null.objective.loss, problem.centre)
+    columns = DiagonalHessian.of(sums, problem.centre)
+    columns = columns if problem.fit_intercept else columns.without_intercept()
+    variances, n = columns.diagonal[columns.varies], max(problem.weight, problem.count)
+    if not len(variances):
+        return Grid(np.geomspace(1.0, 1 / _TALL_DEPTH.lasso, count), guess)
+    tall, typical = n > _TALL * len(variances), float(np.median(variances))
+    depth = _TALL_DEPTH if tall else _WIDE_DEPTH
+    gradient = gradient[:-1] - columns.mean * gradient[-1]
+    ridge = min(variances.sum(), typical * len(variances)) / n / depth.ridge
+    if tall:  # a dense column in small units must get its turn too
+        typical = np.min(columns.diagonal[problem.always_stored & columns.varies], initial=typical)
+        ridge = min(ridge, typical / depth.ridge)
+    strongest = shape.scaled(0.0).violation(gradient).max()
+    lasso = _MARGIN * (strongest if strongest > 0 else np.abs(gradient).max())
+    top, bottom = shape.grid_ends((_STRONG * variances.sum(), ridge), (lasso, lasso / depth.lasso))
+    rough = task._replace(problem=_sampled(problem), options=_ROUGH_SETTINGS)
+    for _ in range(_LOWERINGS if tall or not shape.smooth else 0):
+        found = descend(rough._replace(penalty=shape.scaled(bottom)))
+        w, squares = found.theta[:-1], found.point.squares
+        if found.at_floor or not 0 < _TALL * np.count_nonzero(w) <= n:
+            break
+        noise = (squares * typical / n) ** 0.5
+        noise /= _BELOW_NOISE if n > _SAMPLE_ROWS_A_COLUMN * len(variances) else 1
+        ridge = squares * np.count_nonzero(w) / dot(w, w) / n / depth.ridge
+        lower = shape.grid_ends((top, ridge), (lasso, noise))[1]
+        if lower > bottom / _WORTH_LOWERING:
+            break
+        bottom = lower
+    return Grid(np.geomspace(top, bottom, count), guess)
+
+
+def _sampled(problem: Problem) -> Problem:
+    rows = max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * problem.d)
+    if 2 * rows > problem.count:
+        return problem
+    return problem.on_rows(problem.blocks.sample(rows))

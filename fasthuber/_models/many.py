@@ -1,0 +1,50 @@
+"""Many small fits on the compiled kernel, across threads."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from .._data.design import ROW_COST, Design
+from .._data.layouts.dense import PANEL_SPEED
+from .._data.pool import Pool
+from .._kernels.arrays import Array
+from .._kernels.backend import compiled_kernels
+from .._kernels.operands import Groups, Results, SmallOptions
+
+_CALL_WORK = 1 << 20  # of one step of all fits in a kernel call: a few milliseconds in all
+_MOST_WORK = 1 << 23  # A fit with more work in a step is better off with the general solver.
+_MOST_COLUMNS = 64  # Past these, LAPACK beats the kernel's own factorisation.
+
+
+def step_work(n: Array, d: int) -> Array:
+    """The work of one step, in values read: the columns, the residuals and the Gram matrix."""
+    return n * (d + ROW_COST + (d + 1) ** 2 // PANEL_SPEED)
+
+
+def fit_groups(
+    X: Design,
+    groups: Groups,
+    chosen: Array,
+    rule: SmallOptions,
+    intercept: bool,
+    out: Results,
+    pool: Pool,
+) -> Iterator[int]:
+    """Fill in `out` for the `chosen` fits that the kernel can prove. Yields counts as it goes."""
+    counts = groups.stops - groups.starts
+    chosen = chosen[step_work(counts[chosen], X.d) <= (_MOST_WORK if X.d <= _MOST_COLUMNS else 0)]
+    calls = np.cumsum(step_work(counts[chosen], X.d)) // _CALL_WORK
+    edges = np.flatnonzero(np.diff(calls, prepend=-1, append=-1))
+
+    def run(own: Array) -> int:
+        few = groups._replace(
+            starts=groups.starts[own], stops=groups.stops[own], targets=groups.targets[own]
+        )
+        found = Results(*(array[own] for array in out))
+        compiled_kernels().many.fit_groups(X, few, rule, intercept, found)
+        for whole, part in zip(out, found, strict=True):
+            whole[own] = part
+        return int(np.isfinite(found.medians).sum())
+
+    return pool.map(run, [chosen[a:b] for a, b in pairwise(edges)])

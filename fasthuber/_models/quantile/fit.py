@@ -1,0 +1,179 @@
+"""A quantile fit. On tall data, only the rows near it are solved (Portnoy and Koenker, 1997).
+
+A fit to a sample shows which rows lie surely above or below. Each of those two sets becomes one
+row, at its mean. By Jensen's inequality that can only lower the objective, and it changes nothing
+while every row stays on its side. So the smaller problem's duality gap holds for the whole.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._data.blocks import Block, RowState, join
+from ..._data.inputs import Data
+from ..._data.layouts.dense import dense_design
+from ..._kernels.arrays import Array, frozen
+from ..._linalg.direct import SUM_ROUNDING, DirectSystem
+from ..._linalg.hessian import DiagonalHessian, FullHessian
+from ..._linalg.leverage import leverages, whitening
+from ..._linalg.matrix_free import row_products
+from ..._linalg.penalty import Penalty
+from ..._solvers import select
+from ..._solvers.history import History
+from ..._solvers.problem import Problem
+from ..._solvers.scale.smoothing import Smoothing
+from ..._solvers.solve import solve
+from ..._solvers.state import State
+from ..._solvers.task import Guess, Task
+from ..fit import Report
+
+_SAMPLE_TOL = 1e-3  # well within the sample's own error
+_LEAST_ROWS = 10_000  # with fewer, the Python calls of a step cost more than its rows
+_BAND = 3.0  # standard errors of the sample's fit, within which a row may yet change sides
+_TAIL_ROWS = 10  # that the sample needs beyond the quantile, for each column
+_WORTHWHILE = 0.4  # the most that the sample and the band may hold of the rows
+_ROUNDS = 6  # of adding rows that changed sides, before all rows are solved
+_ROUND_STEPS = 40  # twice the usual; rows that are missing can make the smaller problem very hard
+_REHEAT = 8.0  # of the threshold, when rows are added
+_SIZE_MARGIN = 0.8  # the median nonzero residual falls little from the sample's fit to the last
+_SIZE_RTOL, _WINDOW = 0.02, 2.0
+_RIDGE = 1e-6  # of a column's largest square: a row with a direction that the sample lacks is near
+
+
+class _Band(NamedTuple):
+    """Residuals over the root of their leverage are near the fit from `low` to `high`."""
+
+    basis: Array
+    low: float
+    high: float
+
+
+def _solve(task: Task, history: History, start: Guess | None) -> State:
+    return solve(task, start or Guess(task.problem.constant_fit(), near=False), history)
+
+
+def _on(task: Task, data: Data, tol: float, size: float = 0.0) -> Task:
+    assert isinstance(task.rule, Smoothing)
+    problem = task.problem.on_rows(data, large=task.problem.blocks.compiled)
+    rule = Smoothing(task.rule.quantile, tol, size)
+    return task._replace(problem=problem, rule=rule, options=task.options._replace(tol=tol))
+
+
+def _band(problem: Problem, sample: Data, theta: Array, share: float) -> _Band:
+    """It holds about that `share` of the rows on each side."""
+    (X, y, _), hessian = sample, _hessian(problem, sample)
+    unseen = np.where(
+        hessian.varies, _RIDGE * hessian.diagonal, _RIDGE * np.maximum(hessian.mean**2, 1)
+    )
+    hessian += DiagonalHessian(0.0, hessian.mean, unseen)
+    basis = whitening(DirectSystem(hessian, Penalty(), hessian.diagonal > 0), problem.fit_intercept)
+    r = X.matvec(theta[:-1], theta[-1]) - y
+    distances = np.sort(r / np.sqrt(np.maximum(leverages(X, basis), np.finfo(float).tiny)))
+    zero, rows = int(distances.searchsorted(0.0)), int(share * X.n) + problem.d
+    low, high = distances[max(zero - rows, 0)], distances[min(zero + rows, X.n - 1)]
+    return _Band(basis, min(low, 0.0), max(high, 0.0))
+
+
+def _split(block: Block, _: Any, theta: Array, band: _Band, tie: float) -> Any:
+    r, roots = block.residuals(theta), np.sqrt(leverages(block.X, band.basis))
+    sides = (r > band.high * roots + tie).astype(np.int8) - (r < band.low * roots - tie)
+    return None, sides
+
+
+def _reduce(block: Block, sides: Array) -> Any:
+    """The near rows, and the sums of the others on each side."""
+    near = np.flatnonzero((sides == 0) & (block.weights > 0))
+    shares = [block.weights * (sides == side) for side in (-1, 1)]
+    sums = np.array([np.append(block.X.rmatvec(s), np.einsum("i,i", s, block.y)) for s in shares])
+    return [block.data.take(near)] if len(near) else [], sums
+
+
+def _verify(block: Block, sides: Array, theta: Array, tie: float, *window: float) -> Any:
+    r = block.residuals(theta)
+    crossed = (r * sides < 0) & (block.weights > 0)
+    sizes = block.kernels.distribution(np.abs(r), block.weights * (np.abs(r) > tie), *window)
+    return (int(np.count_nonzero(crossed)), sizes), sides * ~crossed
+
+
+def _hessian(problem: Problem, rows: Data) -> FullHessian:
+    """That of least squares on a few of the problem's rows."""
+    X, _, weights = rows
+    s = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
+    hessian = FullHessian.of(
+        X.sandwich(problem.centre, s), problem.centre, partial(row_products, X, s)
+    )
+    return hessian if problem.fit_intercept else hessian.without_intercept()
+
+
+def _on_span(problem: Problem, near: Data, means: Array) -> Array:
+    """A mean's rounding would set collinear columns apart, and the fit would follow that far."""
+    hessian = _hessian(problem, near)
+    varies, sizes = hessian.varies, np.sqrt(hessian.diagonal + hessian.mean**2)
+    null = DirectSystem(hessian, Penalty(), varies).null
+    null = np.hstack([null, np.eye(len(sizes))[:, ~varies & (sizes > 0)]])
+    if not null.size:
+        return means
+    sizes[sizes == 0] = 1.0
+    null, origin = np.linalg.qr(null * sizes[:, None])[0], near.X[0:1].toarray()
+    off = (means - origin * problem.fit_intercept) / sizes @ null
+    left, values, right = np.linalg.svd(off, full_matrices=False)
+    return means - (left * values * (values <= SUM_ROUNDING)) @ right @ null.T * sizes
+
+
+def _reduced(problem: Problem, sides: RowState) -> Data:
+    pieces, sums = problem.scan(_reduce, state=sides)
+    near, sums = join(pieces), sums[sums[:, -2] > 0]
+    if not len(sums):
+        return near
+    means = sums / sums[:, -2:-1]
+    X = dense_design(_on_span(problem, near, means[:, :-2].copy()))
+    return join([near, Data(X, frozen(means[:, -1].copy()), frozen(sums[:, -2].copy()))])
+
+
+def _sizes(task: Task) -> tuple[int, float] | None:
+    """Rows for the sample and the band's share on each side, which balance their costs."""
+    assert isinstance(task.rule, Smoothing)
+    n, p, quantile = task.problem.count, task.problem.d + 1, task.rule.quantile
+    error = _BAND * (p * quantile * (1 - quantile)) ** 0.5
+    rows = int(max((n * error) ** (2 / 3), _TAIL_ROWS * p / min(quantile, 1 - quantile)))
+    share = error / rows**0.5
+    serves = select.is_narrow(task) and rows / n + 2 * share <= _WORTHWHILE and n >= _LEAST_ROWS
+    return (rows, share) if serves else None
+
+
+def fit_quantile(task: Task, report: Report = None) -> State:
+    problem, tol, sizes = task.problem, task.options.tol, _sizes(task)
+    history = History(problem, report)
+    if not sizes:
+        return _solve(task, history, None)
+    problem.blocks.check()
+    sample = problem.blocks.sample(sizes[0], task.options.seed | 1)
+    first = _on(task, sample, max(tol, _SAMPLE_TOL))
+    found = _solve(first, History(first.problem), None)
+    band = _band(problem, sample, found.theta, sizes[1])
+    sides = problem.scan_map(_split, found.theta, band, found.delta)[1]
+    size, guess = (
+        _SIZE_MARGIN * (found.unit / found.delta),
+        Guess(found.theta, found.delta, near=False),
+    )
+    for _ in range(_ROUNDS):
+        reduced = _on(task, _reduced(problem, sides), tol, size)
+        most = min(history.iterations + _ROUND_STEPS, task.options.max_iter)
+        found = _solve(
+            reduced._replace(options=reduced.options._replace(max_iter=most)), history, guess
+        )
+        verify = partial(problem.scan_map, _verify, found.theta, found.delta, state=sides)
+        (crossed, histogram), sides = verify(size / _WINDOW, size * _WINDOW)
+        # An unconverged fit may be anywhere, as when a mean row has come to lie on it.
+        if found.converged or (not crossed and history.iterations >= task.options.max_iter):
+            guess = Guess(found.theta, _REHEAT * found.delta, near=False)
+        if crossed > _WORTHWHILE * problem.count or not (crossed or found.converged):
+            break
+        if not crossed:
+            actual = histogram.median(lambda *window, v=verify: v(*window)[0][1], _SIZE_RTOL)
+            if actual >= size:
+                return found
+            if not (size := _SIZE_MARGIN * actual):
+                break
+    return _solve(task, history, guess)

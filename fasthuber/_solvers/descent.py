@@ -1,0 +1,89 @@
+"""The one loop of every fit: take a step, apply the scale rule, and judge the result."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .history import History
+from .methods.newton import measure
+from .methods.solver import Solver
+from .monitor import Monitor
+from .scale.search import Search
+from .state import State
+from .stopping import judged
+from .task import Goal, Guess, Task
+
+
+class Descent:
+    """Runs solvers in turn. A later one takes over from the best point if the one before stalls."""
+
+    def __init__(
+        self, task: Task, methods: Sequence[type[Solver]], start: Guess | None = None
+    ) -> None:
+        """Without a `start` it begins at the constant fit."""
+        self.task, self.successors = task, list(methods)
+        theta, delta, near = start or Guess(task.problem.constant_fit(), near=False)
+        delta = task.rule.first(task.problem, theta, delta)
+        self._solver = self.successors.pop(0)(task)
+        state = self._solver.start(theta, task.goal(delta), near)
+        self._search = Search(state.delta)
+        self.state = self._judge(state, apply_rule=start is not None)
+
+    def resume(self, task: Task) -> None:
+        """Turn to the same problem with another penalty. The solver keeps what it has learnt."""
+        last, self.task = self.state, task
+        state = self._solver.resume(last, task.goal(last.delta, last))
+        self.state = self._judge(state, apply_rule=state.estimate < np.inf)
+        delta = task.rule.first(task.problem, last.theta, 0.0 if last.at_floor else last.delta)
+        self._search = self._search.restarted(delta)
+
+    def run(self, history: History) -> State:
+        task, problem, state = self.task, self.task.problem, self.state
+        monitor, goal = Monitor(state.theta, self._search.delta), None
+        monitor.watch(self._solver.patience, problem.passes)
+        while True:
+            if state.settled and state.estimated_excess <= task.options.tol < state.excess:
+                state = self._judge(self._solver.certify(state, task.goal(state.delta, state)))
+            history.add(state, state.converged)
+            if state.converged:
+                break
+            stalled = monitor.is_stalled(state, goal, problem.passes)
+            iterations_left = task.options.max_iter - history.iterations
+            if iterations_left <= 0 or (stalled and not self.successors):
+                theta, delta, _ = monitor.best
+                state = self._judge(measure(task, theta, task.goal(delta, state), thorough=True))
+                history.add(state, True)
+                break
+            if stalled:
+                goal, state = None, self._hand_over(monitor.best, state)
+                monitor.watch(self._solver.patience, problem.passes)
+            else:
+                goal, state = self._step(state, iterations_left)
+        self.state = state._replace(
+            solver=self._solver.name, n_iter=history.iterations, history=history.records
+        )
+        return self.state
+
+    def _judge(self, state: State, apply_rule: bool = True) -> State:
+        """Don't `apply_rule` at a point whose residuals say nothing of the optimum's."""
+        task = self.task
+        if apply_rule or task.rule.fixed:
+            state = task.rule.apply(task.problem, state._replace(unit=0.0), task.rtol)
+        return judged(task, state)
+
+    def _step(self, last: State, iterations_left: int) -> tuple[Goal, State]:
+        task = self.task
+        if task.rtol / 2 < last.mismatch < np.inf:
+            self._search = task.rule.advance(task.problem, self._search, last)
+        goal = task.goal(self._search.delta, last, iterations_left)
+        state = self._solver.step(last, goal)
+        if state.delta != self._search.delta:  # The solver has moved the threshold itself.
+            self._search = self._search.restarted(state.delta)
+        return goal, self._judge(state)
+
+    def _hand_over(self, best: Guess, last: State) -> State:
+        self._solver = self.successors.pop(0)(self.task)
+        self._search = self._search.restarted(best.delta)
+        return self._judge(
+            self._solver.take_over(best.theta, self.task.goal(best.delta, last), best.near)
+        )

@@ -1,1 +1,0 @@
-"""Hessians, and the linear systems of Newton's method."""

@@ -1,0 +1,71 @@
+"""The function that one step minimises, at one threshold."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels.arrays import Array, dot
+from .._kernels.loss import Loss
+from .._linalg.hessian import Hessian
+from .._linalg.penalty import Penalty
+
+
+class Surrogate(NamedTuple):
+    """A quadratic that stands for a loss: its gradient and Hessian at `theta`."""
+
+    theta: Array
+    gradient: Array
+    hessian: Hessian
+
+    def gradient_at(self, theta: Array) -> Array:
+        return self.gradient + self.hessian.matvec(theta - self.theta)
+
+
+class Ray(NamedTuple):
+    """All of the objective but the rows' loss, along `theta + t · move`."""
+
+    penalty: Penalty
+    w: Array
+    move: Array
+    first: float  # derivative of the surrogates at t = 0
+    second: float
+
+    def difference(self, t: float) -> float:
+        return self.penalty.difference(self.w, t * self.move) + t * (
+            self.first + t * self.second / 2
+        )
+
+    def slope(self, t: float) -> float:
+        return self.penalty.slope(self.w + t * self.move, self.move) + self.first + t * self.second
+
+    def curvature(self) -> float:
+        return self.second + self.penalty.curvature * dot(self.move, self.move)
+
+    def gap(self, t: float) -> float:
+        """The surrogates' share of the duality gap, for their gradients at `t = 1`."""
+        return (1 - t) ** 2 * self.second / 2
+
+
+class Objective(NamedTuple):
+    delta: float
+    loss: Loss
+    penalty: Penalty
+    surrogates: tuple[Surrogate, ...] = ()  # for rows that are gone
+    factor: float = 1.0  # over the function that users know
+
+    def with_surrogates(
+        self, theta: Array, gradient: Array, hessian: Hessian
+    ) -> tuple[Array, Hessian]:
+        """Complete the gradient and the Hessian of the rows' loss."""
+        for term in self.surrogates:
+            gradient, hessian = gradient + term.gradient_at(theta), hessian + term.hessian
+        return gradient, hessian
+
+    def along(self, theta: Array, move: Array) -> Ray:
+        first = sum(dot(term.gradient_at(theta), move) for term in self.surrogates)
+        second = sum(dot(term.hessian.matvec(move), move) for term in self.surrogates)
+        return Ray(self.penalty, theta[:-1], move[:-1], first, second)
+
+    def value(self, theta: Array, loss: float) -> float:
+        """It bounds `f − f*` too, since no term is negative. A surrogate's value is unknown."""
+        return np.inf if self.surrogates else loss + self.penalty.value(theta[:-1])

@@ -1,1 +1,0 @@
-"""What is minimised: the loss of the residuals, the penalty and further terms."""

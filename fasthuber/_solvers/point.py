@@ -1,0 +1,141 @@
+"""A point of the fit: its coefficients, its residuals, and sums over them."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._data.blocks import Block, RowState
+from .._kernels.arrays import Array
+from .._kernels.loss import Loss
+from .._kernels.operands import Distribution, Line
+from .._linalg.gap import rows_gap
+from .problem import Problem
+
+Sizes = tuple[Array, Array]  # absolute residuals and their weights
+
+_MEDIAN_MOVES = 1.35  # One step seldom moves the median absolute residual by a larger factor.
+_FLOAT32_ROUNDING = 1e-6  # This is float32's precision, with room for a sum of several terms.
+_MOST_ROUNDINGS = 16  # One residual's rounding error may be this many times the typical one.
+
+
+def block_totals(
+    block: Block, r: Array, duals: Array | None, loss: Loss, expected_median: float | None
+) -> tuple[Array, Distribution | None]:
+    """The sums of `evaluate`, and the distribution of `|r|` if its median will be needed."""
+    sums, sizes = block.kernels.evaluate(loss, block.weights, r, duals)
+    if not expected_median:
+        return sums, None
+    window = expected_median / _MEDIAN_MOVES, expected_median * _MEDIAN_MOVES
+    return sums, block.kernels.distribution(sizes, block.weights, *window)
+
+
+def at_rest(r: Array) -> Line:
+    """The line of a point that no step has left yet."""
+    zeros = np.broadcast_to(0.0, len(r))
+    return Line(r, zeros, zeros)
+
+
+def _compute(block: Block, _: Any, theta: Array) -> tuple[None, Line]:
+    return None, at_rest(block.residuals(theta))
+
+
+def _evaluate(
+    block: Block,
+    _: Any,
+    theta: Array,
+    loss: Loss,
+    expected_median: float | None,
+    duals: Array | None,
+) -> Any:
+    r = block.residuals(theta)
+    duals = None if duals is None else loss.derivative(duals[block.part])
+    return block_totals(block, r, duals, loss, expected_median), at_rest(r)
+
+
+def _with_residuals(block: Block, line: Line, t: float, function: Any, *args: Any) -> Any:
+    return function(block, line.r + t * line.q if t else line.r, *args)
+
+
+def _sizes(block: Block, r: Array, *window: float) -> Distribution:
+    return block.kernels.distribution(np.abs(r), block.weights, *window)
+
+
+def _count_misses(block: Block, r: Array, median_target: float, margin: float) -> int:
+    missed = np.abs(r) > margin + _FLOAT32_ROUNDING * np.abs(block.y - median_target)
+    return int(np.count_nonzero(missed & (block.weights > 0)))
+
+
+class Point:
+    """Its sums are weighted means over the rows."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        theta: Array,
+        sums: Array,
+        sizes: Distribution | None = None,
+        lines: RowState | None = None,
+        t: float = 0.0,
+    ) -> None:
+        """`sums` and `sizes` are those of `block_totals`. The residuals are the point `t` of the
+        blocks' `lines`; without those they are computed on first need.
+        """
+        self.theta = theta  # the coefficients and then the intercept; never changed in place
+        self.loss = float(sums[0])
+        self.squares = float(sums[1])  # ψ²
+        self.products = float(sums[2])  # ψ · r
+        self.outlying = float(sums[3])  # the share of rows where the loss has no curvature
+        self.t = t
+        self._problem, self._sums, self._sizes, self._lines = problem, sums, sizes, lines
+
+    @property
+    def rows_gap(self) -> float:
+        """The rows' share of the duality gap, for the dual values that it was evaluated with."""
+        return rows_gap(float(self._sums[4]), float(self._sums[5]), self.outlying)
+
+    @cached_property
+    def lines(self) -> RowState:
+        return self._lines or self._problem.scan_map(_compute, self.theta)[1]
+
+    def sum(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Add up `function(block, its residuals, *args)`."""
+        return self._problem.sum(_with_residuals, self.t, function, *args, state=self.lines)
+
+    def median(self, rtol: float, earlier: Sizes | None = None) -> float:
+        """The median absolute residual, with any `earlier` ones counted too."""
+
+        def with_earlier(sizes: Distribution) -> Distribution:
+            return (
+                sizes + self._problem.kernels.distribution(*earlier, *sizes.window)
+                if earlier
+                else sizes
+            )
+
+        def zoom(*window: float) -> Distribution:
+            return with_earlier(self.sum(_sizes, *window))
+
+        first = zoom(0.0, np.inf) if self._sizes is None else with_earlier(self._sizes)
+        return first.median(zoom, rtol)
+
+    def is_exact_fit(self) -> bool:
+        """Whether every residual could be rounding, even float32's."""
+        problem = self._problem
+        margin = _FLOAT32_ROUNDING * problem.target_spread + _MOST_ROUNDINGS * problem.rounding(
+            self.theta
+        )
+        return not self.sum(_count_misses, problem.median_target, margin)
+
+
+def evaluate(
+    problem: Problem,
+    theta: Array,
+    loss: Loss,
+    expected_median: float | None,
+    duals: Array | None = None,
+) -> Point:
+    """Compute the residuals afresh."""
+    scan = problem.scan_map if theta[:-1].any() else problem.map
+    totals, lines = scan(_evaluate, theta, loss, expected_median, duals)
+    return Point(problem, theta, totals[0], totals[1], lines)

@@ -1,0 +1,89 @@
+"""`solve`, and where it starts: from nothing, from a fit to a sample, or from an earlier fit."""
+
+import numpy as np
+
+from .._data.inputs import Data
+from . import select
+from .descent import Descent
+from .history import History
+from .methods.newton import measure
+from .methods.small import MOST_SMALL_VALUES, SmallNewton
+from .problem import Problem
+from .state import State
+from .stopping import judged
+from .task import Guess, Options, Task
+
+# With 2,000 rows the median has an error of about 2.5%. With 80 rows for each column, the sample
+# fit's error is about 10% of the noise. Less than the second numbers would be no use.
+_SAMPLE_ROWS, _LEAST_SAMPLE_ROWS = 2000, 500
+_SAMPLE_ROWS_PER_COLUMN, _LEAST_SAMPLE_ROWS_PER_COLUMN = 80, 10
+_MOST_SAMPLE_SHARE = 1 / 8  # A larger sample would save too little.
+_SAMPLE_OPTIONS = Options("newton", tol=1e-3, max_iter=30, certified=False)  # within its own error
+_WILD_GAP = 2.0  # A gap of this many mean ψ² shows that a sample took some columns for collinear.
+
+
+def solve(task: Task, start: Guess | None = None, history: History | None = None) -> State:
+    """Minimise the task's objective, with the threshold that its rule asks for."""
+    history = history or History(task.problem)
+    return begin(task, start).run(history)
+
+
+def fit_sample(task: Task, sample: Data, options: Options, large: bool | None = None) -> State:
+    """The same fit on a sample of the rows."""
+    return solve(task._replace(problem=task.problem.on_rows(sample, large), options=options))
+
+
+def begin(task: Task, start: Guess | None, tall_and_near: bool = False) -> Descent:
+    if select.is_small(task):
+        descent = Descent(
+            task, (SmallNewton, *select.methods(task)), start or Guess(task.problem.constant_fit())
+        )
+        if descent.state.estimate < np.inf:
+            return descent
+    if start is None and (of_sample := _start_from_sample(task)):
+        descent = Descent(task, select.methods(task, tall_and_near=True), of_sample)
+        if not np.inf > descent.state.estimate > _WILD_GAP * descent.state.point.squares:
+            return descent
+    return Descent(task, select.methods(task, tall_and_near), start)
+
+
+def begin_warm(task: Task, start: Guess) -> Descent:
+    """From coefficients that may be optimal already, or may be those of other data."""
+    intercept = start.theta[-1] if task.problem.fit_intercept else 0.0
+    theta = np.append(task.penalty.project(start.theta[:-1]), intercept)
+    theta[task.problem.pinned] = 0.0
+    descent = begin(task, Guess(theta, start.delta))
+    state = descent.state
+    if state.settled and state.estimate == np.inf:
+        checked = measure(task, theta, task.goal(state.delta, state))
+        checked = judged(task, task.rule.apply(task.problem, checked, task.rtol))
+        descent.state = checked if checked.converged else state
+    return descent
+
+
+def resume(descent: Descent, task: Task) -> Descent:
+    """Go on from a finished fit, to the same problem with a nearby penalty."""
+    last = descent.state
+    tall_and_near = bool(_sample_rows(task.problem)) and not last.at_floor
+    has_handed_over = len(descent.successors) + 1 < len(select.methods(task, tall_and_near))
+    if select.is_small(task) or (select.is_narrow(task) and has_handed_over):
+        return begin(task, Guess(last.theta, 0.0 if last.at_floor else last.delta), tall_and_near)
+    descent.resume(task)
+    return descent
+
+
+def _sample_rows(problem: Problem) -> int:
+    """0 unless the data is tall."""
+    size = problem.d + 1
+    rows = min(max(_SAMPLE_ROWS_PER_COLUMN * size, _SAMPLE_ROWS), MOST_SMALL_VALUES // size)
+    rows = min(rows, int(problem.count * _MOST_SAMPLE_SHARE))
+    return rows if rows >= max(_LEAST_SAMPLE_ROWS_PER_COLUMN * size, _LEAST_SAMPLE_ROWS) else 0
+
+
+def _start_from_sample(task: Task) -> Guess | None:
+    """On tall data, most of the way can be gone on a small share of the rows."""
+    rows = _sample_rows(task.problem) if select.is_narrow(task) and task.has_huber_loss else 0
+    if not rows:
+        return None
+    found = fit_sample(task, task.problem.blocks.sample(rows), _SAMPLE_OPTIONS, large=False)
+    return Guess(found.theta, found.delta) if found.converged and not found.at_floor else None

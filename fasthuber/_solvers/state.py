@@ -1,0 +1,58 @@
+"""The one record of a fit's progress. A solver, the scale rule and the loop each fill in a part."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._kernels.arrays import Array
+from .objective import Objective, Surrogate
+from .point import Point
+
+Record = dict[str, Any]  # a line of `history_`
+
+
+class State(NamedTuple):
+    # The solver says where its latest step ended. Gaps are distances from the optimum, `f − f*`.
+    objective: Objective
+    point: Point
+    iterations: int = 0  # of that step
+    estimate: float = np.inf  # of the gap
+    bound: float = np.inf  # on the gap; only this can end a fit
+    gap_to_close: float = 0.0  # what a proof would find, if that is known to exceed `estimate`
+    decrease: float | None = None  # of the objective, if a line search made sure of it
+    failed: bool = False  # whether this solver's further steps would be in vain
+    model: Surrogate | None = None  # a quadratic model of the loss, if one is at hand
+
+    # The scale rule says which threshold the residuals ask for.
+    wanted: float = 0.0
+    mismatch: float = np.inf  # the threshold's relative error; infinite until the rule is applied
+    at_floor: bool = False  # whether the residuals ask for less than the least threshold
+    bias: float = 0.0  # the excess that comes from the threshold itself, where a loss is smoothed
+    unit: float = 0.0  # of the excess; 0 stands for half the mean of ψ², until the loop sets it
+
+    # The loop judges the point, and at the end adds how it was reached.
+    estimated_excess: float = np.inf
+    excess: float = np.inf  # a bound
+    settled: bool = False  # whether the threshold is within its tolerance
+    converged: bool = False
+    solver: str = ""
+    n_iter: int = 0
+    history: Sequence[Record] = ()
+
+    @property
+    def theta(self) -> Array:
+        return self.point.theta
+
+    @property
+    def delta(self) -> float:
+        return self.objective.delta
+
+    @property
+    def value(self) -> float:
+        return self.objective.value(self.theta, self.point.loss)
+
+    @property
+    def lost_scale(self) -> bool:
+        """Whether the threshold has fallen to its floor, though some rows miss the fit."""
+        return self.at_floor and not self.point.is_exact_fit()

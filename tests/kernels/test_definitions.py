@@ -1,0 +1,111 @@
+"""Each compiled kernel equals its NumPy definition, for every layout and loss."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from fasthuber._kernels import compiled, reference
+from fasthuber._kernels.arrays import frozen
+from fasthuber._kernels.loss import Bisquare, Huber
+from fasthuber._kernels.operands import Line, SmallOptions, SweepQuery
+from tests.solvers.test_interfaces import DESIGNS, TRUTH, WEIGHTS, N, Y
+
+pytestmark = pytest.mark.bounds
+rng = np.random.default_rng(3)
+S, CENTRE = frozen(WEIGHTS / WEIGHTS.sum()), np.where(np.isin(range(12), [0, 5]), 0.7, 0.0)
+R, Q = rng.standard_t(2, (2, N))
+LINE, MANY = Line(R, Q, rng.random(N)), rng.normal(size=(N, 3))
+LOSSES = [Huber(-1.0, 1.0), Huber(-0.2, 1.7), Bisquare(2.0)]
+
+
+def add_rmatmat(kernels, X):
+    kernels.add_rmatmat(X, MANY, out := np.ones((13, 3)))
+    return out
+
+
+def border(kernels, X):
+    if not X.scatters:
+        return 0.0  # Only a design that has factors serves it.
+    gram, cross = kernels.border(X, CENTRE, S, np.array([0, 5, 7, 9]), range(1, 4))
+    return np.triu(gram), cross
+
+
+def sweep(kernels, X):
+    loss, was_core = LOSSES[0], (np.arange(N) % 3 == 0).astype(np.uint8)
+    query = SweepQuery(np.append(TRUTH[:-1], 0.0), 0.3, loss, loss.scaled(0.9), 0.5, 2.0, True)
+    sums = kernels.sweep(X, Y, S, CENTRE, was_core, query)
+    median = sums.sizes.median(
+        lambda *window: (
+            kernels.sweep(
+                X, Y, S, CENTRE, was_core, query._replace(low=window[0], high=window[1])
+            ).sizes
+        ),
+        0.0,
+    )
+    return np.triu(sums.gram_change), *sums[1:4], median, sums.extents, sums.core
+
+
+def fit_small(kernels, X):
+    columns = np.vstack([X.toarray().T[[0, 4, 5, 6]], np.ones(N)])
+    fit = kernels.fit_small(
+        columns, Y, S, SmallOptions(3.0, 2.0, 0.01, 1e-20, 1e-11, 40), np.zeros(5)
+    )
+    assert fit.proved
+    return fit.theta, fit.delta, fit.residuals, np.triu(fit.gram)
+
+
+def distribution(kernels, loss):
+    def zoom(*window):
+        return kernels.distribution(R, S, *window) + kernels.distribution(Q + 1, S, *window)
+
+    return zoom(5.0, 6.0).median(zoom, 0.0)
+
+
+OF_ROWS = {
+    "matvec": lambda k, X: k.matvec(X, TRUTH[:-1], 0.5),
+    "rmatvec": lambda k, X: k.rmatvec(X, Y),
+    "normal_matvec": lambda k, X: k.normal_matvec(X, S, TRUTH),
+    "matmat": lambda k, X: k.matmat(X, MANY[:13]),
+    "add_rmatmat": add_rmatmat,
+    "sandwich": lambda k, X: np.triu(k.sandwich(X, CENTRE, S)),
+    "border": border,
+    "sandwich_diagonal": lambda k, X: k.sandwich_diagonal(X, CENTRE, S),
+    "squared_norms": lambda k, X: (k.squared_norms(X), k.squared_norms(X, CENTRE, abs(TRUTH))),
+    "presence": lambda k, X: k.presence(X, S) if X.scatters else 0.0,
+    "gradient_pass": lambda k, X: k.gradient_pass(X, Y, S, TRUTH, LOSSES[0]),
+    "sweep": sweep,
+    "fit_small": fit_small,
+}
+OF_RESIDUALS = {
+    "total_loss": lambda k, loss: k.total_loss(loss, S, R),
+    "total_difference": lambda k, loss: k.total_difference(loss, S, R, Q),
+    "evaluate": lambda k, loss: (*k.evaluate(loss, S, R, None), *k.evaluate(loss, S, R, Q)),
+    "follow": lambda k, loss: k.follow(loss, S, LINE, 0.7),
+    "reweigh": lambda k, loss: k.reweigh(loss, loss.scaled(1.3), S, LINE, 0.7),
+    "smoothing_bias": lambda k, loss: k.smoothing_bias(loss, S, LINE, 0.7) if loss.convex else 0.0,
+    "distribution": distribution,
+}
+CASES = [
+    *(
+        pytest.param(OF_ROWS[name], DESIGNS[kind](), id=f"{name}-{kind}")
+        for name in OF_ROWS
+        for kind in DESIGNS
+    ),
+    *(
+        pytest.param(OF_RESIDUALS[name], loss, id=f"{name}-{loss}")
+        for name in OF_RESIDUALS
+        for loss in LOSSES
+    ),
+]
+
+
+@pytest.mark.parametrize(("operation", "operand"), CASES)
+def test_a_kernel_equals_its_definition(operation, operand):
+    results = [operation(kernels, operand) for kernels in (compiled, reference)]
+    results = [parts if isinstance(parts, tuple) else (parts,) for parts in results]
+    for actual, expected in zip(*results, strict=True):
+        assert_allclose(actual, expected, rtol=1e-9, atol=1e-10)
+
+
+def test_every_operation_has_a_case():
+    assert {*OF_ROWS, *OF_RESIDUALS} == set(reference.__all__)
