@@ -127,12 +127,15 @@ class Design(ABC):
         return self.kernels.normal_matvec(self, weights, theta)
 
     def matmat(self, thetas: Array) -> Array:
-        """`A @ thetas`. The result is dense, so call it on one of `chunks`."""
-        return self.kernels.matmat(self, thetas)
+        """`A @ thetas`, for one of `chunks`. BLAS and SciPy are as quick at this as a kernel."""
+        product = self.operand @ thetas[:-1]
+        product += thetas[-1]
+        return product
 
     def add_rmatmat(self, vectors: Array, out: Array) -> None:
-        """`out += A.T @ vectors`."""
-        self.kernels.add_rmatmat(self, vectors, out)
+        """`out += A.T @ vectors`. It is in place because `out` may be far larger than a chunk."""
+        out[:-1] += self.operand.T @ vectors
+        out[-1] += vectors.sum(axis=0)
 
     def sandwich(self, centre: Array, weights: Array) -> Array:
         """The upper triangle of `A.T @ diag(weights) @ A`, for `A = [X − centre, 1]`."""

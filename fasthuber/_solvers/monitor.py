@@ -73,6 +73,8 @@ class Monitor:
         trial, budget, _ = self._patience
         self._iterations += state.iterations
         log_gap = math.log(max(state.estimate, state.gap_to_close, _TINY))
+        if self._log_gaps:  # The gap need not fall at every step, so its lowest value counts.
+            log_gap = min(log_gap, self._log_gaps[-1][1])
         self._log_gaps.append((self._iterations, log_gap))
         window = max(trial, self._iterations / 2)
         earlier = [pair for pair in self._log_gaps if pair[0] <= self._iterations - window]

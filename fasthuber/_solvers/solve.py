@@ -9,6 +9,7 @@ from .history import History
 from .methods.newton import measure
 from .methods.small import MOST_SMALL_VALUES, SmallNewton
 from .problem import Problem
+from .sample import stratified_sample
 from .state import State
 from .stopping import judged
 from .task import Guess, Options, Task
@@ -85,5 +86,5 @@ def _start_from_sample(task: Task) -> Guess | None:
     rows = _sample_rows(task.problem) if select.is_narrow(task) and task.has_huber_loss else 0
     if not rows:
         return None
-    found = fit_sample(task, task.problem.blocks.sample(rows), _SAMPLE_OPTIONS, large=False)
+    found = fit_sample(task, stratified_sample(task.problem, rows), _SAMPLE_OPTIONS, large=False)
     return Guess(found.theta, found.delta) if found.converged and not found.at_floor else None

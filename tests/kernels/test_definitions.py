@@ -18,11 +18,6 @@ LINE, MANY = Line(R, Q, rng.random(N)), rng.normal(size=(N, 3))
 LOSSES = [Huber(-1.0, 1.0), Huber(-0.2, 1.7), Bisquare(2.0)]
 
 
-def add_rmatmat(kernels, X):
-    kernels.add_rmatmat(X, MANY, out := np.ones((13, 3)))
-    return out
-
-
 def border(kernels, X):
     if not X.scatters:
         return 0.0  # Only a design that has factors serves it.
@@ -65,8 +60,6 @@ OF_ROWS = {
     "matvec": lambda k, X: k.matvec(X, TRUTH[:-1], 0.5),
     "rmatvec": lambda k, X: k.rmatvec(X, Y),
     "normal_matvec": lambda k, X: k.normal_matvec(X, S, TRUTH),
-    "matmat": lambda k, X: k.matmat(X, MANY[:13]),
-    "add_rmatmat": add_rmatmat,
     "sandwich": lambda k, X: np.triu(k.sandwich(X, CENTRE, S)),
     "border": border,
     "sandwich_diagonal": lambda k, X: k.sandwich_diagonal(X, CENTRE, S),

@@ -48,6 +48,20 @@ class Categorical(Design):
             return dense_design(self._numbers.take(places, 1)).on(self.compiled)
         return trusted_csr(self.array()[:, chosen]).on(self.compiled)
 
+    def matmat(self, thetas: Array) -> Array:
+        product = self._numbers @ thetas[self.rows.numeric]
+        for column in self.codes().T:
+            product += thetas.take(column, axis=0)
+        product += thetas[-1]
+        return product
+
+    def presence(self, weights: Array) -> Array:
+        sums = np.zeros(self.d)
+        sums[self.rows.numeric] = weights.sum()
+        for column in self.codes().T:
+            sums += np.bincount(column, weights, self.d)
+        return sums
+
     def _product(self, w: Array) -> Array:
         product = np.einsum("ij,j", self._numbers, w[self.rows.numeric])
         for column in self.codes().T:

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ..._kernels.arrays import Array, frozen
-from ..._kernels.backend import kernels_of
 from ..._kernels.layouts import Columns, Dense
 from ..design import Design, largest_magnitude
 
@@ -51,13 +50,6 @@ class RowMajor(Design):
 
     def largest(self) -> float:
         return largest_magnitude(self.array())
-
-    def matmat(self, thetas: Array) -> Array:
-        """BLAS is quicker at this than any of our kernels."""
-        return kernels_of(compiled=False).matmat(self, thetas)
-
-    def add_rmatmat(self, vectors: Array, out: Array) -> None:
-        kernels_of(compiled=False).add_rmatmat(self, vectors, out)
 
     def _product(self, w: Array) -> Array:
         """Unlike BLAS, `einsum` gives a row the same bits wherever it stands."""

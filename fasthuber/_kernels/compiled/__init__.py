@@ -8,9 +8,7 @@ from . import batches, draws, finite_sum, many, saga, sdca, sgd, svmlight, turns
 from .histogram import distribution
 from .moments import border, sandwich, sandwich_diagonal
 from .passes import (
-    add_rmatmat,
     gradient_pass,
-    matmat,
     matvec,
     normal_matvec,
     presence,
@@ -22,7 +20,6 @@ from .small import fit_small
 from .sweeps import sweep
 
 __all__ = [
-    "add_rmatmat",
     "batches",
     "border",
     "distribution",
@@ -33,7 +30,6 @@ __all__ = [
     "follow",
     "gradient_pass",
     "many",
-    "matmat",
     "matvec",
     "normal_matvec",
     "presence",

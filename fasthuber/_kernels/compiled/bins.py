@@ -43,8 +43,9 @@ def add_to_bins(
         if weight > 0.0:
             place = ((_rank(value) - first) >> shift) + at(1)
             bins[place, 0] += weight
-            bins[place, 1] = min(bins[place, 1], value)
-            bins[place, 2] = max(bins[place, 2], value)
+            least, greatest = bins[place, 1], bins[place, 2]
+            bins[place, 1] = value if value < least else least
+            bins[place, 2] = value if value > greatest else greatest
 
 
 @kernel

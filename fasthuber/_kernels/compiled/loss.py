@@ -7,9 +7,16 @@ from .. import elementwise
 from ..loss import bisquare_root_weight
 from .jit import compile_as, helper, method_named
 
-compile_as(elementwise.minimum, lambda a, b: min(a, b))
-compile_as(elementwise.maximum, lambda a, b: max(a, b))
-compile_as(elementwise.clip, lambda value, low, high: min(max(value, low), high))
+
+def _clip(value: float, low: float, high: float) -> float:
+    value = low if low > value else value
+    return high if high < value else value
+
+
+# These avoid the built-in `min` and `max`, each use of which Numba compiles as a function.
+compile_as(elementwise.minimum, lambda a, b: b if b < a else a)
+compile_as(elementwise.maximum, lambda a, b: b if b > a else a)
+compile_as(elementwise.clip, _clip)
 compile_as(elementwise.where, lambda test, if_true, if_false: if_true if test else if_false)
 helper(bisquare_root_weight)
 

@@ -20,9 +20,9 @@ def multiply_tile(tile: Array, theta: Array, n: int, out: Array) -> None:
         out[p] = 0.0
     for j in range(0, last + 1, PANEL_ROWS):  # past the end of theta, the tile holds zeros
         a = theta[j]
-        b = theta[min(j + 1, last)]
-        c = theta[min(j + 2, last)]
-        d = theta[min(j + 3, last)]
+        b = theta[j + 1 if j + 1 < last else last]
+        c = theta[j + 2 if j + 2 < last else last]
+        d = theta[j + 3 if j + 3 < last else last]
         k = at(j)
         for p in range(n):
             q = at(p)
@@ -44,10 +44,12 @@ def add_tile_gram(tile: Array, weights: Array, n: int, vectors: Array, out: Arra
     """Add `tile @ diag(weights) @ tile.T` to the upper triangle of `out`. `vectors` is scratch."""
     height = len(tile) - SPARE
     for start in range(0, n, DEPTH):
-        depth = min(DEPTH, n - start)
+        depth = DEPTH if start + DEPTH < n else n - start
         for j in range(0, height, PANEL_COLUMNS):
             for k in range(PANEL_COLUMNS):
                 for p in range(depth):
                     row = at(start + p)
                     vectors[at(k), at(p)] = weights[row] * tile[at(j + k), row]
-            add_products(tile, min(j + PANEL_COLUMNS, height), vectors, start, depth, out, j)
+            reach = j + PANEL_COLUMNS if j + PANEL_COLUMNS < height else height
+            for i in range(0, reach, PANEL_ROWS):
+                add_panel(out, tile, vectors, i, j, start, depth)

@@ -5,9 +5,9 @@ import numpy as np
 from ..arrays import Array, frozen
 from ..layouts import Columns, Dense, Matrix, Rows
 from ..loss import Loss
-from .jit import at, kernel
+from .jit import kernel
 from .loss import derivative
-from .rows import about, add_in_fours, entry, row_axpy, row_dot, row_square, span, streamed
+from .rows import about, add_in_fours, row_axpy, row_dot, row_square, span, streamed
 
 
 @kernel
@@ -41,31 +41,6 @@ def add_gradient(
         row_axpy(X, i, slope, out)
         total += slope
     return total
-
-
-@kernel
-def multiply_many(X: Rows, thetas: Array, out: Array) -> None:
-    """`out = X @ thetas[:-1] + thetas[-1]`."""
-    last = at(len(thetas) - 1)
-    for i in range(len(out)):
-        start, count = span(X, i)
-        for v in range(out.shape[1]):
-            out[at(i), at(v)] = thetas[last, at(v)]
-        for k in range(count):
-            j, x = entry(X, start, k)
-            for v in range(out.shape[1]):
-                out[at(i), at(v)] += x * thetas[j, at(v)]
-
-
-@kernel
-def add_rows_many(X: Rows, factors: Array, out: Array) -> None:
-    """`out += X.T @ factors`, for a matrix."""
-    for i in range(len(factors)):
-        start, count = span(X, i)
-        for k in range(count):
-            j, x = entry(X, start, k)
-            for v in range(out.shape[1]):
-                out[j, at(v)] += x * factors[at(i), at(v)]
 
 
 @kernel
@@ -146,17 +121,6 @@ def gradient_pass(X: Matrix, y: Array, s: Array, theta: Array, loss: Loss) -> tu
     gradient, r = np.zeros(X.d + 1), np.empty(X.n)
     gradient[-1] = add_gradient(X.rows, frozen(y), frozen(s), frozen(theta), loss, r, gradient)
     return gradient, r
-
-
-def matmat(X: Matrix, thetas: Array) -> Array:
-    out = np.empty((X.n, thetas.shape[1]))
-    multiply_many(X.rows, frozen(np.ascontiguousarray(thetas)), out)
-    return out
-
-
-def add_rmatmat(X: Matrix, vectors: Array, out: Array) -> None:
-    add_rows_many(X.rows, frozen(np.ascontiguousarray(vectors)), out)
-    out[-1] += vectors.sum(axis=0)
 
 
 def squared_norms(X: Matrix, centre: Array | None = None, scales: Array | None = None) -> Array:

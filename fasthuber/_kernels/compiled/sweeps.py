@@ -13,7 +13,7 @@ from ..layouts import Matrix, Rows
 from ..operands import GRADIENT, MEDIAN_SLOPE, THRESHOLD_SLOPE, SweepQuery, SweepSums
 from .bins import add_to_bins
 from .histogram import Histogram
-from .jit import at, routine, summing_kernel
+from .jit import at, routine, signed, summing_kernel
 from .loss import curvature, derivative, value
 from .panels import DEPTH, SPARE
 from .scratch import TILE_ROWS, finish_gram, new_tile
@@ -77,11 +77,11 @@ def _sweep(
     work: Scratch,
     out: Sums,
 ) -> None:
-    rows, changes, waiting = work.rows, work.changes, 0
+    rows, changes, waiting = work.rows, work.changes, signed(0)
     for first in range(0, len(y), DEPTH):
-        count = min(DEPTH, len(y) - first)
+        count = DEPTH if first + DEPTH < len(y) else len(y) - first
         part = slice(first, first + count)
-        load(X, None, first, count, tile)
+        load(X, tile.no_rows, first, count, tile)
         if query.wants_extents:
             widen_extents(X, first, count, tile, out.extents)
         multiply(X, first, count, tile, query.theta, work.r)

@@ -12,7 +12,7 @@ import numpy as np
 from ..arrays import Array
 from ..layouts import Coded, Columns, Csr, Dense, Rows
 from .intrinsics import bits_float, float_bits, prefetch
-from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, signed
+from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, pasted, routine, signed
 from .panels import add_products, add_tile_gram, multiply_tile
 from .rows import centred_dot, entry, span
 from .vectors import LANES, PANEL_COLUMNS, QUAD, short_axpy, transpose_quad
@@ -28,10 +28,16 @@ class Tile(NamedTuple):
     values: Array  # see `panels.py`; for coded rows, a line of a few factors for each
     vectors: Array  # three rows
     products: Array  # for coded rows: the Gram matrix's columns for the numbers and the intercept
+    no_rows: Array = np.empty(0, np.int64)  # what `load` takes for consecutive rows
 
 
 def _by_density(dense: Any, sparse: Any, coded: Any = None, options: Any = IN_ORDER) -> Any:
     return by_type({Dense: dense, Columns: dense, Csr: sparse, Coded: coded or sparse}, options)
+
+
+_multiply_tile, _add_products, _add_tile_gram = map(
+    pasted, (multiply_tile, add_products, add_tile_gram)
+)
 
 
 @helper
@@ -40,13 +46,11 @@ def padded(count: int) -> int:
 
 
 @helper
-def _row(rows: Array | None, first: int, p: int) -> int:
-    if rows is None:
-        return first + p
-    return rows[at(first + p)]
+def _row(rows: Array, first: int, p: int) -> int:
+    return rows[at(first + p)] if len(rows) else first + p
 
 
-def _load_by_columns(X: Rows, rows: Array | None, first: int, count: int, tile: Tile) -> None:
+def _load_by_columns(X: Rows, rows: Array, first: int, count: int, tile: Tile) -> None:
     values, centre = tile.values, tile.centre
     for j in range(len(centre)):
         middle = centre[j]
@@ -54,48 +58,43 @@ def _load_by_columns(X: Rows, rows: Array | None, first: int, count: int, tile: 
             values[at(j), at(p)] = entry(X, span(X, _row(rows, first, p))[0], j)[1] - middle
 
 
-_by_columns = _by_density(_load_by_columns, None)
-
-
-@helper
-def _ahead(X: Dense, rows: Array | None, p: int, start: int) -> int:
-    """Where to prefetch. Chosen rows have mostly just been read."""
-    if rows is None:
-        return start + max(_STREAM, 2 * QUAD * X.stride)
-    return start
-
-
-def _load_by_rows(X: Dense, rows: Array | None, first: int, count: int, tile: Tile) -> None:
-    d, last = X.width, count - 1
+def _load_by_rows(X: Dense, rows: Array, first: int, count: int, tile: Tile) -> None:
+    d, data, centre, values = X.width, X.data, tile.centre, tile.values
     if d < QUAD:
-        _by_columns(X, rows, first, count, tile)
+        for p in range(count):
+            start = _row(rows, first, p) * X.stride
+            values[0, at(p)] = data[at(start)] - centre[0]
+            if d > 1:
+                values[1, at(p)] = data[at(start + 1)] - centre[1]
+            if d > 2:
+                values[2, at(p)] = data[at(start + 2)] - centre[2]
         return
+    lead = 0 if len(rows) else _STREAM + QUAD * X.stride  # Chosen rows have mostly just been read.
     for p in range(0, count, QUAD):
-        starts = (
+        starts = (  # Past the last row, an earlier one stands in.
             _row(rows, first, p) * X.stride,
-            _row(rows, first, min(p + 1, last)) * X.stride,
-            _row(rows, first, min(p + 2, last)) * X.stride,
-            _row(rows, first, min(p + 3, last)) * X.stride,
+            _row(rows, first, p + 1 if p + 1 < count else p) * X.stride,
+            _row(rows, first, p + 2 if p + 2 < count else p) * X.stride,
+            _row(rows, first, p + 3 if p + 3 < count else p) * X.stride,
         )
-        ahead = _ahead(X, rows, first + p, starts[0])
         for j in range(0, d, QUAD):
-            prefetch(X.data, ahead + QUAD * j)
-            prefetch(X.data, ahead + QUAD * j + LANES)
-            transpose_quad(X.data, starts, tile.centre, tile.values, min(j, d - QUAD), p)
+            prefetch(data, starts[0] + lead + QUAD * j)
+            prefetch(data, starts[0] + lead + QUAD * j + LANES)
+            transpose_quad(data, starts, centre, values, j if j + QUAD < d else d - QUAD, p)
 
 
-def _load_nothing(X: Rows, rows: Array | None, first: int, count: int, tile: Tile) -> None:
+def _load_nothing(X: Rows, rows: Array, first: int, count: int, tile: Tile) -> None:
     pass
 
 
-# Make `rows[first:][:count]` the tile's rows, or with None, `count` rows from `first` on.
+# Make `rows[first:][:count]` the tile's rows, or if `rows` is empty, `count` rows from `first` on.
 load = by_type(
     {Dense: _load_by_rows, Columns: _load_by_columns, Csr: _load_nothing, Coded: _load_nothing}
 )
 
 
 def _dense_multiply(X: Rows, first: int, count: int, tile: Tile, theta: Array, out: Array) -> None:
-    multiply_tile(tile.values, theta, padded(count), out)
+    _multiply_tile(tile.values, theta, padded(count), out)
 
 
 def _sparse_multiply(X: Rows, first: int, count: int, tile: Tile, theta: Array, out: Array) -> None:
@@ -108,7 +107,9 @@ multiply = _by_density(_dense_multiply, _sparse_multiply)
 
 
 def _dense_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
-    add_products(tile.values, len(tile.centre) + 1, tile.vectors, 0, padded(count), out, 0)
+    _add_products(
+        tile.values, len(tile.centre) + 1, tile.vectors, signed(0), padded(count), out, signed(0)
+    )
 
 
 def _sparse_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
@@ -123,33 +124,33 @@ def _sparse_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> Non
             out[at(len(centre)), at(v)] += vectors[at(v), at(p)]
 
 
-def _lines_by(axpy: Any) -> Any:
-    @helper
-    def add(
-        X: Coded, rows: Array | None, first: int, count: int, tile: Tile, out: Array, q: int
-    ) -> None:
-        centre, values, width, size = tile.centre, tile.values, len(X.numeric), out.shape[1]
+_axpy_four = short_axpy(QUAD)
+
+
+@routine
+def _add_lines(X: Coded, rows: Array, first: int, count: int, tile: Tile, out: Array) -> None:
+    """`out += A.T @ tile.values`, four columns at a time: one vector operation for each entry."""
+    centre, values, width, size = tile.centre, tile.values, len(X.numeric), out.shape[1]
+    for q in range(0, size, QUAD):
         for p in range(count):
             i, line = _row(rows, first, p), p * values.shape[1] + q
             for k in range(width):
                 j = X.numeric[k]
-                axpy(values, line, X.data[at(i * width + k)] - centre[at(j)], out, j * size + q)
+                _axpy_four(
+                    values, line, X.data[at(i * width + k)] - centre[at(j)], out, j * size + q
+                )
             for k in range(X.factors):
-                axpy(values, line, 1.0, out, signed(X.codes[at(i * X.factors + k)]) * size + q)
-            axpy(values, line, 1.0, out, len(centre) * size + q)
-
-    return add
-
-
-# out += A.T @ tile.values, for four or eight columns from q on: one vector operation an entry.
-_add_four, _add_eight = _lines_by(short_axpy(QUAD)), _lines_by(short_axpy(LANES))
+                _axpy_four(
+                    values, line, 1.0, out, signed(X.codes[at(i * X.factors + k)]) * size + q
+                )
+            _axpy_four(values, line, 1.0, out, len(centre) * size + q)
 
 
 def _coded_sums(X: Coded, first: int, count: int, tile: Tile, out: Array) -> None:
     for p in range(count):
         for v in range(PANEL_COLUMNS):
             tile.values[at(p), at(v)] = tile.vectors[at(v), at(p)]
-    _add_four(X, None, first, count, tile, out, 0)
+    _add_lines(X, tile.no_rows, first, count, tile, out)
 
 
 # out[:, :3] += A.T @ tile.vectors.T, over loaded rows. The vectors must be 0 in the padding, and
@@ -161,7 +162,8 @@ def _dense_extents(X: Rows, first: int, count: int, tile: Tile, out: Array) -> N
     for j in range(len(out)):
         most = float_bits(out[j])
         for p in range(count):
-            most = max(most, float_bits(tile.values[at(j), at(p)]) & _MAGNITUDE)
+            size = float_bits(tile.values[at(j), at(p)]) & _MAGNITUDE
+            most = size if size > most else most
         out[j] = bits_float(most)
 
 
@@ -171,7 +173,8 @@ def _sparse_extents(X: Rows, first: int, count: int, tile: Tile, out: Array) -> 
         for k in range(stored):
             j, x = entry(X, start, k)
             size = float_bits(x - tile.centre[j]) & _MAGNITUDE
-            out[j] = bits_float(max(float_bits(out[j]), np.int64(size)))
+            if size > float_bits(out[j]):
+                out[j] = bits_float(size)
 
 
 # Raise out[j] to the largest |A[i, j]| of the loaded rows, or to NaN.
@@ -190,10 +193,10 @@ def _add_entry(out: Array, places: Array | None, low: Any, high: Any, value: flo
 def _dense_gram(
     X: Rows, rows: Array, weights: Array, count: int, tile: Tile, places: None, out: Array
 ) -> None:
-    load(X, rows, 0, count, tile)
+    load(X, rows, signed(0), count, tile)
     for p in range(count, padded(count)):
         weights[p] = 0.0
-    add_tile_gram(tile.values, weights, padded(count), tile.vectors, out)
+    _add_tile_gram(tile.values, weights, padded(count), tile.vectors, out)
 
 
 def _sparse_gram(
@@ -224,11 +227,7 @@ def _coded_gram(
             tile.values[at(p), at(k)] = weights[p] * (X.data[at(rows[p] * width + k)] - middle)
     for p in range(count):
         tile.values[at(p), at(width)] = weights[p]
-    size = tile.products.shape[1]
-    for q in range(0, size - QUAD, LANES):
-        _add_eight(X, rows, 0, count, tile, tile.products, q)
-    if size % LANES:
-        _add_four(X, rows, 0, count, tile, tile.products, size - QUAD)
+    _add_lines(X, rows, signed(0), count, tile, tile.products)
     for k in range(X.factors):
         for earlier in range(k):
             for p in range(count):

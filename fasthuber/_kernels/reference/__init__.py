@@ -7,9 +7,7 @@ residuals.
 
 from .median import distribution
 from .products import (
-    add_rmatmat,
     border,
-    matmat,
     matvec,
     normal_matvec,
     presence,
@@ -23,14 +21,12 @@ from .small import fit_small
 from .sweeps import gradient_pass, sweep
 
 __all__ = [
-    "add_rmatmat",
     "border",
     "distribution",
     "evaluate",
     "fit_small",
     "follow",
     "gradient_pass",
-    "matmat",
     "matvec",
     "normal_matvec",
     "presence",

@@ -37,19 +37,6 @@ def normal_matvec(X: Matrix, s: Array, theta: Array) -> Array:
     return rmatvec(X, s * matvec(X, theta[:-1], theta[-1]))
 
 
-def matmat(X: Matrix, thetas: Array) -> Array:
-    """`A @ thetas`."""
-    product = X.operand @ thetas[:-1]
-    product += thetas[-1]
-    return product
-
-
-def add_rmatmat(X: Matrix, vectors: Array, out: Array) -> None:
-    """`out += A.T @ vectors`. It works in place because `out` may be far larger than the block."""
-    out[:-1] += X.operand.T @ vectors
-    out[-1] += vectors.sum(axis=0)
-
-
 def _weighted_product(left: Any, s: Array, right: Any) -> Array:
     """`left.T @ diag(s) @ right`, as a dense array."""
     if not sp.issparse(right):

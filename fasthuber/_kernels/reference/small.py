@@ -29,11 +29,12 @@ def fit_small(columns: Array, y: Array, s: Array, options: SmallOptions, theta: 
     """Improve `theta`. `columns` is `A.T`, about a centre, and the weights `s` sum to 1."""
     r, delta = theta @ columns - y, options.delta
     ridge = np.append(np.full(len(theta) - 1, options.ridge), 0.0)
-    spare_pivots = SPARE_CURVATURE * (np.square(columns) @ s)
+    roots, spare_pivots = np.sqrt(s), SPARE_CURVATURE * (np.square(columns) @ s)
     for step in range(options.max_steps + 1):
         psi = clip(r, -delta, delta)
         inliers, weighted_psi = psi == r, s * psi
-        gram, gradient = (columns * (s * inliers)) @ columns.T, columns @ weighted_psi
+        weighted = columns * (roots * inliers)
+        gram, gradient = weighted @ weighted.T, columns @ weighted_psi
         found = SmallFit(theta, delta, step, np.inf, False, r, gradient, gram)
         if not delta > COLLAPSE * options.delta:
             break

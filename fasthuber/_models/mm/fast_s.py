@@ -17,7 +17,7 @@ from ..._solvers.scale.rule import MAD_TO_SD
 _MEDIAN_TO_THRESHOLD = TUNING / MAD_TO_SD  # This holds for Gaussian noise, and is a first guess.
 _NEW_DIRECTION = 1e-10  # A row adds a direction if more than this share of its square is new.
 _SCALE_STEPS, _SCALE_RTOL = 50, 1e-9  # Newton's method for the M-scale usually needs 5 steps.
-_SETTLED = 1e-14  # A step that gains this share of the squared threshold ends the refinement.
+_SETTLED = 1e-7  # A step that gains this share of the squared threshold ends the refinement.
 _RIDGE = 1e-11  # This share of a column's square lets collinear columns be solved.
 _BATCH_VALUES = 1 << 16  # The residuals of a batch of starts stay in the cache.
 _MOST_PAIR_VALUES = 1 << 21  # The products of all pairs of columns may take 16 MB.
