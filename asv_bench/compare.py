@@ -232,19 +232,29 @@ def compare_threads(_):
 
 
 def compare_startup(_):
-    def run(code):
-        return f"{seconds(lambda: subprocess.run([sys.executable, '-c', code], check=True), 5):.2f}"
+    def run(job, size):
+        clocked = (
+            f"import time; start = time.perf_counter(); {job}; print(time.perf_counter() - start)"
+        )
+        code = startup.EMPTY_CACHE + startup.DATA.format(startup.ROWS[size]) + clocked
+        return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
 
-    peer = "from sklearn.linear_model import HuberRegressor; HuberRegressor().fit(X, y)"
-    X, y = dense(500, 5)
-    models = FastHuberRegressor(), HuberRegressor()
+    jobs = {name: f"import fasthuber; fasthuber.{job}" for name, job in startup.JOBS.items()}
+    jobs["`HuberRegressor`, dense"] = (
+        "from sklearn.linear_model import HuberRegressor; HuberRegressor().fit(X, y)"
+    )
     rows = [
-        ["A new process, to its first fit", run(startup.FIT), run(startup.DATA + peer)],
-        ["The same with an empty cache", run(startup.COLD + startup.FIT), "–"],
-        ["The same, to a fit of 100,000 rows", run(startup.COLD + startup.TALL), "–"],
-        ["A fit of 500 × 5", *(f"{seconds(lambda m=m: m.fit(X, y), 200):.4f}" for m in models)],
+        [name, *(f"{run(job, size):.1f}" for size in startup.ROWS)] for name, job in jobs.items()
     ]
-    table(["Seconds", "fasthuber", "`HuberRegressor`"], rows)
+    table(["Seconds, with an empty cache", *(f"{n:,} rows" for n in startup.ROWS.values())], rows)
+    X, y = dense(500, 5)
+    times = [
+        seconds(lambda m=m: m.fit(X, y), 200) for m in (FastHuberRegressor(), HuberRegressor())
+    ]
+    table(
+        ["Milliseconds", "fasthuber", "`HuberRegressor`"],
+        [["A warm fit of 500 × 5", *(f"{1e3 * t:.1f}" for t in times)]],
+    )
 
 
 def main():

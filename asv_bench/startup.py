@@ -1,25 +1,25 @@
 """Start-up, each time in a new process. Small jobs compile nothing; large ones do."""
 
-_DATA = """
+DATA = """
 import numpy as np, pandas as pd, scipy.sparse as sp
 rng = np.random.default_rng(0)
 X = rng.normal(size=({}, 5))
 y = X[:, 0] + rng.standard_t(3, len(X))
 table = pd.DataFrame(X, columns=list("abcde")).assign(g=pd.Categorical(np.arange(len(X)) % 7))
 """
-_EMPTY_CACHE = """
+EMPTY_CACHE = """
 import os, tempfile
 folder = tempfile.TemporaryDirectory()
 os.environ["NUMBA_CACHE_DIR"] = folder.name
 """
-_JOBS = {
+JOBS = {
     "dense": "FastHuberRegressor().fit(X, y).predict(X)",
     "csr": "FastHuberRegressor(alpha=1e-3).fit(sp.random_array((len(y), 9000), density=1e-3), y)",
     "table and summary": "FastHuberRegressor().fit(table, y).summary(table, y)",
     "quantile": "FastQuantileRegressor().fit(table, y)",
     "MM": "FastMMRegressor().fit(table, y)",
 }
-_ROWS = {"small": 1000, "large": 200_000}
+ROWS = {"small": 1000, "large": 200_000}
 
 
 class Import:
@@ -32,18 +32,18 @@ class Import:
 class ColdStart:
     """The import and a first job, with an empty cache of kernels."""
 
-    params, param_names = (list(_ROWS), list(_JOBS)), ["size", "job"]
+    params, param_names = (list(ROWS), list(JOBS)), ["size", "job"]
     repeat, rounds, timeout = 2, 1, 600
 
     def timeraw_first_job(self, size, job):
-        return f"import fasthuber; fasthuber.{_JOBS[job]}", _EMPTY_CACHE + _DATA.format(_ROWS[size])
+        return f"import fasthuber; fasthuber.{JOBS[job]}", EMPTY_CACHE + DATA.format(ROWS[size])
 
 
 class WarmStart:
     """The same with kernels on disk."""
 
     repeat, rounds, timeout = 3, 1, 600
-    _job, _data = f"import fasthuber; fasthuber.{_JOBS['dense']}", _DATA.format(_ROWS["large"])
+    _job, _data = f"import fasthuber; fasthuber.{JOBS['dense']}", DATA.format(ROWS["large"])
 
     def setup(self):
         exec(self._data + self._job, {})

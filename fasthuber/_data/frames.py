@@ -195,6 +195,8 @@ def _sparse_numbers(numeric: list[Any], n: int) -> Any:
 
 def index_of(value: Any) -> Any:
     """A pandas object's index, or else None."""
+    if value is None or isinstance(value, np.ndarray):
+        return None
     wrapped = nw.dependencies
     indexed = wrapped.is_pandas_like_dataframe(value) or wrapped.is_pandas_like_series(value)
     return value.index if indexed else None

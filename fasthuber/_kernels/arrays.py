@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-_BLAS_THREADS_FROM = 1000  # values; this is well below the length at which BLAS starts threads
+_BLAS_THREADS_FROM = 10_000  # OpenBLAS starts threads for vectors longer than this.
 
 
 def frozen(array: Array) -> Array:
@@ -24,16 +24,20 @@ def dot(a: Array, b: Array) -> float:
 TIE = 1e-9  # A median averages two neighbours where the running weight is this near to one half.
 
 
-def weighted_median(values: Array, weights: Array) -> float:
-    """Values of no weight don't count. The result is 0 where none has any."""
-    if weights.min() != weights.max() or not weights[0]:
-        counted = weights > 0
-        values, weights = values[counted], weights[counted]
-    if not len(values):
-        return 0.0
-    if weights.min() == weights.max():  # Selection is several times quicker than sorting.
+def weighted_median(values: Array, weights: Array | None) -> float:
+    """Values of no weight don't count, and the result is 0 where none has any. Weights that are
+    all equal may be given as None.
+    """
+    if weights is not None:
+        if not weights.all():
+            counted = weights > 0
+            values, weights = values[counted], weights[counted]
+        if not len(values):
+            return 0.0
+    if weights is None or (weights == weights[0]).all():  # Selection is quicker than sorting.
         half = len(values) // 2
-        parted = np.partition(values, half)
+        parted = values.copy()
+        parted.partition(half)
         return float(parted[half] if len(values) % 2 else (parted[:half].max() + parted[half]) / 2)
     order = np.argsort(values)
     running = np.cumsum(weights[order])

@@ -10,7 +10,6 @@ import numpy as np
 from scipy.linalg import lapack
 
 from ..arrays import Array, dot, weighted_median
-from ..elementwise import clip
 from ..operands import SmallFit, SmallOptions
 
 COLLAPSE = 1e-6  # A threshold that falls to this share of the first may be on its way to 0.
@@ -27,43 +26,53 @@ SPARE_CURVATURE = 0.3  # A column with a weak pivot is given this share of its m
 @np.errstate(all="ignore")
 def fit_small(columns: Array, y: Array, s: Array, options: SmallOptions, theta: Array) -> SmallFit:
     """Improve `theta`. `columns` is `A.T`, about a centre, and the weights `s` sum to 1."""
-    r, delta = theta @ columns - y, options.delta
-    ridge = np.append(np.full(len(theta) - 1, options.ridge), 0.0)
-    roots, spare_pivots = np.sqrt(s), SPARE_CURVATURE * (np.square(columns) @ s)
+    r, delta, roots = theta @ columns - y, options.delta, np.sqrt(s)
+    median_weights = None if (s == s[0]).all() else s
+    ridge = np.full(len(theta), options.ridge)
+    ridge[-1] = 0.0
+    weighted = columns * roots
+    spare_pivots = SPARE_CURVATURE * np.einsum("ji,ji->j", weighted, weighted)
+    added_diagonal = np.diag(ridge + (spare_pivots == 0))  # A constant column gets a pivot of 1.
     for step in range(options.max_steps + 1):
-        psi = clip(r, -delta, delta)
+        psi = r.clip(-delta, delta)
         inliers, weighted_psi = psi == r, s * psi
-        weighted = columns * (roots * inliers)
+        np.multiply(columns, roots * inliers, out=weighted)
         gram, gradient = weighted @ weighted.T, columns @ weighted_psi
-        found = SmallFit(theta, delta, step, np.inf, False, r, gradient, gram)
         if not delta > COLLAPSE * options.delta:
-            break
-        factor, has_weak_pivot = _factorise(gram, ridge, spare_pivots)
-        descent = -gradient - ridge * theta
+            return SmallFit(theta, delta, step, np.inf, False, r, gradient, gram)
+        factor, has_weak_pivot = _factorise(gram, added_diagonal, spare_pivots)
+        penalty_gradient = ridge * theta
+        descent = -gradient - penalty_gradient
         move = lapack.dpotrs(factor, descent)[0]
-        after = r + move @ columns
-        found = found._replace(gap=float(descent @ move) / 2)
-        if found.gap <= options.tol * dot(weighted_psi, psi) / 4 and _settled(delta, r, s, options):
-            if has_weak_pivot:
-                break
-            if not (inliers & (s > 0) & (np.abs(after) > delta)).any():
-                return found._replace(proved=True)
+        q, gap = move @ columns, float(descent @ move) / 2
+        is_near = gap <= options.tol * dot(weighted_psi, psi) / 4
+        is_near = is_near and _settled(delta, r, median_weights, options)
+        proved = (
+            is_near
+            and not has_weak_pivot
+            and not (inliers & (s > 0) & (np.abs(r + q) > delta)).any()
+        )
+        if proved or (is_near and has_weak_pivot) or step == options.max_steps:
+            break
         if options.ratio:
-            outliers_pull = columns @ (weighted_psi * ~inliers)
-            move_per_delta = lapack.dpotrs(factor, -outliers_pull / delta)[0]
-            change = _threshold_change(delta, after, move_per_delta @ columns, s, options.ratio)
+            # The inliers' part of the gradient doesn't move with the threshold.
+            outliers_pull = gradient - columns @ (weighted_psi * inliers)
+            move_per_delta = lapack.dpotrs(factor, outliers_pull / -delta)[0]
+            r_per_delta = move_per_delta @ columns
+            change = _threshold_change(delta, r + q, r_per_delta, median_weights, options.ratio)
             if step >= UNDAMPED_STEPS and step % 3 != 2:
                 change /= 2
             move, delta = move + change * move_per_delta, delta + change
-        q = move @ columns
-        t = _step_length(delta, s, r, q, ridge * theta @ move, ridge * move @ move)
-        theta, r = theta + t * move, r + t * q
-    return found
+            q += change * r_per_delta
+        t = _step_length(delta, s, r, q, penalty_gradient @ move, ridge * move @ move)
+        theta = theta + t * move
+        r += t * q
+    return SmallFit(theta, delta, step, gap, proved, r, gradient, gram)
 
 
-def _factorise(gram: Array, ridge: Array, spare_pivots: Array) -> tuple[Array, bool]:
-    """Cholesky's factor, and whether a pivot had to be replaced. Constant columns get 1."""
-    matrix, replaced = gram + np.diag(ridge + (spare_pivots == 0)), False
+def _factorise(gram: Array, added_diagonal: Array, spare_pivots: Array) -> tuple[Array, bool]:
+    """Cholesky's factor, and whether a pivot had to be replaced."""
+    matrix, replaced = gram + added_diagonal, False
     for _ in range(len(gram) + 1):
         factor, failed_at = lapack.dpotrf(matrix)
         weak = ~(factor.diagonal() ** 2 > WEAK_PIVOT * gram.diagonal())
@@ -76,14 +85,16 @@ def _factorise(gram: Array, ridge: Array, spare_pivots: Array) -> tuple[Array, b
     return factor, replaced
 
 
-def _settled(delta: float, r: Array, s: Array, options: SmallOptions) -> bool:
+def _settled(delta: float, r: Array, s: Array | None, options: SmallOptions) -> bool:
     if not options.ratio:
         return True
     wanted = options.ratio * weighted_median(np.abs(r), s)
     return abs(delta - wanted) <= options.threshold_rtol * delta
 
 
-def _threshold_change(delta: float, r: Array, r_per_delta: Array, s: Array, ratio: float) -> float:
+def _threshold_change(
+    delta: float, r: Array, r_per_delta: Array, s: Array | None, ratio: float
+) -> float:
     """A secant step towards the threshold that the residuals `r + change · r_per_delta` ask for."""
     wanted = ratio * weighted_median(np.abs(r), s)
     shortfall = wanted - delta
@@ -99,7 +110,7 @@ def _step_length(delta: float, s: Array, r: Array, q: Array, slope: float, secon
     weighted_q = s * q
 
     def slope_at(t: float) -> float:
-        return slope + t * second + dot(weighted_q, clip(r + t * q, -delta, delta))
+        return slope + t * second + dot(weighted_q, (r + t * q).clip(-delta, delta))
 
     first = slope_at(0.0)
     if not first < 0:

@@ -13,6 +13,9 @@ from ..task import Goal, threshold_rtol
 from .solver import Solver
 
 MOST_SMALL_VALUES = 1 << 20  # Their dense copy takes 8 MB.
+# The C library keeps freed memory of up to twice the largest block that it has seen. A block with
+# room for NumPy's temporary vectors thus spares them page faults, which cost a third of a fit.
+_SPARE_VECTORS = 20
 _MOST_STEPS = 40  # It nearly always needs under 10.
 # People compare fits of up to so many rows with other programs', digit by digit. So those go on to
 # the square of `tol`, or to the second number. That costs about one more step.
@@ -69,7 +72,7 @@ class SmallNewton(Solver):
         problem = self.problem
         assert problem.blocks.local
         X, y, weights = problem.blocks.local
-        columns = np.empty((X.d + 1, X.n))
+        columns = np.empty((X.d + 1 + _SPARE_VECTORS, X.n))[: X.d + 1]
         np.subtract(X.toarray().T, centre[:, None], out=columns[:-1])
         columns[-1] = problem.fit_intercept
         extents = np.maximum(columns[:-1].max(axis=1), -columns[:-1].min(axis=1))
