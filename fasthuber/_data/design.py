@@ -28,6 +28,7 @@ _LEAST_CHUNK_ROWS = 256  # With fewer, a matrix product wastes most of its time.
 # share of its values is stored. The last number limits such a copy to 16 MB.
 _TINY_COPY_VALUES, _COPY_VALUES_PER_STORED, _MOST_COPY_VALUES = 1 << 15, 5, 1 << 21
 _COLUMN_COST = 8  # a block returns sums for each column, which must cost little beside its rows
+_LEVEL_COST = 32  # With factors, it returns a whole line of sums for each level.
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Design(ABC):
     def parts(self) -> list[slice]:
         """Row ranges of like cost. They depend on the data alone, never on the thread count."""
         larger = min(max(self.d**2, self.stored // _BLOCKS), _MOST_BLOCK_VALUES)
-        values = max(BLOCK_VALUES, _COLUMN_COST * self.d, larger)
+        values = max(BLOCK_VALUES, (_LEVEL_COST if self.factors else _COLUMN_COST) * self.d, larger)
         count = min(self.n, (self.stored + ROW_COST * self.n) // values)
         if count < 2:
             return [slice(0, self.n)]
@@ -142,12 +143,12 @@ class Design(ABC):
         return self.kernels.sandwich(self, centre, weights)
 
     def border(
-        self, centre: Array, weights: Array, columns: Array, factor: range
+        self, centre: Array, weights: Array, columns: Array, levels: Array
     ) -> tuple[Array, Array]:
-        """The part of `sandwich` for `columns` and the intercept, and their products with the
-        levels of `factor`. Only a design that has factors serves it.
+        """The part of `sandwich` for `columns` and the intercept, and their products with some
+        `levels` of factors. Only a design that has factors serves it.
         """
-        return self.kernels.border(self, centre, weights, columns, factor)
+        return self.kernels.border(self, centre, weights, columns, levels)
 
     def sandwich_diagonal(self, centre: Array, weights: Array) -> Array:
         """The last column of `sandwich` and its diagonal, side by side."""

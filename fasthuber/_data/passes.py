@@ -9,6 +9,7 @@ import numpy as np
 
 from .._kernels.arrays import Array, frozen
 from .blocks import Block, Blocks, RowState, Shape
+from .crosstab import find_cells, large_factors
 from .design import Design, largest_magnitude
 from .inputs import LARGEST
 
@@ -165,3 +166,8 @@ class Passes:
     def column_moments(self) -> Array:
         """Each column's mean and mean square about `centre`, side by side."""
         return self.scan(_moments, self.centre)
+
+    @cached_property
+    def cells(self) -> RowState:
+        """Where each block's rows fall in the table of the large factors' levels."""
+        return self.blocks.map(find_cells, large_factors(self.shape))[1]

@@ -20,6 +20,7 @@ _MARGIN = 1e-4  # of the least eigenvalue: the rows' own gap has counted on the 
 _STILL_NULL = 1e-10  # the Gram matrix's own rounding, where a block's rows are added one by one
 SUM_ROUNDING = 1e-10  # of a gradient, over the size of its terms
 _TYPICAL_CANCELLATION = 1e-3  # along a constant direction, every row's terms cancel far better
+_HOPELESS_DAMPING = 1e40  # Only NaN makes a factorisation fail beyond this.
 _REFINEMENTS = 4  # each gains the digits that the condition number leaves
 
 
@@ -109,6 +110,8 @@ class DirectSystem(System):
         whole = not damping and free.all()
         factor = self._whole if whole else None
         while factor is None and self._root is None:
+            if not damping < _HOPELESS_DAMPING:
+                raise ValueError("The Hessian is not positive definite")
             factor = self._cholesky(free, damping)[0]
             damping = max(100 * damping, _NULL_CURVATURE)
         if factor is None and self._root is not None:

@@ -1,126 +1,106 @@
-"""A preconditioner for categorical columns: the largest factor, eliminated exactly.
+"""Solves with the Gram matrix of a table that has factors, without reading its rows again.
 
-A row has one level of a factor, so that factor's own block of the Gram matrix is diagonal. Its
-Schur complement is small: it spans the border, which is the numbers, the intercept and as many
-other factors as can be afforded. Any factor beyond those gets its diagonal. A small level meets
-few levels of the other factors, so the products of the levels with the border may be sparse.
+A row has one level of a factor, so the largest factor's own block of the Gram matrix is diagonal,
+and it is eliminated exactly (Gaure, 2013; Correia, 2016). `complement.py` solves what is left: the
+other large factors, whose products are sparse, and a dense border of the numbers, the small factors
+and the intercept.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
+import scipy.sparse as sp
 
 from .._data.blocks import Shape
-from .._data.design import BLOCK_VALUES
-from .._data.layouts.dense import dense_design
+from .._data.crosstab import large_factors
 from .._kernels.arrays import Array
-from .matrix_free import MatrixFreeHessian
+from .complement import Complement
+from .matrix_free import MatrixFreeHessian, WeightedRows
 
-_MOST_BORDER = 1024  # columns, so that their matrix takes 8 MB
-_LEAST_ROOM = 1 << 20  # values that the products with the levels may always take
-_FLOPS_A_VALUE = 64  # that BLAS does in the time that a product with X spends on one value
-_PASS = 4  # the products that the border's pass costs, besides adding up the blocks' sums
-_SPARSE = 0.15  # the share of nonzeros below which a sparse Gram matrix costs less
-_SHIFT = 1e-10  # factors are collinear; this is above the rounding of the complement
-# Rounding along collinear directions is divided by the shift. Over the many steps that a partial
-# border needs, it would swamp the residual at about 1e-8.
-_PARTIAL_SHIFT = 1e-6
-_GROWTH = 100  # of a shift that was too small
+_MOST_BORDER = 1024  # With more columns in the border, its products would cost more than they save.
 
 
-class Layout(NamedTuple):
-    factor: range
-    border: Array
-    whole: bool  # whether the border has all other columns, so that the elimination is exact
-    cost: float  # in products with X
+def border_columns(shape: Shape) -> Array | None:
+    """None if there is nothing to eliminate, or it would not pay."""
+    in_border = np.ones(shape.d, bool)
+    for factor in large_factors(shape):
+        in_border[factor.start : factor.stop] = False
+    return np.flatnonzero(in_border) if shape.factors and in_border.sum() <= _MOST_BORDER else None
 
 
-def layout_of(shape: Shape) -> Layout | None:
-    """The products with the levels never take more room than X does."""
-    if not shape.factors:
-        return None
-    *others, largest = sorted(shape.factors, key=len)
-    room = min(max(shape.stored, _LEAST_ROOM) // len(largest), _MOST_BORDER)
-    chosen = np.ones(shape.d, bool)
-    chosen[largest.start : largest.stop] = False
-    while others and chosen.sum() > room:
-        factor = others.pop()
-        chosen[factor.start : factor.stop] = False
-    border = np.flatnonzero(chosen)
-    if len(border) > _MOST_BORDER:
-        return None
-    numbers = shape.d - sum(map(len, shape.factors))
-    met = numbers + len(others) * shape.n / len(largest)  # border columns that a level can meet
-    dense = len(border) ** 2 / _FLOPS_A_VALUE
-    values = len(largest) * min(met**2 / 2, dense) + dense * len(border) / 3
-    cost = _PASS + values / shape.stored + len(largest) * len(border) / BLOCK_VALUES
-    return Layout(largest, border, len(border) + len(largest) == shape.d, cost)
+class FactorSums(NamedTuple):
+    """The Gram matrix in pieces, about the problem's centre."""
 
-
-class Border(NamedTuple):
-    """The sums of `Design.border`, for the usable columns of a layout."""
-
-    layout: Layout
-    columns: Array
-    gram: Array
-    cross: Array
+    columns: Array  # of the border, before the intercept
+    levels: Array  # of the large factors, beginning with the largest
+    gram: Array  # the upper triangle of the border's own block
+    cross: Array  # the products of each level with the border
+    crosstab: Any  # the products of each level with those of later factors
 
     @classmethod
-    def of(cls, hessian: MatrixFreeHessian, layout: Layout, usable: Array) -> "Border":
-        columns = layout.border[usable[layout.border]]
-        return cls(layout, columns, *hessian.rows.border(columns, layout.factor))
+    def of(cls, rows: WeightedRows, columns: Array) -> "FactorSums":
+        factors = large_factors(rows.problem.shape)
+        levels = np.concatenate([np.arange(f.start, f.stop) for f in factors])
+        crosstab = rows.crosstab() if len(factors) > 1 else sp.csr_array((len(levels), 0))
+        return cls(columns, levels, *rows.border(columns, levels), crosstab)
 
-    def sums(self, columns: Array) -> Array | None:
-        """`FullHessian.sums` of a few columns, if it has them all."""
-        places = self.columns.searchsorted(columns)
-        if places[-1] == len(self.columns) or (self.columns[places] != columns).any():
+    def of_columns(self, columns: Array) -> Array | None:
+        """`FullHessian.sums` of a few columns, if the border has them all."""
+        if not np.isin(columns, self.columns).all():
             return None
-        places = np.append(places, -1)
+        places = np.append(self.columns.searchsorted(columns), -1)
         return self.gram[places[:, None], places]
 
 
 class Elimination:
     def __init__(
-        self, hessian: MatrixFreeHessian, sums: Border, usable: Array, ridge: float
+        self,
+        hessian: MatrixFreeHessian,
+        sums: FactorSums,
+        usable: Array,
+        ridge: float,
+        factorise: bool = False,
     ) -> None:
-        """It overwrites the `sums`."""
-        layout, border, gram, cross = sums
-        levels = slice(layout.factor.start, layout.factor.stop)
-        self._levels, self._border = levels, border
-        counts = np.abs(cross[:, -1] + ridge)
-        self._inverse = np.divide(1, counts, out=0 * counts, where=usable[levels])
-        self._scales = np.divide(
-            1, hessian.diagonal + ridge, out=np.zeros(len(usable)), where=usable
-        )
-        if not hessian.intercept:  # undo the centring, and drop the intercept
-            centre = hessian.rows.problem.centre[border]
+        """Say `factorise` if iteration on a like matrix has proved too slow."""
+        columns, levels, gram, cross, crosstab = sums
+        gram, counts = np.triu(gram) + np.triu(gram, 1).T, cross[:, -1] + ridge
+        if not hessian.intercept:  # Undo the centring, and drop the intercept.
+            centre = hessian.rows.problem.centre[columns]
             half = np.outer(centre, gram[:-1, -1] + gram[-1, -1] / 2 * centre)
             gram, cross = gram[:-1, :-1] + half + half.T, cross[:, :-1] + cross[:, -1:] * centre
-        size = len(gram)
-        gram[np.diag_indices(len(border))] += ridge
-        self._cross = dense_design(cross)
-        self._shifts = (_SHIFT if layout.whole else _PARTIAL_SHIFT) * gram.diagonal()
-        gram -= self._cross.sandwich(np.zeros(size), self._inverse)[:-1, :-1]
-        diagonal = gram.diagonal().copy()
-        while size:
-            np.fill_diagonal(gram, diagonal + self._shifts)
-            self._factor, failed = lapack.dpotrf(gram, clean=False)
-            if not failed:
-                break
-            self._shifts *= _GROWTH
+        gram[np.diag_indices(len(columns))] += ridge
 
-    def _solve(self, rhs: Array) -> Array:
-        """With the complement. The second term takes back what the shifts did, to first order."""
-        first = lapack.dpotrs(self._factor, rhs)[0]
-        return first + lapack.dpotrs(self._factor, self._shifts * first)[0]
+        size = len(levels) - crosstab.shape[1]
+        others = np.flatnonzero(usable[levels[size:]])
+        crosstab = crosstab if len(others) == crosstab.shape[1] else crosstab[:, others]
+        self._largest = slice(levels[0], levels[0] + size)
+        self._rest = np.append(levels[size + others], columns)
+        self._inverse = np.divide(
+            1, counts[:size], out=np.zeros(size), where=usable[self._largest]
+        )[:, None]
+        self._sparse, self._dense = crosstab[:size], cross[:size]
 
-    def __call__(self, rhs: Array) -> Array:
-        out, own = rhs * self._scales, rhs[self._levels] * self._inverse
-        rest = -self._cross.rmatvec(own)[:-1]
-        rest[: len(self._border)] += rhs[self._border]
-        if len(rest):
-            rest = self._solve(rest)
-        out[self._border] = rest[: len(self._border)]
-        out[self._levels] = own - self._cross.matvec(rest) * self._inverse
+        scaled, own = self._dense * self._inverse, crosstab[size + others]
+        self.complement = Complement(
+            counts[size + others],
+            own + own.T,
+            sp.diags_array(np.sqrt(self._inverse[:, 0])) @ self._sparse,
+            cross[size + others] - self._sparse.T @ scaled,
+            gram - self._dense.T @ scaled,
+            gram.diagonal(),
+            factorise,
+        )
+
+    def solve(self, rhs: Array, limits: Array, rtol: float = 0.0) -> Array:
+        """For each column of `rhs`. See `Complement.solve` for the accuracy."""
+        sparse_size = self._sparse.shape[1]
+        first = rhs[self._largest] * self._inverse
+        reduced = -np.vstack([self._sparse.T @ first, self._dense.T @ first])
+        reduced[: len(self._rest)] += rhs[self._rest]  # The intercept's own entry is 0.
+        rest = self.complement.solve(reduced, limits, rtol)
+        taken = self._dense @ rest[sparse_size:]
+        if sparse_size:
+            taken += self._sparse @ rest[:sparse_size]
+        out = np.zeros(rhs.shape)
+        out[self._rest], out[self._largest] = rest[: len(self._rest)], first - taken * self._inverse
         return out

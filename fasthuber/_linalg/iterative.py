@@ -1,13 +1,13 @@
 """Systems solved by preconditioned conjugate gradients, which multiply by X itself."""
 
+import itertools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from .._kernels.arrays import Array, dot
 from .direct import DirectSystem
-from .elimination import Border, Elimination, layout_of
+from .elimination import Elimination, FactorSums, border_columns
 from .matrix_free import MatrixFreeHessian
 from .penalty import Penalty
 from .rank import RESOLVED
@@ -20,26 +20,20 @@ _BLOCK = 64  # dense columns that block Jacobi takes together
 _HEAVY = 1e6  # a column with this many times the median variance is in other units than the rest
 _WORKING_SET = 800  # columns up to which an L1 step forms their Gram matrix
 _ROUGH = 0.1  # a rough solve ends when its latest gain is this share of the mean gain
-_ROUGH_PRODUCTS = 12  # that a rough solve takes, with those of the further steps that it causes
 # Where columns are collinear, the residual falls to the rounding of X's sums and then grows again.
 # A gap that has fallen to this share, and risen by this factor, is on that way.
 _FLOOR, _REBOUND = 1e-18, 100
 MOST_PRODUCTS = 5000  # a solve
-
-
-class _Solution(NamedTuple):
-    move: Array
-    product: Array
-    residual: Array
-    finished: bool
+_MOST_REFINEMENTS = 30  # of an elimination's result; it nearly always needs 1 or 2
+_ROUGH_RTOL = 1e-3  # of the residual, in an elimination for a step that is not the last
 
 
 class IterativeSystem(System):
     """Dense columns, a start and an end time for example, can be far nearer collinear than sparse
     ones ever are. So the largest are solved together (block Jacobi), and the rest by a diagonal.
-    Once that has cost as much as eliminating a factor would, the factor is eliminated.
-    That then serves later steps too, until it has again cost as much as a new one. An elimination
-    that costs no more than a rough solve is built for every step.
+
+    A table with factors has a far better preconditioner in `Elimination`. That solves the system
+    all but exactly, and the products with X only check its result and remove its rounding.
     """
 
     exact = False
@@ -51,32 +45,31 @@ class IterativeSystem(System):
         penalty: Penalty,
         usable: Array,
         most: int = MOST_PRODUCTS,
-        hard: bool = False,
-        earlier: Preconditioner | None = None,
+        factorise: bool = False,
     ) -> None:
-        """`hard` eliminates at any cost. `earlier` is an elimination for other curvatures."""
+        """See `Elimination` for `factorise`."""
         super().__init__(hessian, penalty, usable)
         self._problem, self._most = hessian.rows.problem, most
-        layout = layout_of(self._problem.shape) if penalty.smooth and not hessian.others else None
-        at_once = layout and (hard or layout.cost <= _ROUGH_PRODUCTS)
-        border = Border.of(hessian, layout, usable) if layout and at_once else None
-        self._columns, self._block = self._dense_block(border)
+        border = (
+            border_columns(self._problem.shape) if penalty.smooth and not hessian.others else None
+        )
+        sums = None if border is None else FactorSums.of(hessian.rows, border[usable[border]])
+        self._columns, self._block = self._dense_block(sums)
         least = self._block.least if self._block else 1.0
-        self._count_on(min(_CONVEXITY, _MARGIN * least))
+        self._least_share = min(_CONVEXITY, _MARGIN * least)
+        self._count_on(self._least_share)
         self.unresolved = bool(self._block and self._block.unresolved)
         self.damping_units = hessian.diagonal.copy()
         self.damping_units[self._columns] *= least
-        self._layout = layout if least >= RESOLVED else None
-        self.elimination, self._spent = earlier if self._layout else None, 0
-        self._fresh = False  # whether the elimination is of this Hessian
-        if self._layout and border:
-            self._eliminate(border)
+        self._elimination = None
+        if sums and least >= RESOLVED:
+            self._elimination = Elimination(hessian, sums, usable, penalty.curvature, factorise)
 
-    def _eliminate(self, border: Border) -> None:
-        self.elimination = Elimination(self.hessian, border, self.usable, self.penalty.curvature)
-        self._fresh = True
+    @property
+    def needed_factorisation(self) -> bool:
+        return bool(self._elimination and self._elimination.complement.is_factorised)
 
-    def _dense_block(self, border: Border | None) -> tuple[Array, DirectSystem | None]:
+    def _dense_block(self, sums: FactorSums | None) -> tuple[Array, DirectSystem | None]:
         diagonal = self.hessian.diagonal * self.usable
         varying = diagonal[self.usable] if diagonal.any() else np.ones(1)
         dense = diagonal > _HEAVY * np.partition(varying, len(varying) // 2)[len(varying) // 2]
@@ -85,8 +78,8 @@ class IterativeSystem(System):
         if len(columns) < 2:
             return columns[:0], None
         columns = np.sort(columns[np.argsort(diagonal[columns])[-_BLOCK:]])
-        sums = border.sums(columns) if border else None
-        return columns, self._direct(columns, Penalty(self.penalty.curvature), sums)
+        own_sums = sums.of_columns(columns) if sums else None
+        return columns, self._direct(columns, Penalty(self.penalty.curvature), own_sums)
 
     def _direct(self, columns: Array, penalty: Penalty, sums: Array | None = None) -> DirectSystem:
         hessian, few = (
@@ -124,60 +117,47 @@ class IterativeSystem(System):
     def solve(
         self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
     ) -> tuple[Array, Array]:
+        """Hestenes and Stiefel's method, in the form that allows an inexact preconditioner."""
         ridge = self.penalty.curvature + damping * self.damping_units
-        found = _Solution(np.zeros_like(rhs), np.zeros_like(rhs), rhs.copy(), False)
-        if self._layout and not self._fresh:
-            if (most := int(self._layout.cost) - self._spent) > 0:
-                cheap = self.elimination or self._jacobi(free, ridge, damping)
-                found = self._iterate(found, free, ridge, cheap, accuracy, most)
-            if not found.finished:
-                self._eliminate(Border.of(self.hessian, self._layout, self.usable))
-        if not found.finished:
-            precondition = self.elimination or self._jacobi(free, ridge, damping)
-            found = self._iterate(found, free, ridge, precondition, accuracy, self._most)
-        return found.move, found.product
-
-    def _iterate(
-        self,
-        start: _Solution,
-        free: Array,
-        ridge: Array,
-        precondition: Preconditioner,
-        accuracy: Accuracy,
-        most: int,
-    ) -> _Solution:
-        """Hestenes and Stiefel's method. It changes the arrays of `start`."""
-        move, total, residual, _ = start
-        search = precondition(residual)
-        size, exact = dot(residual, search), False
-        gained = dot(move, total + ridge * move) / 2
-        least = np.where(free, self.convexity, 0.0)
-        lowest = self.gap(residual)
+        precondition, most = self._preconditioner(free, ridge, damping, accuracy.goal)
+        move, total, residual = np.zeros_like(rhs), np.zeros_like(rhs), rhs.copy()
+        search, least = precondition(residual), np.where(free, self.convexity, 0.0)
+        lowest, gained, must_be_exact = self.gap(residual), 0.0, False
         floor = _FLOOR * lowest
         for count in range(1, most + 1):
-            self._spent += 1
             product = self.matvec(search)
-            curvature = dot(search, product) + dot(search, ridge * search)
-            if not (size > 0 and 2 * curvature > dot(search, search * least)):
-                break  # X is flat this way, so the rest is rounding, and following it never ends
-            length = size / curvature
+            change = (product + ridge * search) * free
+            descent, curvature = dot(residual, search), dot(search, change)
+            if not (descent > 0 and 2 * curvature > dot(search, search * least)):
+                break  # X is flat this way, so the rest is rounding, and following it never ends.
+            length = descent / curvature
             move += length * search
-            product *= length
-            total += product
-            residual -= (product + length * ridge * search) * free
-            gained += length * size / 2
-            gap = self.gap(residual)
-            lowest = min(lowest, gap)
+            total += length * product
+            residual -= length * change
+            gain, gap = length * descent / 2, self.gap(residual)
+            gained, lowest = gained + gain, min(lowest, gap)
             if gap <= accuracy.goal / 4 or (lowest <= floor and gap > _REBOUND * lowest):
                 break
-            if not exact and count * length * size / 2 <= _ROUGH * gained:
-                exact = gained <= accuracy.finish
-                if not exact:
+            if not must_be_exact and (self._elimination or count * gain <= _ROUGH * gained):
+                must_be_exact = gained <= accuracy.finish
+                if not must_be_exact:
                     break
-            scaled, before = precondition(residual), size
-            size = dot(residual, scaled)
-            search *= size / before
+            scaled = precondition(residual)
+            search *= -dot(scaled, change) / curvature
             search += scaled
-        else:
-            return start
-        return start._replace(finished=True)
+        return move, total
+
+    def _preconditioner(
+        self, free: Array, ridge: Array, damping: float, goal: float
+    ) -> tuple[Preconditioner, int]:
+        """It comes with the most products that a solve may take."""
+        elimination = self._elimination
+        if elimination is None:
+            return self._jacobi(free, ridge, damping), self._most
+        limits = np.array([goal / 8 * self._least_share])
+        tolerances = itertools.chain([_ROUGH_RTOL], itertools.repeat(_FLOOR**0.5))
+
+        def apply(rhs: Array) -> Array:
+            return elimination.solve(rhs[:, None], limits, next(tolerances))[:, 0]
+
+        return apply, _MOST_REFINEMENTS

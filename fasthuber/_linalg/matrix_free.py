@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from .._data.blocks import Block, RowState, add
+from .._data.crosstab import sum_of_tables
+from .._data.design import Design
 from .._data.passes import Passes
 from .._kernels.arrays import Array
 from .hessian import DiagonalHessian, FullHessian, Hessian, StoredHessian, restricted
@@ -25,7 +27,7 @@ def row_products(X: Any, weights: Array, thetas: Array) -> tuple[Array, Array]:
     """`Hessian.products`, for rows with these curvatures."""
     product, form = np.zeros(thetas.shape), np.zeros((thetas.shape[1],) * 2)
     thetas = np.ascontiguousarray(thetas)
-    for part in X.chunks(len(form)):
+    for part in X.chunks(len(form), thetas.size):
         fitted = X[part].matmat(thetas)
         weighted = fitted * weights[part, None]
         form += fitted.T @ weighted
@@ -42,8 +44,13 @@ def _few_columns(X: Any, weights: Array, columns: Array, centre: Array) -> Array
     return sum(own.sandwich(centre, shares) for own, shares in few)  # type: ignore[return-value]
 
 
-def _border(X: Any, weights: Array, centre: Array, columns: Array, factor: range) -> Any:
-    return X.border(centre, weights, columns, factor)
+def _border(X: Design, weights: Array, centre: Array, columns: Array, levels: Array) -> Any:
+    return X.border(centre, weights, columns, levels)
+
+
+def _crosstab(block: Block, state: Any) -> list[Any]:
+    curvatures, cells = state
+    return [cells.table(block.weights * curvatures.h)]
 
 
 class WeightedRows(NamedTuple):
@@ -69,9 +76,14 @@ class WeightedRows(NamedTuple):
         sums = self._scan(_few_columns, columns, centre) if sums is None else sums
         return FullHessian.of(sums, centre)
 
-    def border(self, columns: Array, factor: range) -> tuple[Array, Array]:
+    def border(self, columns: Array, levels: Array) -> tuple[Array, Array]:
         """See `Design.border`."""
-        return self._scan(_border, self.problem.centre, columns, factor)
+        return self._scan(_border, self.problem.centre, columns, levels)
+
+    def crosstab(self) -> Any:
+        """The curvature in each of the problem's `cells`, as a sparse table."""
+        both = list(zip(self.curvatures, self.problem.cells, strict=True))
+        return sum_of_tables(self.problem.sum(_crosstab, state=both))
 
     def hessian(self, form: type[StoredHessian], sums: Array) -> Hessian:
         """Theirs, from the `sums` of a stored form. The rows make up for what that lacks."""

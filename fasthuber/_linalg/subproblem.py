@@ -54,10 +54,7 @@ def _(
     hessian: MatrixFreeHessian, penalty: Penalty, usable: Array, problem: Passes, last: Any
 ) -> System:
     most = int(min(max(gram_cost(problem.shape), _PRODUCTS), MOST_PRODUCTS))
-    same = last and np.array_equal(last.usable, usable)
-    return IterativeSystem(
-        hessian, penalty, usable, most, False, last.elimination if same else None
-    )
+    return IterativeSystem(hessian, penalty, usable, most, bool(last and last.needed_factorisation))
 
 
 class Solution(NamedTuple):

@@ -1,7 +1,6 @@
 """The linear systems of one Newton step: `(scatter + ridge) · move = rhs`, on free columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +22,6 @@ class System(ABC):
     convexity: Array  # the least curvature that the duality gap counts on, for each column
     damping_units: Array  # what a damping of 1 adds to the diagonal
     unresolved = False  # it took a direction for constant that typical rows show is not
-    elimination: Callable[[Array], Array] | None = None  # a preconditioner that is worth keeping
 
     def __init__(self, hessian: Hessian, penalty: Penalty, usable: Array) -> None:
         self.hessian, self.penalty, self.usable = hessian, penalty, usable
@@ -37,6 +35,11 @@ class System(ABC):
     def null(self) -> Array:
         """The constant directions that it found, as columns of coefficients."""
         return np.empty((len(self.usable), 0))
+
+    @property
+    def needed_factorisation(self) -> bool:
+        """Whether iteration proved too slow, so that the next step's system needn't try it."""
+        return False
 
     def gap(self, residual: Array) -> float:
         """What a solve's residual adds to the duality gap."""

@@ -56,9 +56,11 @@ def fit(task: Task, procedure: Procedure = descend, report: Report = None) -> Fi
         task = task._replace(problem=whole.with_pinned(references(factors, weights, intercept)))
         state = procedure(task, report)
         return Fit(state.theta, state, task)
+    # A factor spans the constant, so an intercept changes nothing. It lets columns be centred.
     alone = Singletons.of(whole.blocks)
-    if len(alone.rows) and not alone.everything:
-        task = task._replace(problem=Problem(alone.left_out(whole.blocks), intercept))
+    blocks = whole.blocks if alone.everything else alone.left_out(whole.blocks)
+    if blocks is not whole.blocks or not intercept:
+        task = task._replace(problem=Problem(blocks, fit_intercept=True))
     state = procedure(task, report)
     theta = with_references(alone.fitted(whole.blocks, state.theta), factors, weights, intercept)
     return Fit(theta, state, task)

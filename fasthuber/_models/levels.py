@@ -34,6 +34,9 @@ def with_references(
 ) -> Array:
     """The same fit, with 0 for the reference levels."""
     theta = theta.copy()
+    if factors and not intercept:
+        theta[factors[0].start : factors[0].stop] += theta[-1]
+        theta[-1] = 0.0
     for factor, first in zip(
         factors[not intercept :], references(factors, weights, intercept), strict=True
     ):

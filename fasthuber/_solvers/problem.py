@@ -52,6 +52,10 @@ class Problem(Passes):
 
     target_cap: float = np.inf  # In the threshold's floor, targets count as no larger than this.
 
+    def __post_init__(self) -> None:
+        if self.count and 0 < self._range.high - self._range.low < _LEAST_RANGE:
+            raise ValueError(f"y varies by less than {_LEAST_RANGE:g}: rescale it")
+
     @property
     def kernels(self) -> Any:
         return kernels_of(self.blocks.compiled)
@@ -73,10 +77,7 @@ class Problem(Passes):
 
     @cached_property
     def _range(self) -> _Range:
-        found = self.blocks.sum(_target_range)
-        if 0 < found.high - found.low < _LEAST_RANGE:
-            raise ValueError(f"y varies by less than {_LEAST_RANGE:g}: rescale it")
-        return found
+        return self.blocks.sum(_target_range)
 
     @cached_property
     def median_target(self) -> float:

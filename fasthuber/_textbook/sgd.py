@@ -151,7 +151,7 @@ def sgd(
     batch, average = options.count("batch_size", batch_size), options.flag("average", average)
     with Pool(n_jobs) as pool:
         data = as_data(X, y, sample_weight, pool)
-        matrix = data.X.row_major().on(compiled=True)
+        matrix = data.X.row_major()
         objective = Objective(data._replace(X=matrix), delta, alpha, pool)
         constants = row_constants(matrix, objective.weights, fit_intercept, pool)
         batch = min(batch, matrix.n)

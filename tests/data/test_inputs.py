@@ -78,7 +78,7 @@ def test_no_copy(layout):
 
 def test_svmlight_data_is_not_copied():
     file = io.BytesIO()
-    dump_svmlight_file(np.ones((200, 500)), np.ones(200), file)
+    dump_svmlight_file(np.ones((200, 1600)), np.ones(200), file)
     file.seek(0)
     given, targets = load_svmlight_file(file)
     assert peak_bytes(lambda: fasthuber.sgd(given, targets)) < given.indices.nbytes / 4

@@ -70,11 +70,10 @@ def test_two_timestamps_in_wide_data(duration, options):
     assert model.n_iter_ < 100
 
 
-def test_what_cannot_be_resolved_is_not_called_converged(monkeypatch):
-    monkeypatch.setenv("FASTHUBER_BACKEND", "numba")  # SDCA runs, which can't part the two times.
+def test_what_cannot_be_resolved_is_not_called_converged():
     raw, _, y = trips(0.1)
     with pytest.warns(ConvergenceWarning):
-        FastHuberRegressor(alpha=1e-4, delta=1.5, tol=1e-4, max_iter=60).fit(raw, y)
+        FastHuberRegressor(alpha=1e-4, delta=1.5, solver="sdca", tol=1e-4, max_iter=60).fit(raw, y)
 
 
 @pytest.mark.parametrize("alpha", [0, 1e-5])

@@ -21,7 +21,7 @@ LOSSES = [Huber(-1.0, 1.0), Huber(-0.2, 1.7), Bisquare(2.0)]
 def border(kernels, X):
     if not X.scatters:
         return 0.0  # Only a design that has factors serves it.
-    gram, cross = kernels.border(X, CENTRE, S, np.array([0, 5, 7, 9]), range(1, 4))
+    gram, cross = kernels.border(X, CENTRE, S, np.array([0, 5, 7, 9]), np.array([1, 2, 3, 8, 10]))
     return np.triu(gram), cross
 
 

@@ -149,7 +149,9 @@ def test_border_of_a_factor(design, columns, compiled):
     centred, places = ONES - np.append(centre, 0.0), [*columns, 12]
     whole = centred.T @ (WEIGHTS[:, None] * centred[:, places])
     gram, cross = (
-        DESIGNS[design]().on(compiled).border(centre, WEIGHTS, np.array(columns, int), range(1, 4))
+        DESIGNS[design]()
+        .on(compiled)
+        .border(centre, WEIGHTS, np.array(columns, int), np.arange(1, 4))
     )
     assert_allclose(np.triu(gram), np.triu(whole[places]))
     assert_allclose(cross, whole[1:4])

@@ -56,11 +56,11 @@ def sandwich(X: Matrix, centre: Array, s: Array) -> Array:
 
 
 def border(
-    X: Matrix, centre: Array, s: Array, columns: Array, factor: range
+    X: Matrix, centre: Array, s: Array, columns: Array, levels: Array
 ) -> tuple[Array, Array]:
     size = len(columns) + 1  # This is also the place that takes all other columns.
     places = np.full(X.d + 1, size, np.int32)
     places[np.append(columns, -1)] = np.arange(size)
-    places[factor.start : factor.stop] = size + 1 + np.arange(len(factor))
-    out = _gram(X, centre, s, frozen(places), np.zeros((size + 1 + len(factor), size + 1)))
+    places[levels] = size + 1 + np.arange(len(levels))
+    out = _gram(X, centre, s, frozen(places), np.zeros((size + 1 + len(levels), size + 1)))
     return out[:size, :size].T, out[size + 1 :, :size]

@@ -58,16 +58,16 @@ def sandwich(X: Matrix, centre: Array, s: Array) -> Array:
 
 
 def border(
-    X: Matrix, centre: Array, s: Array, columns: Array, factor: range
+    X: Matrix, centre: Array, s: Array, columns: Array, levels: Array
 ) -> tuple[Array, Array]:
     """Two blocks of `sandwich`, for X that has a factor.
 
-    The first is that of `columns` and the intercept. The second holds the products of the factor's
-    levels, a row each, with those.
+    The first is that of `columns` and the intercept. The second holds the products of the
+    `levels`, a row each, with those.
     """
     values = centred(X, centre)
-    chosen, levels = values[:, columns], values[:, factor.start : factor.stop]
-    cross = np.column_stack([_weighted_product(levels, s, chosen), levels.T @ s])
+    chosen, one_hots = values[:, columns], values[:, levels]
+    cross = np.column_stack([_weighted_product(one_hots, s, chosen), one_hots.T @ s])
     return _gram_with_ones(chosen, s), cross
 
 

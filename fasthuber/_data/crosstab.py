@@ -1,0 +1,62 @@
+"""The weight that each pair of levels of two large factors has in common."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._kernels.arrays import Array
+from .blocks import Block, Shape
+
+# A factor is small if its table against the largest one has at most this many cells for each row,
+# and it has at most so many levels. Its columns are then treated like numbers.
+_CELLS_PER_ROW, _MOST_SMALL_LEVELS = 2, 256
+
+
+def large_factors(shape: Shape) -> list[range]:
+    """The largest comes first."""
+    ordered = sorted(shape.factors, key=len, reverse=True)
+    cells = _CELLS_PER_ROW * shape.n
+    return ordered[:1] + [
+        f for f in ordered[1:] if len(f) > min(cells / len(ordered[0]), _MOST_SMALL_LEVELS)
+    ]
+
+
+class Cells(NamedTuple):
+    """The cells of a sparse table that a block's rows fall in. They never change during a fit."""
+
+    of_rows: Array  # a line for each pair of factors
+    indices: Array
+    indptr: Array
+    width: int
+
+    def table(self, weights: Array) -> Any:
+        sums = sum(np.bincount(cells, weights, len(self.indices)) for cells in self.of_rows)
+        return sp.csr_array((sums, self.indices, self.indptr), (len(self.indptr) - 1, self.width))
+
+
+def find_cells(block: Block, _: Any, factors: list[range]) -> tuple[None, Cells]:
+    """The table has a row for each level of the factors, and a column for each but the first's."""
+    codes, starts = block.X.codes(), np.cumsum([0, *map(len, factors)])
+    height, width = int(starts[-1]), int(starts[-1] - starts[1])
+    places = [
+        codes[:, block.X.factors.index(factor)].astype(np.int64) + (start - factor.start)
+        for factor, start in zip(factors, starts, strict=False)
+    ]
+    keys = [
+        first * width + (second - starts[1]) for first, second in itertools.combinations(places, 2)
+    ]
+    cells, of_rows = np.unique(np.concatenate(keys), return_inverse=True)
+    rows, columns = np.divmod(cells, width)
+    indptr = np.append(0, np.cumsum(np.bincount(rows, minlength=height)))
+    kind = np.int32 if len(cells) < 2**31 else np.int64
+    return None, Cells(
+        of_rows.reshape(len(keys), -1), columns.astype(kind), indptr.astype(kind), width
+    )
+
+
+def sum_of_tables(tables: list[Any]) -> Any:
+    """By halves, since each addition copies all the cells so far."""
+    half = len(tables) // 2
+    return sum_of_tables(tables[:half]) + sum_of_tables(tables[half:]) if half else tables[0]
