@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ._estimators.quantile import FastQuantileRegressor
     from ._inference.leverage import LeverageWarning
     from ._inference.summary import Summary
+    from ._inference.wald import WaldTest
     from ._textbook.finite_sum import finite_sum_sgd
     from ._textbook.functions import gradient, lipschitz, objective
     from ._textbook.gradient_descent import gradient_descent
@@ -33,6 +34,7 @@ __all__ = [
     "Path",
     "Result",
     "Summary",
+    "WaldTest",
     "finite_sum_sgd",
     "fit_many",
     "gradient",
@@ -66,6 +68,7 @@ _LAZY = {
     "LeverageWarning": "._inference.leverage",
     "Path": "._estimators.path",
     "Summary": "._inference.summary",
+    "WaldTest": "._inference.wald",
     "fit_many": "._estimators.many",
     "huber_path": "._estimators.path",
     "compat": ".compat",

@@ -150,6 +150,10 @@ class Blocks(ABC):
         A pass that has seen every value may give its `extents`, which spares another.
         """
 
+    def distribute(self, values: Array) -> RowState:
+        """Each block's part of a value for each row that was given, dropped ones included."""
+        raise NotImplementedError
+
     def take(self, rows: Array) -> Data:
         """A copy of some rows, by rising number."""
         return join(self.sum(_take, rows))
@@ -202,6 +206,11 @@ class LocalBlocks(Blocks):
         )
         derived.check(extents if derived.local.X is self.local.X else None)
         return derived
+
+    def distribute(self, values: Array) -> RowState:
+        kept = self._origin.rows if self._origin else None
+        values = values if kept is None else values[kept]
+        return [values[block.part] for block in self._blocks]
 
     def sample(self, size: int, seed: int = 0) -> Data:
         return sample_of(self.local, size, seed)

@@ -100,14 +100,20 @@ def _counting_from(start: float) -> Iterator[None]:
 
 
 def _read(X: Any, y: Any, weights: Any, start: int, reader: Reader, encoding: Any) -> Any:
-    """A block with its shape and its largest value, or None if all of its rows are dropped."""
+    """A block, its shape and largest value, and which of the given rows it holds. The first two are
+    None if all of its rows are dropped.
+    """
     with _counting_from(start):  # indexes have been compared, so the vectors leave theirs behind
         y, weights = as_floats(y, "y"), None if weights is None else as_floats(weights, "weights")
         encoding = encoding or encoding_of(reader.table(X))
         rows = reader.read(X, encoding, y, weights, Pool())
         if not len(rows.data.y):
             return None, None
-        return rows.data, (Shape.of(rows.data.X), rows.origin.check(rows.data.X, Pool()))
+        return (
+            rows.data,
+            (Shape.of(rows.data.X), rows.origin.check(rows.data.X, Pool())),
+            (start, rows.total, rows.origin.rows),
+        )
 
 
 def _derive(block: Block, call: "_Call") -> Any:
@@ -118,6 +124,10 @@ def _derive(block: Block, call: "_Call") -> Any:
 def _place(pair: Any, start: int, compiled: bool) -> Block:
     X, y, weights = pair[0].on(compiled)
     return Block(X, y, weights, start)
+
+
+def _own_values(place: tuple[int, int, Array | None], values: Array) -> Array:
+    return values if place[2] is None else values[place[2]]
 
 
 def _sample(block: Block, _: Any, share: float, seed: int) -> list[Data]:
@@ -167,12 +177,14 @@ def _encoding(X: Any, reader: Reader) -> Encoding | None:
     return encoding_of(table)
 
 
-def read(X: Any, y: Any, weights: Any, reader: Reader) -> tuple["DaskBlocks", Encoding, int]:
+def read(
+    X: Any, y: Any, weights: Any, reader: Reader, fitted: Encoding | None = None
+) -> tuple["DaskBlocks", Encoding, int]:
     """The blocks, their encoding, and the number of rows dropped."""
     named = {"X": X, "y": require_targets(y), "sample_weight": weights}
-    encoding = _encoding(X, reader)
+    encoding = fitted or _encoding(X, reader)
     lazy = {name: value for name, value in named.items() if is_dask(value)}
-    held = dict(zip(lazy, _together(*lazy.values()), strict=True))
+    held = dict(zip(lazy, persisted_together(*lazy.values()), strict=True))
     pieces = {name: _pieces(value, name) for name, value in held.items()}
     lengths = {name: list(map(dask.delayed(_length), p)) for name, p in pieces.items()}
     sums = {
@@ -199,7 +211,7 @@ def read(X: Any, y: Any, weights: Any, reader: Reader) -> tuple["DaskBlocks", En
     return blocks, encoding or Encoding(blocks.shape.d, None, {}), sum(counts) - blocks.shape.n
 
 
-def _together(*values: Any) -> list[Any]:
+def persisted_together(*values: Any) -> list[Any]:
     """Persist any collections among these from one evaluation of what they have in common.
 
     After a merge or a shuffle, a second evaluation may order the rows differently.
@@ -210,7 +222,7 @@ def _together(*values: Any) -> list[Any]:
 
 def computed_together(X: Any, y: Any, weights: Any, function: Callable[[Any], Any]) -> Any:
     """`function(X)`, y and the weights, in memory."""
-    X, y, weights = _together(X, y, weights)
+    X, y, weights = persisted_together(X, y, weights)
     return [v.compute() if is_dask(v) else v for v in (function(X), y, weights)]
 
 
@@ -236,6 +248,7 @@ class DaskBlocks(Blocks):
         placed = map(place, pairs, accumulate(lengths, initial=0))
         self._blocks = dask.persist(*placed, optimize_graph=False)
         self._largest, self._rounds = max(largest), rounds
+        self._read = pairs
         rounds.count += 1
 
     @property
@@ -269,6 +282,12 @@ class DaskBlocks(Blocks):
     def derive(self, function: Callable[..., Data], *args: Any) -> Blocks:
         call = dask.delayed(_Call(function, args), traverse=False)
         return DaskBlocks([dask.delayed(_derive)(b, call) for b in self._blocks], self._rounds)
+
+    def distribute(self, values: Array) -> RowState:
+        spans = dask.compute(*(read[2][:2] for read in self._read), optimize_graph=False)
+        parts = (values[start : start + count] for start, count in spans)
+        tasks = map(dask.delayed(_own_values), (read[2] for read in self._read), parts)
+        return dask.persist(*tasks, optimize_graph=False)
 
     @cached_property
     def _live(self) -> int:

@@ -12,7 +12,6 @@ from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import scipy.sparse as sp
 
 from .._kernels.arrays import Array
 from .._kernels.backend import kernels_of
@@ -28,7 +27,7 @@ _LEAST_CHUNK_ROWS = 256  # With fewer, a matrix product wastes most of its time.
 # share of its values is stored. The last number limits such a copy to 16 MB.
 _TINY_COPY_VALUES, _COPY_VALUES_PER_STORED, _MOST_COPY_VALUES = 1 << 15, 5, 1 << 21
 _COLUMN_COST = 8  # a block returns sums for each column, which must cost little beside its rows
-_LEVEL_COST = 32  # With factors, it returns a whole line of sums for each level.
+_LEVEL_COST = 64  # With factors, it returns a whole line of sums for each level.
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,11 @@ class Design(ABC):
     def __sizeof__(self) -> int:
         """Dask's scheduler reads this, and sends the work to the block and not the reverse."""
         return sum(field.nbytes for field in self.rows if isinstance(field, np.ndarray))
+
+    @property
+    def longest_row(self) -> int:
+        """The most values that a row stores."""
+        return self.stored // self.n
 
     @property
     def row_bytes(self) -> float:
@@ -161,11 +165,6 @@ class Design(ABC):
     def presence(self, weights: Array) -> Array:
         """For each column, the weight of the rows that store it."""
         return self.kernels.presence(self, weights)
-
-    def group_sums(self, v: Array, groups: Array) -> Array:
-        members = sp.csc_array((v, groups, np.arange(self.n + 1)))
-        sums = members @ self.array()
-        return np.column_stack([sums.toarray() if sp.issparse(sums) else sums, members.sum(axis=1)])
 
     def count(self, test: Callable[[Array], Array], axis: int) -> Array:
         """Of the values that pass a test which 0 fails. SciPy's comparisons sort rows in place."""

@@ -24,6 +24,7 @@ _FITTED = (
     *("coef_", "intercept_", "delta_", "scale_", "solver_", "n_iter_", "converged_", "excess_"),
     *("history_", "n_rounds_", "n_dropped_", "n_features_in_", "feature_names_in_", "outliers_"),
     *("alpha_", "alphas_", "loss_path_", "best_estimator_", "_least_scale", "_levels", "_memory"),
+    "_s_theta",
 )
 
 

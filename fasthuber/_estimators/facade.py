@@ -7,9 +7,8 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from .._data.arrays import is_dask
-from .._data.inputs import require_targets
+from .._data.inputs import require_targets, warn_of_indexes
 from .._data.reader import Reader
-from .._inference.covariance import Influence
 from .._inference.summary import Summary
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure, fit
@@ -20,7 +19,7 @@ from .base import LinearModel
 from .messages import fit_progress, warn_if_underdetermined, warn_unless_converged
 from .plan import Plan
 from .source import Source, open_source
-from .summarise import Request, summarise
+from .summarise import SummaryRequest, check_request, summarise
 
 _COMMON_OPTIONS = """fit_intercept : bool
     Whether to fit an intercept, which is never penalised.
@@ -149,10 +148,7 @@ class Regressor(TableModel):
         """Set the draft's own attributes, and warn."""
         raise NotImplementedError
 
-    def _summary_request(self, plan: Plan) -> Request:
-        raise NotImplementedError
-
-    def _influence(self, r: Array, weights: Array, parameters: int) -> Influence:
+    def _summary_request(self, plan: Plan) -> SummaryRequest:
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -205,17 +201,18 @@ class Regressor(TableModel):
         groups: Any = None,
         absorb: Any = "auto",
         feature_names: Any = None,
+        weight_type: str | None = None,
     ) -> Summary:
         """Standard errors, p-values and intervals of an unpenalised fit.
 
         Parameters
         ----------
-        X : array, frame or sparse matrix of shape (n, d)
+        X : array, frame, sparse matrix or Dask collection of shape (n, d)
             The features of the fit; at most 5,000 coefficients besides the absorbed ones.
         y : array-like of shape (n,)
             Its targets.
         sample_weight : array-like of shape (n,), optional
-            Its weights, read as counts: their sum is the sample size.
+            Its weights.
         cov : {"sandwich", "classic"}
             "sandwich" allows the noise to differ from row to row. "classic" assumes that it
             doesn't, as statsmodels' `RLM` does.
@@ -226,13 +223,24 @@ class Regressor(TableModel):
             those with over 100 levels.
         feature_names : sequence of str, optional
             A name for each column of X. By default those of the frame, or x0, x1 and so on.
+        weight_type : {"frequency", "probability"}, optional
+            "frequency" reads weights as counts, whose sum is the sample size. "probability" reads
+            them as a survey's sampling weights, in any unit. The default is "frequency", with a
+            warning where the weights don't look like counts.
         """
         check_is_fitted(self)
         request = self._summary_request(self._plan({**self.__dict__, "random_state": 0}))
-        request = request._replace(cov=cov, groups=groups, absorb=absorb, names=feature_names)
+        request = request._replace(
+            cov=cov, groups=groups, absorb=absorb, names=feature_names, weight_type=weight_type
+        )
+        check_request(request, self._theta())
         self._check_columns(X)
+        if is_dask(groups):
+            from .._data import cluster
+
+            X, y, sample_weight, groups = cluster.persisted_together(X, y, sample_weight, groups)
+            request = request._replace(groups=groups.compute())
+        warn_of_indexes(X=X, groups=groups)
         with self._pool() as pool:
-            rows = self._reader().read(X, self._encoding(), require_targets(y), sample_weight, pool)
-            return summarise(
-                X, rows, self._theta(), self._weights(), self._influence, request, pool
-            )
+            source = open_source(X, y, sample_weight, self._reader(), pool, self._encoding())
+            return summarise(source, self._theta(), self._weights(), request)

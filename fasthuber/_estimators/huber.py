@@ -11,20 +11,21 @@ from .._data.blocks import LocalBlocks
 from .._data.inputs import require_targets
 from .._data.pool import Pool
 from .._data.reader import Rows, encoding_of, require_declared
-from .._inference.covariance import Influence, influence_of
+from .._inference.influence import Influence, huber_influence
+from .._inference.model import Model
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure, descend
 from .._models.levels import level_weights, references, with_references
 from .._models.streams import learn
 from .._models.streams.memory import Memory
 from .._models.streams.stream import Stream
-from .._solvers.scale.rule import UNBOUNDED, FixedThreshold
+from .._solvers.scale.rule import UNBOUNDED
 from .._solvers.task import Guess
 from .facade import Regressor, ScaledResiduals
 from .messages import AT_FLOOR, FAR_STREAM, warn_of_leverage
 from .plan import Plan
 from .source import Source
-from .summarise import Request, allowed_excess
+from .summarise import SummaryRequest, allowed_excess
 
 
 def as_threshold(delta: float) -> float:
@@ -150,14 +151,13 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
     def _set_scales(self, delta: float, scale: float, floor: float) -> None:
         self.delta_, self.scale_, self._least_scale = as_threshold(delta), float(scale), floor
 
-    def _summary_request(self, plan: Plan) -> Request:
+    def _summary_request(self, plan: Plan) -> SummaryRequest:
         title = f"Huber regression: n = {{}}, scale = {self._positive_scale():.4g}"
-        return Request(plan, title, allowed_excess(plan), "fit with a larger delta")
+        return SummaryRequest(plan, title, self._influence, allowed_excess(plan))
 
-    def _influence(self, r: Array, weights: Array, parameters: int) -> Influence:
-        rule = FixedThreshold(self.delta_)
-        return influence_of(
-            rule.loss(min(self.delta_, UNBOUNDED)), r, weights, min(self.delta_, self.scale_)
+    def _influence(self, model: Model, theta: Array) -> Influence:
+        return huber_influence(
+            model.problem, theta, self.delta_, self.scale_, self.delta is None, model.size
         )
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, decay: float = 1.0) -> Self:

@@ -7,16 +7,16 @@ import numpy as np
 from scipy import optimize
 
 from .._data import options
-from .._inference.covariance import Influence, influence_of
+from .._inference.influence import Influence, mm_influence
+from .._inference.model import Model
 from .._kernels.arrays import Array
-from .._kernels.loss import Bisquare
 from .._models.fit import Fit, Procedure
 from .._models.mm.fit import fit_mm
 from .._solvers.scale.m_scale import TUNING, FixedBisquare
 from .facade import Regressor, ScaledResiduals
 from .plan import Plan
 from .source import Source
-from .summarise import Request, allowed_excess
+from .summarise import SummaryRequest, allowed_excess
 
 _LEAST_EFFICIENCY, _MOST_EFFICIENCY = 0.3, 0.9999  # the S-estimate's own is 0.287
 _MOST_TUNING = 30.0  # above that of the most efficiency
@@ -72,6 +72,8 @@ class FastMMRegressor(ScaledResiduals, Regressor):
     array([2.])
     """
 
+    _s_theta: Array | None = None
+
     def __init__(
         self,
         *,
@@ -106,6 +108,7 @@ class FastMMRegressor(ScaledResiduals, Regressor):
     def _conclude(self, found: Fit, source: Source) -> None:
         self.scale_, self.delta_ = found.scale, found.state.delta
         self._least_scale = 0.0 if self.scale_ else found.least_scale
+        self._s_theta = found.state.first_stage
         if found.state.lost_scale:
             options.warn(_EXACT_FIT)
 
@@ -122,9 +125,13 @@ class FastMMRegressor(ScaledResiduals, Regressor):
         u = np.abs(self.standardized_residuals(X, y)) * (self.scale_ or self._least_scale)
         return (1 - (np.minimum(u, self.delta_) / self.delta_) ** 2) ** 2
 
-    def _summary_request(self, plan: Plan) -> Request:
+    def _summary_request(self, plan: Plan) -> SummaryRequest:
         title = f"MM regression: n = {{}}, scale = {self._positive_scale():.4g}"
-        return Request(plan, title, allowed_excess(plan), "fit with a higher efficiency", True)
+        return SummaryRequest(
+            plan, title, self._influence, allowed_excess(plan), resists_leverage=True
+        )
 
-    def _influence(self, r: Array, weights: Array, parameters: int) -> Influence:
-        return influence_of(Bisquare(self.delta_), r, weights, self.scale_)
+    def _influence(self, model: Model, theta: Array) -> Influence:
+        """A model that was stored without its S-estimate has its own fit stand in for that."""
+        s_theta = theta if self._s_theta is None else self._s_theta
+        return mm_influence(model.problem, theta, s_theta, self.delta_, self.scale_)

@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from .._data import options
-from .._inference.covariance import Influence
 from .._inference.density import quantile_influence
+from .._inference.influence import Influence
+from .._inference.model import Model
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure
+from .._models.levels import count_parameters
 from .._models.quantile.fit import fit_quantile
 from .._models.quantile.ties import snapped
 from .._solvers.problem import Problem
@@ -16,7 +20,7 @@ from .huber import penalty_name
 from .messages import warn_of_leverage
 from .plan import Plan
 from .source import Source
-from .summarise import Request
+from .summarise import SummaryRequest
 
 _LEAST_TAIL = 1e-6  # the smoothing's inliers lie within this share of the threshold
 _ALLOWED_EXCESS = 0.2  # Newton's estimate is rough for a loss with a kink
@@ -110,10 +114,16 @@ class FastQuantileRegressor(Regressor):
         y, fitted, weights = self._scored(X, y, sample_weight)
         return d2_pinball_score(y, fitted, sample_weight=weights, alpha=self._quantile())
 
-    def _summary_request(self, plan: Plan) -> Request:
-        return Request(
-            plan, f"Quantile regression at {self.quantile:g}: n = {{}}", _ALLOWED_EXCESS, ""
+    def _summary_request(self, plan: Plan) -> SummaryRequest:
+        return SummaryRequest(
+            plan,
+            f"Quantile regression at {self.quantile:g}: n = {{}}",
+            self._influence,
+            _ALLOWED_EXCESS,
         )
 
-    def _influence(self, r: Array, weights: Array, parameters: int) -> Influence:
-        return quantile_influence(r, weights, self._quantile(), parameters)
+    def _influence(self, model: Model, theta: Array) -> Influence:
+        problem, columns = model.problem, np.flatnonzero(model.reported[:-1])
+        return quantile_influence(
+            problem, theta, self._quantile(), count_parameters(problem), model.size, columns
+        )

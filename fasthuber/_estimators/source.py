@@ -1,10 +1,11 @@
-"""Rows to fit, from memory, a file or a cluster."""
+"""Rows to fit or to summarise, from memory, a file or a cluster."""
 
 from typing import Any, NamedTuple
 
 from .._data.arrays import is_dask
 from .._data.blocks import Blocks, LocalBlocks
-from .._data.inputs import Origin
+from .._data.encoding import Encoding
+from .._data.inputs import Origin, require_targets
 from .._data.pool import Pool
 from .._data.reader import Reader
 
@@ -13,13 +14,26 @@ class Source(NamedTuple):
     blocks: Blocks
     origin: Origin
     dropped: int  # rows with missing values
+    drops: bool = False  # whether it would drop any
+
+    @property
+    def total(self) -> int:
+        """The number of rows that were given."""
+        return self.blocks.shape.n + self.dropped
 
 
-def open_source(X: Any, y: Any, weights: Any, reader: Reader, pool: Pool) -> Source:
+def open_source(
+    X: Any, y: Any, weights: Any, reader: Reader, pool: Pool, fitted: Encoding | None = None
+) -> Source:
+    """The rows get the `fitted` levels, or else their own."""
     if is_dask(X):
         from .._data import cluster
 
-        blocks, encoding, dropped = cluster.read(X, y, weights, reader)
-        return Source(blocks, Origin(encoding), dropped)
-    rows = reader.learn(X, y, weights, pool)
-    return Source(LocalBlocks(rows.data, pool, rows.origin), rows.origin, rows.dropped)
+        blocks, encoding, dropped = cluster.read(X, y, weights, reader, fitted)
+        return Source(blocks, Origin(encoding), dropped, reader.drop)
+    if fitted:
+        rows = reader.read(X, fitted, require_targets(y), weights, pool)
+        rows.require_some()
+    else:
+        rows = reader.learn(X, y, weights, pool)
+    return Source(LocalBlocks(rows.data, pool, rows.origin), rows.origin, rows.dropped, reader.drop)

@@ -1,4 +1,4 @@
-"""`summary`: its checks, the choice of what to report, and its warnings."""
+"""`summary`: its checks, and the choice of the rows that count and the coefficients to report."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,46 +7,54 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data import options
-from .._data.blocks import LocalBlocks
+from .._data.blocks import Block, Blocks
 from .._data.encoding import Encoding, distinct
-from .._data.inputs import warn_of_indexes
-from .._data.pool import Pool
-from .._data.reader import Rows, positions
-from .._inference.clusters import FEW, Clustering, read_groups
-from .._inference.covariance import Influence, Model, covariance
+from .._data.reader import positions
+from .._inference.clusters import Clustering, crossed, read_groups
+from .._inference.errors import errors_of
+from .._inference.influence import Influence
+from .._inference.model import Model
 from .._inference.summary import Summary
 from .._kernels.arrays import Array
-from .._models.levels import Singletons, count_parameters, references
+from .._models.levels import Singletons, references
 from .._solvers.problem import Problem
 from .messages import warn_of_leverage
 from .plan import Plan
+from .source import Source
+from .summary_warnings import (
+    warn_of_few_deciders,
+    warn_of_left_out,
+    warn_of_undetermined,
+    warn_of_weights,
+    warn_unless_optimal,
+)
 
-MOST_COLUMNS = 5000  # their Hessian takes 200 MB
-_MOST_REPORTED_LEVELS = 100
-_ENOUGH_INLIERS = 30  # besides one for each parameter
-_ESTIMATE_ERROR = 100  # Newton's estimate of a converged fit's excess may be this many times tol
-_HARMLESS_EXCESS = 1e-3
-_LISTED = 20  # names in a warning
+MOST_COLUMNS = 5000  # Their Hessian takes 200 MB.
+_MOST_REPORTED_LEVELS = 100  # A longer table is not read.
+_ESTIMATE_ERROR = 100  # Newton's estimate of a converged fit's excess may be this many times tol.
+_HARMLESS_EXCESS = 1e-3  # It moves an estimate by a small share of its error, in all but huge data.
 
 
-class Request(NamedTuple):
+class SummaryRequest(NamedTuple):
+    """The first fields come from the estimator, and the others from the caller."""
+
     plan: Plan
     title: str  # with a place for the sample size
+    influence_of: Callable[[Model, Array], Influence]  # from the model and theta
     allowed_excess: float  # of these rows, by Newton's estimate
-    few_inliers: str  # what to do about them
     resists_leverage: bool = False
     cov: Any = "sandwich"
     groups: Any = None
     absorb: Any = "auto"
     names: Any = None
+    weight_type: Any = None
 
 
 def allowed_excess(plan: Plan) -> float:
     return max(_ESTIMATE_ERROR * plan.settings.tol, _HARMLESS_EXCESS)
 
 
-def _check(request: Request, theta: Array) -> bool:
-    """Returns whether the errors are the sandwich's."""
+def check_request(request: SummaryRequest, theta: Array) -> None:
     plan = request.plan
     if theta[-1] and not plan.fit_intercept:
         raise ValueError("fit_intercept has changed since the fit: fit again")
@@ -55,10 +63,13 @@ def _check(request: Request, theta: Array) -> bool:
         raise ValueError(
             f"Standard errors don't apply to {kind}, whose estimates are biased: fit without it"
         )
-    sandwich = options.choice("cov", request.cov, ("sandwich", "classic")) == "sandwich"
-    if request.groups is not None and not sandwich:
-        raise ValueError("groups needs cov='sandwich'")
-    return sandwich
+    if request.weight_type is not None:
+        options.choice("weight_type", request.weight_type, ("frequency", "probability"))
+    if options.choice("cov", request.cov, ("sandwich", "classic")) == "classic":
+        if request.groups is not None:
+            raise ValueError("groups needs cov='sandwich'")
+        if request.weight_type == "probability":
+            raise ValueError("weight_type='probability' needs cov='sandwich'")
 
 
 def _renamed(encoding: Encoding, given: Any) -> Encoding:
@@ -87,124 +98,160 @@ def _absorbed(absorb: Any, fitted: Encoding) -> set[int]:
     return chosen
 
 
-def _counted(rows: Rows, pool: Pool, intercept: bool) -> tuple[Problem, Array]:
-    """The rows that count, which lone ones don't, and their weights."""
-    blocks: Any = LocalBlocks(rows.data, pool, rows.origin)
+def _first_missing(block: Block, codes: Array) -> list[int]:
+    return (-1 - codes[codes < 0][:1]).tolist()
+
+
+def _clusterings(groups: Any, source: Source, problem: Problem) -> list[Clustering]:
+    """One for each column of `groups`, and one for the intersection of two."""
+    columns, clusters = [] if groups is None else read_groups(groups, source.total), []
+    if len(columns) == 2 and not source.blocks.local:
+        raise ValueError(
+            "With Dask input, groups may have only one column: compute() the data for two"
+        )
+    for codes in columns:
+        if codes.min() < 0:  # A missing label matters only in a row that was kept.
+            marked = source.blocks.distribute(np.where(codes < 0, -1 - np.arange(len(codes)), 0))
+            for row in source.blocks.sum(_first_missing, state=marked)[:1]:
+                raise ValueError(f"groups is missing at row {row}")
+    for codes in (
+        [*columns, crossed(columns[0] + 1, columns[1] + 1)] if len(columns) == 2 else columns
+    ):
+        clusters.append(
+            Clustering.of(problem, source.blocks.distribute(codes), int(codes.max()) + 1)
+        )
+    if any(clustering.number == 1 for clustering in clusters):
+        raise ValueError("groups must name at least 2 groups that have weight")
+    return clusters
+
+
+def _problems(blocks: Blocks, intercept: bool) -> tuple[Problem, Problem]:
+    """That of all rows, and that of the rows that count, which lone ones don't."""
     blocks.check()
-    alone = Singletons.of(blocks)
+    whole, alone = Problem(blocks, intercept), Singletons.of(blocks)
     if alone.everything:
         raise ValueError("Every row is alone in a level, so none is left to show the noise")
-    blocks = alone.left_out(blocks)
-    weights = blocks.local.weights
-    return Problem(blocks, intercept), np.ones(blocks.shape.n) if weights is None else weights
+    return whole, Problem(alone.left_out(blocks), intercept) if len(alone.rows) else whole
 
 
 def summarise(
-    X: Any,
-    rows: Rows,
-    theta: Array,
-    level_weights: Array,
-    influence_of: Callable[[Array, Array, int], Influence],
-    request: Request,
-    pool: Pool,
+    source: Source, theta: Array, level_weights: Array, request: SummaryRequest
 ) -> Summary:
-    sandwich = _check(request, theta)
-    intercept = request.plan.fit_intercept
-    encoding = rows.origin.encoding
-    absorbed = _absorbed(request.absorb, encoding.only(level_weights > 0))
-    reported = (level_weights > 0) & ~np.isin(encoding.sources(), list(absorbed))
-    firsts = references(encoding.factors, level_weights, intercept)
+    encoding, intercept = source.origin.encoding, request.plan.fit_intercept
+    absorbed_columns = _absorbed(request.absorb, encoding.only(level_weights > 0))
+    if absorbed_columns and not source.blocks.local:
+        raise ValueError(
+            "With Dask input no effects can be absorbed: give absorb=[], or compute() the data"
+        )
+    absorbed = np.isin(encoding.sources(), list(absorbed_columns))
+    reported, firsts = (
+        (level_weights > 0) & ~absorbed,
+        references(encoding.factors, level_weights, intercept),
+    )
     reported[firsts] = False
     if reported.sum() > MOST_COLUMNS:
         raise ValueError(
             f"summary needs a d × d matrix, so it takes at most {MOST_COLUMNS} columns; the model "
             f"has {reported.sum()}. Those of categorical columns don't count if absorb lists them"
         )
-    names = _renamed(encoding, request.names).only(reported).coefficient_names()
-    warn_of_indexes(X=X, groups=request.groups)
-    codes = [] if request.groups is None else read_groups(request.groups, rows)
-    rows.require_some()
-    data, (problem, weights) = rows.data, _counted(rows, pool, intercept)
-    clusters = [Clustering.of(column, weights) for column in codes]
-    if any(clustering.number == 1 for clustering in clusters):
-        raise ValueError("groups must name at least 2 groups that have weight")
-
-    places, p = np.flatnonzero(reported), int(reported.sum()) + intercept
-    if intercept and not absorbed:
+    named = _renamed(encoding, request.names)
+    places, names = np.flatnonzero(reported), named.only(reported).coefficient_names()
+    shows_intercept = intercept and not absorbed_columns
+    if shows_intercept:
         places, names = np.append(-1, places), distinct(["intercept", *names])
-    r = data.X.predict(theta[:-1], theta[-1], pool) - data.y
-    influence = influence_of(r, weights, count_parameters(problem))
-    which = tuple(k for k, j in enumerate(encoding.levels) if j in absorbed)
-    model = Model(problem, data.X, weights, np.append(reported, intercept and not absorbed), which)
-    found = covariance(model, influence, sandwich, clusters)
 
-    _warn_of_sample(request, weights, influence, clusters, found.excess, p)
-    if found.undetermined[places].any():
-        unknown = np.array(names, object)[found.undetermined[places]]
-        lone = np.intersect1d(firsts, np.flatnonzero(problem.level_weights == 0))
-        lone = lone[~np.isin(encoding.sources()[lone], list(absorbed))]
-        _warn_of_undetermined(
-            list(unknown), encoding.coefficient_names()[lone[0]] if len(lone) else ""
-        )
-    if not request.resists_leverage:
-        warn_of_leverage(problem, rows.origin)
-
-    counts = " and ".join(str(clustering.number) for clustering in clusters)
-    errors = f"clustered in {counts} groups" if clusters else request.cov
-    title = f"{request.title.format(f'{problem.weight:.15g}')}, errors {errors}"
-    reading = {"width": encoding.width, "names": encoding.names, "levels": encoding.levels}
-    if rows.dropped:
-        title += f"\nDropped: {rows.dropped} rows with missing values{rows.origin.gaps}"
-    if absorbed:
-        labels = (
-            repr(j if encoding.names is None else encoding.names[j]) for j in sorted(absorbed)
-        )
-        title += f"\nAbsorbed: {', '.join(labels)}"
-    freedom = min((clustering.number - 1 for clustering in clusters), default=np.inf)
-    reading = None if absorbed else {**reading, "drop": rows.dropping}  # type: ignore[assignment]
-    return Summary(theta, found, places, names, influence.unit, freedom, title, reading)
-
-
-def _warn_of_undetermined(names: list[str], lone_reference: str) -> None:
-    more = f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
-    cause = (
-        "they are constant, can't be told apart from other columns, have only outliers, or are "
-        "levels with one row"
+    whole, problem = _problems(
+        source.blocks, intercept or bool(absorbed_columns)
+    )  # Effects span the constant.
+    model = Model(
+        problem,
+        np.append(reported, shows_intercept),
+        absorbed,
+        request.weight_type == "probability",
     )
-    if lone_reference:
-        cause = (
-            f"the reference level {lone_reference!r} has only one row. Put a larger level "
-            "first in that column's categories, or absorb the column"
-        )
-    listed = ", ".join(map(repr, names[:_LISTED]))
-    options.warn(f"The data can't determine {listed}{more}, so their errors are NaN: {cause}")
+    clusters = _clusterings(request.groups, source, problem)
+    influence = request.influence_of(model, theta)
+    theta, left_out, found = errors_of(
+        model, whole, theta, influence, clusters if request.cov == "sandwich" else None
+    )
+
+    is_left_out = np.isin(places, left_out)
+    has_no_error = found.undetermined[places] & ~is_left_out
+    lone = [k for k in firsts if not absorbed[k] and not problem.level_weights[k]]
+    if request.weight_type is None:
+        warn_of_weights(problem)
+    warn_unless_optimal(found.excess, request.allowed_excess)
+    warn_of_left_out(_chosen(names, is_left_out))
+    warn_of_undetermined(
+        _chosen(names, has_no_error), encoding.coefficient_names()[lone[0]] if lone else ""
+    )
+    thin = [
+        _chosen(names, few[places] & ~has_no_error)
+        for few in (found.too_few_rows, found.too_few_clusters)
+    ]
+    warn_of_few_deciders(*thin)
+    if not request.resists_leverage:
+        warn_of_leverage(problem, source.origin)
+
+    counts = tuple(clustering.number for clustering in clusters[:2])
+    joint = {
+        "vectors": np.where((is_left_out | has_no_error)[:, None], np.nan, found.basis[places]),
+        "matrix": found.matrix,
+        "unit": influence.unit,
+        "nobs": model.size,
+        "n_clusters": counts,
+        "terms": _terms(named, places),
+    }
+    title = _title(request, source, model.size, counts, absorbed_columns)
+    summary = Summary(
+        np.where(is_left_out, np.nan, theta[places]),
+        names,
+        joint,
+        min(counts, default=np.inf) - 1,
+        title,
+    )
+    if not absorbed_columns:
+        reading = {
+            "width": encoding.width,
+            "names": encoding.names,
+            "levels": encoding.levels,
+            "drop": source.drops,
+        }
+        summary._allow_fitted_intervals(reading, theta, found.basis)
+    return summary
 
 
-def _warn_of_sample(
-    request: Request,
-    weights: Array,
-    influence: Influence,
-    clusters: list[Clustering],
-    excess: float,
-    p: int,
-) -> None:
-    size, inliers = weights.sum(), weights[influence.curvatures > 0].sum()
-    if (weights != np.rint(weights)).any():
-        options.warn(f"sample_weight isn't all integers; its sum, {size:g}, is the sample size")
-    if excess > request.allowed_excess:
-        options.warn(
-            f"The model is not at the optimum of these rows (an excess of about {excess:.1g}): "
-            "give summary the X, y and sample_weight of a converged fit"
+def _chosen(names: list[str], mask: Array) -> list[str]:
+    return [names[k] for k in np.flatnonzero(mask)]
+
+
+def _terms(encoding: Encoding, places: Array) -> dict[Any, list[int]]:
+    """Where in the table each categorical column's levels are. None has all but the intercept."""
+    terms: dict[Any, list[int]] = {None: np.flatnonzero(places >= 0).tolist()}
+    for j, factor in zip(encoding.levels, encoding.factors, strict=True):
+        if levels := np.flatnonzero((factor.start <= places) & (places < factor.stop)).tolist():
+            terms[f"x{j}" if encoding.names is None else str(encoding.names[j])] = levels
+    return terms
+
+
+def _title(
+    request: SummaryRequest,
+    source: Source,
+    size: float,
+    clusters: tuple[int, ...],
+    absorbed: set[int],
+) -> str:
+    errors = f"clustered in {' and '.join(map(str, clusters))} groups" if clusters else request.cov
+    title, names = (
+        f"{request.title.format(f'{size:.15g}')}, errors {errors}",
+        source.origin.encoding.names,
+    )
+    if request.weight_type == "probability":
+        title += ", with sampling weights"
+    if source.dropped:
+        title += f"\nDropped: {source.dropped} rows with missing values{source.origin.gaps}"
+    if absorbed:
+        title += "\nAbsorbed: " + ", ".join(
+            repr(j if names is None else names[j]) for j in sorted(absorbed)
         )
-    if inliers < min(p + _ENOUGH_INLIERS, size / 2) and request.few_inliers:
-        options.warn(
-            f"Only {inliers:g} rows lie near the fit, too few for standard errors, which come out "
-            f"too small: {request.few_inliers}"
-        )
-    for clustering in clusters:
-        if clustering.effective < FEW - 0.5:
-            options.warn(
-                f"groups has {clustering.number} clusters, which by their sizes count as "
-                f"{clustering.effective:.1f} equal ones. With fewer than {FEW}, errors are "
-                "unreliable and mostly too small: use finer groups"
-            )
+    return title

@@ -1,114 +1,134 @@
 """The inverse Hessian of the reported coefficients, as a whitening basis.
 
-Absorbed effects are partialled out of the reported columns first (Frisch, Waugh and Lovell), by
-the solver's own systems. So time and memory grow with rows plus levels.
+Absorbed effects are partialled out of the reported columns first (Frisch, Waugh and Lovell), by the
+solver's own elimination. So time and memory grow with the rows plus the levels.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._data.blocks import Block
 from .._kernels.arrays import Array
 from .._linalg.direct import DirectSystem
+from .._linalg.elimination import Elimination, FactorSums, in_border
 from .._linalg.hessian import DiagonalHessian, FullHessian
-from .._linalg.iterative import IterativeSystem
 from .._linalg.leverage import whitening
 from .._linalg.matrix_free import MatrixFreeHessian, WeightedRows
+from .._linalg.numerics import ROUNDING
 from .._linalg.penalty import Penalty
-from .._linalg.system import Accuracy
-from .._solvers.problem import Problem
 
-_SOLVED = 1e-10  # the gap of a partialling solve, over its column's variance
-_EXPLAINED = 1e-7  # so what is left of a column is exact to this share of its spread
-_INVOLVED = 1e-5  # a column's part in a constant direction, below which it is rounding
+# Partialling must leave less than this share of a column's variance to the absorbed effects, as
+# their diagonal measures it. What is left of the column is then exact to the second share of its
+# spread, unless the factors are linked more weakly than any data that has been tried.
+_SOLVED, _PRECISION = 1e-19, 1e-7
+_REFINEMENTS = 4  # The first nearly always suffices.
+_CANCELLED = 1e-6  # Below this share of a column's variance, what is left is summed from the rows.
+_INVOLVED = 1e-5  # A column with a smaller part in a constant direction has it by rounding.
+_WELL_CONDITIONED = 1e-6  # Above this least eigenvalue, a Gram matrix can be whitened afterwards.
 
 
 class Basis(NamedTuple):
-    vectors: Array  # of coefficients and the intercept: a column each, orthonormal in the Hessian
-    undetermined: Array  # for each of those coefficients
-    rank: int
+    """Vectors are columns of coefficients, with the intercept last."""
+
+    vectors: Array  # orthonormal in the Hessian
+    null: Array  # the directions that change no fitted value, with each constant column among them
+    sizes: Array  # of the columns, by which a coefficient's part in such a direction is judged
+    rank: int  # without the absorbed effects
+    is_well_conditioned: bool
+
+    @property
+    def scaled_null(self) -> Array:
+        """An orthonormal basis of `null`, for columns of size 1 and without the intercept."""
+        return np.linalg.qr(self.null[:-1] * self.sizes[:, None])[0]
+
+    def undetermined(self) -> Array:
+        """A mask of the coefficients that take part in `null`."""
+        terms = self.sizes @ np.abs(self.null[:-1])
+        shifts_intercept = (np.abs(self.null[-1]) > _INVOLVED * terms).any()
+        return np.append(np.linalg.norm(self.scaled_null, axis=1) > _INVOLVED, shifts_intercept)
 
 
-class _Curvatures(NamedTuple):
-    h: Array
-
-
-def _slice(block: Block, _: Any, h: Array) -> tuple[None, _Curvatures]:
-    return None, _Curvatures(h[block.part])
-
-
-def basis_of(problem: Problem, curvatures: Array, reported: Array, absorbed: Array) -> Basis:
+def basis_of(rows: WeightedRows, reported: Array, absorbed: Array) -> Basis:
     """`reported` and `absorbed` are masks of columns. Those in neither are held at 0."""
-    rows = WeightedRows(problem, problem.map(_slice, curvatures)[1])
-    form = DiagonalHessian if absorbed.any() else FullHessian
-    hessian: Any = rows.hessian(form, rows.sums(form))
-    hessian = hessian if problem.fit_intercept else hessian.without_intercept()
     if absorbed.any():
-        return _partialled(hessian, reported, absorbed)
+        return _partialled(rows, np.flatnonzero(reported), absorbed)
+    intercept = rows.problem.fit_intercept
+    hessian: Any = rows.hessian(FullHessian, rows.sums(FullHessian))
+    hessian = hessian if intercept else hessian.without_intercept()
     system = DirectSystem(hessian, Penalty(), reported & hessian.varies)
-    idle = np.flatnonzero(reported & ~system.usable)
-    sizes = np.sqrt(hessian.diagonal)
-    shifts = np.abs(hessian.mean @ system.null) > _INVOLVED * (
-        np.abs(hessian.mean) + sizes
-    ) @ np.abs(system.null)
-    intercept = bool(shifts.any() or hessian.mean[idle].any())
-    undetermined = np.append(_involved(system) | (reported & ~system.usable), intercept)
-    vectors = whitening(system, problem.fit_intercept)
-    return Basis(vectors, undetermined, vectors.shape[1] - system.null.shape[1])
+    null = _with_constant_columns(system, reported)
+    vectors, sizes = (
+        whitening(system, intercept),
+        np.where(system.usable, np.sqrt(hessian.diagonal), 1.0),
+    )
+    rank = vectors.shape[1] - system.null.shape[1]
+    return Basis(
+        vectors,
+        np.vstack([null, -hessian.mean @ null]),
+        sizes,
+        rank,
+        system.least > _WELL_CONDITIONED,
+    )
 
 
-def _involved(system: DirectSystem) -> Array:
-    scaled = system.null * np.sqrt(system.hessian.diagonal)[:, None]
-    return np.linalg.norm(scaled, axis=1) > _INVOLVED
+def _with_constant_columns(system: DirectSystem, reported: Array) -> Array:
+    constant = np.flatnonzero(reported & ~system.usable)
+    units = np.zeros((len(reported), len(constant)))
+    units[constant, np.arange(len(constant))] = 1.0
+    return np.hstack([system.null, units])
 
 
-def _less_level_means(hessian: MatrixFreeHessian, columns: Array, factor: range) -> Array:
-    """What one factor leaves of each of `columns`, as coefficients. One pass gives them all."""
-    cross = hessian.rows.border(columns, factor)[1]
-    counts, rests = cross[:, -1:], np.zeros((len(hessian.mean) + 1, len(columns)))
-    np.divide(cross[:, :-1], -counts, out=rests[factor.start : factor.stop], where=counts != 0)
-    rests[columns, np.arange(len(columns))], rests[-1] = 1.0, -hessian.rows.problem.centre[columns]
-    return rests
+def _less_effects(
+    hessian: MatrixFreeHessian, columns: Array, absorbed: Array
+) -> tuple[Array, Array]:
+    """What the absorbed effects leave of each of `columns`, as coefficients, and its scatter."""
+    rows, levels = hessian.rows, np.flatnonzero(absorbed)
+    usable, variances = absorbed & hessian.varies, hessian.diagonal[columns]
+    sums = FactorSums.of(rows, np.flatnonzero(in_border(rows.problem.shape) & usable))
+    elimination = Elimination(hessian, sums, usable, 0.0)
+    gram, cross = rows.border(columns, levels)
+    own = FullHessian.of(gram, rows.problem.centre[columns])
+    explained = np.zeros((len(usable), len(columns)))
+    explained[levels] = cross[:, :-1] - cross[:, -1:] * (gram[:-1, -1] / gram[-1, -1])
+    explained[~usable] = 0.0
 
-
-def _less_effects(hessian: MatrixFreeHessian, columns: Array, absorbed: Array) -> Array:
-    """The same for several factors. Where eliminating one is exact, no solve has more to do."""
-    effects = IterativeSystem(hessian, Penalty(), absorbed & hessian.varies, hard=True)
-    rests = np.zeros((len(absorbed), len(columns)))
+    rests = np.zeros((len(usable) + 1, len(columns)))
     rests[columns, np.arange(len(columns))] = 1.0
+    for attempt in range(_REFINEMENTS):
+        effects = elimination.solve(explained, _SOLVED / 100 * variances)
+        rests[:-1] -= effects
+        rests[-1] = -hessian.mean @ rests[:-1]
+        if not attempt and not sums.crosstab.shape[1]:  # Nothing was left to iteration.
+            scatter = own.scatter - explained.T @ effects
+            if (scatter.diagonal() > _CANCELLED * variances).all():
+                return rests, (scatter + scatter.T) / 2
+        product, scatter = hessian.products(rests)
+        explained = (product[:-1] - np.outer(hessian.mean, product[-1])) * usable[:, None]
+        left = (1 / hessian.diagonal[usable]) @ np.square(explained[usable])
+        if (left <= _SOLVED * variances + _rounding(hessian, columns)).all():
+            return rests, scatter
+    raise ValueError(
+        "The absorbed effects could not be partialled out to enough digits, so there are no "
+        "standard errors. Their factors are too weakly linked: absorb fewer, or use coarser ones"
+    )
 
-    def with_intercept() -> Array:
-        return np.vstack([rests, -hessian.mean @ rests])
 
-    def explained() -> Array:
-        product = hessian.rows.products(with_intercept())[0].T
-        return (product[:, :-1] - product[:, -1:] * hessian.mean) * effects.usable
-
-    if effects.elimination:
-        for k, rhs in enumerate(explained()):
-            rests[:, k] -= effects.elimination(rhs)
-    for k, rhs in enumerate(explained()):
-        goal = _SOLVED * hessian.diagonal[columns[k]]
-        if effects.gap(rhs) > goal:
-            rests[:, k] -= effects.solve(rhs, effects.usable, 0.0, Accuracy(goal))[0]
-    return with_intercept()
+def _rounding(hessian: MatrixFreeHessian, columns: Array) -> Array:
+    """The variance that rounding adds to a column with a large offset."""
+    return hessian.total * np.square(ROUNDING * hessian.mean[columns])
 
 
-def _partialled(hessian: MatrixFreeHessian, reported: Array, absorbed: Array) -> Basis:
-    columns = np.flatnonzero(reported)
-    first, *others = (f for f in hessian.rows.problem.shape.factors if absorbed[f.start])
-    if others:
-        rests = _less_effects(hessian, columns, absorbed)
-    else:
-        rests = _less_level_means(hessian, columns, first)
+def _partialled(rows: WeightedRows, columns: Array, absorbed: Array) -> Basis:
+    hessian: Any = rows.hessian(DiagonalHessian, rows.sums(DiagonalHessian))
+    rests, scatter = _less_effects(hessian, columns, absorbed)
 
-    def products(few: Array) -> tuple[Array, Array]:
-        product, form = hessian.products(rests @ few[:-1])
-        return np.vstack([rests.T @ product, np.zeros(few.shape[1])]), form
+    def products(thetas: Array) -> tuple[Array, Array]:
+        product, form = hessian.products(rests @ thetas[:-1])
+        return np.vstack([rests.T @ product, np.zeros(thetas.shape[1])]), form
 
-    scatter = hessian.rows.products(rests)[1]
-    precision = _EXPLAINED * np.sqrt(hessian.diagonal[columns])
+    precision = _PRECISION * np.sqrt(hessian.diagonal[columns]) + np.sqrt(
+        _rounding(hessian, columns)
+    )
     diagonal = np.maximum(scatter.diagonal(), 0.0)
     left = FullHessian(
         hessian.total, np.zeros(len(columns)), diagonal, scatter, products, precision
@@ -116,7 +136,30 @@ def _partialled(hessian: MatrixFreeHessian, reported: Array, absorbed: Array) ->
     system = DirectSystem(
         left, Penalty(), (np.sqrt(diagonal) > precision) & hessian.varies[columns]
     )
-    undetermined = np.zeros(len(rests), bool)
-    undetermined[columns] = _involved(system) | ~system.usable
+    own_null, sizes = (
+        _with_constant_columns(system, np.ones(len(columns), bool)),
+        np.ones(len(absorbed)),
+    )
+    null, constant = np.zeros((len(rests), own_null.shape[1])), np.zeros((len(rests), 1))
+    null[columns], constant[-1] = own_null, hessian.total**-0.5
+    sizes[columns] = np.where(system.usable, np.sqrt(diagonal), 1.0)
     root = system.inverse_root()
-    return Basis(rests @ root, undetermined, root.shape[1] - system.null.shape[1])
+    # The constant stands for the effects' part in the threshold's influence.
+    vectors = np.hstack([rests @ root, constant])
+    return Basis(vectors, null, sizes, root.shape[1] - system.null.shape[1], False)
+
+
+def left_out_columns(basis: Basis) -> Array:
+    """The columns that are combinations of earlier ones, as R finds them."""
+    null, chosen = basis.scaled_null, []
+    for j in np.flatnonzero(np.linalg.norm(null, axis=1) > _INVOLVED)[::-1]:
+        if (size := np.linalg.norm(null[j])) > _INVOLVED:
+            chosen.append(j)
+            null = null - np.outer(null @ null[j], null[j]) / size**2
+    return np.array(chosen[::-1], np.intp)
+
+
+def without_columns(theta: Array, basis: Basis, columns: Array) -> Array:
+    """The same fit, with 0 for the `left_out_columns`."""
+    scaled = basis.null[columns] * basis.sizes[columns, None]
+    return theta - basis.null @ np.linalg.lstsq(scaled, theta[columns] * basis.sizes[columns])[0]

@@ -1,53 +1,138 @@
-"""Groups of rows that may share noise."""
+"""Groups of rows that may share noise, and the sums of their influence (Liang and Zeger, 1986)."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
+from .._data.blocks import Block, RowState, add
 from .._data.frames import columns_of
 from .._data.labels import as_labels
-from .._data.reader import Rows
 from .._kernels.arrays import Array
-
-FEW = 20  # equal clusters; with fewer, errors come out too small
+from .._solvers.problem import Problem
+from .influence import Influence, Terms
+from .model import Model, unit_shares
 
 
 class Clustering(NamedTuple):
-    codes: Array
-    number: int  # of clusters that have weight
-    effective: float  # as many equal clusters would be as informative
+    codes: RowState  # of each block's rows
+    counts: Array  # of each cluster's rows that have weight
 
     @classmethod
-    def of(cls, codes: Array, weights: Array) -> "Clustering":
-        shares = np.bincount(codes, weights) / weights.sum()
-        return cls(codes, int(np.count_nonzero(shares)), 1 / float(np.square(shares).sum()))
+    def of(cls, problem: Problem, codes: RowState, number: int) -> "Clustering":
+        return cls(codes, problem.sum(_count_rows, number, state=codes))
 
-    def crossed(self, other: "Clustering", weights: Array) -> "Clustering":
-        pairs = self.codes.astype(np.int64) * (int(other.codes.max()) + 1) + other.codes
-        return Clustering.of(np.unique(pairs, return_inverse=True)[1], weights)
+    @property
+    def number(self) -> int:
+        return int(np.count_nonzero(self.counts))
 
 
-def read_groups(groups: Any, rows: Rows) -> list[Array]:
-    """The codes of each of its one or two columns, for the rows that were kept."""
+def _count_rows(block: Block, codes: Array, number: int) -> Array:
+    return np.bincount(codes[block.weights > 0], minlength=number)
+
+
+def crossed(first: Array, second: Array) -> Array:
+    """The codes of the pairs of labels that occur."""
+    return np.unique(
+        first.astype(np.int64) * (int(second.max()) + 1) + second, return_inverse=True
+    )[1]
+
+
+class _Sums(NamedTuple):
+    """Clusters that are complete have been squared, and the others wait for their other rows."""
+
+    gram: Array
+    concentration: Array  # `Σγ²`
+    waiting: list[tuple[Array, Array]]  # codes, and lines of a count of rows, scores and shares
+
+    def __add__(self, other: Any) -> Any:
+        waiting = self.waiting + other.waiting
+        return _Sums(
+            self.gram + other.gram,
+            self.concentration + other.concentration,
+            [_merged(waiting)] if waiting else [],
+        )
+
+
+def _sum_runs(codes: Array, lines: Array) -> tuple[Array, Array]:
+    """The sum of the lines of each run of equal codes."""
+    starts = np.flatnonzero(np.append(True, codes[1:] != codes[:-1]))
+    members = sp.csr_array(
+        (np.ones(len(codes)), np.arange(len(codes)), np.append(starts, len(codes)))
+    )
+    return codes[starts], members @ lines
+
+
+def _merged(waiting: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    codes, lines = map(np.concatenate, zip(*waiting, strict=True))
+    order = np.argsort(codes, kind="stable")
+    return _sum_runs(codes[order], lines[order])
+
+
+def _squared(lines: Array, width: int) -> tuple[Array, Array]:
+    scores, shares = lines[:, 1 : width + 1], lines[:, width + 1 :]
+    return scores.T @ scores, np.einsum("ij,ij->j", shares, shares)
+
+
+def _sum_block(
+    block: Block,
+    state: tuple[Terms, Array],
+    counts: Array,
+    basis: Array,
+    responses: Array,
+    size: float,
+    is_survey: bool,
+) -> _Sums:
+    (terms, codes), width = state, basis.shape[1] + 1
+    scores = terms.scores
+    threshold_terms = terms.threshold_terms(scores)
+    direct = block.weights * (threshold_terms[2] if threshold_terms else 0.0)
+    scores, share_weights = (
+        block.weights * scores,
+        block.weights * terms.h * unit_shares(block, size, is_survey),
+    )
+    order = np.flatnonzero(block.weights)
+    order = order[np.argsort(codes[order].astype(np.min_scalar_type(len(counts))), kind="stable")]
+    vectors = np.zeros((len(basis), 1 + width + responses.shape[1]))
+    vectors[:, 1:width], vectors[:, width + 1 :] = basis, responses
+    gram, concentration, waiting = np.zeros((width, width)), np.zeros(responses.shape[1]), []
+    for part in block.X.chunks(vectors.shape[1], gram.size):
+        if not len(rows := order[part]):
+            break
+        lines = block.X.take(rows).matmat(vectors)
+        lines[:, 0], lines[:, width] = 1.0, direct[rows]
+        lines[:, 1:width] *= scores[rows, None]
+        lines[:, width + 1 :] *= lines[:, width + 1 :] * share_weights[rows, None]
+        present, lines = _sum_runs(codes[rows], lines)
+        complete = lines[:, 0] == counts[present]
+        gram, concentration = add((gram, concentration), _squared(lines[complete], width))
+        if not complete.all():
+            waiting.append((present[~complete], lines[~complete]))
+    return _Sums(gram, concentration, waiting)
+
+
+def cluster_sums(
+    model: Model, influence: Influence, clustering: Clustering, basis: Array, responses: Array
+) -> tuple[Array, Array]:
+    """The Gram matrix of the clusters' whitened scores, with their direct influence on the
+    threshold as a last column; and `Σγ²` over the clusters, for each of the `responses`.
+    """
+    state = list(zip(influence.terms, clustering.codes, strict=True))
+    arguments = clustering.counts, basis, responses, model.size, model.is_survey
+    gram, concentration, waiting = model.problem.scan(_sum_block, *arguments, state=state)
+    if not waiting:
+        return gram, concentration
+    return add((gram, concentration), _squared(_merged(waiting)[1], len(gram)))
+
+
+def read_groups(groups: Any, total: int) -> list[Array]:
+    """The codes of each of its one or two columns, with −1 for a missing label."""
     columns = columns_of(groups, "groups")
     if len(columns) not in (1, 2):
         raise ValueError(f"groups must have one or two columns, got {len(columns)}")
-    found = []
-    for column in columns:
-        codes = as_labels(column, "groups").codes
-        if len(codes) != rows.total:
-            raise ValueError(
-                f"groups must have one label for each of {rows.total} rows, got {len(codes)}"
-            )
-        missing = rows.kept(np.arange(rows.total))[rows.kept(codes) < 0]
-        if len(missing):
-            raise ValueError(f"groups is missing at row {missing[0]}")
-        found.append(rows.kept(codes))
+    found = [as_labels(column, "groups").codes for column in columns]
+    if len(found[0]) != total:
+        raise ValueError(
+            f"groups must have one label for each of {total} rows, got {len(found[0])}"
+        )
     return found
-
-
-def is_nested(inner: Array, outer: Array) -> bool:
-    """Whether each code of `inner` occurs with only one of `outer`."""
-    last = np.empty(int(inner.max()) + 1, outer.dtype)
-    last[inner] = outer
-    return bool((last[inner] == outer).all())

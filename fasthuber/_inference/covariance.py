@@ -1,180 +1,202 @@
-"""The sampling covariance of an unpenalised fit, in the whitened basis of `basis.py`.
+"""The sampling covariance of an unpenalised fit, as sums over row blocks.
 
-The sandwich and the classic estimate are in Huber and Ronchetti, Robust Statistics, section 7.6,
-and two-way clusters in Cameron, Gelbach and Miller (2011). The sandwich takes each row's variance
-from its own residual. That fails where a few rows decide a coefficient, since the fit then bends
-to them, so such rows are given at least the variance of a typical one.
+The sandwich and the classic estimate are in Huber and Ronchetti (2009), section 7.6, and two-way
+clusters in Cameron, Gelbach and Miller (2011). `influence.py` has the terms. All sums are taken in
+the whitened basis of `basis.py`, with the threshold as one more coordinate.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
 
-from .._data.design import Design
+from .._data.blocks import Block
 from .._kernels.arrays import Array, dot
-from .._kernels.loss import Loss
-from .._kernels.row_variance import DECIDES_SOME, row_variance, typical_variance
+from .._kernels.row_variance import LEAST_FEEDBACK, missing_variance
 from .._linalg.leverage import leverages
-from .._solvers.problem import Problem
-from .basis import Basis, basis_of
-from .clusters import Clustering, is_nested
+from .basis import Basis
+from .clusters import Clustering, cluster_sums
+from .deciders import FEW_CLUSTERS, FEW_ROWS, HOPELESS, Responses
+from .influence import Influence, Terms
+from .model import Model, unit_shares, whiten, whitened_gram
 
-_LEAST_CURVATURE = 1e-7  # lets a level with no inlier be partialled out, and changes nothing else
-_MOST_SUMS = 1 << 20  # 8 MB
-_WIDE = 200  # coefficients, past which a sparse Gram matrix costs less than whitened rows
-
-
-class Influence(NamedTuple):
-    """What an estimator's equations make of each row."""
-
-    scores: Array  # ψ, over `unit`
-    variances: Array  # of the scores, before a correction for the degrees of freedom
-    curvatures: Array  # ψ′
-    unit: float
-    typical: float  # the variance of a score that few rows would show, had the fit not bent to them
-    unscored: Array = np.empty(0, np.intp)  # rows whose score may be anything up to 1 in size
-
-
-def influence_of(loss: Loss, r: Array, weights: Array, unit: float) -> Influence:
-    """For a smooth loss."""
-    scores = loss.derivative(r) / unit
-    seconds = loss.curvature(r)
-    shares, squares = weights / weights.sum(), scores**2
-    typical = typical_variance(dot(shares, squares), dot(shares, seconds))
-    return Influence(scores, squares, seconds, unit, typical)
-
-
-class Model(NamedTuple):
-    """Rows with the weights that count, and the columns to report."""
-
-    problem: Problem
-    X: Design
-    weights: Array
-    reported: Array  # a mask, with the intercept last
-    absorbed: tuple[int, ...]  # places among the factors
+# A local minimum has a curvature near 1 in the whitened basis. Rows other than the fit's may have
+# none, and so much is then assumed, which gives a large error.
+_LEAST_CURVATURE = 0.05
+# A two-way variance is a difference of estimates. One that falls below this share of the mean
+# one-way variance is mostly noise, and that mean is used in its place.
+_LEAST_TWO_WAY_SHARE = 0.2
+_NO_VARIANCE = 1e-12  # A variance below this share of a typical one is 0 but for rounding.
 
 
 class Covariance(NamedTuple):
     basis: Array
     matrix: Array  # in that basis, and in the influence's unit squared
     undetermined: Array  # for each coefficient, and the intercept
+    too_few_rows: Array  # likewise
+    too_few_clusters: Array
     excess: float  # of the fit on these rows, by Newton's estimate
 
 
-def covariance(
-    model: Model, influence: Influence, sandwich: bool, clusters: list[Clustering]
+def _score_sums(block: Block, terms: Terms, scores: Array, vectors: Array) -> Any:
+    """The gradient; the scores' mean variance; and how far the unscored rows could move
+    the first.
+    """
+    unscored, slack = terms.unscored, 0.0
+    if len(unscored):
+        slack = dot(block.weights[unscored], np.sqrt(leverages(block.X.take(unscored), vectors)))
+    return (
+        block.X.rmatvec(block.weights * scores),
+        dot(block.weights, terms.variances(scores)),
+        slack,
+    )
+
+
+def _excess(vectors: Array, gradient: Array, variance: float, slack: float) -> float:
+    return max(float(np.linalg.norm(gradient @ vectors)) - slack, 0.0) ** 2 / (variance or 1.0)
+
+
+def _classic_sums(block: Block, terms: Terms, vectors: Array) -> Any:
+    curvatures = terms.curvatures
+    moments = block.weights @ np.column_stack([curvatures, curvatures**2, curvatures > 0])
+    return _score_sums(block, terms, terms.scores, vectors), moments
+
+
+def classic_covariance(model: Model, influence: Influence, basis: Basis, p: int) -> Covariance:
+    """`basis` is that of least squares, and `p` the number of parameters."""
+    size, vectors = model.size, basis.vectors
+    sums, (mean, square, inliers) = model.problem.scan(
+        _classic_sums, vectors, state=influence.terms
+    )
+    mean = max(mean, 1 / size)
+    correction = 1 + p / size * (square / mean**2 - 1)
+    variance = (correction / mean) ** 2 * sums[1] / (size - p)
+    # All coefficients share one estimate of the curvature, so the inliers decide them all.
+    too_few = model.reported & (inliers * size < min(p + FEW_ROWS, size / 2))
+    matrix, never = variance * np.eye(vectors.shape[1]), np.zeros_like(too_few)
+    return Covariance(
+        vectors, matrix, basis.undetermined(), too_few, never, _excess(vectors, *sums)
+    )
+
+
+class _Sandwich(NamedTuple):
+    """What a pass needs. It travels to Dask's workers."""
+
+    basis: Basis
+    responses: Responses
+    size: float
+    is_survey: bool
+    typical: float
+    inflation: float  # for the degrees of freedom
+    by_rows: bool  # whether rows are independent, and not clustered
+
+
+def _sandwich_sums(block: Block, terms: Terms, given: _Sandwich) -> Any:
+    X, scores, units = block.X, terms.scores, unit_shares(block, given.size, given.is_survey)
+    variances = terms.variances(scores) * given.inflation if given.by_rows else np.zeros(X.n)
+    rows, shares, concentration = given.responses.row_shares(block, terms, units)
+    variances[rows] += missing_variance(variances[rows], given.typical, shares)
+    weights, gram = block.weights * units, None
+    if given.by_rows or variances.any():
+        gram = whitened_gram(X, given.basis, given.responses.centre, weights * variances)
+    threshold_sums = None
+    if threshold_terms := terms.threshold_terms(scores):
+        u_terms, v_terms, direct = threshold_terms
+        weighted = weights * direct * (given.inflation if given.by_rows else 0.0)
+        u, v = X.rmatvec(block.weights * u_terms), X.rmatvec(block.weights * v_terms)
+        threshold_sums = u, v, X.rmatvec(weighted * scores), dot(weighted, direct)
+    return (
+        _score_sums(block, terms, scores, given.basis.vectors),
+        gram,
+        threshold_sums,
+        concentration,
+    )
+
+
+def _curvature_gram(block: Block, terms: Terms, basis: Basis, centre: Array) -> Array:
+    return whitened_gram(block.X, basis, centre, block.weights * terms.curvatures)
+
+
+def _survey_gram(block: Block, terms: Terms, basis: Basis, centre: Array) -> Array:
+    return whitened_gram(block.X, basis, centre, np.square(block.weights) * terms.h)
+
+
+def sandwich_covariance(
+    model: Model, influence: Influence, basis: Basis, p: int, clusters: list[Clustering]
 ) -> Covariance:
-    problem, X, weights = model[:3]
-    size, shares = problem.weight, weights / problem.weight
-    scores, variances, curvatures = influence[:3]
-    absorbed = np.zeros(X.d, bool)
-    for k in model.absorbed:
-        absorbed[X.factors[k].start : X.factors[k].stop] = True
-    h = np.where(curvatures == 0, _LEAST_CURVATURE, curvatures) if sandwich else np.ones(X.n)
-    basis = basis_of(problem, h, model.reported[:-1], absorbed)
-    squares, gradient = dot(shares, variances), X.rmatvec(shares * scores) @ basis.vectors
-    p = basis.rank + _absorbed_rank(model, clusters)
-    if size <= p:
-        raise ValueError(f"The sample size (the weights' sum) is {size:g}: it must exceed p = {p}")
-    slope, few = dot(gradient, gradient) ** 0.5, influence.unscored
-    if len(few):
-        slope -= dot(shares[few], np.sqrt(leverages(X.take(few), basis.vectors)))
-    excess, undetermined = max(slope, 0.0) ** 2 / (squares or 1.0), basis.undetermined
-    if not sandwich:
-        mean = max(dot(shares, curvatures), 1 / size)
-        correction = 1 + p / size * dot(shares, (curvatures / mean - 1) ** 2)
-        variance = (correction / mean) ** 2 * squares / (size - p)
-        return Covariance(basis.vectors, variance * np.eye(len(gradient)), undetermined, excess)
-    decides, hopeless = _decisive(model, basis, curvatures)
+    """`basis` is that of the terms' `h`. Two-way `clusters` have their intersection as a third."""
+    problem, size, vectors, width = model.problem, model.size, basis.vectors, basis.vectors.shape[1]
+
+    def gram_of(function: Callable[..., Array]) -> Array:
+        return whiten(
+            problem.scan(function, basis, problem.centre, state=influence.terms),
+            basis,
+            problem.centre,
+        )
+
+    responses = Responses.of(model, basis, gram_of(_survey_gram) if model.is_survey else None)
+    given = _Sandwich(
+        basis, responses, size, model.is_survey, influence.typical, size / (size - p), not clusters
+    )
+    sums, gram, threshold_sums, by_rows = problem.scan(_sandwich_sums, given, state=influence.terms)
+    meat, u, v = np.zeros((width + 1, width + 1)), np.zeros(width), np.zeros(width)
+    if gram is not None:
+        meat[:-1, :-1] = whiten(gram, basis, problem.centre)
+    if threshold_sums:
+        u, v, cross = np.array(threshold_sums[:3]) @ vectors
+        meat[-1] = meat[:, -1] = np.append(cross, threshold_sums[3])
+
+    bread = np.column_stack([np.eye(width), np.zeros(width)])
+    feedback = max(1 + dot(u, v), LEAST_FEEDBACK)
+    bread += np.outer(u / feedback, np.append(-v, 1.0))
+    if not influence.convex and width:
+        values, axes = np.linalg.eigh(gram_of(_curvature_gram))
+        bread = (axes / np.maximum(values, _LEAST_CURVATURE)) @ axes.T @ bread
+    matrix, by_clusters = bread @ meat @ bread.T, np.zeros(len(by_rows))
     if clusters:
-        matrix = (
-            _clustered(model, basis.vectors, shares * scores, clusters) * (size - 1) / (size - p)
-        )
-        matrix += _gram(
-            X, basis.vectors, shares * row_variance(0.0, influence.typical, decides) / size
-        )
-    else:
-        variances = row_variance(variances * size / (size - p), influence.typical, decides)
-        matrix = _gram(X, basis.vectors, shares * variances / size)
-    return Covariance(basis.vectors, matrix, undetermined | hopeless, excess)
+        clustered, by_clusters = _clustered(model, influence, clusters, vectors, responses, bread)
+        matrix += clustered * (size - 1) / (size - p)
+
+    def mask(of_reported: Array) -> Array:
+        whole = np.zeros(len(model.reported), bool)
+        whole[model.reported] = of_reported
+        return whole
+
+    own = vectors[model.reported]
+    shown = np.einsum("jk,jk->j", own @ matrix, own)
+    shows_nothing = shown <= _NO_VARIANCE * influence.typical / size * np.einsum(
+        "jk,jk->j", own, own
+    )
+    undetermined = basis.undetermined() | mask(shows_nothing | (by_rows > 1 / HOPELESS))
+    too_few = mask(by_rows > 1 / FEW_ROWS), mask(by_clusters > 1 / FEW_CLUSTERS)
+    return Covariance(vectors, matrix, undetermined, *too_few, _excess(vectors, *sums))
 
 
-def _absorbed_rank(model: Model, clusters: list[Clustering]) -> int:
-    """Levels within clusters cost those nothing, nor does a factor that a finer one contains."""
-    if not model.absorbed:
-        return 0
-    codes, live = model.X.codes(), model.weights > 0
-    factors = sorted((codes[:, k][live].astype(np.intp) for k in model.absorbed), key=np.ptp)
-    rank = 1
-    for k, factor in enumerate(factors):
-        free = any(is_nested(finer, factor) for finer in factors[k + 1 :])
-        free = free or any(is_nested(factor, c.codes[live]) for c in clusters)
-        rank += 0 if free else int(np.count_nonzero(np.bincount(factor))) - 1
-    return rank
+def _clustered(
+    model: Model,
+    influence: Influence,
+    clusters: list[Clustering],
+    vectors: Array,
+    responses: Responses,
+    bread: Array,
+) -> tuple[Array, Array]:
+    """The covariance, and each coefficient's largest `Σγ²` over the ways of clustering."""
+    ways = [cluster_sums(model, influence, way, vectors, responses.vectors) for way in clusters[:2]]
+    matrix = bread @ sum(gram for gram, _ in ways) @ bread.T
+    if len(ways) == 2:
+        both = cluster_sums(model, influence, clusters[2], vectors, vectors[:, :0])[0]
+        matrix = _two_way(matrix / 2, matrix - bread @ both @ bread.T)
+    count = min(way.number for way in clusters[:2])
+    return matrix * count / (count - 1), np.max(
+        [concentration for _, concentration in ways], axis=0
+    )
 
 
-def _decisive(model: Model, basis: Basis, curvatures: Array) -> tuple[Array, Array]:
-    """Each row's largest share in a coefficient's variance; and the coefficients that rows of
-    no curvature decide, which the data does not determine.
-    """
-    X, size, own = model.X, model.problem.weight, basis.vectors[model.reported]
-    decides, hopeless = np.zeros(X.n), np.zeros(len(model.reported))
-    rows = np.flatnonzero(leverages(X, basis.vectors) > DECIDES_SOME * size)
-    rows = rows[model.weights[rows] > 0]
-    if len(rows):
-        norms = np.linalg.norm(own, axis=1) * size**0.5
-        responses, few = basis.vectors @ own.T / np.where(norms > 0, norms, 1.0), X.take(rows)
-        for part in few.chunks(len(own)):
-            shares, places = few[part].matmat(responses) ** 2, rows[part]
-            decides[places] = shares.max(axis=1)
-            idle = model.weights[places] * (curvatures[places] == 0) * _LEAST_CURVATURE
-            hopeless[model.reported] += idle @ shares
-    return decides, hopeless > 0.5
-
-
-def _gram(X: Design, basis: Array, weights: Array) -> Array:
-    """Of the whitened rows."""
-    width = basis.shape[1]
-    if X.gram_cost < _WIDE / 4 and _WIDE < width >= X.d / 2:
-        upper = np.triu(X.sandwich(np.zeros(X.d), weights))
-        return basis.T @ (upper + np.triu(upper, 1).T) @ basis
-    rows, total = np.flatnonzero(weights), np.zeros((width, width))
-    for part in X.chunks(width):
-        if part.start < len(rows):
-            whitened = (X[part] if len(rows) == X.n else X.take(rows[part])).matmat(basis)
-            whitened *= np.sqrt(weights[rows[part]])[:, None]
-            total += whitened.T @ whitened
-    return total
-
-
-def _clustered(model: Model, basis: Array, scores: Array, clusters: list[Clustering]) -> Array:
-    count = min(clustering.number for clustering in clusters)
-    matrix: Any = sum(_cluster_gram(model.X, basis, scores, c.codes) for c in clusters)
-    if len(clusters) == 2 and basis.shape[1]:
-        both = clusters[0].crossed(clusters[1], model.weights)
-        matrix -= _cluster_gram(model.X, basis, scores, both.codes)
-        values, vectors = scipy.linalg.eigh(matrix, driver="ev")  # the others may not converge
-        matrix = (vectors * np.maximum(values, 0.0)) @ vectors.T
-    return matrix * count / (count - 1)
-
-
-def _cluster_gram(X: Design, basis: Array, scores: Array, codes: Array) -> Array:
-    """Of the clusters' summed scores: whitened after summing where the sums take little room, and
-    else before, cluster by cluster.
-    """
-    if (int(codes.max()) + 1) * (X.d + 1) <= min(X.stored, _MOST_SUMS):
-        sums = X.group_sums(scores, codes) @ basis
-        return sums.T @ sums
-    width, narrow = basis.shape[1], codes.astype(np.min_scalar_type(codes.max()))
-    order = np.argsort(narrow, kind="stable")
-    total, carried, last = np.zeros((width, width)), np.zeros(width), codes[order[0]]
-    for part in X.chunks(width):
-        rows = order[part]
-        whitened = X.take(rows).matmat(basis) * scores[rows, None]
-        labels = np.append(last, codes[rows])
-        starts = np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
-        sums = np.add.reduceat(np.vstack([carried, whitened]), starts)
-        total += sums[:-1].T @ sums[:-1]
-        carried, last = sums[-1], labels[-1]  # that cluster may go on in the next chunk
-    return total + np.outer(carried, carried)
+def _two_way(one_way: Array, two_way: Array) -> Array:
+    """The two-way estimate, mended along each direction in which it is too small."""
+    values, axes = np.linalg.eigh(one_way)
+    seen = values > _NO_VARIANCE * values.max(initial=0.0)
+    roots, axes = np.sqrt(values[seen]), axes[:, seen]
+    shares, directions = np.linalg.eigh((axes / roots).T @ two_way @ (axes / roots))
+    directions = axes * roots @ directions
+    return directions * np.where(shares < _LEAST_TWO_WAY_SHARE, 1.0, shares) @ directions.T

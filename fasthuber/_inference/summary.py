@@ -7,14 +7,12 @@ import numpy as np
 from scipy import special
 
 from .._data import options
-from .._data.encoding import Encoding
+from .._data.encoding import Encoding, distinct
 from .._data.frames import column_names
 from .._data.pool import Pool
 from .._data.reader import Reader
 from .._kernels.arrays import Array
-from .covariance import Covariance
-
-_TINY = 1e-300  # an error of 0 gives a huge ratio, and no warning
+from .wald import WaldTest, as_contrasts, contrast_name, places_of, wald_test
 
 
 @options.public
@@ -27,37 +25,114 @@ class Summary:
     Attributes
     ----------
     params : ndarray of shape (p,)
-        The estimates.
+        The estimates; NaN for a column that is a combination of earlier ones.
     bse : ndarray of shape (p,)
         Their standard errors; NaN where the data can't determine one.
     pvalues : ndarray of shape (p,)
         Two-sided, against a true value of 0.
+    names : list of str
+        The coefficients' names.
+    nobs : float
+        The sample size.
+    n_clusters : tuple of int
+        The number of clusters in each column of `groups`.
+    df_resid : float
+        The degrees of freedom of tests and intervals; infinite without `groups`.
     """
 
     def __init__(
-        self,
-        theta: Array,
-        found: Covariance,
-        places: Array,
-        names: list[str],
-        unit: float,
-        freedom: float,
-        title: str,
-        reading: dict[str, Any] | None,
+        self, params: Array, names: list[str], joint: dict[str, Any], freedom: float, title: str
     ) -> None:
-        """`places` are those of the reported coefficients. `reading` says how to read new rows;
-        it is None where effects were absorbed.
+        """The covariance of `params` is `unit² · vectors @ matrix @ vectors.T`, whose parts `joint`
+        holds. A line of NaN among its `vectors` marks a coefficient that has no error.
         """
-        own = found.basis[places]
-        variances = np.maximum(np.einsum("ij,ij->i", own @ found.matrix, own), 0.0)
-        self.params: Array = theta[places]
-        self.bse: Array = np.where(found.undetermined[places], np.nan, unit * np.sqrt(variances))
-        self._ratios = self.params / np.maximum(self.bse, _TINY * (np.abs(self.params) + 1))
+        self.params: Array = params
+        self._names, self._joint, self._freedom, self._title = names, joint, freedom, title
+        self._matrix, self._unit = joint["matrix"], joint["unit"]
+        variances = np.einsum("ij,ij->i", joint["vectors"] @ self._matrix, joint["vectors"])
+        self.bse: Array = self._unit * np.sqrt(np.where(variances > 0, variances, np.nan))
+        self._ratios = self.params / self.bse
         self.pvalues: Array = 2 * special.stdtr(freedom, -np.abs(self._ratios))
-        self._names, self._unit, self._freedom, self._title = names, unit, freedom, title
-        self._reading, self._matrix = reading, found.matrix
-        self._theta = theta if reading else None
-        self._basis = found.basis if reading else None
+        self._reading: dict[str, Any] | None = None
+        self._theta: Array | None = None
+        self._basis: Array | None = None
+
+    def _allow_fitted_intervals(self, reading: dict[str, Any], theta: Array, basis: Array) -> None:
+        """`reading` says how to read new rows."""
+        self._reading, self._theta, self._basis = reading, theta, basis
+
+    def _stored(self, name: str) -> Any:
+        if not hasattr(self, "_joint"):
+            raise ValueError(
+                "This Summary was stored before version 0.3.0, which lacked that: call summary "
+                "again"
+            )
+        return self._joint[name]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._names)
+
+    @property
+    def nobs(self) -> float:
+        return self._stored("nobs")
+
+    @property
+    def n_clusters(self) -> tuple[int, ...]:
+        return self._stored("n_clusters")
+
+    @property
+    def df_resid(self) -> float:
+        return self._freedom
+
+    def cov_params(self) -> Array:
+        """The covariance matrix of `params`, with NaN for those that have no error."""
+        vectors = self._unit * self._stored("vectors")
+        matrix = vectors @ self._matrix @ vectors.T
+        return (matrix + matrix.T) / 2
+
+    def contrast(self, weights: Any) -> "Summary":
+        """Linear combinations of the coefficients, with their errors and tests.
+
+        Parameters
+        ----------
+        weights : dict, or array-like of shape (p,) or (k, p)
+            A weight for each of some names; or a line of weights for each combination.
+        """
+        vectors, lines = self._stored("vectors"), as_contrasts(weights, self._names)
+        used = np.flatnonzero(lines.any(axis=0))
+        self._require_errors(used)
+        joint = {**self._joint, "vectors": lines[:, used] @ vectors[used], "terms": {}}
+        names = distinct([contrast_name(line, self._names) for line in lines])
+        return Summary(lines[:, used] @ self.params[used], names, joint, self._freedom, self._title)
+
+    def wald_test(self, terms: Any = None) -> WaldTest:
+        """Test that several coefficients are all 0.
+
+        Parameters
+        ----------
+        terms : list of str, optional
+            Their names. A categorical column's name stands for its reported levels. The default is
+            all but the intercept.
+        """
+        vectors, groups = self._stored("vectors"), self._stored("terms")
+        if terms is None:
+            places = groups.get(None, range(len(self._names)))
+        else:
+            places = [
+                k
+                for name in ([terms] if isinstance(terms, str) else terms)
+                for k in places_of(name, self._names, groups)
+            ]
+        chosen = np.unique(np.array(places, np.intp))
+        self._require_errors(chosen)
+        return wald_test(
+            self.params[chosen] / self._unit, vectors[chosen], self._matrix, self._freedom
+        )
+
+    def _require_errors(self, places: Array) -> None:
+        for k in places[np.isnan(self.bse[places])][:1]:
+            raise ValueError(f"{self._names[k]!r} has no standard error, so it can't be tested")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_centre" in state:  # format 1 had a matrix over centred columns
@@ -81,7 +156,10 @@ class Summary:
     def fitted_interval(self, X: Any, *, level: float = 0.95) -> Array:
         """Confidence intervals of `predict(X)`, of shape (m, 2). They don't cover new targets."""
         if self._reading is None or self._basis is None or self._theta is None:
-            raise ValueError("Absorbed effects have no errors: call summary with absorb=[]")
+            raise ValueError(
+                "fitted_interval needs all of a fit's coefficients, which a contrast and absorbed "
+                "effects lack: call summary with absorb=[]"
+            )
         width, names, levels, drop = self._reading.values()
         given = column_names(X)
         if not (given is None or names is None or list(given) == names):

@@ -1,5 +1,6 @@
 """The array type of annotations, and helpers that every layer uses."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,14 @@ def dot(a: Array, b: Array) -> float:
 TIE = 1e-9  # A median averages two neighbours where the running weight is this near to one half.
 
 
+def weighted_quantiles(values: Array, weights: Array, shares: Sequence[float]) -> Array:
+    """Two neighbours are averaged where the running weight meets a share. Weights are positive."""
+    order = np.argsort(values)
+    running, marks = np.cumsum(weights[order]), np.array(shares)[:, None] + [-TIE, TIE]
+    places = np.minimum(running.searchsorted(running[-1] * marks), len(values) - 1)
+    return values[order[places]].sum(axis=1) / 2
+
+
 def weighted_median(values: Array, weights: Array | None) -> float:
     """Values of no weight don't count, and the result is 0 where none has any. Weights that are
     all equal may be given as None.
@@ -39,7 +48,4 @@ def weighted_median(values: Array, weights: Array | None) -> float:
         parted = values.copy()
         parted.partition(half)
         return float(parted[half] if len(values) % 2 else (parted[:half].max() + parted[half]) / 2)
-    order = np.argsort(values)
-    running = np.cumsum(weights[order])
-    lower, upper = order[running.searchsorted(running[-1] * np.array([0.5 - TIE, 0.5 + TIE]))]
-    return float(values[lower] + values[upper]) / 2
+    return float(weighted_quantiles(values, weights, [0.5])[0])

@@ -111,7 +111,7 @@ class Huber(NamedTuple):
         return where(psi == r, 1.0, where(barely_changed, old_weight, weight))
 
 
-def bisquare_root_weight(r: Any, c: float) -> Any:
+def bisquare_root_weight(r: Any, c: Any) -> Any:
     """`1 − (r/c)²` within the threshold `c`, and 0 beyond. Its square is the IRLS weight."""
     u = r * (1.0 / c)
     return maximum(1.0 - u * u, 0.0)

@@ -20,12 +20,16 @@ from .matrix_free import MatrixFreeHessian, WeightedRows
 _MOST_BORDER = 1024  # With more columns in the border, its products would cost more than they save.
 
 
-def border_columns(shape: Shape) -> Array | None:
-    """None if there is nothing to eliminate, or it would not pay."""
-    in_border = np.ones(shape.d, bool)
+def in_border(shape: Shape) -> Array:
+    """A mask of the columns that belong to no large factor."""
+    mask = np.ones(shape.d, bool)
     for factor in large_factors(shape):
-        in_border[factor.start : factor.stop] = False
-    return np.flatnonzero(in_border) if shape.factors and in_border.sum() <= _MOST_BORDER else None
+        mask[factor.start : factor.stop] = False
+    return mask
+
+
+def can_eliminate(shape: Shape) -> bool:
+    return bool(shape.factors) and in_border(shape).sum() <= _MOST_BORDER
 
 
 class FactorSums(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._kernels.arrays import Array, dot
 from .direct import DirectSystem
-from .elimination import Elimination, FactorSums, border_columns
+from .elimination import Elimination, FactorSums, can_eliminate, in_border
 from .matrix_free import MatrixFreeHessian
 from .penalty import Penalty
 from .rank import RESOLVED
@@ -50,10 +50,9 @@ class IterativeSystem(System):
         """See `Elimination` for `factorise`."""
         super().__init__(hessian, penalty, usable)
         self._problem, self._most = hessian.rows.problem, most
-        border = (
-            border_columns(self._problem.shape) if penalty.smooth and not hessian.others else None
-        )
-        sums = None if border is None else FactorSums.of(hessian.rows, border[usable[border]])
+        shape, sums = self._problem.shape, None
+        if penalty.smooth and not hessian.others and can_eliminate(shape):
+            sums = FactorSums.of(hessian.rows, np.flatnonzero(in_border(shape) & usable))
         self._columns, self._block = self._dense_block(sums)
         least = self._block.least if self._block else 1.0
         self._least_share = min(_CONVEXITY, _MARGIN * least)

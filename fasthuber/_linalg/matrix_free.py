@@ -53,11 +53,26 @@ def _crosstab(block: Block, state: Any) -> list[Any]:
     return [cells.table(block.weights * curvatures.h)]
 
 
+class Curvatures(NamedTuple):
+    """The least that `WeightedRows` needs of a block's state."""
+
+    h: Array
+
+
+def _equal_curvatures(block: Block, _: Any) -> tuple[None, Curvatures]:
+    return None, Curvatures(np.broadcast_to(1.0, block.X.n))
+
+
 class WeightedRows(NamedTuple):
     """The problem's rows, each with a curvature: the attribute `h` of its block's state."""
 
     problem: Passes
     curvatures: RowState
+
+    @classmethod
+    def equal(cls, problem: Passes) -> "WeightedRows":
+        """Those of least squares."""
+        return cls(problem, problem.map(_equal_curvatures)[1])
 
     def _scan(self, function: Callable[..., Any], *args: Any) -> Any:
         return self.problem.scan(_weighted, function, *args, state=self.curvatures)

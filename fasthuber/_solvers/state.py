@@ -39,6 +39,7 @@ class State(NamedTuple):
     solver: str = ""
     n_iter: int = 0
     history: Sequence[Record] = ()
+    first_stage: Array | None = None  # the theta that gave the scale, where a fit has two stages
 
     @property
     def theta(self) -> Array:

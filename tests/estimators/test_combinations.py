@@ -157,7 +157,7 @@ def test_streams_and_summaries(kind, tmp_path):
 def test_refusals_name_a_way(tmp_path):
     (lazy, y, _), (numbers, *_), _ = cell("dask frame", 0, False, False, tmp_path)
     model = FastHuberRegressor().fit(lazy, y)
-    for call in model.summary, model.partial_fit, fit_many:
+    for call in model.partial_fit, fit_many:
         with pytest.raises(TypeError, match=r"compute\(\)"):
             call(lazy, y)
     with pytest.raises(ValueError, match="categorize"):

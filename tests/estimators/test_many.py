@@ -83,8 +83,8 @@ def test_refusals_name_a_way():
         fit_many(X, y, groups=["a", None] * 1200)
 
 
-def test_a_constant_column_hides_the_intercept():
+def test_a_constant_column_is_left_out():
     X, y = basic()
     for value in 0.0, 7.0:
         errors = fit_many(np.c_[X, np.full(len(y), value)], y).bse[0]
-        assert np.isnan(errors).tolist() == [value != 0, False, False, False, True]
+        assert np.isnan(errors).tolist() == [False, False, False, False, True]

@@ -90,7 +90,7 @@ def test_a_notebook_gets_escaped_names():
 
 @pytest.mark.parametrize("groups", [np.arange(3000) % 5, np.maximum(np.arange(3000), 2000)])
 def test_few_clusters_or_a_giant_one_warn(groups):
-    with pytest.warns(UserWarning, match="count as .* equal ones"):
+    with pytest.warns(UserWarning, match="clusters effectively decide 'price'"):
         FastHuberRegressor().fit(X, y).summary(X, y, groups=groups)
 
 

@@ -42,7 +42,7 @@ def test_classic_equals_statsmodels(layout, intercept):
 
 
 @dense_and_csr
-@pytest.mark.filterwarnings("ignore:groups has 3 clusters")
+@pytest.mark.filterwarnings("ignore:Fewer than 13 clusters")
 @pytest.mark.parametrize("n_groups", [None, 3, 40_000])
 def test_sandwich_equals_least_squares_errors_at_a_huge_threshold(layout, n_groups):
     rng = np.random.default_rng(0)
@@ -56,6 +56,7 @@ def test_sandwich_equals_least_squares_errors_at_a_huge_threshold(layout, n_grou
     assert_allclose(found.conf_int(), peer.conf_int(), atol=1e-8)
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("clustered", [False, True])
 def test_coverage(clustered):
     rng, groups, covered = np.random.default_rng(0), np.arange(600) // 10, []
@@ -120,13 +121,16 @@ def test_where_it_does_not_apply():
 
 @pytest.mark.parametrize("cov", ["sandwich", "classic"])
 @pytest.mark.parametrize(
-    ("column", "lost"), [(2 * X[:, 1] + 1, "'intercept', 'b', 'd'"), (np.zeros(500), "'d'")]
+    "column", [2 * X[:, 1] + 1, np.zeros(500), np.full(500, 7.0), X.sum(axis=1)]
 )
-def test_a_hopeless_column_leaves_the_others_standing(cov, column, lost):
-    with pytest.warns(UserWarning, match=f"can't determine {lost}, so"):
-        table = summary(pd.DataFrame(np.c_[X, column], columns=list("abcd")), cov=cov).to_frame()
-    assert ", ".join(map(repr, table.index[table.std_err.isna()])) == lost
-    assert_allclose(table.std_err[["a", "c"]], summary(cov=cov).bse[[1, 3]], rtol=1e-5)
+def test_a_redundant_column_is_left_out(cov, column):
+    table = pd.DataFrame(np.c_[X, column], columns=list("abcd"))
+    with pytest.warns(UserWarning, match="can't determine 'd', so their estimates and errors"):
+        found = summary(table, cov=cov)
+    plain = summary(cov=cov)
+    assert_allclose(found.params, [*plain.params, np.nan], atol=1e-5)
+    assert_allclose(found.bse, [*plain.bse, np.nan], rtol=1e-5)
+    assert_allclose(found.fitted_interval(table), plain.fitted_interval(X), atol=1e-5)
 
 
 def test_warnings():

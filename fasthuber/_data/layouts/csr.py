@@ -31,6 +31,10 @@ class Sparse(Design):
         """Where these rows lie in the arrays, which views share."""
         return slice(int(self.rows.indptr[0]), int(self.rows.indptr[-1]))
 
+    @property
+    def longest_row(self) -> int:
+        return int(np.diff(self.rows.indptr).max())
+
     def __getitem__(self, part: slice) -> Self:
         rows = self.rows._replace(indptr=self.rows.indptr[part.start : part.stop + 1])
         return type(self)(

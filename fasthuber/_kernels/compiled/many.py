@@ -6,51 +6,96 @@ from ..arrays import Array
 from ..layouts import Matrix, Rows
 from ..loss import Huber
 from ..operands import Groups, Results, SmallOptions
-from ..row_variance import row_variance, typical_variance
+from ..row_variance import LEAST_FEEDBACK, median_window, missing_variance, typical_variance
 from .cholesky import solve
 from .jit import at, helper, routine, summing_kernel
 from .loss import curvature, derivative
 from .panels import SPARE, multiply_tile
 from .rows import entry, span
-from .select import weighted_median
+from .select import weighted_quantile
 from .small import DELTA, MEDIAN, PROVED, STATUS, Packed, Work, fit_huber, new_work
 from .tiles import Tile, load, padded
 
-helper(row_variance)
+helper(median_window)
+helper(missing_variance)
 helper(typical_variance)
 
 _DIGITS = 1e-9  # a threshold below this share of the fit's terms is left to the general solver
 
 
 @routine
-def _errors(data: Packed, centre: Array, size: float, work: Work, lines: Array, out: Array) -> None:
-    """As `_inference/covariance.py` finds them. `size` is the weights' sum."""
+def _threshold_terms(data: Packed, size: float, work: Work, scores: Array, pulls: Array) -> None:
+    """Each row's influence on the logarithm of the threshold: directly, in `scores`, and through
+    the coefficients for each unit of its ψ, in `pulls`.
+    """
+    tile, s, n = data.tile, data.s, len(data.s)
+    r, slope, middle = work.lines[0], work.moves[0], work.result[MEDIAN]
+    sizes, window, inside = scores[:n], median_window(size), 0.0
+    for i in range(n):
+        sizes[i] = abs(r[i])
+    low = weighted_quantile(sizes, s, 0.5 - window, middle, work.kept)
+    high = weighted_quantile(sizes, s, 0.5 + window, middle, work.kept)
+    middle = weighted_quantile(sizes, s, 0.5, middle, work.kept)
+    for i in range(n):
+        near = s[i] * ((low <= sizes[i]) & (sizes[i] <= high))
+        inside, pulls[i] = inside + near, near if r[i] > 0.0 else -near
+    for j in range(len(slope)):
+        total = 0.0
+        for i in range(n):
+            total += pulls[i] * tile[at(j), at(i)]
+        slope[j] = total / (inside * middle)
+    solve(work.factor, slope)
+    multiply_tile(tile, slope, n, pulls)
+    half_step = (high - low) / (2 * inside * middle)
+    for i in range(n):
+        scores[i] = half_step * (1.0 * (sizes[i] > middle) - 1.0 * (sizes[i] < middle))
+
+
+@routine
+def _errors(
+    data: Packed, centre: Array, size: float, estimated: bool, work: Work, lines: Array, out: Array
+) -> None:
+    """As `_inference/covariance.py` finds them. `size` is the weights' sum, and `estimated` says
+    whether the threshold is.
+    """
     tile, s, d, n = data.tile, data.s, len(centre), len(data.s)
-    r, shares, response = work.lines[0], work.lines[1], work.moves[0]
+    r, added, scores, pulls = work.lines[0], work.lines[1], work.lines[2], work.lines[3]
     loss, p = Huber(-work.result[DELTA], work.result[DELTA]), d + tile[d, 0]
-    squares = inliers = shifted = 0.0
+    squares = inliers = 0.0
     for i in range(n):
         squares += s[i] * derivative(loss, r[i]) ** 2
         inliers += s[i] * curvature(loss, r[i])
-        shares[i] = 0.0
+        added[i] = scores[i] = pulls[i] = 0.0
+    if estimated:
+        _threshold_terms(data, size, work, scores, pulls)
+    response = work.moves[0]
     for j in range(d + 1):
         for k in range(d):
             response[k] = -centre[k] if j == d else 1.0 * (j == k)
         response[d] = j == d
         variance = solve(work.factor, response) * size
         multiply_tile(tile, response, n, lines[j])
-        for i in range(n if variance > 0 else 0):
-            shares[i] = max(shares[i], lines[at(j), at(i)] ** 2 * (1.0 / variance))
-        if j < d and variance == 0:  # a constant column, which hides the intercept unless it is 0
-            p, shifted = p - 1, shifted + abs(centre[j])
-    typical, inflation = typical_variance(squares, inliers), size / (size - p)
+        for i in range(n if variance > 0 else 0):  # For now, `added` is a row's largest share.
+            added[i] = max(added[i], lines[at(j), at(i)] ** 2 * (1.0 / variance))
+        if j < d and variance == 0:  # A constant column is left out.
+            p = p - 1
+    typical, inflation, feedback = typical_variance(squares, inliers), size / (size - p), 1.0
     for i in range(n):
-        shares[i] = s[i] * row_variance(derivative(loss, r[i]) ** 2 * inflation, typical, shares[i])
+        psi = derivative(loss, r[i])
+        added[i] = missing_variance(psi * psi * inflation, typical, added[i])
+        feedback += s[i] * pulls[i] * psi * (1.0 - curvature(loss, r[i]))
     for j in range(d + 1):
-        total = 0.0
+        per_threshold = total = 0.0
         for i in range(n):
-            total += shares[i] * lines[at(j), at(i)] ** 2
-        if total > 0 and size > p and not (j == d and shifted):
+            per_threshold += (
+                s[i] * lines[at(j), at(i)] * derivative(loss, r[i]) * (1.0 - curvature(loss, r[i]))
+            )
+        per_threshold /= max(feedback, LEAST_FEEDBACK)
+        for i in range(n):
+            per_score = lines[at(j), at(i)] - per_threshold * pulls[i]
+            influence = per_score * derivative(loss, r[i]) + per_threshold * scores[i]
+            total += s[i] * (inflation * influence**2 + added[i] * per_score**2)
+        if total > 0 and size > p:
             out[j] = (total / size) ** 0.5
 
 
@@ -76,7 +121,7 @@ def _fit_groups(
             size += s[p]
         for p in range(len(s)):
             s[p] *= 1.0 / size
-        level = weighted_median(y, s, y[0], work.kept) * intercept
+        level = weighted_quantile(y, s, 0.5, y[0], work.kept) * intercept
         for p in range(len(s)):
             y[p] -= level
         start, theta = span(X, groups.rows[first + count // 2])[0], out.thetas[k]
@@ -94,7 +139,7 @@ def _fit_groups(
         if work.result[STATUS] == PROVED and work.result[MEDIAN] > _DIGITS * terms:
             out.medians[k] = work.result[MEDIAN]
             if options.ridge == 0:
-                _errors(data, centre, size, work, lines, out.errors[k])
+                _errors(data, centre, size, options.ratio > 0, work, lines, out.errors[k])
 
 
 def fit_groups(

@@ -1,4 +1,4 @@
-"""The weighted median of values in the cache, by Hoare's selection without branches."""
+"""A weighted quantile of values in the cache, by Hoare's selection without branches."""
 
 from ..arrays import TIE, Array
 from .jit import at, routine
@@ -7,7 +7,9 @@ _WINDOW = 0.06  # of a guess: the median mostly lies so near to it, and few othe
 
 
 @routine
-def weighted_median(values: Array, weights: Array, guess: float, kept: Array) -> float:
+def weighted_quantile(
+    values: Array, weights: Array, share: float, guess: float, kept: Array
+) -> float:
     """The weights sum to 1. `guess` is the first pivot, and `kept` is two rows of scratch."""
     source, shares, count = values, weights, len(values)
     low, high = guess - _WINDOW * abs(guess), guess + _WINDOW * abs(guess)
@@ -15,7 +17,7 @@ def weighted_median(values: Array, weights: Array, guess: float, kept: Array) ->
     for i in range(count):
         below += weights[i] if values[i] < low else 0.0
         reached += weights[i] if values[i] <= high else 0.0
-    if below < 0.5 - TIE <= reached:
+    if below < share - TIE <= reached:
         source, shares, count = kept[0], kept[1], 0
         for i in range(len(values)):
             source[at(count)], shares[at(count)] = values[i], weights[i]
@@ -28,9 +30,9 @@ def weighted_median(values: Array, weights: Array, guess: float, kept: Array) ->
             less += shares[i] if source[i] < pivot else 0.0
             equal += shares[i] if source[i] == pivot else 0.0
         side = -1.0
-        if below + less < 0.5 - TIE:
+        if below + less < share - TIE:
             side, below = 1.0, below + less + equal
-            if below >= 0.5 - TIE:
+            if below >= share - TIE:
                 break
         left = 0
         for i in range(count):
@@ -39,7 +41,7 @@ def weighted_median(values: Array, weights: Array, guess: float, kept: Array) ->
             left += side * value > side * pivot
         source, shares, count = kept[0], kept[1], left
         pivot = source[at(left // 2)] if left else pivot
-    if below > 0.5 + TIE:
+    if below > share + TIE:
         return pivot
     following = 1e308
     for i in range(len(values)):

@@ -19,7 +19,7 @@ from .cholesky import factorise, solve
 from .jit import routine, summing_kernel
 from .loss import curvature, derivative
 from .panels import SPARE, add_products, add_tile_gram, multiply_tile
-from .select import weighted_median
+from .select import weighted_quantile
 from .tiles import padded
 from .vectors import PANEL_COLUMNS
 
@@ -59,7 +59,7 @@ def median_size(r: Array, q: Array, t: float, s: Array, guess: float, work: Work
     sizes = work.lines[3]
     for i in range(len(s)):
         sizes[i] = abs(r[i] + t * q[i])
-    return weighted_median(sizes[: len(s)], s, guess, work.kept)
+    return weighted_quantile(sizes[: len(s)], s, 0.5, guess, work.kept)
 
 
 @routine

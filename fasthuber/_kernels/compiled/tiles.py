@@ -35,9 +35,9 @@ def _by_density(dense: Any, sparse: Any, coded: Any = None, options: Any = IN_OR
     return by_type({Dense: dense, Columns: dense, Csr: sparse, Coded: coded or sparse}, options)
 
 
-_multiply_tile, _add_products, _add_tile_gram = map(
-    pasted, (multiply_tile, add_products, add_tile_gram)
-)
+_multiply_tile = pasted(multiply_tile)
+_add_products = pasted(add_products)
+_add_tile_gram = pasted(add_tile_gram)
 
 
 @helper

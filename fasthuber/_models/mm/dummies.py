@@ -50,17 +50,15 @@ def numeric_columns(problem: Problem) -> Array:
     return columns[numeric]
 
 
-def _retarget(block: Block, theta: Array, keep: float) -> Data:
-    return Data(
-        block.X, frozen(keep * block.y - block.X.matvec(theta[:-1], theta[-1])), block.weights
-    )
+def _retarget(block: Block, theta: Array) -> Data:
+    return Data(block.X, frozen(block.y - block.X.matvec(theta[:-1], theta[-1])), block.weights)
 
 
-def refit(problem: Problem, held: Array, theta: Array, scale: float, keep: float = 1.0) -> Array:
-    """`theta`, with all but the `held` columns moved to fit the targets times `keep`, nearly by
+def refit(problem: Problem, held: Array, theta: Array, scale: float) -> Array:
+    """`theta`, with all but the `held` columns moved to fit the targets, nearly by
     medians. A `scale` of 0 is unknown.
     """
-    rest = problem.derive(_retarget, theta, keep).with_pinned(held)
+    rest = problem.derive(_retarget, theta).with_pinned(held)
     start = rest.constant_fit()
     delta = rest.floored(_NEAR_MEDIAN * (scale or rest.target_spread), start)
     task = Task(rest, FixedThreshold(delta), Penalty(), _ROUGH)
@@ -73,7 +71,7 @@ def _level_losses(block: Block, _: Any, theta: Array, delta: float) -> Array:
 
 
 def _on_rows_of(block: Block, theta: Array, chosen: Array) -> Data:
-    X, y, weights = _retarget(block, theta, 1.0)
+    X, y, weights = _retarget(block, theta)
     own = (X.matvec(chosen * 1.0) > 0) * (1.0 if weights is None else weights)
     return Data(X, y, frozen(own))
 

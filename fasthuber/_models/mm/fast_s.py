@@ -38,10 +38,10 @@ class SearchRows:
         sizes = [len(batch) for batch in self._batches(np.empty(count))]
         return np.vstack([self._fit_random_rows(size, rng) for size in sizes])
 
-    def refine(self, thetas: Array, steps: int) -> tuple[Array, Array]:
-        """Better fits, and their thresholds."""
+    def refine(self, thetas: Array, steps: int, guess: float = 0.0) -> tuple[Array, Array]:
+        """Better fits, and their thresholds. Without a `guess` at those, medians give one."""
         with np.errstate(all="ignore"):  # A start through an outlier may overflow, and then loses.
-            results = [self._refine(batch.copy(), steps) for batch in self._batches(thetas)]
+            results = [self._refine(batch.copy(), steps, guess) for batch in self._batches(thetas)]
         thetas, thresholds = map(np.concatenate, zip(*results, strict=True))
         return thetas, np.nan_to_num(thresholds, nan=np.inf)
 
@@ -84,12 +84,11 @@ class SearchRows:
             return (weights @ self._pairs).reshape(-1, size, size)
         return np.array([(self._columns * row) @ self.A for row in weights])
 
-    def _refine(self, thetas: Array, steps: int) -> tuple[Array, Array]:
+    def _refine(self, thetas: Array, steps: int, guess: float) -> tuple[Array, Array]:
         r = thetas @ self._columns - self.y
         middle = len(self.y) // 2
-        c = np.maximum(
-            _MEDIAN_TO_THRESHOLD * np.partition(np.abs(r), middle)[:, middle], self._least
-        )
+        medians = np.zeros(len(r)) if guess else np.partition(np.abs(r), middle)[:, middle]
+        c = np.maximum(_MEDIAN_TO_THRESHOLD * medians, max(guess, self._least))
         moving, diagonal = np.arange(len(thetas)), np.arange(thetas.shape[1])
         for _ in range(steps):
             c[moving] *= np.exp(self._log_step(r[moving], c[moving]))

@@ -2,6 +2,10 @@
 
 from ..._kernels.arrays import Array
 from ..._kernels.loss import Bisquare
+from ..._linalg.hessian import FullHessian
+from ..._linalg.matrix_free import WeightedRows
+from ..._linalg.penalty import Penalty
+from ..._linalg.subproblem import Subproblem
 from ..._solvers.history import History
 from ..._solvers.point import evaluate
 from ..._solvers.problem import Problem
@@ -14,9 +18,13 @@ from ..._solvers.task import Guess, Task
 from ..fit import Report, descend
 from ..levels import count_parameters
 from .dummies import numeric_columns, with_lost_levels
-from .search import search
+from .starts import find_starts
 
 _GUESS_RTOL = 0.1  # of a first threshold
+_RANKING_TOL = 1e-4  # Minima are compared by scales that are right to about this share.
+# The rank takes the cube of the columns. It hardly moves the scale if they are a tiny share of
+# rows.
+_MOST_RANKED_COLUMNS, _NEGLIGIBLE_SHARE = 2000, 1e-3
 _DESCENTS = 4  # each may lose a few levels, far fewer than the one before
 
 
@@ -39,26 +47,50 @@ def _with_threshold(problem: Problem, theta: Array, delta: float) -> Guess:
     return Guess(theta, problem.floored(delta, theta))
 
 
+def _rank(problem: Problem) -> int:
+    """The number of parameters that the rows determine."""
+    if problem.d > _MOST_RANKED_COLUMNS or problem.d < _NEGLIGIBLE_SHARE * problem.count:
+        return count_parameters(problem)
+    rows = WeightedRows.equal(problem)
+    system = Subproblem(
+        problem, rows.hessian(FullHessian, rows.sums(FullHessian)), Penalty()
+    ).system
+    return int(system.usable.sum()) - system.null.shape[1] + problem.fit_intercept
+
+
+def _s_estimate(task: Task, numeric: Array, share: float, history: History) -> State:
+    problem, options = task.problem, task.options
+    starts = [
+        _with_threshold(problem, start.theta, start.delta)
+        for start in find_starts(problem, numeric, share, options.seed)
+    ]
+    if len(starts) > 1:
+        rough = task._replace(
+            options=options._replace(tol=max(options.tol, _RANKING_TOL), certified=False)
+        )
+        best = min(
+            (_descend(rough, numeric, start, history) for start in starts),
+            key=lambda state: state.wanted,
+        )
+        starts = [Guess(best.theta, best.delta)]
+    return _descend(task, numeric, starts[0], history)
+
+
 def fit_mm(task: Task, report: Report = None) -> State:
     problem, rule = task.problem, task.rule
     assert isinstance(rule, FixedBisquare)
     problem.blocks.check()
-    p, numeric = count_parameters(problem), numeric_columns(problem)
-    if problem.count <= p:  # every row can be fitted, which any loss will do
+    numeric, p = numeric_columns(problem), _rank(problem)
+    if problem.count <= p:  # Every row can be fitted, which any loss will do.
         return descend(task._replace(rule=MedianRule(rule.tuning)), report)
     history, share = History(problem, report), (1 - p / max(problem.weight, problem.count)) / 2
-    first = task._replace(rule=MScale(share))
-    starts = search(problem, numeric, share, task.options.seed)
-    minima = (
-        _descend(first, numeric, _with_threshold(problem, start.theta, start.delta), history)
-        for start in starts
-    )
-    found = min(minima, key=lambda state: state.wanted)
-    if found.at_floor:
-        return found._replace(n_iter=max(found.n_iter, 1))
-    second = task._replace(rule=FixedBisquare(rule.tuning, found.wanted / TUNING))
-    last = _descend(second, numeric, Guess(found.theta), history)
-    if found.converged:
+    first = _s_estimate(task._replace(rule=MScale(share)), numeric, share, history)
+    if first.at_floor:
+        return first._replace(n_iter=max(first.n_iter, 1))
+    second = task._replace(rule=FixedBisquare(rule.tuning, first.wanted / TUNING))
+    last = _descend(second, numeric, Guess(first.theta), history)._replace(first_stage=first.theta)
+    if first.converged:
         return last
-    excess = max(last.excess, found.excess)
-    return last._replace(converged=False, excess=excess, mismatch=found.mismatch)
+    return last._replace(
+        converged=False, excess=max(last.excess, first.excess), mismatch=first.mismatch
+    )

@@ -42,6 +42,12 @@ class MScale(FixedPointRule):
     def _scale(self, point: Point, delta: float, rtol: float) -> float:
         return delta / TUNING * math.exp(log_step(point.loss, point.products, delta, self._share))
 
+    def apply(self, problem: Problem, state: State, rtol: float) -> State:
+        state = super().apply(problem, state, rtol)
+        if state.at_floor and not state.mismatch:  # No fit can have a scale below 0.
+            return state._replace(estimate=0.0, bound=0.0)
+        return state
+
     def advance(self, problem: Problem, search: Search, state: State) -> Search:
         return Search(state.wanted)
 

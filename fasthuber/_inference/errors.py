@@ -1,0 +1,82 @@
+"""From an estimator's influence to the covariance of its reported coefficients."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels.arrays import Array
+from .._linalg.matrix_free import WeightedRows
+from .._solvers.problem import Problem
+from .basis import basis_of, left_out_columns, without_columns
+from .clusters import Clustering
+from .covariance import Covariance, classic_covariance, sandwich_covariance
+from .influence import Influence
+from .model import Model
+
+
+class Errors(NamedTuple):
+    theta: Array  # the same fit, with 0 for the columns that are left out
+    left_out: Array  # the columns that are combinations of earlier ones
+    covariance: Covariance
+
+
+def errors_of(
+    model: Model,
+    whole: Problem,
+    theta: Array,
+    influence: Influence,
+    clusters: list[Clustering] | None,
+) -> Errors:
+    """`whole` also has the rows that are alone in a level. None for `clusters` asks for the classic
+    estimate, and an empty list for the sandwich of independent rows.
+    """
+    problem, left_out = model.problem, np.empty(0, np.intp)
+    rows = (
+        WeightedRows.equal(problem) if clusters is None else WeightedRows(problem, influence.terms)
+    )
+    basis = basis_of(rows, model.reported[:-1], model.absorbed)
+    if basis.null.size:  # That may come from the design, or from rows that have no say.
+        design = basis_of(WeightedRows.equal(whole), model.reported[:-1], model.absorbed)
+        left_out = left_out_columns(design)
+    if len(left_out):
+        theta, reported = without_columns(theta, design, left_out), model.reported.copy()
+        reported[left_out] = False
+        model = model._replace(reported=reported)
+        basis = basis_of(rows, reported[:-1], model.absorbed)
+    p = basis.rank + _absorbed_rank(model, (clusters or [])[:2])
+    if model.size <= p:
+        raise ValueError(
+            f"The sample size (the weights' sum) is {model.size:g}: it must exceed p = {p}"
+        )
+    if clusters is None:
+        return Errors(theta, left_out, classic_covariance(model, influence, basis, p))
+    return Errors(theta, left_out, sandwich_covariance(model, influence, basis, p, clusters))
+
+
+def _absorbed_rank(model: Model, clusters: list[Clustering]) -> int:
+    """Levels within clusters cost those nothing, nor does a factor that a finer one contains."""
+    if not model.absorbed.any():
+        return 0
+    assert model.problem.blocks.local
+    X, _, weights = model.problem.blocks.local
+    live = slice(None) if weights is None else weights > 0
+    columns = [
+        codes
+        for codes, factor in zip(X.codes().T, X.factors, strict=True)
+        if model.absorbed[factor.start]
+    ]
+    factors = sorted((codes[live].astype(np.intp) for codes in columns), key=np.ptp)
+    groups = [np.concatenate(clustering.codes)[live] for clustering in clusters]
+    rank = 1
+    for k, factor in enumerate(factors):
+        is_free = any(_is_nested(finer, factor) for finer in factors[k + 1 :])
+        if not (is_free or any(_is_nested(factor, codes) for codes in groups)):
+            rank += int(np.count_nonzero(np.bincount(factor))) - 1
+    return rank
+
+
+def _is_nested(inner: Array, outer: Array) -> bool:
+    """Whether each code of `inner` occurs with only one of `outer`."""
+    last = np.empty(int(inner.max()) + 1, outer.dtype)
+    last[inner] = outer
+    return bool((last[inner] == outer).all())

@@ -1,0 +1,245 @@
+"""The influence function of a Huber or an MM fit, with that of its estimated threshold.
+
+The fit solves `mean ψ(r) x = 0`, and its threshold δ solves an equation of its own. Stacking the
+two (Huber and Ronchetti, 2009, section 6.4) gives a row's influence on the coefficients:
+
+    −(H + u vᵀ)⁻¹ (ψ x + u e)
+
+Here `H` is the mean of `ψ′ x xᵀ`, and `u` is how the first equation moves with `log δ`. The vector
+`v` is how `log δ` moves with the coefficients, and `e` is the row's direct influence on `log δ`.
+Under symmetric noise `u` is 0, and this is the usual sandwich. For the MM fit, see Croux, Dhaene
+and Hoorelbeke (2003).
+"""
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from .._data.blocks import Block, RowState, spread_rows
+from .._kernels.arrays import Array, dot, weighted_quantiles
+from .._kernels.loss import Bisquare, Huber, Loss, bisquare_root_weight
+from .._kernels.row_variance import median_window, typical_variance
+from .._solvers.problem import Problem
+from .._solvers.scale.m_scale import TUNING
+from .._solvers.scale.rule import UNBOUNDED
+
+# A row with no curvature keeps this share of its IRLS weight, so that a level which has only
+# outliers can still be partialled out. It changes nothing else.
+LEAST_CURVATURE = 1e-7
+_CONCAVE_CURVATURE = 0.1  # Where the bisquare is concave, a row keeps this share of that weight.
+_SAMPLE_ROWS = 100_000  # So many residuals give any quantile that is needed to about 1%.
+
+
+class Terms(Protocol):
+    """What an estimator's equations make of one block's rows. It holds little but their residuals,
+    and computes the rest on demand. Scores are in the influence's unit.
+    """
+
+    @property
+    def scores(self) -> Array:
+        """ψ."""
+
+    @property
+    def curvatures(self) -> Array:
+        """ψ′, which may be negative."""
+
+    @property
+    def h(self) -> Array:
+        """ψ′, but positive for every row that has any say."""
+
+    @property
+    def inlier_curvatures(self) -> Any:
+        """What `h` would be if the row lay on the fit, or 0 if the row is rejected."""
+
+    def variances(self, scores: Array) -> Array:
+        """Of these `scores`, before a correction for the degrees of freedom."""
+
+    def threshold_terms(self, scores: Array) -> tuple[Array, Array, Array] | None:
+        """The row's part in `u` and in `v`, as multiples of x, and its `e`. None stands
+        for zeros.
+        """
+
+    @property
+    def unscored(self) -> Array:
+        """The rows whose score may be anything up to 1 in size."""
+
+
+class Influence(NamedTuple):
+    terms: RowState  # the `Terms` of each block
+    unit: float  # of the scores, in the units of y
+    typical: float  # the variance that a row's score would show if the fit had not bent to it
+    convex: bool = True  # whether `h` is as good as `curvatures`
+
+
+def _residuals(block: Block, _: Any, theta: Array, unit: float) -> tuple[None, Array]:
+    r = block.residuals(theta)
+    r /= unit
+    return None, r
+
+
+def _sample(block: Block, values: Array, share: float) -> list[Array]:
+    rows = spread_rows(len(values), math.ceil(share * len(values)))
+    rows = rows[block.weights[rows] > 0]
+    return [np.array([values[rows], block.weights[rows]])]
+
+
+def residuals_of(problem: Problem, theta: Array, unit: float) -> RowState:
+    return problem.scan_map(_residuals, theta, unit)[1]
+
+
+def sample_of_values(problem: Problem, values: RowState) -> tuple[Array, Array]:
+    """Some of the blocks' values, or all if they are few, with weights that sum to 1."""
+    sample, weights = np.hstack(problem.sum(_sample, _SAMPLE_ROWS / problem.count, state=values))
+    return sample, weights / weights.sum()
+
+
+def _typical(loss: Loss, r: Array, weights: Array) -> float:
+    return typical_variance(dot(weights, loss.derivative(r) ** 2), dot(weights, loss.curvature(r)))
+
+
+class _MedianWindow(NamedTuple):
+    """The sizes of residuals near their median."""
+
+    low: float
+    middle: float
+    high: float
+    share: float  # of the weight, from `low` to `high`
+
+
+class _HuberTerms(NamedTuple):
+    r: Array
+    loss: Huber
+    window: _MedianWindow | None  # None if the threshold was given
+
+    @property
+    def scores(self) -> Array:
+        return self.r.clip(*self.loss)
+
+    @property
+    def curvatures(self) -> Array:
+        return self.loss.curvature(self.r)
+
+    @property
+    def h(self) -> Array:
+        sizes = np.abs(self.r)
+        h = np.maximum(sizes, self.loss.high)
+        np.divide(LEAST_CURVATURE * self.loss.high, h, out=h)
+        return np.maximum(h, sizes <= self.loss.high, out=h)
+
+    @property
+    def inlier_curvatures(self) -> Any:
+        return 1.0
+
+    def variances(self, scores: Array) -> Array:
+        return scores * scores
+
+    def threshold_terms(self, scores: Array) -> tuple[Array, Array, Array] | None:
+        if self.window is None:
+            return None
+        low, middle, high, share = self.window
+        sizes = np.abs(self.r)
+        near = np.flatnonzero((low <= sizes) & (sizes <= high))
+        median_slopes = np.zeros(len(sizes))
+        median_slopes[near] = np.where(self.r[near] > 0, 1.0, -1.0) / (share * middle)
+        direct = np.sign(sizes - middle)
+        direct *= (high - low) / (2 * share * middle)
+        return scores * (scores != self.r), median_slopes, direct
+
+    @property
+    def unscored(self) -> Array:
+        return np.empty(0, np.intp)
+
+
+def _huber_terms(_: Block, r: Array, loss: Huber, window: _MedianWindow | None) -> Any:
+    return None, _HuberTerms(r, loss, window)
+
+
+def huber_influence(
+    problem: Problem, theta: Array, delta: float, scale: float, estimated: bool, size: float
+) -> Influence:
+    """`estimated` says whether the threshold came from the median residual. `size` is
+    the sample's.
+    """
+    unit = min(delta, scale)
+    threshold = min(delta / unit, UNBOUNDED)
+    loss, residuals, window = Huber(-threshold, threshold), residuals_of(problem, theta, unit), None
+    r, weights = sample_of_values(problem, residuals)
+    if estimated:
+        half, sizes = median_window(min(size, _SAMPLE_ROWS)), np.abs(r)
+        low, middle, high = weighted_quantiles(sizes, weights, [0.5 - half, 0.5, 0.5 + half])
+        if middle > 0:
+            window = _MedianWindow(
+                low, middle, high, dot(weights, (low <= sizes) & (sizes <= high))
+            )
+    terms = problem.map(_huber_terms, loss, window, state=residuals)[1]
+    return Influence(terms, unit, _typical(loss, r, weights))
+
+
+class _BisquareTerms(NamedTuple):
+    r: Array
+    loss: Bisquare
+    scale_scores: Array  # `e`
+
+    @property
+    def scores(self) -> Array:
+        return self.loss.derivative(self.r)
+
+    @property
+    def curvatures(self) -> Array:
+        return self.loss.curvature(self.r)
+
+    @property
+    def h(self) -> Array:
+        irls_weights = bisquare_root_weight(self.r, self.loss.c) ** 2
+        return np.maximum(self.curvatures, _CONCAVE_CURVATURE * irls_weights)
+
+    @property
+    def inlier_curvatures(self) -> Any:
+        return 1.0 * (np.abs(self.r) < self.loss.c)
+
+    def variances(self, scores: Array) -> Array:
+        return scores * scores
+
+    def threshold_terms(self, scores: Array) -> tuple[Array, Array, Array] | None:
+        """The S-estimate minimises the scale, so that doesn't move with the coefficients."""
+        return scores - self.r * self.curvatures, np.zeros(len(scores)), self.scale_scores
+
+    @property
+    def unscored(self) -> Array:
+        return np.empty(0, np.intp)
+
+
+def _bisquare_terms(
+    block: Block,
+    s_residuals: Array,
+    theta: Array,
+    scale: float,
+    loss: Bisquare,
+    mean: float,
+    slope: float,
+) -> Any:
+    r = np.clip(block.residuals(theta) / scale, -loss.c, loss.c)
+    s_losses = Bisquare(TUNING).value(np.clip(s_residuals, -TUNING, TUNING))
+    return None, _BisquareTerms(r, loss, (s_losses - mean) / slope)
+
+
+def mm_influence(
+    problem: Problem, theta: Array, s_theta: Array, delta: float, scale: float
+) -> Influence:
+    """`s_theta` is the S-estimate, whose residuals gave the scale."""
+    loss, s_loss, s_residuals = (
+        Bisquare(delta / scale),
+        Bisquare(TUNING),
+        residuals_of(problem, s_theta, scale),
+    )
+    r, weights = sample_of_values(problem, s_residuals)
+    r = np.clip(r, -TUNING, TUNING)
+    mean, slope = dot(weights, s_loss.value(r)), dot(weights, s_loss.derivative(r) * r) or np.inf
+    terms = problem.scan_map(_bisquare_terms, theta, scale, loss, mean, slope, state=s_residuals)[1]
+    r, weights = sample_of_values(problem, problem.map(_residuals_of_terms, state=terms)[1])
+    return Influence(terms, scale, _typical(loss, r, weights), convex=False)
+
+
+def _residuals_of_terms(_: Block, terms: _BisquareTerms) -> tuple[None, Array]:
+    return None, terms.r

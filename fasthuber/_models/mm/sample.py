@@ -1,0 +1,121 @@
+"""The sample that the search runs on. It must see the rows that decide every direction.
+
+A uniform sample misses a column that is mostly 0, or two columns that rarely differ. So rows are
+also drawn in proportion to their leverage (Drineas, Mahoney and Muthukrishnan, 2006), and weighted
+by one over their chance. Each row is first scaled to unit length, or a few huge values would take
+all of their column's leverage and hide its other rows.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._data.blocks import Block, join
+from ..._data.design import Design
+from ..._data.inputs import Data
+from ..._kernels.arrays import Array, frozen
+from ..._solvers.problem import Problem
+
+# A direction that few rows share gets about this many of them. Its outliers are then very unlikely
+# to be the majority of the sample unless they nearly are in the data.
+_ROWS_PER_DIRECTION = 80
+_ENOUGH_VALUES = 30  # So many nonzero values of a uniform sample show a column's typical size.
+_RIDGE = 1e-11  # This share of the trace lies above the Gram matrix's rounding.
+
+
+class Scaling(NamedTuple):
+    """Some columns about their medians, at a typical size of 1, and then the intercept's."""
+
+    columns: Array
+    centre: Array
+    units: Array
+    intercept: bool
+
+    def apply(self, X: Design) -> Array:
+        rows = np.empty((X.n, len(self.columns) + 1))
+        np.subtract(_dense(X, self.columns), self.centre, out=rows[:, :-1])
+        rows[:, -1] = self.intercept
+        rows *= 1 / np.append(self.units, 1.0)
+        return rows
+
+
+def _dense(X: Design, columns: Array) -> Array:
+    return (X if len(columns) == X.d else X.columns(columns)).toarray()
+
+
+def typical_sizes(deviations: Array) -> Array:
+    """The median of each column's nonzero sizes, or 1."""
+    sizes = np.sort(np.abs(deviations), axis=0)
+    middles = np.minimum(((sizes == 0).sum(axis=0) + len(sizes)) // 2, len(sizes) - 1)
+    units = sizes[middles, np.arange(len(middles))]
+    return np.where(units > 0, units, 1.0)
+
+
+def _log_sizes(block: Block, _: Any, columns: Array, centre: Array) -> Array:
+    sums = np.zeros((2, len(columns)))
+    for part in block.X.chunks(len(columns)):
+        values = _dense(block.X[part], columns)
+        rows, places = np.nonzero(values != centre)
+        logs = np.log(np.abs(values[rows, places] - centre[places]))
+        sums += np.bincount(places, logs, len(columns)), np.bincount(places, minlength=len(columns))
+    return sums
+
+
+def _scaling(problem: Problem, columns: Array, uniform: Data, numeric: Array) -> Scaling:
+    values = _dense(uniform.X, columns).astype(np.float64)
+    centre = np.median(values, axis=0) if problem.fit_intercept else np.zeros(len(columns))
+    units = typical_sizes(values - centre)
+    rare = ((values != centre).sum(axis=0) < _ENOUGH_VALUES) & np.isin(columns, numeric)
+    if rare.any():  # Their geometric mean over all rows resists outliers well enough.
+        logs, counts = problem.scan(_log_sizes, columns[rare], centre[rare])
+        units[rare] = np.exp(logs / np.maximum(counts, 1))
+    return Scaling(columns, centre, units, problem.fit_intercept)
+
+
+def unit_rows(rows: Array) -> Array:
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    return rows * (1 / np.where(lengths > 0, lengths, 1.0))[:, None]
+
+
+def inverse_root(gram: Array) -> Array:
+    """Its product with its transpose is the inverse, along the directions that any row has."""
+    values, axes = np.linalg.eigh(gram)
+    seen = values > _RIDGE * gram.trace()
+    return axes[:, seen] / np.sqrt(values[seen])
+
+
+def _gram(block: Block, _: Any, scaling: Scaling) -> Array:
+    gram = np.zeros((len(scaling.columns) + 1,) * 2)
+    for part in block.X.chunks(len(gram)):
+        rows = unit_rows(scaling.apply(block.X[part]))
+        rows = rows if block.weights[part].all() else rows[block.weights[part] > 0]
+        gram += rows.T @ rows
+    return gram
+
+
+def _draw(
+    block: Block, _: Any, scaling: Scaling, root: Array, least: float, seed: int
+) -> list[Data]:
+    chances = np.empty(block.X.n)
+    for part in block.X.chunks(len(root)):
+        rows = scaling.apply(block.X[part])
+        whitened, squares = rows @ root, np.einsum("ij,ij->i", rows, rows)
+        chances[part] = np.einsum("ij,ij->i", whitened, whitened) / np.where(
+            squares > 0, squares, 1.0
+        )
+    chances = np.clip(_ROWS_PER_DIRECTION * chances, least, 1.0) * (block.weights > 0)
+    drawn = np.flatnonzero(
+        np.random.default_rng([seed, block.start]).random(len(chances)) < chances
+    )
+    X, y, weights = block.data.take(drawn)
+    return [Data(X, y, frozen(weights / chances[drawn]))] if len(drawn) else []
+
+
+def search_sample(problem: Problem, columns: Array, numeric: Array, rows: int, seed: int) -> Data:
+    """About so many rows from all over, and more of those that decide a direction of `columns`."""
+    uniform = problem.blocks.sample(rows, seed | 1)
+    if uniform.X.n >= problem.count:
+        return uniform
+    scaling = _scaling(problem, columns, uniform, numeric)
+    root = inverse_root(problem.scan(_gram, scaling))
+    return join(problem.scan(_draw, scaling, root, rows / problem.count, seed))

@@ -1,0 +1,74 @@
+"""Where the S-estimate's descent starts.
+
+Many dummies make a clean random start unlikely. They are then partialled out of the other columns
+first (Maronna and Yohai, 2000), and only those are searched.
+"""
+
+import numpy as np
+
+from ..._data.inputs import Data
+from ..._data.layouts.dense import dense_design
+from ..._kernels.arrays import Array, frozen
+from ..._linalg.penalty import Penalty
+from ..._solvers.problem import Problem
+from ..._solvers.scale.m_scale import TUNING
+from ..._solvers.scale.rule import MAD_TO_SD, FixedThreshold
+from ..._solvers.solve import solve
+from ..._solvers.task import Guess, Options, Task
+from .dummies import refit
+from .reweighting import partial_out, reweight
+from .sample import search_sample, typical_sizes
+from .search import RandomSearch, sample_rows
+
+_SEARCHED_COLUMNS = 40  # Up to this many columns, dummies take part in the search.
+_FINALISTS = 2  # So many minima of the partialled problem are compared on the real one.
+_DIFFERENT = 0.5  # Fits that differ by more thresholds than this lie in different minima.
+_EXPLAINED = 1e-3  # Partialling leaves less than this share of a column that the dummies explain.
+_FEW_ROWS_PER_COLUMN = 50  # With fewer, single levels have local minima that move the scale.
+_LEAST_SQUARES = Options("newton", tol=1e-3, certified=False)
+
+
+def find_starts(problem: Problem, numeric: Array, share: float, seed: int) -> list[Guess]:
+    """Points and their thresholds, of which one is near the S-estimate."""
+    least = problem.floored(0.0, np.zeros(problem.d + 1))
+    if problem.d > _SEARCHED_COLUMNS and len(numeric) < problem.d:
+        starts = _partialled_starts(problem, numeric, least, seed)
+        if problem.count < _FEW_ROWS_PER_COLUMN * problem.d:
+            starts.append(_from_least_squares(problem, share))
+        return starts
+    sample = search_sample(problem, np.arange(problem.d), numeric, sample_rows(problem.d), seed)
+    search = RandomSearch(
+        sample, problem.fit_intercept, share if sample.X.n == problem.count else 0.5, least
+    )
+    return search.run(seed, problem.blocks.pool)[:1]
+
+
+def _from_least_squares(problem: Problem, share: float) -> Guess:
+    found = solve(Task(problem, FixedThreshold(np.inf), Penalty(), _LEAST_SQUARES))
+    threshold = problem.floored(TUNING * found.point.median(0.1) / MAD_TO_SD, found.theta)
+    return reweight(problem, Guess(found.theta, threshold), share)
+
+
+def _partialled_starts(problem: Problem, numeric: Array, least: float, seed: int) -> list[Guess]:
+    if not len(numeric):
+        return [Guess(refit(problem, numeric, np.zeros(problem.d + 1), 0.0))]
+    sample = search_sample(problem, numeric, numeric, sample_rows(len(numeric)), seed)
+    thetas, lines = partial_out(problem, numeric, sample)
+    raw = sample.X.columns(numeric).toarray()
+    is_left = np.abs(lines[:, :-1]).max(axis=0) > _EXPLAINED * typical_sizes(
+        raw - np.median(raw, axis=0)
+    )
+    rows = Data(dense_design(lines[:, :-1] * is_left), frozen(-lines[:, -1]), sample.weights)
+    # Outliers shift the centres of all levels alike, which a constant makes up for.
+    search = RandomSearch(rows, True, 0.5, least)
+    minima = search.run(seed, problem.blocks.pool)[:_FINALISTS]
+    (best, delta, _), central = minima[0], search.central_fit()
+    finalists = [minimum.theta for minimum in minima]
+    # Small levels are partialled out only roughly, and that noise can hide the right minimum.
+    if (
+        np.average(np.abs(rows.X.matvec((central - best)[:-1])), weights=sample.weights)
+        > _DIFFERENT * delta
+    ):
+        finalists.append(central)
+    starts = (thetas @ np.append(found[:-1], 1.0) for found in finalists)
+    return [Guess(refit(problem, numeric, theta, delta / TUNING), delta) for theta in starts]

@@ -1,0 +1,53 @@
+"""Coefficients that too few rows or clusters decide are named, and ordinary ones are not."""
+
+import contextlib
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fasthuber import FastHuberRegressor, FastMMRegressor, FastQuantileRegressor
+
+UNIT, PERIOD = np.divmod(np.arange(1000), 20)
+EFFECTS = {"unit": pd.Categorical(UNIT), "period": pd.Categorical(PERIOD)}
+x, noise = np.random.default_rng(0).normal(size=(2, 1000))
+
+
+@pytest.mark.parametrize(("treated", "warns"), [(1, True), (4, True), (25, False)])
+def test_few_treated_clusters(treated, warns):
+    X = pd.DataFrame({"treated": 1.0 * ((treated > UNIT) & (PERIOD >= 10)), "x": x, **EFFECTS})
+    model = FastHuberRegressor().fit(X, noise)
+    with pytest.warns(match="decide 'treated'. That") if warns else contextlib.nullcontext():
+        model.summary(X, noise, groups=UNIT, absorb=list(EFFECTS))
+
+
+def test_a_reported_factor_that_is_the_cluster():
+    X = pd.DataFrame({"x": x, "unit": EFFECTS["unit"]})
+    with pytest.warns(match=r"clusters effectively decide 'intercept', 'unit\[1\]'.* and 30 more"):
+        FastHuberRegressor().fit(X, noise).summary(X, noise, groups=UNIT)
+
+
+@pytest.mark.parametrize("kind", [FastHuberRegressor, FastMMRegressor, FastQuantileRegressor])
+def test_a_small_noisy_level(kind):
+    X = pd.DataFrame({"x": x, "g": np.where(np.arange(1000) < 8, "small", "large")})
+    y = x + noise * np.where(X.g == "small", 40, 1)
+    with pytest.warns(match=r"(determine|decide) 'g\[small\]'[,.]"):
+        kind().fit(X, y).summary(X, y)
+    kind().fit(X[["x"]], y).summary(X[["x"]], y, groups=UNIT)  # Warnings are errors.
+
+
+def test_a_quantile_beyond_the_data():
+    with pytest.warns(match="'intercept', 'x0'"):
+        FastQuantileRegressor(quantile=0.999).fit(x[:200, None], noise[:200]).summary(
+            x[:200, None], noise[:200]
+        )
+
+
+@pytest.mark.filterwarnings("ignore:Fewer than")
+def test_a_two_way_error_is_never_near_zero():
+    for seed in range(40):
+        price, y = np.random.default_rng(seed).normal(size=(2, 400))
+        X = pd.DataFrame({"price": price, **{name: own[:400] for name, own in EFFECTS.items()}})
+        groups = np.c_[UNIT, PERIOD][:400]
+        found = FastHuberRegressor().fit(X, y).summary(X, y, groups=groups, absorb=list(EFFECTS))
+        assert found.bse[0] > 0.3 / 400**0.5
