@@ -14,8 +14,11 @@ _LEAST_SLACK = 1e-4  # Some curvature must remain, or a step could be infinite.
 _SLACK_FALL = 0.1  # A slack falls at most tenfold a step, as a predicted dual value may be wrong.
 _KEEP_WITHIN = 4.0  # A curvature that would change by a smaller factor spares a Gram update.
 
+_KEPT_SHARE = 0.1  # Likewise for the bisquare, whose curvature changes by a smaller share.
 _CONCAVE_SLACK = 0.1  # Where the bisquare is concave, it gets this share of its IRLS weight.
-_LEAST_WEIGHT = 1e-9  # Rejected rows keep this much, so that no column loses all its curvature.
+# A rejected row keeps this curvature, so that no direction loses all of it. That falls with the
+# square of the residual, up to so many thresholds, or a far outlier in X would hold the fit still.
+_REJECTED_WEIGHT, _FARTHEST = 1e-3, 1e100
 _ASSUMED_CURVATURE = 0.05  # A local minimum is assumed to have this; an S-estimate has about 0.2.
 
 
@@ -158,5 +161,7 @@ class Bisquare(NamedTuple):
 
     def newton_weight(self, r: Any, old_loss: Any, old_r: Any, dual: Any, old_weight: Any) -> Any:
         root = bisquare_root_weight(r, self.c)
-        least = maximum(_CONCAVE_SLACK * root * root, _LEAST_WEIGHT)
-        return maximum(root * (5.0 * root - 4.0), least)
+        rejected = _REJECTED_WEIGHT / (1.0 + minimum(abs(r / self.c), _FARTHEST) ** 2)
+        least = maximum(_CONCAVE_SLACK * root * root, rejected)
+        weight = maximum(root * (5.0 * root - 4.0), least)
+        return where(abs(weight - old_weight) < _KEPT_SHARE * weight, old_weight, weight)

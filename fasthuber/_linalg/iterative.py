@@ -1,6 +1,5 @@
 """Systems solved by preconditioned conjugate gradients, which multiply by X itself."""
 
-import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -25,6 +24,7 @@ _ROUGH = 0.1  # a rough solve ends when its latest gain is this share of the mea
 _FLOOR, _REBOUND = 1e-18, 100
 MOST_PRODUCTS = 5000  # a solve
 _MOST_REFINEMENTS = 30  # of an elimination's result; it nearly always needs 1 or 2
+_STALLED = 0.8  # A refinement that leaves more of the gap has reached the level of rounding.
 _ROUGH_RTOL = 1e-3  # of the residual, in an elimination for a step that is not the last
 
 
@@ -32,7 +32,7 @@ class IterativeSystem(System):
     """Dense columns, a start and an end time for example, can be far nearer collinear than sparse
     ones ever are. So the largest are solved together (block Jacobi), and the rest by a diagonal.
 
-    A table with factors has a far better preconditioner in `Elimination`. That solves the system
+    A table with factors is solved by `Elimination`. That solves the system
     all but exactly, and the products with X only check its result and remove its rounding.
     """
 
@@ -116,14 +116,43 @@ class IterativeSystem(System):
     def solve(
         self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
     ) -> tuple[Array, Array]:
-        """Hestenes and Stiefel's method, in the form that allows an inexact preconditioner."""
+        if self._elimination:
+            return self._refine(self._elimination, rhs, accuracy)
+        return self._conjugate_gradients(rhs, free, damping, accuracy)
+
+    def _refine(
+        self, elimination: Elimination, rhs: Array, accuracy: Accuracy
+    ) -> tuple[Array, Array]:
+        """Iterative refinement. Rounding along collinear directions would mislead a line search."""
+        move, total, residual, lowest = np.zeros_like(rhs), np.zeros_like(rhs), rhs, np.inf
+        limits = np.array([accuracy.goal / 8 * self._least_share])
+        for count in range(_MOST_REFINEMENTS):
+            more = elimination.solve(
+                residual[:, None], limits, _FLOOR**0.5 if count else _ROUGH_RTOL
+            )[:, 0]
+            move, total = move + more, total + self.matvec(more)
+            residual = (rhs - total - self.penalty.curvature * move) * self.usable
+            gap = self.gap(residual)
+            if (
+                gap <= accuracy.goal / 4
+                or gap > _STALLED * lowest
+                or dot(move, rhs) / 2 > accuracy.finish
+            ):
+                break
+            lowest = gap
+        return move, total
+
+    def _conjugate_gradients(
+        self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
+    ) -> tuple[Array, Array]:
+        """Hestenes and Stiefel's method."""
         ridge = self.penalty.curvature + damping * self.damping_units
-        precondition, most = self._preconditioner(free, ridge, damping, accuracy.goal)
+        precondition = self._jacobi(free, ridge, damping)
         move, total, residual = np.zeros_like(rhs), np.zeros_like(rhs), rhs.copy()
         search, least = precondition(residual), np.where(free, self.convexity, 0.0)
         lowest, gained, must_be_exact = self.gap(residual), 0.0, False
         floor = _FLOOR * lowest
-        for count in range(1, most + 1):
+        for count in range(1, self._most + 1):
             product = self.matvec(search)
             change = (product + ridge * search) * free
             descent, curvature = dot(residual, search), dot(search, change)
@@ -137,26 +166,11 @@ class IterativeSystem(System):
             gained, lowest = gained + gain, min(lowest, gap)
             if gap <= accuracy.goal / 4 or (lowest <= floor and gap > _REBOUND * lowest):
                 break
-            if not must_be_exact and (self._elimination or count * gain <= _ROUGH * gained):
+            if not must_be_exact and count * gain <= _ROUGH * gained:
                 must_be_exact = gained <= accuracy.finish
                 if not must_be_exact:
                     break
             scaled = precondition(residual)
-            search *= -dot(scaled, change) / curvature
+            search *= dot(residual, scaled) / descent
             search += scaled
         return move, total
-
-    def _preconditioner(
-        self, free: Array, ridge: Array, damping: float, goal: float
-    ) -> tuple[Preconditioner, int]:
-        """It comes with the most products that a solve may take."""
-        elimination = self._elimination
-        if elimination is None:
-            return self._jacobi(free, ridge, damping), self._most
-        limits = np.array([goal / 8 * self._least_share])
-        tolerances = itertools.chain([_ROUGH_RTOL], itertools.repeat(_FLOOR**0.5))
-
-        def apply(rhs: Array) -> Array:
-            return elimination.solve(rhs[:, None], limits, next(tolerances))[:, 0]
-
-        return apply, _MOST_REFINEMENTS

@@ -147,3 +147,25 @@ def test_medians_of_small_crossed_levels(seed):
     codes = rng.integers([600, 60], size=(6000, 2))
     y = np.sin(codes).sum(axis=1) + rng.standard_t(3, 6000)
     assert FastQuantileRegressor(categorical_features=[0, 1], max_iter=200).fit(codes, y).converged_
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_unique_quantile_is_exact_beside_one_that_is_not(seed):
+    """The last level has 90 rows, and 0.8 of that is a whole number."""
+    rng, level = np.random.default_rng(seed), np.repeat([0, 1, 2], [227, 423, 90])
+    y = (rng.random(740) > 0.2) * (np.ceil(rng.exponential(3, 740)) + (rng.random(740) < 0.2) / 2)
+    table = pd.DataFrame({"level": pd.Categorical(level)})
+    fitted = FastQuantileRegressor(quantile=0.8).fit(table, y).predict(table)
+    for k in 0, 1:
+        assert fitted[level == k][0] == np.quantile(y[level == k], 0.8, method="inverted_cdf")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_heavy_tailed_columns_take_few_steps(seed):
+    rng = np.random.default_rng(seed)
+    size = rng.normal(size=50_000)
+    X = np.exp(0.6 * size[:, None] + rng.normal(size=(50_000, 8)))
+    model = FastQuantileRegressor(quantile=0.8).fit(
+        X, np.exp(1.2 * (size + rng.normal(size=50_000)))
+    )
+    assert model.converged_ and model.n_iter_ <= 25

@@ -1,4 +1,4 @@
-"""The sandwich against formulas, and against the bootstrap, which refits the threshold too."""
+"""The sandwich against formulas, and against the spread of estimates over many samples."""
 
 import dask
 import dask.array as da
@@ -18,13 +18,15 @@ def skewed(n, seed=0):
 
 
 @pytest.mark.parametrize("kind", [FastHuberRegressor, FastMMRegressor])
-def test_the_intercept_of_skewed_targets_equals_the_bootstrap(kind):
-    X, y = skewed(1500)
-    if kind is FastMMRegressor:
-        y = np.random.default_rng(1).exponential(size=1500) ** 1.5
-    draws = np.random.default_rng(2).poisson(size=(100, 1500))
-    spread = np.std([kind(tol=1e-4).fit(X, y, counts).intercept_ for counts in draws])
-    assert kind().fit(X, y).summary(X, y).bse[0] == pytest.approx(spread, rel=0.17)
+def test_the_error_of_an_intercept_under_skewed_noise_equals_its_spread(kind):
+    tables = []
+    for seed in range(100):
+        X, y = skewed(1500, seed)
+        if kind is FastMMRegressor:
+            y = np.random.default_rng([seed, 1]).exponential(size=1500) ** 1.5
+        tables.append(kind(tol=1e-4).fit(X, y).summary(X, y))
+    spread, error = np.std([t.params[0] for t in tables]), np.mean([t.bse[0] for t in tables])
+    assert error == pytest.approx(spread, rel=0.15)
 
 
 def test_a_threshold_that_is_given_is_known():

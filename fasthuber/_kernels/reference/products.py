@@ -12,6 +12,8 @@ import scipy.sparse as sp
 from ..arrays import Array
 from ..layouts import Matrix
 
+_SYMMETRIC_COLUMNS = 32  # From here on, it pays to let BLAS compute only half of a Gram matrix.
+
 
 def centred(X: Matrix, centre: Array) -> Any:
     """`X − centre`, which stays sparse if X is."""
@@ -47,7 +49,13 @@ def _weighted_product(left: Any, s: Array, right: Any) -> Array:
 
 def _gram_with_ones(values: Any, s: Array) -> Array:
     gram = np.empty((values.shape[1] + 1,) * 2)
-    gram[:-1, :-1] = _weighted_product(values, s, values)
+    if sp.issparse(values) or values.shape[1] < _SYMMETRIC_COLUMNS:
+        gram[:-1, :-1] = _weighted_product(values, s, values)
+    else:
+        added, removed = (
+            values[rows] * np.sqrt(np.abs(s[rows]))[:, None] for rows in (s > 0, s < 0)
+        )
+        gram[:-1, :-1] = added.T @ added - removed.T @ removed
     gram[-1] = gram[:, -1] = np.append(values.T @ s, s.sum())
     return gram
 

@@ -21,10 +21,10 @@ from .sample import typical_sizes
 
 _RTOL = 1e-3  # A weighted fit is solved to this share of what it has to explain.
 _PARTIALLING_STEPS = 6  # Each moves a level's centre most of the way that is left to its median.
-_LEAST_DISTANCE = 0.5  # Rows nearer to their level's centre, in typical sizes, all count fully.
+_LEAST_DISTANCE = 1.0  # Rows nearer to their level's centre, in typical sizes, all count fully.
 _LEAST_UNIT = 1e-3  # What the dummies leave of a column counts as at least this share of it.
-_MOST_STEPS, _SETTLED = 30, 1e-3  # Once the scale falls by less, the minimum has been chosen.
-_LEAST_WEIGHT = 1e-9  # Rejected rows keep this much, so that no level loses all its curvature.
+_MOST_STEPS, _SETTLED = 60, 1e-4  # Once the scale falls by less, the minimum has been chosen.
+_REJECTED_WEIGHT = 1e-3  # A row at the threshold keeps this much, so that no level loses it all.
 _SCALE_STEPS = 8  # of Newton's method for the M-scale
 
 
@@ -51,9 +51,9 @@ def _weigh_by_distance(
     return gradients, Curvatures(h)
 
 
-def partial_out(problem: Problem, numeric: Array, sample: Data) -> tuple[Array, Array]:
+def partial_out(problem: Problem, numeric: Array, sample: Data) -> tuple[Array, Array, Array]:
     """What the dummies leave of each numeric column, and their fit to the targets: as a column of
-    coefficients each, and in the sample's rows.
+    coefficients each, in the sample's rows, and as a typical size.
 
     The fits are robust, as in Maronna and Yohai (2000). They share their weights, which fall with a
     row's largest residual, so that each step needs one factorisation.
@@ -75,12 +75,13 @@ def partial_out(problem: Problem, numeric: Array, sample: Data) -> tuple[Array, 
             ).move
         lines = _residual_lines(sample.X, sample.y, thetas)
         units = np.where(is_dense, np.maximum(typical_sizes(lines), least_units), units)
-    return thetas, lines
+    return thetas, lines, units
 
 
 def _weigh_by_bisquare(block: Block, r: Array, c: float) -> tuple[Array, Curvatures]:
-    h = np.maximum(bisquare_root_weight(r.clip(-c, c), c) ** 2, _LEAST_WEIGHT)
-    return block.X.rmatvec(block.weights * h * r.clip(-c, c)), Curvatures(h)
+    weights = bisquare_root_weight(r.clip(-c, c), c) ** 2
+    h = np.maximum(weights, _REJECTED_WEIGHT * np.square(c / np.maximum(np.abs(r), c)))
+    return block.X.rmatvec(block.weights * weights * r.clip(-c, c)), Curvatures(h)
 
 
 def _residuals(block: Block, _: Any, theta: Array) -> tuple[None, Array]:

@@ -44,21 +44,22 @@ def _dense(X: Design, columns: Array) -> Array:
 
 
 def typical_sizes(deviations: Array) -> Array:
-    """The median of each column's nonzero sizes, or 1."""
+    """The lower quartile of each column's nonzero sizes, or 1. Huge outliers hardly move that."""
     sizes = np.sort(np.abs(deviations), axis=0)
-    middles = np.minimum(((sizes == 0).sum(axis=0) + len(sizes)) // 2, len(sizes) - 1)
-    units = sizes[middles, np.arange(len(middles))]
+    zeros = (sizes == 0).sum(axis=0)
+    places = np.minimum(zeros + (len(sizes) - zeros) // 4, len(sizes) - 1)
+    units = sizes[places, np.arange(len(places))]
     return np.where(units > 0, units, 1.0)
 
 
-def _log_sizes(block: Block, _: Any, columns: Array, centre: Array) -> Array:
-    sums = np.zeros((2, len(columns)))
+def _nonzero_values(block: Block, _: Any, columns: Array, centre: Array) -> tuple[list[Array], ...]:
+    """Each column's deviations from its centre, which are few."""
+    found: tuple[list[Array], ...] = tuple([] for _ in columns)
     for part in block.X.chunks(len(columns)):
-        values = _dense(block.X[part], columns)
-        rows, places = np.nonzero(values != centre)
-        logs = np.log(np.abs(values[rows, places] - centre[places]))
-        sums += np.bincount(places, logs, len(columns)), np.bincount(places, minlength=len(columns))
-    return sums
+        deviations = _dense(block.X[part], columns) - centre
+        for own, column in zip(found, deviations.T, strict=True):
+            own.append(column[column != 0])
+    return found
 
 
 def _scaling(problem: Problem, columns: Array, uniform: Data, numeric: Array) -> Scaling:
@@ -66,9 +67,9 @@ def _scaling(problem: Problem, columns: Array, uniform: Data, numeric: Array) ->
     centre = np.median(values, axis=0) if problem.fit_intercept else np.zeros(len(columns))
     units = typical_sizes(values - centre)
     rare = ((values != centre).sum(axis=0) < _ENOUGH_VALUES) & np.isin(columns, numeric)
-    if rare.any():  # Their geometric mean over all rows resists outliers well enough.
-        logs, counts = problem.scan(_log_sizes, columns[rare], centre[rare])
-        units[rare] = np.exp(logs / np.maximum(counts, 1))
+    if rare.any():
+        found = problem.scan(_nonzero_values, columns[rare], centre[rare])
+        units[rare] = [typical_sizes(np.concatenate([[0.0], *own])[:, None])[0] for own in found]
     return Scaling(columns, centre, units, problem.fit_intercept)
 
 

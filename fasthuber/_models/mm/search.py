@@ -32,12 +32,20 @@ _GROUP_ROWS, _ROWS_PER_COLUMN = 400, 10  # of one group's subsample
 _REJECTED, _RARE_LEVERAGE = 2.0, 2.0
 _PROPOSALS, _ROUNDS_PER_COLUMN = 16, 3  # A round tries so many rows, and mends one direction.
 _WORTH_MENDING = 1e-5  # A proposal must lower the scale by this share.
-_SAME = 0.5  # Fits that differ by fewer thresholds than this are the same minimum.
+_DIFFERENT = 0.25  # Fits that differ by this many thresholds, on average, are different minima.
 _HUBER_OPTIONS = Options("newton", tol=1e-4, max_iter=20, certified=False)  # It is only a start.
 
 
 def sample_rows(columns: int) -> int:
     return _GROUPS * max(_GROUP_ROWS, _ROWS_PER_COLUMN * (columns + 1))
+
+
+def are_different(differences: Array, weights: Array | None, threshold: float) -> bool:
+    """From the differences of two fits' fitted values. A few huge ones decide nothing."""
+    return bool(
+        np.average(np.minimum(np.abs(differences), threshold), weights=weights)
+        > _DIFFERENT * threshold
+    )
 
 
 def _huber_start(A: Array, y: Array, weights: Array) -> Array:
@@ -48,24 +56,25 @@ def _huber_start(A: Array, y: Array, weights: Array) -> Array:
 class RandomSearch:
     """Columns are scaled to a typical size of 1, so that a new direction can be told."""
 
-    def __init__(self, sample: Data, intercept: bool, share: float, least: float) -> None:
-        """See `SearchRows` for `share` and `least`."""
+    def __init__(
+        self, sample: Data, intercept: bool, share: float, least: float, units: Array | None = None
+    ) -> None:
+        """See `SearchRows` for `share` and `least`. `units` are the columns' typical sizes."""
         values, weights = (
             sample.X.toarray(),
             np.ones(sample.X.n) if sample.weights is None else sample.weights,
         )
         centre = np.median(values, axis=0).astype(np.float64) if intercept else np.zeros(sample.X.d)
-        self._scaling = Scaling(
-            np.arange(sample.X.d), centre, typical_sizes(values - centre), intercept
-        )
+        units = typical_sizes(values - centre) if units is None else units
+        self._scaling = Scaling(np.arange(sample.X.d), centre, units, intercept)
         self._offset = weighted_median(sample.y, weights) if intercept else 0.0
         self._share, self._least = share, least
         self._whole = SearchRows(
             self._scaling.apply(sample.X), sample.y - self._offset, weights, share, least
         )
 
-    def run(self, seed: int, pool: Pool) -> list[Guess]:
-        """The different minima that were found, with their thresholds; the best first."""
+    def run(self, seed: int, pool: Pool, count: int = 1) -> list[Guess]:
+        """Up to `count` different minima, with their thresholds. The best comes first."""
         whole, rng = self._whole, np.random.default_rng(seed)
         starts = [*pool.map(self._group, rng.integers(1, 2**62, _GROUPS).tolist())]
         roots = np.sqrt(whole.weights)
@@ -75,8 +84,10 @@ class RandomSearch:
         if whole.A.size > _GROUP_ROWS * _ROWS_PER_COLUMN:  # With few rows, ranks may still change.
             thetas = thetas[self._different(thetas, thresholds)[:_POLISHED]]
         thetas, thresholds = whole.refine(thetas, _LAST_STEPS)
-        best = int(thresholds.argmin())
-        thetas[best], thresholds[best] = self._mended(thetas[best], thresholds[best], rng)
+        chosen = self._different(thetas, thresholds)[:count]
+        for k in chosen:
+            thetas[k], thresholds[k] = self._mended(thetas[k], thresholds[k], rng)
+        thetas, thresholds = thetas[chosen], thresholds[chosen]
         return [
             Guess(self._unscaled(thetas[k]), float(thresholds[k]))
             for k in self._different(thetas, thresholds)
@@ -112,12 +123,10 @@ class RandomSearch:
 
     def _different(self, thetas: Array, thresholds: Array) -> list[int]:
         """The best fit in each minimum, best first."""
-        fitted = thetas @ self._whole.A.T
+        fitted, weights = thetas @ self._whole.A.T, self._whole.weights
         chosen: list[int] = []
         for k in np.argsort(thresholds, kind="stable").tolist():
-            if (
-                np.abs(fitted[chosen] - fitted[k]) @ self._whole.weights > _SAME * thresholds[k]
-            ).all():
+            if all(are_different(fitted[j] - fitted[k], weights, thresholds[k]) for j in chosen):
                 chosen.append(k)
         return chosen
 

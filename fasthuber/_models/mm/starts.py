@@ -18,11 +18,10 @@ from ..._solvers.task import Guess, Options, Task
 from .dummies import refit
 from .reweighting import partial_out, reweight
 from .sample import search_sample, typical_sizes
-from .search import RandomSearch, sample_rows
+from .search import RandomSearch, are_different, sample_rows
 
 _SEARCHED_COLUMNS = 40  # Up to this many columns, dummies take part in the search.
 _FINALISTS = 2  # So many minima of the partialled problem are compared on the real one.
-_DIFFERENT = 0.5  # Fits that differ by more thresholds than this lie in different minima.
 _EXPLAINED = 1e-3  # Partialling leaves less than this share of a column that the dummies explain.
 _FEW_ROWS_PER_COLUMN = 50  # With fewer, single levels have local minima that move the scale.
 _LEAST_SQUARES = Options("newton", tol=1e-3, certified=False)
@@ -40,7 +39,7 @@ def find_starts(problem: Problem, numeric: Array, share: float, seed: int) -> li
     search = RandomSearch(
         sample, problem.fit_intercept, share if sample.X.n == problem.count else 0.5, least
     )
-    return search.run(seed, problem.blocks.pool)[:1]
+    return search.run(seed, problem.blocks.pool)
 
 
 def _from_least_squares(problem: Problem, share: float) -> Guess:
@@ -53,22 +52,19 @@ def _partialled_starts(problem: Problem, numeric: Array, least: float, seed: int
     if not len(numeric):
         return [Guess(refit(problem, numeric, np.zeros(problem.d + 1), 0.0))]
     sample = search_sample(problem, numeric, numeric, sample_rows(len(numeric)), seed)
-    thetas, lines = partial_out(problem, numeric, sample)
+    thetas, lines, units = partial_out(problem, numeric, sample)
     raw = sample.X.columns(numeric).toarray()
     is_left = np.abs(lines[:, :-1]).max(axis=0) > _EXPLAINED * typical_sizes(
         raw - np.median(raw, axis=0)
     )
     rows = Data(dense_design(lines[:, :-1] * is_left), frozen(-lines[:, -1]), sample.weights)
     # Outliers shift the centres of all levels alike, which a constant makes up for.
-    search = RandomSearch(rows, True, 0.5, least)
-    minima = search.run(seed, problem.blocks.pool)[:_FINALISTS]
+    search = RandomSearch(rows, True, 0.5, least, units[:-1])
+    minima = search.run(seed, problem.blocks.pool, _FINALISTS)
     (best, delta, _), central = minima[0], search.central_fit()
     finalists = [minimum.theta for minimum in minima]
     # Small levels are partialled out only roughly, and that noise can hide the right minimum.
-    if (
-        np.average(np.abs(rows.X.matvec((central - best)[:-1])), weights=sample.weights)
-        > _DIFFERENT * delta
-    ):
+    if are_different(rows.X.matvec((central - best)[:-1]), sample.weights, delta):
         finalists.append(central)
     starts = (thetas @ np.append(found[:-1], 1.0) for found in finalists)
     return [Guess(refit(problem, numeric, theta, delta / TUNING), delta) for theta in starts]

@@ -6,7 +6,7 @@ while every row stays on its side. So the smaller problem's duality gap holds fo
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,7 @@ from ..._data.inputs import Data
 from ..._data.layouts.dense import dense_design
 from ..._kernels.arrays import Array, frozen
 from ..._linalg.direct import SUM_ROUNDING, DirectSystem
-from ..._linalg.hessian import DiagonalHessian, FullHessian
-from ..._linalg.leverage import leverages, whitening
-from ..._linalg.matrix_free import row_products
+from ..._linalg.leverage import leverages
 from ..._linalg.penalty import Penalty
 from ..._solvers import select
 from ..._solvers.history import History
@@ -27,10 +25,11 @@ from ..._solvers.solve import solve
 from ..._solvers.state import State
 from ..._solvers.task import Guess, Task
 from ..fit import Report
+from .band import Band, band_about, rows_hessian
 
 _SAMPLE_TOL = 1e-3  # well within the sample's own error
-_LEAST_ROWS = 10_000  # with fewer, the Python calls of a step cost more than its rows
-_BAND = 3.0  # standard errors of the sample's fit, within which a row may yet change sides
+_LEAST_ROWS = 10_000  # With fewer, the fit of a sample takes as long as that of all rows.
+_BAND = 3.5  # standard errors of the sample's fit, within which a row may yet change sides
 _TAIL_ROWS = 10  # that the sample needs beyond the quantile, for each column
 _WORTHWHILE = 0.4  # the most that the sample and the band may hold of the rows
 _ROUNDS = 6  # of adding rows that changed sides, before all rows are solved
@@ -38,15 +37,6 @@ _ROUND_STEPS = 40  # twice the usual; rows that are missing can make the smaller
 _REHEAT = 8.0  # of the threshold, when rows are added
 _SIZE_MARGIN = 0.8  # the median nonzero residual falls little from the sample's fit to the last
 _SIZE_RTOL, _WINDOW = 0.02, 2.0
-_RIDGE = 1e-6  # of a column's largest square: a row with a direction that the sample lacks is near
-
-
-class _Band(NamedTuple):
-    """Residuals over the root of their leverage are near the fit from `low` to `high`."""
-
-    basis: Array
-    low: float
-    high: float
 
 
 def _solve(task: Task, history: History, start: Guess | None) -> State:
@@ -60,22 +50,7 @@ def _on(task: Task, data: Data, tol: float, size: float = 0.0) -> Task:
     return task._replace(problem=problem, rule=rule, options=task.options._replace(tol=tol))
 
 
-def _band(problem: Problem, sample: Data, theta: Array, share: float) -> _Band:
-    """It holds about that `share` of the rows on each side."""
-    (X, y, _), hessian = sample, _hessian(problem, sample)
-    unseen = np.where(
-        hessian.varies, _RIDGE * hessian.diagonal, _RIDGE * np.maximum(hessian.mean**2, 1)
-    )
-    hessian += DiagonalHessian(0.0, hessian.mean, unseen)
-    basis = whitening(DirectSystem(hessian, Penalty(), hessian.diagonal > 0), problem.fit_intercept)
-    r = X.matvec(theta[:-1], theta[-1]) - y
-    distances = np.sort(r / np.sqrt(np.maximum(leverages(X, basis), np.finfo(float).tiny)))
-    zero, rows = int(distances.searchsorted(0.0)), int(share * X.n) + problem.d
-    low, high = distances[max(zero - rows, 0)], distances[min(zero + rows, X.n - 1)]
-    return _Band(basis, min(low, 0.0), max(high, 0.0))
-
-
-def _split(block: Block, _: Any, theta: Array, band: _Band, tie: float) -> Any:
+def _split(block: Block, _: Any, theta: Array, band: Band, tie: float) -> Any:
     r, roots = block.residuals(theta), np.sqrt(leverages(block.X, band.basis))
     sides = (r > band.high * roots + tie).astype(np.int8) - (r < band.low * roots - tie)
     return None, sides
@@ -96,19 +71,9 @@ def _verify(block: Block, sides: Array, theta: Array, tie: float, *window: float
     return (int(np.count_nonzero(crossed)), sizes), sides * ~crossed
 
 
-def _hessian(problem: Problem, rows: Data) -> FullHessian:
-    """That of least squares on a few of the problem's rows."""
-    X, _, weights = rows
-    s = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
-    hessian = FullHessian.of(
-        X.sandwich(problem.centre, s), problem.centre, partial(row_products, X, s)
-    )
-    return hessian if problem.fit_intercept else hessian.without_intercept()
-
-
 def _on_span(problem: Problem, near: Data, means: Array) -> Array:
     """A mean's rounding would set collinear columns apart, and the fit would follow that far."""
-    hessian = _hessian(problem, near)
+    hessian = rows_hessian(problem, near)
     varies, sizes = hessian.varies, np.sqrt(hessian.diagonal + hessian.mean**2)
     null = DirectSystem(hessian, Penalty(), varies).null
     null = np.hstack([null, np.eye(len(sizes))[:, ~varies & (sizes > 0)]])
@@ -151,11 +116,11 @@ def fit_quantile(task: Task, report: Report = None) -> State:
     sample = problem.blocks.sample(sizes[0], task.options.seed | 1)
     first = _on(task, sample, max(tol, _SAMPLE_TOL))
     found = _solve(first, History(first.problem), None)
-    band = _band(problem, sample, found.theta, sizes[1])
-    sides = problem.scan_map(_split, found.theta, band, found.delta)[1]
+    theta, band = band_about(task, sample, found, sizes[1])
+    sides = problem.scan_map(_split, theta, band, found.delta)[1]
     size, guess = (
         _SIZE_MARGIN * (found.unit / found.delta),
-        Guess(found.theta, found.delta, near=False),
+        Guess(theta, found.delta, near=False),
     )
     for _ in range(_ROUNDS):
         reduced = _on(task, _reduced(problem, sides), tol, size)

@@ -1,7 +1,8 @@
 """Where many targets tie, a quantile is exactly their value, which comparisons must show.
 
-The smoothed fit ends within its threshold of that value, on either side. So coefficients that lie
-so near to a round number take it, provided that the exact objective does not rise.
+The smoothed fit ends within a few thresholds of that value. So it is moved to pass exactly through
+its inliers, and coefficients within rounding of a round number take that. Neither change is made if
+the exact objective would rise.
 """
 
 from typing import Any
@@ -10,12 +11,22 @@ import numpy as np
 
 from ..._data.blocks import Block
 from ..._kernels.arrays import Array, dot
+from ..._linalg.matrix_free import Curvatures, WeightedRows
+from ..._linalg.penalty import Penalty
+from ..._linalg.subproblem import Subproblem, first_form
+from ..._linalg.system import Accuracy
 from ..._solvers.problem import Problem
 from ..fit import Fit
+from ..levels import references
 
 _ERROR = 30  # thresholds, by which the smoothing may have moved a coefficient's effect
 _ROUND = 100  # such errors at least lie between round numbers, so few are near one by chance
-_TIED = 3e-5  # of the median residual: the threshold falls below this only where targets tie
+_TIED = 1e-3  # Below this share of the median residual, a threshold has been driven down by ties.
+_OUTLIER_WEIGHT = 1e-12  # It holds still what no inlier determines.
+_LEFT_ERROR = (
+    1e-3  # That weight and rounding leave a fit within this many thresholds of its inliers.
+)
+_SLACK = 1e-15  # A rise of this share of the median residual is rounding.
 
 
 def _rounded(values: Array, errors: Array) -> Array:
@@ -31,18 +42,48 @@ def _rise(block: Block, _: Any, theta: Array, move: Array, quantile: float) -> f
     return dot(block.weights, after * q + (after - before) * r)
 
 
+def _inliers(block: Block, _: Any, theta: Array, reach: float) -> tuple[Array, Curvatures]:
+    r = block.residuals(theta)
+    inliers = 1.0 * (np.abs(r) <= reach)
+    return block.X.rmatvec(block.weights * inliers * r), Curvatures(inliers + _OUTLIER_WEIGHT)
+
+
+def _through_inliers(problem: Problem, fit: Fit) -> Array:
+    """Least squares on the rows that may lie on the exact fit. What they don't determine stays as
+    it is.
+    """
+    gradient, curvatures = problem.scan_map(_inliers, fit.theta, _ERROR * fit.state.delta)
+    rows, form, delta = (
+        WeightedRows(problem, curvatures),
+        first_form(problem.shape, Penalty()),
+        fit.state.delta,
+    )
+    subproblem = Subproblem(problem, rows.hessian(form, rows.sums(form)), Penalty())
+    return fit.theta + subproblem.solve(fit.theta, gradient, delta, Accuracy(delta**2)).move
+
+
 def snapped(problem: Problem, fit: Fit, quantile: float) -> Array:
     """The fit's theta, or a rounder one that is as good on all of the problem's rows."""
-    theta, delta = fit.theta, fit.state.delta
-    if delta > _TIED * fit.state.unit / delta:
+    theta, delta, size = fit.theta, fit.state.delta, fit.state.unit / fit.state.delta
+    if delta > _TIED * size:
         return theta
     squares, presence = problem.column_moments[:-1, 1], problem.level_weights
     sizes = np.sqrt(squares / np.where(presence > 0, presence, 1.0))  # of the stored values
-    w = _rounded(theta[:-1], _ERROR * delta / np.where(sizes > 0, sizes, 1.0))
-    level = theta[-1] + dot(problem.centre, theta[:-1] - w) * problem.fit_intercept
-    new = np.append(w, _rounded(level, np.array(_ERROR * delta)))
-    move = new - theta
-    if not move.any():
-        return theta
-    rise = problem.scan(_rise, theta, move, quantile)
-    return new if rise + fit.task.penalty.difference(theta[:-1], move[:-1]) <= 0 else theta
+
+    def rounded(theta: Array, error: float) -> Array:
+        w = _rounded(theta[:-1], error / np.where(sizes > 0, sizes, 1.0))
+        shift = dot(problem.centre, theta[:-1] - w) if problem.fit_intercept else 0.0
+        return np.append(w, _rounded(theta[-1] + shift, np.array(error)))
+
+    def is_no_worse(new: Array) -> bool:
+        move = new - theta
+        rise = problem.scan(_rise, theta, move, quantile) if move.any() else 0.0
+        return rise + fit.task.penalty.difference(theta[:-1], move[:-1]) <= _SLACK * size
+
+    if not fit.task.penalty.shrinks:
+        pinned = references(problem.shape.factors, presence, problem.fit_intercept)
+        exact = rounded(_through_inliers(problem.with_pinned(pinned), fit), _LEFT_ERROR * delta)
+        if is_no_worse(exact):
+            return exact
+    near = rounded(theta, _ERROR * delta)
+    return near if is_no_worse(near) else theta
