@@ -51,9 +51,9 @@ def _weigh_by_distance(
     return gradients, Curvatures(h)
 
 
-def partial_out(problem: Problem, numeric: Array, sample: Data) -> tuple[Array, Array, Array]:
+def partial_out(problem: Problem, numeric: Array, sample: Data) -> tuple[Array, Array]:
     """What the dummies leave of each numeric column, and their fit to the targets: as a column of
-    coefficients each, in the sample's rows, and as a typical size.
+    coefficients each, and in the sample's rows.
 
     The fits are robust, as in Maronna and Yohai (2000). They share their weights, which fall with a
     row's largest residual, so that each step needs one factorisation.
@@ -75,7 +75,7 @@ def partial_out(problem: Problem, numeric: Array, sample: Data) -> tuple[Array, 
             ).move
         lines = _residual_lines(sample.X, sample.y, thetas)
         units = np.where(is_dense, np.maximum(typical_sizes(lines), least_units), units)
-    return thetas, lines, units
+    return thetas, lines
 
 
 def _weigh_by_bisquare(block: Block, r: Array, c: float) -> tuple[Array, Curvatures]:

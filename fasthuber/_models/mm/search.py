@@ -56,16 +56,14 @@ def _huber_start(A: Array, y: Array, weights: Array) -> Array:
 class RandomSearch:
     """Columns are scaled to a typical size of 1, so that a new direction can be told."""
 
-    def __init__(
-        self, sample: Data, intercept: bool, share: float, least: float, units: Array | None = None
-    ) -> None:
-        """See `SearchRows` for `share` and `least`. `units` are the columns' typical sizes."""
+    def __init__(self, sample: Data, intercept: bool, share: float, least: float) -> None:
+        """See `SearchRows` for `share` and `least`."""
         values, weights = (
             sample.X.toarray(),
             np.ones(sample.X.n) if sample.weights is None else sample.weights,
         )
         centre = np.median(values, axis=0).astype(np.float64) if intercept else np.zeros(sample.X.d)
-        units = typical_sizes(values - centre) if units is None else units
+        units = typical_sizes(values - centre)
         self._scaling = Scaling(np.arange(sample.X.d), centre, units, intercept)
         self._offset = weighted_median(sample.y, weights) if intercept else 0.0
         self._share, self._least = share, least
@@ -73,10 +71,10 @@ class RandomSearch:
             self._scaling.apply(sample.X), sample.y - self._offset, weights, share, least
         )
 
-    def run(self, seed: int, pool: Pool, count: int = 1) -> list[Guess]:
-        """Up to `count` different minima, with their thresholds. The best comes first."""
-        whole, rng = self._whole, np.random.default_rng(seed)
-        starts = [*pool.map(self._group, rng.integers(1, 2**62, _GROUPS).tolist())]
+    def minima(self, seed: int, pool: Pool) -> list[Guess]:
+        """The different minima that were found, with their thresholds. The best comes first."""
+        whole, seeds = self._whole, np.random.default_rng(seed).integers(1, 2**62, _GROUPS)
+        starts = list(pool.map(self._group, seeds.tolist()))
         roots = np.sqrt(whole.weights)
         least_squares = np.linalg.lstsq(whole.A * roots[:, None], whole.y * roots)[0]
         starts += [_huber_start(whole.A, whole.y, whole.weights), least_squares, self._central]
@@ -84,10 +82,6 @@ class RandomSearch:
         if whole.A.size > _GROUP_ROWS * _ROWS_PER_COLUMN:  # With few rows, ranks may still change.
             thetas = thetas[self._different(thetas, thresholds)[:_POLISHED]]
         thetas, thresholds = whole.refine(thetas, _LAST_STEPS)
-        chosen = self._different(thetas, thresholds)[:count]
-        for k in chosen:
-            thetas[k], thresholds[k] = self._mended(thetas[k], thresholds[k], rng)
-        thetas, thresholds = thetas[chosen], thresholds[chosen]
         return [
             Guess(self._unscaled(thetas[k]), float(thresholds[k]))
             for k in self._different(thetas, thresholds)
@@ -130,9 +124,12 @@ class RandomSearch:
                 chosen.append(k)
         return chosen
 
-    def _mended(
-        self, theta: Array, threshold: float, rng: np.random.Generator
-    ) -> tuple[Array, float]:
+    def mended(self, start: Guess, seed: int) -> Guess:
+        """A minimum that no rejected row of a rare direction can improve."""
+        w, threshold, rng = start.theta[:-1], start.delta, np.random.default_rng(seed)
+        theta = np.append(
+            w * self._scaling.units, start.theta[-1] + self._scaling.centre @ w - self._offset
+        )
         whole, unit = self._whole, unit_rows(self._whole.A)
         root = inverse_root(unit.T @ (whole.weights[:, None] * unit))
         whitened = unit @ root
@@ -157,7 +154,7 @@ class RandomSearch:
                     thetas[[thresholds.argmin()]], _RANKING_STEPS, threshold
                 )
                 theta, threshold = thetas[0], thresholds[0]
-        return theta, threshold
+        return Guess(self._unscaled(theta), float(threshold))
 
     def _unscaled(self, theta: Array) -> Array:
         w = theta[:-1] / self._scaling.units

@@ -39,7 +39,7 @@ def find_starts(problem: Problem, numeric: Array, share: float, seed: int) -> li
     search = RandomSearch(
         sample, problem.fit_intercept, share if sample.X.n == problem.count else 0.5, least
     )
-    return search.run(seed, problem.blocks.pool)
+    return [search.mended(search.minima(seed, problem.blocks.pool)[0], seed)]
 
 
 def _from_least_squares(problem: Problem, share: float) -> Guess:
@@ -52,19 +52,44 @@ def _partialled_starts(problem: Problem, numeric: Array, least: float, seed: int
     if not len(numeric):
         return [Guess(refit(problem, numeric, np.zeros(problem.d + 1), 0.0))]
     sample = search_sample(problem, numeric, numeric, sample_rows(len(numeric)), seed)
-    thetas, lines, units = partial_out(problem, numeric, sample)
+    thetas, lines = partial_out(problem, numeric, sample)
     raw = sample.X.columns(numeric).toarray()
     is_left = np.abs(lines[:, :-1]).max(axis=0) > _EXPLAINED * typical_sizes(
         raw - np.median(raw, axis=0)
     )
     rows = Data(dense_design(lines[:, :-1] * is_left), frozen(-lines[:, -1]), sample.weights)
     # Outliers shift the centres of all levels alike, which a constant makes up for.
-    search = RandomSearch(rows, True, 0.5, least, units[:-1])
-    minima = search.run(seed, problem.blocks.pool, _FINALISTS)
+    search = RandomSearch(rows, True, 0.5, least)
+    minima = search.minima(seed, problem.blocks.pool)[:_FINALISTS]
     (best, delta, _), central = minima[0], search.central_fit()
     finalists = [minimum.theta for minimum in minima]
     # Small levels are partialled out only roughly, and that noise can hide the right minimum.
     if are_different(rows.X.matvec((central - best)[:-1]), sample.weights, delta):
         finalists.append(central)
     starts = (thetas @ np.append(found[:-1], 1.0) for found in finalists)
-    return [Guess(refit(problem, numeric, theta, delta / TUNING), delta) for theta in starts]
+    refitted = (refit(problem, numeric, theta, delta / TUNING) for theta in starts)
+    return [
+        _mended(sample, numeric[is_left], Guess(theta, delta), problem.fit_intercept, least, seed)
+        for theta in refitted
+    ]
+
+
+def _mended(
+    sample: Data, columns: Array, start: Guess, intercept: bool, least: float, seed: int
+) -> Guess:
+    """Partialling spreads a rare column over all rows of its levels, which hides it from the
+    search. So the columns are mended as they are, with the dummies' effects held fixed.
+    """
+    if not len(columns):
+        return start
+    targets = sample.y - sample.X.matvec(start.theta[:-1], start.theta[-1])
+    rows = Data(sample.X.columns(columns), frozen(targets), sample.weights)
+    move = (
+        RandomSearch(rows, intercept, 0.5, least)
+        .mended(Guess(np.zeros(len(columns) + 1), start.delta), seed)
+        .theta
+    )
+    theta = start.theta.copy()
+    theta[columns] += move[:-1]
+    theta[-1] += move[-1]
+    return Guess(theta, start.delta)

@@ -1,6 +1,6 @@
 """How often do 95% intervals hold the truth? It prints the table of docs/errors.md.
 
-    python examples/coverage.py [RUNS]
+    python examples/interval_coverage.py [RUNS]
 
 Each cell simulates an estimator under one noise, design and size. Its figure is the coverage of the
 coefficient that is farthest from 95%, over the runs in which no warning named that coefficient. It
