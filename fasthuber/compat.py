@@ -8,6 +8,7 @@ from ._data import options
 from ._data.blocks import LocalBlocks
 from ._data.inputs import LARGEST
 from ._data.reader import Reader
+from ._data.table import as_table
 from ._estimators.facade import ScaledResiduals
 from ._estimators.messages import warn_unless_converged
 from ._linalg.penalty import Penalty
@@ -90,6 +91,7 @@ class HuberRegressor(ScaledResiduals):
         intercept = options.flag("fit_intercept", self.fit_intercept)
         warm = options.flag("warm_start", self.warm_start)
         with self._pool() as pool:
+            X = as_table(X)
             rows = self._reader().learn(X, y, sample_weight, pool)
             data, encoding = rows.data, rows.origin.encoding
             draft = self._draft(X, y, encoding.width)

@@ -21,11 +21,13 @@ from .._kernels.backend import should_compile
 from .arrays import is_dask
 from .blocks import Block, Blocks, RowState, Shape, add, join, sample_of
 from .encoding import Encoding
-from .frames import as_floats, index_of
+from .frames import column_label
+from .gaps import INDICATOR_NEEDS
 from .inputs import DIFFERENT_INDEXES, Data, as_column, as_weights, require_targets
 from .options import warn
 from .pool import Pool
-from .reader import Reader, encoding_of, require_declared
+from .reader import Reader, encoding_of
+from .table import as_floats, as_table, header_of, index_of
 
 _FAN = 8  # summaries that one task adds up
 
@@ -105,8 +107,10 @@ def _read(X: Any, y: Any, weights: Any, start: int, reader: Reader, encoding: An
     """
     with _counting_from(start):  # indexes have been compared, so the vectors leave theirs behind
         y, weights = as_floats(y, "y"), None if weights is None else as_floats(weights, "weights")
-        encoding = encoding or encoding_of(reader.table(X))
-        rows = reader.read(X, encoding, y, weights, Pool())
+        table = as_table(X)
+        rows = reader.read(
+            table, encoding or Encoding(table.shape[1], None, {}), y, weights, Pool()
+        )
         if not len(rows.data.y):
             return None, None
         return (
@@ -157,24 +161,23 @@ class _Call:
         return self.function(*first, *self.args)
 
 
-def header(X: Any) -> Any:
-    """A frame's columns with no rows, or None for an array."""
-    meta = getattr(X, "_meta", None)
-    return meta if hasattr(meta, "columns") else None
-
-
 def _encoding(X: Any, reader: Reader) -> Encoding | None:
     """That of a frame. Arrays are numbers alone."""
-    if header(X) is None:
+    if reader.missing == "indicator":
+        raise ValueError(INDICATOR_NEEDS.format("Dask input"))
+    if header_of(X)[0] is None:
         if reader.listed:
             raise ValueError("A Dask array has no categorical columns: give X as a Dask frame")
         return None
-    table = reader.table(X._meta_nonempty.reset_index(drop=True))
-    for j, labels in table.factors.items():
-        unknown = labels.declared and not X[X.columns[j]].cat.known
-        table.factors[j] = labels._replace(declared=labels.declared and not unknown)
-    require_declared(table, "A Dask frame (see its categorize method)")
-    return encoding_of(table)
+    table = as_table(X._meta_nonempty.reset_index(drop=True))
+    split = reader.split(table)
+    for j, labels in split.factors.items():
+        if not (labels.declared and X[X.columns[j]].cat.known):
+            raise ValueError(
+                f"A Dask frame needs all levels of X's {column_label(table.names, j)} declared in "
+                "its dtype: call the frame's categorize method, or give it a CategoricalDtype"
+            )
+    return encoding_of(table, split)
 
 
 def read(
@@ -216,7 +219,9 @@ def persisted_together(*values: Any) -> list[Any]:
 
     After a merge or a shuffle, a second evaluation may order the rows differently.
     """
-    held = iter(dask.persist(*filter(is_dask, values)))
+    # Dask would fuse the partitions of each read by its own columns, so X and y would differ.
+    with dask.config.set({"optimization.tune.active": False}):
+        held = iter(dask.persist(*filter(is_dask, values)))
     return [next(held) if is_dask(value) else value for value in values]
 
 
@@ -310,7 +315,7 @@ def _apply(function: Callable[[Any], Array], X: Any, start: float) -> Array:
 def map_rows(function: Callable[..., Array], X: Any) -> Any:
     """A lazy array of one value for each row, with X's row blocks."""
     pieces, shared = _pieces(X, "X"), dask.delayed(function, traverse=False)
-    lengths = X.chunks[0] if header(X) is None else [np.nan] * len(pieces)
+    lengths = X.chunks[0] if header_of(X)[0] is None else [np.nan] * len(pieces)
     parts = [
         da.from_delayed(dask.delayed(_apply)(shared, piece, start), (length,), np.float64)
         for piece, length, start in zip(pieces, lengths, np.cumsum([0, *lengths]), strict=False)

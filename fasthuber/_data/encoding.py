@@ -1,4 +1,6 @@
-"""How a table's columns map to coefficients: one for a number, and one for each level."""
+"""How a table's columns map to coefficients: one for a number, one for its gaps, and one
+a level.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,40 +13,107 @@ import scipy.sparse as sp
 
 from .._kernels.arrays import Array
 from .frames import column_label
+from .labels import Labels, in_order
 
 
 @dataclass(frozen=True)
 class Encoding:
     width: int  # of the table
     names: Sequence[Any] | None
-    levels: dict[int, list[Any]]  # of the categorical columns, by rising position
+    # Those of the categorical columns, by rising position. A last level of None stands for a gap.
+    levels: dict[int, list[Any]]
+    means: Array | None = None  # of the numeric columns, if those stand in for gaps
+    gaps: tuple[int, ...] = ()  # the numeric columns whose gaps have a coefficient
+
+    @cached_property
+    def _sizes(self) -> Array:
+        """The number of each column's coefficients."""
+        sizes = np.ones(self.width, int)
+        sizes[list(self.levels)] = [len(levels) for levels in self.levels.values()]
+        sizes[list(self.gaps)] = 2
+        return sizes
 
     @cached_property
     def factors(self) -> tuple[range, ...]:
         """The coefficients of each categorical column."""
-        found, added = [], 0
-        for j, levels in self.levels.items():
-            found.append(range(j + added, j + added + len(levels)))
-            added += len(levels) - 1
-        return tuple(found)
+        stops = np.cumsum(self._sizes)[list(self.levels)].tolist() if self.levels else []
+        return tuple(
+            range(stop - len(levels), stop)
+            for stop, levels in zip(stops, self.levels.values(), strict=True)
+        )
 
     @property
     def d(self) -> int:
-        return self.width + sum(len(levels) - 1 for levels in self.levels.values())
+        return self.width + len(self.gaps) + sum(len(levels) - 1 for levels in self.levels.values())
+
+    @property
+    def numeric(self) -> list[int]:
+        """The positions of the numeric columns."""
+        return [j for j in range(self.width) if j not in self.levels]
 
     def sources(self) -> Array:
         """The table's column that each coefficient belongs to."""
-        sizes = np.ones(self.width, int)
-        sizes[list(self.levels)] = [len(levels) for levels in self.levels.values()]
-        return np.repeat(np.arange(self.width), sizes)
+        return np.repeat(np.arange(self.width), self._sizes)
 
     def label(self, coefficient: int) -> str:
         """Of that coefficient's column, for messages."""
-        return column_label(self.names, self.sources()[coefficient] if self.levels else coefficient)
+        return column_label(
+            self.names,
+            coefficient
+            if self.d == self.width and not self.levels
+            else self.sources()[coefficient],
+        )
 
-    def with_spare_levels(self) -> "Encoding":
-        """Each categorical column gains a last level, for labels that it has not seen."""
-        return replace(self, levels={j: [*levels, None] for j, levels in self.levels.items()})
+    @cached_property
+    def _places(self) -> dict[Any, dict[Any, int]]:
+        """Look-up tables of levels, each built on first need."""
+        return {}
+
+    def places_of(self, j: int, labels: Labels) -> list[int]:
+        """Where each of the labels' levels is among column `j`'s, or else the number of those."""
+        levels, value_of = self.levels[j], labels.value_of
+        if labels.levels == levels:
+            return list(range(len(levels)))
+        if (j, value_of) not in self._places:
+            values = map(value_of, levels) if value_of else levels
+            self._places[j, value_of] = dict(zip(values, range(len(levels)), strict=True))
+        places, own = (
+            self._places[j, value_of],
+            map(value_of, labels.levels) if value_of else labels.levels,
+        )
+        return [places.get(value, len(levels)) for value in own]
+
+    def with_levels_of(self, factors: dict[int, Labels]) -> tuple["Encoding", Array]:
+        """One that also has these labels' levels, in the order that one fit of all rows would give
+        them; and where this one's coefficients are in it.
+        """
+        levels = dict(self.levels)
+        for j, old in self.levels.items():
+            labels = factors[j]
+            new = [
+                level
+                for level, k in zip(labels.levels, self.places_of(j, labels), strict=True)
+                if k == len(old)
+            ]
+            if new:
+                levels[j] = old + new
+                if old == in_order(old) and labels.levels == in_order(labels.levels):
+                    levels[j] = in_order(levels[j])
+                elif labels.declared and set(labels.levels) == set(levels[j]):
+                    levels[j] = labels.levels
+        if levels == self.levels:
+            return self, np.arange(self.d)
+        grown = replace(self, levels=levels)
+        places = np.flatnonzero(~np.isin(grown.sources(), list(levels)))
+        moved = np.empty(self.d, np.intp)
+        moved[~np.isin(self.sources(), list(levels))] = places
+        for (j, old), before, after in zip(
+            self.levels.items(), self.factors, grown.factors, strict=True
+        ):
+            moved[before.start : before.stop] = np.add(
+                grown.places_of(j, Labels(places[:0], old)), after.start
+            )
+        return grown, moved
 
     def only(self, kept: Array) -> "Encoding":
         """Without the levels whose coefficients aren't `kept`."""
@@ -55,14 +124,14 @@ class Encoding:
         return replace(self, levels=levels)
 
     def coefficient_names(self) -> list[str]:
-        """`distance` and `carrier[UA]`, all different."""
-        names = []
+        """Such as `distance`, `distance[missing]` and `carrier[UA]`. They are all different."""
+        names, gaps = [], set(self.gaps)
         for j in range(self.width):
             name = f"x{j}" if self.names is None else str(self.names[j])
-            if j not in self.levels:
-                names.append(name)
-            else:
+            if j in self.levels:
                 names += [f"{name}[{text}]" for text in _texts(self.levels[j])]
+            else:
+                names += [name, f"{name}[missing]"] if j in gaps else [name]
         return distinct(names)
 
     def one_hots(self, numbers: Any, codes: Array) -> Any:
@@ -77,8 +146,10 @@ class Encoding:
 
 def _texts(levels: list[Any]) -> list[str]:
     """1 and "1" are different labels, so where texts clash they are shown as Python would."""
-    texts = list(map(str, levels))
-    return texts if len(set(texts)) == len(texts) else list(map(repr, levels))
+    texts = ["missing" if level is None else str(level) for level in levels]
+    if len(set(texts)) == len(texts):
+        return texts
+    return ["missing" if level is None else repr(level) for level in levels]
 
 
 def distinct(names: list[str]) -> list[str]:

@@ -9,15 +9,14 @@ from .._kernels.arrays import Array, frozen
 from .._kernels.backend import is_small_job, should_compile
 from .design import Design
 from .encoding import Encoding
-from .frames import as_floats, as_table, index_of
 from .layouts.csr import sparse_design
 from .layouts.dense import dense_design
-from .options import check_memory, warn
+from .options import warn
 from .pool import Pool
+from .table import as_floats, as_table, index_of
 
 LARGEST = 1e100  # sums of squares of such values stay finite
 DIFFERENT_INDEXES = "{} and {} have different indexes; their rows are matched by position"
-MOST_COLUMNS = 2**31 - 1
 
 
 class Data(NamedTuple):
@@ -76,10 +75,9 @@ def warn_of_indexes(**named: Any) -> None:
 
 
 def as_matrix(X: Any, pool: Pool) -> Design:
-    numbers, _, names = as_table(X)
-    check_shape(numbers.shape)
-    matrix = as_design(numbers, pool)
-    Origin(Encoding(matrix.d, names, {})).check(matrix, pool)
+    table = as_table(X)
+    matrix = as_design(table.split().numbers, pool)
+    Origin(Encoding(matrix.d, table.names, {})).check(matrix, pool)
     return matrix.on(should_compile(not is_small_job(matrix.n, matrix.stored)))
 
 
@@ -141,17 +139,3 @@ def describe(name: str, value: float, where: str, hint: str = "") -> str:
     if np.isnan(value):
         return f"{name} contains NaN at {where}{hint}"
     return f"{name} contains infinity at {where}"
-
-
-def check_shape(shape: tuple[int, ...]) -> None:
-    if len(shape) != 2:
-        raise ValueError(
-            f"X must be 2-D, got shape {shape}. Reshape your data: X.reshape(-1, 1) is one "
-            "column, as is a series' X.to_frame(), and X.reshape(1, -1) is one row"
-        )
-    for size, what in zip(shape, ("rows: 0 sample(s)", "columns: 0 feature(s)"), strict=True):
-        if size == 0:
-            raise ValueError(f"X has no {what} (shape={shape}) while a minimum of 1 is required.")
-    if shape[1] > MOST_COLUMNS:
-        raise ValueError(f"X has {shape[1]} columns; the most allowed is {MOST_COLUMNS}")
-    check_memory(shape[1], "columns of X", 8)

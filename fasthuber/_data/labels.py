@@ -1,6 +1,10 @@
-"""A column of labels, of any library and type, as integer codes."""
+"""A column of labels, of any library and type, as integer codes. Labels are matched by value."""
 
+import datetime
+import decimal
 import numbers
+import re
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -9,91 +13,179 @@ import numpy as np
 from .._kernels.arrays import Array
 from .arrays import is_missing
 
+_NANOSECONDS = re.compile(r"\.\d{6}(\d*)")
+
 
 class Labels(NamedTuple):
     codes: Array  # places in `levels`, or -1 where the label is missing
     levels: list[Any]  # built-in values, in the dtype's order or else sorted
     declared: bool = False  # by the dtype, so that other rows have the same levels
+    # Times are kept as text, and one time has many spellings. This gives the value behind one.
+    value_of: Callable[[Any], Any] | None = None
 
 
-def _built_in(label: Any) -> Any:
+def time_of(level: Any) -> Any:
+    """The time that a level spells, whatever its unit or zone; or else the level itself."""
+    try:
+        finer = _NANOSECONDS.search(level)
+        return datetime.datetime.fromisoformat(level), finer[1].rstrip("0") if finer else ""
+    except (TypeError, ValueError):
+        return level
+
+
+def number_of(level: Any) -> Any:
+    """The number that a level spells. Models of format 2 hold decimals as text."""
+    try:
+        return float(level)
+    except (TypeError, ValueError):
+        return level
+
+
+def built_in(label: Any) -> Any:
     """Pickles hold no other values, so a date or an interval becomes its text."""
     if isinstance(label, np.generic) and label.dtype.kind in "biufSU":
         return label.item()
+    if isinstance(label, decimal.Decimal):
+        return int(label) if label.is_finite() and label == int(label) else float(label)
     return label if type(label) in (str, int, float, bool, bytes) else str(label)
 
 
-def _order(label: Any) -> tuple[str, Any]:
-    return ("", label) if isinstance(label, numbers.Real) else (type(label).__name__, label)
+def in_order(levels: Iterable[Any]) -> list[Any]:
+    """Sorted, with numbers first if the types differ."""
+
+    def by_type(label: Any) -> tuple[str, Any]:
+        return ("", label) if isinstance(label, numbers.Real) else (type(label).__name__, label)
+
+    levels = list(levels)
+    return sorted(levels, key=by_type if len(set(map(type, levels))) > 1 else None)
 
 
 def _tidy(codes: Array, levels: list[Any], declared: bool = False) -> Labels:
     """Drop missing labels, and merge and sort the others."""
-    if not set(map(type, levels)) <= {str, int}:
-        levels = [None if is_missing(label) else _built_in(label) for label in levels]
+    value_of: Any = None
+    if not (kinds := set(map(type, levels))) <= {str, int}:
+        levels = [None if is_missing(label) else built_in(label) for label in levels]
+        if any(issubclass(kind, datetime.date | np.datetime64 | _Spelt) for kind in kinds):
+            spellings: dict[Any, Any] = {}
+            value_of = time_of
+            levels = [spellings.setdefault(time_of(level), level) for level in levels]
+        elif decimal.Decimal in kinds:
+            value_of = number_of
     distinct = dict.fromkeys(levels)
     distinct.pop(None, None)
-    mixed = len(set(map(type, distinct))) > 1
-    ordered = list(distinct) if declared else sorted(distinct, key=_order if mixed else None)
-    labels = Labels(codes, levels)
-    return Labels(codes if ordered == levels else recode(labels, ordered, -1), ordered, declared)
+    ordered = list(distinct) if declared else in_order(distinct)
+    if ordered != levels:
+        places = {label: k for k, label in enumerate(ordered)}
+        codes = recoded(codes, [places.get(label, -1) for label in levels])
+    return Labels(codes, ordered, declared, value_of)
 
 
-def recode(labels: Labels, levels: list[Any], unseen: int) -> Array:
-    """The places of the labels among other `levels`."""
-    if labels.levels == levels:
-        return labels.codes
-    places = {label: k for k, label in enumerate(levels)}
-    table = [places.get(label, unseen) for label in labels.levels]
-    return np.array([*table, -1], np.int32).take(labels.codes)
+def recoded(codes: Array, new_codes: list[int]) -> Array:
+    """`new_codes` has an entry for each level. A missing label stays −1."""
+    return np.array([*new_codes, -1], np.int32).take(codes)
 
 
-def _from_series(series: Any) -> Labels:
-    """Narwhals gives no codes, and its `replace_strict` takes ten times as long as pandas' own."""
-    if series.implementation.is_pandas_like():
-        native = series.to_native()
-        if native.dtype.name == "category":
-            return _tidy(native.cat.codes.to_numpy(np.int32), native.cat.categories.tolist(), True)
-        codes, levels = native.factorize()
-        declared = series.dtype == nw.Categorical  # an Arrow dictionary
-        return _tidy(codes.astype(np.int32), levels.tolist(), declared)
-    # The categories of polars' Categorical are shared between columns, and have no order.
-    unordered = series.implementation.is_polars() and series.dtype == nw.Categorical
-    declared = series.dtype in (nw.Categorical, nw.Enum) and not unordered
-    series = series.cast(nw.String) if unordered else series
-    found = series.cat.get_categories() if declared else series.unique()
-    levels = found.drop_nulls().to_list()
-    if not levels:
-        return Labels(np.full(len(series), -1, np.int32), [], declared)
-    codes = series.replace_strict(levels, range(len(levels)), return_dtype=nw.Int32)
-    return _tidy(codes.fill_null(-1).to_numpy(), levels, declared)
+def without_views(column: Any) -> Any:
+    """Most of Arrow's functions don't yet take the views in which polars exports text."""
+    arrow, kind = nw.dependencies.get_pyarrow(), column.type
+    plain = {"string_view": arrow.large_string(), "binary_view": arrow.large_binary()}
+    if arrow.types.is_dictionary(kind) and str(kind.value_type) in plain:
+        return column.cast(
+            arrow.dictionary(kind.index_type, plain[str(kind.value_type)], kind.ordered)
+        )
+    return column.cast(plain[str(kind)]) if str(kind) in plain else column
+
+
+def _from_pandas(series: Any, declared: bool) -> Labels:
+    native = series.to_native()
+    if native.dtype.name == "category":
+        codes, levels = native.array.codes.astype(np.int32), native.array.categories
+        if not declared and len(codes) < len(levels):  # A few rows mustn't pay for all levels.
+            used, places = np.unique(np.append(-1, codes), return_inverse=True)
+            codes, levels = (places[1:] - 1).astype(np.int32), levels[used[1:]]
+        return _tidy(codes, levels.tolist(), declared)
+    if hasattr(native.dtype, "pyarrow_dtype"):
+        return _from_arrow(native.array.__arrow_array__(), declared)
+    codes, levels = native.array.factorize()
+    return _tidy(codes.astype(np.int32), list(levels.tolist()))
+
+
+def _from_arrow(column: Any, declared: bool) -> Labels:
+    arrow, column = nw.dependencies.get_pyarrow(), without_views(column)
+    is_dictionary = arrow.types.is_dictionary(column.type)
+    column = (
+        (column if is_dictionary else column.dictionary_encode())
+        .unify_dictionaries()
+        .combine_chunks()
+    )
+    codes = column.indices.cast(arrow.int32()).fill_null(-1).to_numpy()
+    return _tidy(codes, column.dictionary.to_pylist(), declared and is_dictionary)
+
+
+def _from_polars(series: Any, declared: bool) -> Labels:
+    """The categories of polars' Categorical are shared between columns, and have no order."""
+    if declared and series.dtype == nw.Enum:
+        codes = series.to_native().to_physical().cast(int).fill_null(-1).to_numpy()
+        return _tidy(codes.astype(np.int32), list(series.dtype.categories), True)
+    native = (
+        series.cast(nw.String) if series.dtype in (nw.Categorical, nw.Enum) else series
+    ).to_native()
+    found = native.drop_nulls().unique()
+    if not len(found):
+        return Labels(np.full(len(series), -1, np.int32), [])
+    codes = native.replace_strict(found, np.arange(len(found), dtype=np.int32), default=-1)
+    levels = found.to_list()
+    if (
+        series.dtype == nw.Datetime and series.dtype.time_unit == "ns"
+    ):  # Python's times are coarser.
+        finer = (found.to_physical() % 1000).to_list()
+        levels = [_with_nanoseconds(*pair) for pair in zip(levels, finer, strict=True)]
+    return _tidy(codes.to_numpy().astype(np.int32), levels)
+
+
+def _with_nanoseconds(time: datetime.datetime, nanoseconds: int) -> Any:
+    if not nanoseconds:
+        return time
+    text = time.isoformat(" ", "microseconds")
+    return _Spelt(f"{text[:26]}{nanoseconds:03}{text[26:]}")
+
+
+class _Spelt(str):
+    """The text of a time."""
+
+
+def _from_array(values: Any, name: str) -> Labels:
+    array = np.asarray(values, None if hasattr(values, "dtype") else object)
+    if isinstance(values, str):
+        raise ValueError(f"{name} takes a column and not its name: give table[{values!r}]")
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have one label for each row, got shape {array.shape}")
+    codes: Array
+    if array.dtype == object:
+        seen: dict[Any, int] = {}
+        codes = np.array([seen.setdefault(label, len(seen)) for label in array], np.int32)
+        levels = list(seen)
+    elif array.dtype.kind in "iu" and len(array) and 0 <= array.min() <= array.max() < len(array):
+        present = np.bincount(array.astype(np.intp, copy=False)) > 0  # This spares a sort.
+        codes, levels = (np.cumsum(present) - 1)[array], np.flatnonzero(present).tolist()
+    else:
+        distinct, codes = np.unique(array, return_inverse=True)
+        levels = list(distinct) if array.dtype.kind in "mM" else distinct.tolist()
+    return _tidy(np.where(np.ma.getmask(values), -1, codes).astype(np.int32), levels)
 
 
 def as_labels(values: Any, name: str, declared: bool = True) -> Labels:
-    """From a series, a 1-D array or a list. Without `declared`, a dtype's order doesn't count."""
+    """From a series, a 1-D array or a list. Without `declared`, a dtype's levels and their order
+    don't count, and levels that no row has may be left out.
+    """
     series = nw.from_native(values, series_only=True, pass_through=True)
     try:
-        if isinstance(series, nw.Series):
-            labels = _from_series(series)
-            return labels if declared else _tidy(labels.codes, labels.levels)
-        array = np.asarray(values, None if hasattr(values, "dtype") else object)
-        if isinstance(values, str):
-            raise ValueError(f"{name} takes a column and not its name: give table[{values!r}]")
-        if array.ndim != 1:
-            raise ValueError(f"{name} must have one label for each row, got shape {array.shape}")
-        codes: Array
-        if array.dtype == object:
-            seen: dict[Any, int] = {}
-            codes = np.array([seen.setdefault(label, len(seen)) for label in array], np.int32)
-            levels = list(seen)
-        elif (
-            array.dtype.kind in "iu" and len(array) and 0 <= array.min() <= array.max() < len(array)
-        ):
-            present = np.bincount(array.astype(np.intp, copy=False)) > 0  # spares a sort
-            codes, levels = (np.cumsum(present) - 1)[array], np.flatnonzero(present).tolist()
-        else:
-            distinct, codes = np.unique(array, return_inverse=True)
-            levels = list(distinct) if array.dtype.kind in "mM" else distinct.tolist()
-    except TypeError as error:
+        if not isinstance(series, nw.Series):
+            return _from_array(values, name)
+        if series.implementation.is_polars():
+            return _from_polars(series, declared)
+        if series.implementation.is_pandas_like():
+            return _from_pandas(series, declared)
+        return _from_arrow(series.to_native(), declared)
+    except (TypeError, NotImplementedError) as error:
         raise TypeError(f"{name} has a value that can't be a label: {error}") from None
-    return _tidy(np.where(np.ma.getmask(values), -1, codes).astype(np.int32), levels)

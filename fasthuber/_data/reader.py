@@ -11,25 +11,30 @@ from .._kernels.arrays import Array, frozen
 from . import options
 from .design import Design
 from .encoding import Encoding
-from .frames import Table, as_table, column_label, column_names, decoded
+from .frames import column_label
+from .gaps import complete_rows, filled, most_gaps, with_indicators
 from .inputs import (
     Data,
     Origin,
     as_column,
     as_design,
     as_weights,
-    check_shape,
     check_values,
     require_targets,
     warn_of_indexes,
 )
-from .labels import Labels, recode
+from .labels import Labels
 from .layouts.coded import coded_design
 from .layouts.csr import trusted_csr
 from .pool import Pool
+from .table import SplitTable, Table
 
 _COLUMN_BYTES = 128  # the most that a fit takes for each column
-_DROP_HINT = '; an estimator with missing="drop" leaves out rows with missing values'
+_MISSING_HINT = (
+    '; an estimator with missing="drop" leaves out such rows, '
+    'and one with missing="indicator" keeps them'
+)
+_TARGET_HINT = '; an estimator with missing="drop" or "indicator" leaves out such rows'
 
 
 class Rows(NamedTuple):
@@ -39,7 +44,9 @@ class Rows(NamedTuple):
     origin: Origin
     total: int  # rows given
     factors: dict[int, Labels]  # their own labels
-    dropping: bool
+    # For a prediction: masks of the rows whose level or gap the fit did not see, by column. Such a
+    # level has been read as its column's first, and such a gap as its mean.
+    unseen: dict[int, Array]
 
     @property
     def dropped(self) -> int:
@@ -57,9 +64,19 @@ class Rows(NamedTuple):
         out[self.origin.rows] = values
         return out
 
+    def unseen_label(self, j: int) -> str:
+        """The first of column `j`, for messages."""
+        code = (
+            self.kept(self.factors[j].codes)[self.unseen[j].argmax()] if j in self.factors else -1
+        )
+        return "a gap" if code < 0 else f"the level {self.factors[j].levels[code]!r}"
+
     def require_some(self) -> None:
         if not len(self.data.y):
-            raise ValueError(f"Every row has a missing value{self.origin.gaps}, so none is left")
+            raise ValueError(
+                f"Every row has a missing value{self.origin.gaps}, so none is left. "
+                'With missing="indicator", gaps in X keep their rows'
+            )
 
     def checked(self, pool: Pool) -> Data:
         if len(self.data.y):
@@ -86,154 +103,154 @@ def positions(
 
 class Reader(NamedTuple):
     listed: tuple[Any, ...] = ()
-    drop: bool = False
-    categories: bool = True  # or else those of numbers are numbers, as in scikit-learn
+    missing: str = "raise"
+    categories: bool = True  # Otherwise categories of numbers are numbers, as in scikit-learn.
 
     @classmethod
     def of(cls, categorical_features: Any, missing: Any) -> "Reader":
-        drop = options.choice("missing", missing, ("raise", "drop")) == "drop"
+        options.choice("missing", missing, ("raise", "drop", "indicator"))
         if isinstance(categorical_features, str) and categorical_features == "from_dtype":
-            return cls((), drop)
+            return cls((), missing)
         return cls(
-            options.columns("categorical_features", categorical_features, "from_dtype"), drop
+            options.columns("categorical_features", categorical_features, "from_dtype"), missing
         )
 
-    def table(self, X: Any) -> Table:
-        """X as the options say, for a first fit."""
-        listed: set[int] = set()
-        if self.listed:
-            shape = X.shape if hasattr(X, "shape") else np.array(X, object).shape
-            check_shape(shape)
-            listed = positions(self.listed, column_names(X), shape[1], "categorical_features")
-        return as_table(X, listed, True) if self.categories else as_table(decoded(X))
+    def split(
+        self, table: Table, fitted: Encoding | None = None, declared: bool = True
+    ) -> SplitTable:
+        """The columns by kind: as in the `fitted` encoding, or else as the options say."""
+        if fitted and table.shape[1] != fitted.width:
+            raise ValueError(
+                f"X has {table.shape[1]} features, but fasthuber is expecting {fitted.width} "
+                "features as input"
+            )
+        if not self.categories:
+            return table.decoded().split()
+        if fitted:
+            return table.split(fitted.levels, declared=declared)
+        return table.split(
+            positions(self.listed, table.names, table.shape[1], "categorical_features"), True
+        )
 
-    def learn(self, X: Any, y: Any, weights: Any, pool: Pool) -> Rows:
-        """Read rows to fit, with the levels that they have."""
-        table = self.table(X)
-        rows = self.encode(table, encoding_of(table), require_targets(y), weights, pool)
-        options.check_memory(rows.origin.encoding.d, "columns of X", _COLUMN_BYTES)
-        warn_of_indexes(X=X, y=y, sample_weight=weights)
+    def learn(self, table: Table, y: Any, weights: Any, pool: Pool) -> Rows:
+        """Read rows to fit, with the levels and gaps that they have."""
+        split, n = self.split(table), table.shape[0]
+        encoding = encoding_of(table, split)
+        if self.missing == "indicator":
+            shares = as_weights(1.0 if weights is None else weights, "sample_weight", n)
+            encoding = with_indicators(
+                encoding, split, shares * ~np.isnan(as_column(require_targets(y), "y", n))
+            )
+        options.check_memory(encoding.d, "columns of X", _COLUMN_BYTES)
+        rows = self.encode(table, split, encoding, require_targets(y), weights, pool)
         rows.require_some()
         return rows
 
-    def read(self, X: Any, encoding: Encoding, y: Any, weights: Any, pool: Pool) -> Rows:
-        """Read rows with the levels of a fit. y may be None."""
-        width = X.shape[1] if len(getattr(X, "shape", ())) == 2 else encoding.width
-        X = X if self.categories else decoded(X)
-        table = as_table(X, encoding.levels if width == encoding.width else ())
-        rows = self.encode(table, encoding, y, weights, pool)
-        warn_of_indexes(X=X, y=y, sample_weight=weights)
+    def read(
+        self,
+        table: Table,
+        encoding: Encoding,
+        y: Any,
+        weights: Any,
+        pool: Pool,
+        lenient: bool = False,
+    ) -> Rows:
+        """Read rows with the levels of a fit. y may be None. Other levels are an error, unless it
+        is `lenient`.
+        """
+        rows = self.encode(
+            table, self.split(table, encoding, declared=False), encoding, y, weights, pool
+        )
+        for j in rows.unseen if not lenient else ():
+            raise ValueError(
+                f"X's {column_label(table.names, j)} has {rows.unseen_label(j)}, which the model "
+                "was not fitted with: give the rows of the fit"
+            )
         return rows
 
     def complete(self, fitted: Array, y: Any, weights: Any) -> tuple[Array, Array, Array | None]:
         """Targets, predictions and weights, without the rows that miss either of the first."""
         y = as_column(y, "y", len(fitted))
-        kept = ~(np.isnan(fitted) | np.isnan(y)) if self.drop else slice(None)
-        check_values(
-            np.nan_to_num(y, posinf=np.inf, neginf=-np.inf) if self.drop else y,
-            "y",
-            hint=_DROP_HINT,
-        )
+        kept = slice(None) if self.missing == "raise" else ~(np.isnan(fitted) | np.isnan(y))
+        self._check_targets(y)
         weights = None if weights is None else as_weights(weights, "sample_weight", len(y))[kept]
         return y[kept], fitted[kept], weights
 
-    def encode(self, table: Table, encoding: Encoding, y: Any, weights: Any, pool: Pool) -> Rows:
-        n, width = _shape(table)
-        if width != encoding.width:
-            raise ValueError(
-                f"X has {width} features, but fasthuber is expecting {encoding.width} features "
-                "as input"
-            )
-        codes = _codes(table, encoding)
-        if not self.drop and (codes < 0).any():
+    def _check_targets(self, y: Array) -> None:
+        check_values(
+            y if self.missing == "raise" else np.where(np.isnan(y), 0.0, y), "y", hint=_TARGET_HINT
+        )
+
+    def encode(
+        self, table: Table, split: SplitTable, encoding: Encoding, y: Any, weights: Any, pool: Pool
+    ) -> Rows:
+        n, numbers, keeps_gaps = table.shape[0], split.numbers, encoding.means is not None
+        codes, unseen = _codes(split, encoding, n)
+        if self.missing == "raise" and (codes < 0).any():
             row, k = np.argwhere(codes < 0)[0]
             where = f"row {row}, {column_label(table.names, list(encoding.levels)[k])}"
-            raise ValueError(f"X has a missing value at {where}{_DROP_HINT}")
-        numbers = table.numbers
-        if self.drop and sp.issparse(numbers):
+            raise ValueError(f"X has a missing value at {where}{_MISSING_HINT}")
+        if keeps_gaps:
+            numbers, unseen_gaps = filled(numbers, encoding)
+            unseen |= unseen_gaps
+        elif self.missing != "raise" and sp.issparse(numbers):
             numbers = as_design(numbers, pool).array()
-        targets = None if y is None else as_column(y, "y", n)
-        weights = None if weights is None else as_weights(weights, "sample_weight", n)
-        kept = _complete_rows(numbers, codes, targets) if self.drop else None
-        if targets is not None:
-            present = targets if kept is None else np.where(np.isnan(targets), 0.0, targets)
-            check_values(present, "y", hint=_DROP_HINT)
-        targets = np.broadcast_to(0.0, n) if targets is None else targets
-        gaps = ""
+        targets = np.broadcast_to(0.0, n) if y is None else as_column(y, "y", n)
+        shares = None if weights is None else as_weights(weights, "sample_weight", n)
+        if y is not None:
+            self._check_targets(targets)
+        warn_of_indexes(X=table, y=y, sample_weight=weights)
+
+        kept, gaps = None if self.missing == "raise" else complete_rows(numbers, codes, targets), ""
         if kept is not None:
-            gaps = _most_gaps(numbers, codes, targets, encoding) if 2 * len(kept) < n else ""
+            gaps = (
+                most_gaps(numbers, codes, targets, encoding)
+                if 2 * len(kept) < n and not keeps_gaps
+                else ""
+            )
             numbers, codes, targets = numbers[kept], codes[kept], frozen(targets[kept])
-            weights = None if weights is None else frozen(weights[kept])
+            shares = None if shares is None else frozen(shares[kept])
+            unseen = {j: mask[kept] for j, mask in unseen.items()}
+        unseen = {
+            j: mask
+            for j, mask in unseen.items()
+            if (mask if shares is None else mask & (shares > 0)).any()
+        }
         design: Any = _design(numbers, codes, encoding, pool) if len(targets) else None
-        origin = Origin(encoding, kept, _DROP_HINT, gaps)
-        return Rows(Data(design, targets, weights), origin, n, table.factors, self.drop)
+        return Rows(
+            Data(design, targets, shares),
+            Origin(encoding, kept, _MISSING_HINT, gaps),
+            n,
+            split.factors,
+            unseen,
+        )
 
 
-def _shape(table: Table) -> tuple[int, int]:
-    shape = table.numbers.shape
-    shape = (shape[0], shape[1] + len(table.factors)) if table.factors else shape
-    check_shape(shape)
-    return shape
+def encoding_of(table: Table, split: SplitTable) -> Encoding:
+    return Encoding(
+        table.shape[1], table.names, {j: labels.levels for j, labels in split.factors.items()}
+    )
 
 
-def encoding_of(table: Table) -> Encoding:
-    levels = {j: labels.levels for j, labels in table.factors.items()}
-    return Encoding(_shape(table)[1], table.names, levels)
-
-
-def require_declared(table: Table, user: str) -> None:
-    """Rows that are read in pieces need the same levels in each."""
-    for j, labels in table.factors.items():
-        if not labels.declared:
-            raise ValueError(
-                f"{user} needs all levels of X's {column_label(table.names, j)} declared in its "
-                "dtype, such as pandas' CategoricalDtype(levels) or polars' Enum(levels)"
-            )
-
-
-def _codes(table: Table, encoding: Encoding) -> Array:
-    """Each row's coefficient in each factor, or -1. Unseen labels take a spare level, if any."""
-    codes = np.empty((table.numbers.shape[0], len(encoding.levels)), np.int32)
-    for k, (j, levels) in enumerate(encoding.levels.items()):
-        labels, spare = table.factors[j], bool(levels) and levels[-1] is None
-        own = recode(labels, levels, len(levels) - spare)
-        if own is not labels.codes and not spare and own.max() == len(levels):
-            label = labels.levels[labels.codes[np.argmax(own)]]
-            raise ValueError(
-                f"X's {column_label(table.names, j)} has the level {label!r}, which the model "
-                "was not fitted with: declare all levels in the dtype from the start"
-            )
-        codes[:, k] = own + encoding.factors[k].start
-        if own.min() < 0:
-            codes[own < 0, k] = -1
-    return codes
-
-
-def _complete_rows(numbers: Any, codes: Array, targets: Array | None) -> Array | None:
-    """Their numbers, or None if all are."""
-    missing: Any = (codes < 0).any(axis=1)
-    if targets is not None:
-        missing |= np.isnan(targets)
-    if sp.issparse(numbers):
-        places = np.flatnonzero(np.isnan(numbers.data))
-        missing[np.searchsorted(numbers.indptr, places, "right") - 1] = True
-    elif numbers.size:
-        missing |= np.isnan(numbers.max(axis=1))
-    return np.flatnonzero(~missing) if missing.any() else None
-
-
-def _most_gaps(numbers: Any, codes: Array, targets: Array, encoding: Encoding) -> str:
-    """A remark on the column that lacks the most values."""
-    counts, factors = np.zeros(encoding.width, int), list(encoding.levels)
-    counts[factors] = (codes < 0).sum(axis=0)
-    if sp.issparse(numbers):
-        own = np.bincount(numbers.indices[np.isnan(numbers.data)], minlength=numbers.shape[1])
-    else:
-        own = np.isnan(numbers).sum(axis=0)
-    counts[np.delete(np.arange(encoding.width), factors)] = own
-    j, in_y = int(counts.argmax()), int(np.isnan(targets).sum())
-    name = "y" if in_y > counts[j] else f"X's {column_label(encoding.names, j)}"
-    return f" ({name} is missing in {max(in_y, counts[j])} of {len(targets)} rows)"
+def _codes(split: SplitTable, encoding: Encoding, n: int) -> tuple[Array, dict[int, Array]]:
+    """Each row's coefficient in each factor, or −1 for a gap; and `Rows.unseen`."""
+    codes, unseen = np.empty((n, len(encoding.levels)), np.int32), {}
+    for k, ((j, levels), factor) in enumerate(
+        zip(encoding.levels.items(), encoding.factors, strict=True)
+    ):
+        labels, gap = split.factors[j], -1
+        if encoding.means is not None:
+            gap = len(levels) - 1 if levels[-1] is None else len(levels)
+        own = labels.codes
+        if labels.levels is not levels or gap >= 0:
+            own = np.array([*encoding.places_of(j, labels), gap], np.int32).take(own)
+        if own.max() == len(levels):
+            unseen[j] = own == len(levels)
+            own = np.where(unseen[j], 0, own)
+        codes[:, k] = (
+            own + factor.start if own.min() >= 0 else np.where(own < 0, -1, own + factor.start)
+        )
+    return codes, unseen
 
 
 def _design(numbers: Any, codes: Array, encoding: Encoding, pool: Pool) -> Design:

@@ -2,20 +2,23 @@
 
 import copy
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import DataConversionWarning
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from .._data import options
 from .._data.arrays import is_dask
 from .._data.encoding import Encoding
-from .._data.frames import column_names
 from .._data.inputs import require_targets
+from .._data.labels import built_in
 from .._data.pool import Pool
 from .._data.reader import Reader
+from .._data.table import as_table_unless_lazy, header_of
 from .._kernels.arrays import Array
+from .names import are_text, check_names
 from .pickles import FORMAT, migrated
 from .predictor import Predictor
 
@@ -25,7 +28,14 @@ _FITTED = (
     *("history_", "n_rounds_", "n_dropped_", "n_features_in_", "feature_names_in_", "outliers_"),
     *("alpha_", "alphas_", "loss_path_", "best_estimator_", "_least_scale", "_levels", "_memory"),
     "_s_theta",
+    "_names",
+    "_means",
+    "_gaps",
 )
+
+
+# For each model, its `_levels` and their look-up tables. Those are large, so no pickle holds them.
+_LOOKUPS: "WeakKeyDictionary[Any, tuple[Any, Encoding, Array]]" = WeakKeyDictionary()
 
 
 class LinearModel(RegressorMixin, BaseEstimator):
@@ -33,11 +43,14 @@ class LinearModel(RegressorMixin, BaseEstimator):
     intercept_: float
     # By a categorical column's position: all levels that its dtype declared, and their weights.
     _levels: dict[int, tuple[list[Any], Array]] = {}
+    _names: list[Any] | None = None  # of a frame's columns, where they are not all text
+    _means: Array | None = None  # See `Encoding` for this and the next.
+    _gaps: tuple[int, ...] = ()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
-        tags.input_tags.allow_nan = getattr(self, "missing", None) == "drop"
+        tags.input_tags.allow_nan = getattr(self, "missing", None) in ("drop", "indicator")
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -60,7 +73,7 @@ class LinearModel(RegressorMixin, BaseEstimator):
         draft = copy.copy(self)
         for name in _FITTED:
             draft.__dict__.pop(name, None)
-        draft._check_columns(X, width, reset=True)
+        draft._name_columns(header_of(X)[0], width)
         if len(getattr(y, "shape", ())) == 2 or (isinstance(y, list) and np.ndim(y[0]) == 1):
             options.warn(
                 "A column-vector y was passed when a 1d array was expected; it is used as one",
@@ -73,32 +86,38 @@ class LinearModel(RegressorMixin, BaseEstimator):
         self.__dict__ = draft.__dict__
         return self
 
-    def _check_columns(self, X: Any, width: int | None = None, reset: bool = False) -> None:
-        """Of a frame, or of any X whose `width` is known. Wrong columns explain more than their
-        contents would, so this comes first.
-        """
-        header = getattr(X, "_meta", None) if is_dask(X) else X
-        shape: Any = getattr(X, "shape", ())
-        if width is None and len(shape) == 2 and shape[1] == shape[1]:  # Dask's may be NaN
-            width = shape[1]
-        if column_names(header) is not None:
-            validate_data(self, header, reset=reset, skip_check_array=True)
-        elif reset and width is not None:
-            self.__dict__.pop("feature_names_in_", None)
-            self.n_features_in_ = int(width)
-        elif width:
-            validate_data(self, np.empty((0, width)), reset=False, skip_check_array=True)
-
-    def _name_columns_as(self, other: "LinearModel") -> None:
+    def _name_columns(self, names: list[Any] | None, width: int) -> None:
+        self.n_features_in_ = int(width)
         self.__dict__.pop("feature_names_in_", None)
-        if hasattr(other, "feature_names_in_"):
-            self.feature_names_in_: Array = other.feature_names_in_
+        if are_text(names):
+            self.feature_names_in_: Array = np.array(names, object)
+        elif names:
+            self._names = list(map(built_in, names))
+
+    def _fitted_names(self) -> list[Any] | None:
+        return (
+            self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else self._names
+        )
+
+    def _check_columns(self, X: Any) -> None:
+        """Of a `Table` or a Dask collection. Wrong columns explain more than their contents would,
+        so this comes first.
+        """
+        (names, width), model = header_of(X), type(self).__name__
+        check_names(model, self._fitted_names(), names)
+        if width is not None and width != getattr(self, "n_features_in_", width):
+            raise ValueError(
+                f"X has {width} features, but {model} is expecting {self.n_features_in_} features "
+                "as input"
+            )
 
     def _encoding(self) -> Encoding:
         names = getattr(self, "feature_names_in_", None)
         width = getattr(self, "n_features_in_", np.size(self.coef_))
         levels = {j: labels for j, (labels, _) in self._levels.items()}
-        return Encoding(width, None if names is None else list(names), levels)
+        return Encoding(
+            width, None if names is None else list(names), levels, self._means, self._gaps
+        )
 
     def _weights(self) -> Array:
         """For each of the encoding's coefficients: its level's weight, or 1."""
@@ -108,21 +127,28 @@ class LinearModel(RegressorMixin, BaseEstimator):
             weights[factor.start : factor.stop] = own
         return weights
 
-    def _theta(self) -> Array:
-        """The encoding's coefficients, and then the intercept."""
-        kept, coef = self._weights() > 0, np.asarray(self.coef_, np.float64)
-        if coef.shape != (kept.sum(),) or np.size(self.intercept_) != 1:
+    def _coef(self, count: int) -> Array:
+        """Users may have set `coef_` and `intercept_` themselves."""
+        coef = np.asarray(self.coef_, np.float64)
+        if coef.shape != (count,) or np.size(self.intercept_) != 1:
             raise ValueError(
                 f"coef_ has shape {coef.shape} and intercept_ {np.shape(self.intercept_)}, but the "
-                f"model's columns need {kept.sum()} coefficients and one intercept"
+                f"model's columns need {count} coefficients and one intercept"
             )
+        return coef
+
+    def _theta(self) -> Array:
+        """The encoding's coefficients, and then the intercept."""
+        kept = self._weights() > 0
         theta = np.append(np.zeros(len(kept)), self.intercept_)
-        theta[:-1][kept] = coef
+        theta[:-1][kept] = self._coef(int(kept.sum()))
         return theta
 
     def _set_theta(self, theta: Array, encoding: Encoding, weights: Array) -> None:
         """`weights` are those of the levels."""
         self.coef_, self.intercept_ = theta[:-1] + 0.0, float(theta[-1])
+        if encoding.means is not None:
+            self._means, self._gaps = encoding.means, encoding.gaps
         if encoding.levels:
             pairs = zip(encoding.levels.items(), encoding.factors, strict=True)
             self._levels = {
@@ -131,12 +157,24 @@ class LinearModel(RegressorMixin, BaseEstimator):
             self.coef_ = self.coef_[self._weights() > 0]
 
     def _predictor(self, X: Any) -> Predictor:
+        """It takes no longer for a million levels than for ten, after the first call."""
         check_is_fitted(self)
-        theta = self._theta()
-        self._check_columns(
-            X, np.shape(X)[-1] if isinstance(X, list) and np.ndim(X[:1]) == 2 else None
+        if not self._levels:
+            encoding, weights = self._encoding(), np.empty(0)
+        else:
+            if _LOOKUPS.get(self, [None])[0] is not self._levels:
+                weights = self._weights()
+                _LOOKUPS[self] = (
+                    self._levels,
+                    self._encoding().only(weights > 0),
+                    weights[weights > 0],
+                )
+            _, encoding, weights = _LOOKUPS[self]
+        coef = self._coef(encoding.d)
+        self._check_columns(X)
+        return Predictor(
+            self._reader(), encoding, coef, float(np.ravel(self.intercept_)[0]), weights
         )
-        return Predictor.of(self._reader(), self._encoding(), theta, self._weights())
 
     def predict(self, X: Any) -> Any:
         """The fitted values, as float64. For Dask input they are a lazy Dask array.
@@ -146,6 +184,7 @@ class LinearModel(RegressorMixin, BaseEstimator):
         X : array, frame, sparse matrix or Dask collection of shape (m, d)
             The features. A frame needs the columns of the fit, in their order.
         """
+        X = as_table_unless_lazy(X)
         predictor = self._predictor(X)
         if is_dask(X):
             from .._data import cluster

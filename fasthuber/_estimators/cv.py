@@ -6,13 +6,13 @@ from typing import Any, Self
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import check_scoring
-from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 
 from .._data import options
 from .._data.blocks import LocalBlocks
 from .._data.inputs import Data
 from .._data.pool import Pool
+from .._data.table import as_table
 from .._kernels.arrays import Array, frozen
 from .._models.held_out import Fold, held_out_loss, shared_scale
 from .._models.levels import with_mean_effects
@@ -112,10 +112,10 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
     def get_metadata_routing(self) -> Any:
         """scikit-learn's description of what `fit` passes to the splitter and the scorer."""
         router = MetadataRouter(type(self).__name__).add_self_request(self)
-        router.add(
-            splitter=check_cv(self.cv),
-            method_mapping=MethodMapping().add(caller="fit", callee="split"),
-        )
+        if hasattr(self.cv, "split"):  # `check_cv` would use up a generator of folds.
+            router.add(
+                splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split")
+            )
         if self.scoring is not None:
             router.add(
                 scorer=self._scorer(),
@@ -152,10 +152,12 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         )
         for_splitter, for_scorer, weighted = route(self, scorer, groups, params)
         with self._pool() as pool:
-            rows = self._reader().learn(X, y, sample_weight, pool)
+            table = as_table(X)
+            rows = self._reader().learn(table, y, sample_weight, pool)
             source = Source(LocalBlocks(rows.data, pool, rows.origin), rows.origin, rows.dropped)
             draft, model = (
-                own._draft(X, v, rows.origin.encoding.width) for own, v in ((self, y), (best, None))
+                own._draft(table, v, rows.origin.encoding.width)
+                for own, v in ((self, y), (best, None))
             )
             task, splits = plan.task(source.blocks, 1.0), splits_of(self.cv, rows, for_splitter)
             source.blocks.check()
@@ -185,7 +187,7 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         fitted = {
             k: v
             for k, v in vars(best).items()
-            if k.endswith("_") or k in ("_least_scale", "_levels")
+            if k.endswith("_") or k in ("_least_scale", "_levels", "_means", "_gaps")
         }
         draft.__dict__.update(
             fitted, alpha_=best.alpha, alphas_=alphas, loss_path_=losses.T, best_estimator_=best

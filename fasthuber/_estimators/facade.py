@@ -9,6 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._data.arrays import is_dask
 from .._data.inputs import require_targets, warn_of_indexes
 from .._data.reader import Reader
+from .._data.table import as_table, as_table_unless_lazy, header_of
 from .._inference.summary import Summary
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure, fit
@@ -25,8 +26,9 @@ _COMMON_OPTIONS = """fit_intercept : bool
     Whether to fit an intercept, which is never penalised.
 categorical_features : "from_dtype" or list of names or positions
     Text, category, enum and dictionary columns are categorical, and so are those listed.
-missing : {"raise", "drop"}
+missing : {"raise", "drop", "indicator"}
     "drop" leaves out rows with a missing value in X or y; `predict` gives NaN for them.
+    "indicator" keeps rows with gaps in X, and gives each column's gaps a coefficient.
 max_iter : int
     The most Newton steps, or epochs.
 n_jobs : int or None
@@ -79,6 +81,12 @@ class TableModel(LinearModel):
             text = inspect.cleandoc(cls.__doc__).replace("{common options}", _COMMON_OPTIONS)
             cls.__doc__ = text.replace("{common attributes}", _COMMON_ATTRIBUTES)
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.categorical = True
+        tags.input_tags.sparse = self.missing != "indicator"
+        return tags
+
     def _reader(self) -> Reader:
         return Reader.of(self.categorical_features, self.missing)
 
@@ -123,9 +131,9 @@ class ScaledResiduals(LinearModel):
         """
         if is_dask(X):
             raise TypeError("X is lazy: use (y - predict(X)) / scale_, which stays lazy")
-        predictor = self._predictor(X)
+        predictor = self._predictor(X := as_table(X))
         with self._pool() as pool:
-            rows, fitted = predictor.read(X, require_targets(y), None, pool)
+            rows, fitted = predictor.read(X, require_targets(y), pool)
         return rows.spread(rows.data.y - fitted) / (self.scale_ or self._least_scale)
 
 
@@ -164,6 +172,7 @@ class Regressor(TableModel):
             Frequencies of the rows: a weight of 2 is the row twice.
         """
         plan, reader = self._plan(self.__dict__), self._reader()
+        X = as_table_unless_lazy(X)
         with self._pool() as pool:
             source = open_source(X, y, sample_weight, reader, pool)
             return self._adopt(
@@ -234,7 +243,8 @@ class Regressor(TableModel):
             cov=cov, groups=groups, absorb=absorb, names=feature_names, weight_type=weight_type
         )
         check_request(request, self._theta())
-        self._check_columns(X)
+        self._check_columns(X := as_table_unless_lazy(X))
+        request = request._replace(table_names=header_of(X)[0])
         if is_dask(groups):
             from .._data import cluster
 

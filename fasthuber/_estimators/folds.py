@@ -10,6 +10,7 @@ from sklearn.utils import _safe_indexing, indexable
 from sklearn.utils.metadata_routing import get_routing_for_object, process_routing
 
 from .._data import options
+from .._data.labels import without_views
 from .._data.reader import Rows
 from .._kernels.arrays import Array
 from .._models.held_out import Fold
@@ -31,7 +32,7 @@ def route(
     routed = process_routing(
         owner, "fit", **params, **({} if groups is None else {"groups": groups})
     )
-    for_splitter = {"groups": groups, **routed.splitter.split}
+    for_splitter = {"groups": groups, **routed.get("splitter", {}).get("split", {})}
     if not scorer:
         return for_splitter, {}, True
     asked = get_routing_for_object(scorer).score.requests.get("sample_weight")
@@ -64,6 +65,10 @@ def splits_of(cv: Any, rows: Rows, metadata: dict[str, Any]) -> list[tuple[Array
 
 
 def _rows_of(values: Any, rows: Array) -> Any:
+    if hasattr(values, "schema") and hasattr(values, "take"):  # An Arrow table or batch.
+        return type(values).from_arrays(
+            [without_views(column).take(rows) for column in values.columns], values.schema.names
+        )
     frame = nw.from_native(values, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         return frame[rows.astype(np.int64)].to_native()

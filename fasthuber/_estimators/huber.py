@@ -8,15 +8,17 @@ from sklearn.exceptions import ConvergenceWarning
 
 from .._data import options
 from .._data.blocks import LocalBlocks
+from .._data.gaps import INDICATOR_NEEDS
 from .._data.inputs import require_targets
-from .._data.pool import Pool
-from .._data.reader import Rows, encoding_of, require_declared
+from .._data.reader import encoding_of
+from .._data.table import as_table
 from .._inference.influence import Influence, huber_influence
 from .._inference.model import Model
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure, descend
 from .._models.levels import level_weights, references, with_references
 from .._models.streams import learn
+from .._models.streams.levels import with_lone_levels, with_more_columns
 from .._models.streams.memory import Memory
 from .._models.streams.stream import Stream
 from .._solvers.scale.rule import UNBOUNDED
@@ -134,7 +136,7 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         if not (self.warm_start and hasattr(self, "coef_")):
             return descend
         old, new = self._encoding(), source.origin.encoding
-        same = old.width == new.width and old.levels == new.levels
+        same = (old.width, old.levels, old.gaps) == (new.width, new.levels, new.gaps)
         if not same or len(self.coef_) != np.count_nonzero(self._weights()):
             return descend
         delta = getattr(self, "delta_", 0.0)
@@ -170,7 +172,7 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         Parameters
         ----------
         X : array, frame or sparse matrix of shape (m, d)
-            The features. Categorical columns need all of their levels declared in the dtype.
+            The features. A level may first appear in any chunk, and `coef_` grows with it.
         y : array-like of shape (m,)
             The targets.
         sample_weight : array-like of shape (m,), optional
@@ -178,49 +180,55 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         decay : float
             From 0 to 1. It multiplies the weight of all earlier rows.
         """
-        plan = Plan.of({**self.__dict__, "random_state": 0})
-        decay = options.number("decay", decay, zero=True, high=1.0)
+        plan, reader = Plan.of({**self.__dict__, "random_state": 0}), self._reader()
+        decay, table = options.number("decay", decay, zero=True, high=1.0), as_table(X)
+        if reader.missing == "indicator" or self._means is not None:
+            raise ValueError(INDICATOR_NEEDS.format("partial_fit"))
+        going_on = hasattr(self, "_memory")
+        if going_on:
+            self._check_columns(table)
+        split = reader.split(table, self._encoding() if going_on else None)
+        encoding, moved = (
+            self._encoding() if going_on else encoding_of(table, split)
+        ).with_levels_of(split.factors)
         with self._pool() as pool:
-            rows, going_on = self._read_chunk(X, y, sample_weight, pool), hasattr(self, "_memory")
-            data, encoding = rows.checked(pool), rows.origin.encoding
-            draft = self._draft(X, y, encoding.width)
+            rows = reader.encode(table, split, encoding, require_targets(y), sample_weight, pool)
+            data, draft = rows.checked(pool), self._draft(table, y, encoding.width)
             if not len(data.y) or (data.weights is not None and not data.weights.any()):
                 return self
             task = plan.task(LocalBlocks(data, pool))
-            weights = level_weights(task.problem)
-            stream = Stream(Memory.empty(encoding.d), 0.0, False, task)
-            if going_on:
-                memory = Memory.from_state(self._memory).decayed(decay)
-                stream = Stream(memory, min(self.delta_, UNBOUNDED), not self.scale_, task)
-                weights = weights + decay * self._weights() if encoding.levels else weights
-                draft._name_columns_as(self)
+            stream, weights = (
+                Stream(Memory.empty(encoding.d), 0.0, False, task),
+                level_weights(task.problem),
+            )
             factors = () if task.penalty.shrinks else encoding.factors
-            if not task.penalty.smooth:
-                pinned = references(factors, weights, plan.fit_intercept)
-                stream = stream._replace(
-                    task=task._replace(problem=task.problem.with_pinned(pinned))
+            if going_on:
+                memory = Memory.from_state(self._memory)
+                if encoding.levels:
+                    memory = with_lone_levels(
+                        memory, self._encoding().factors if factors else (), self._weights()
+                    )
+                    memory = with_more_columns(memory, moved, encoding.d)
+                    weights[moved] += decay * self._weights()
+                stream = Stream(
+                    memory.decayed(decay), min(self.delta_, UNBOUNDED), not self.scale_, task
                 )
+                draft._name_columns(self._fitted_names(), encoding.width)
+            if not task.penalty.smooth:
+                problem = task.problem.with_pinned(references(factors, weights, plan.fit_intercept))
+                stream = stream._replace(task=task._replace(problem=problem))
             new = learn(stream, data)
         theta = with_references(new.memory.past.theta, factors, weights, plan.fit_intercept)
         draft._set_theta(theta, encoding, weights)
         draft._set_scales(new.delta, new.scale, new.floor)
         draft._memory = new.memory.to_state()
         draft.solver_, draft.n_iter_ = "newton", max(new.steps, 1)
-        draft.n_dropped_ = rows.dropped + going_on * getattr(self, "n_dropped_", 0)
+        draft.n_dropped_ = rows.dropped + (getattr(self, "n_dropped_", 0) if going_on else 0)
         if new.inexact:
             options.warn(AT_FLOOR)
         if new.far:
             options.warn(FAR_STREAM, ConvergenceWarning)
         return self._adopt(draft)
-
-    def _read_chunk(self, X: Any, y: Any, weights: Any, pool: Pool) -> Rows:
-        reader = self._reader()
-        if hasattr(self, "_memory"):
-            self._check_columns(X)
-            return reader.read(X, self._encoding(), require_targets(y), weights, pool)
-        table = reader.table(X)
-        require_declared(table, "partial_fit")
-        return reader.read(X, encoding_of(table), require_targets(y), weights, pool)
 
 
 def penalty_name(l1_ratio: float) -> str:

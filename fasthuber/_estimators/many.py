@@ -6,23 +6,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 from sklearn.exceptions import ConvergenceWarning
 
 from .._data import options
 from .._data.design import Design
 from .._data.encoding import Encoding, distinct
-from .._data.frames import as_floats, column_names
 from .._data.inputs import (
-    as_matrix,
-    as_targets,
-    as_vector,
+    Origin,
+    as_column,
+    as_design,
     as_weights,
+    check_values,
     require_targets,
     warn_of_indexes,
 )
 from .._data.labels import as_labels
 from .._data.pool import Pool
 from .._data.progress import progress_bar
+from .._data.table import Table, as_floats, as_table, names_of
 from .._kernels.arrays import Array, frozen
 from .._kernels.operands import Groups, Results
 from .._models.many import fit_groups
@@ -30,6 +32,8 @@ from .._solvers.methods.small import small_options
 from .._solvers.scale.rule import MAD_TO_SD
 from .huber import FastHuberRegressor
 from .plan import Plan
+
+_HINT = '; with missing="drop", fit_many leaves out such rows'
 
 
 @options.public
@@ -77,45 +81,65 @@ class Fits:
         return pandas.DataFrame(dict(zip(heads, columns, strict=True)), index=self.labels)
 
 
-def _by_group(groups: Any, y: Any, weights: Array) -> tuple[list[Any], Groups]:
+def _read(table: Table, weights: Any, drops: bool, pool: Pool) -> tuple[Design, Array]:
+    """X and the weights, which are 0 in the rows that are dropped."""
+    numbers = table.split().numbers
+    if sp.issparse(numbers):
+        raise TypeError("fit_many takes dense X: give X.toarray(), or loop over FastHuberRegressor")
+    weights = as_weights(1.0 if weights is None else weights, "sample_weight", len(numbers))
+    if drops and (gaps := np.isnan(numbers)).any():
+        numbers, weights = np.where(gaps, 0, numbers), frozen(weights * ~gaps.any(axis=1))
+    matrix = as_design(numbers, pool)
+    Origin(Encoding(matrix.d, table.names, {}), hint=_HINT).check(matrix, pool)
+    return matrix, weights
+
+
+def _targets(y: Any, name: str, n: int, drops: bool) -> Array:
+    """Checked values, with NaN for those that are to be dropped."""
+    y = as_column(require_targets(y), name, n)
+    check_values(np.where(np.isnan(y), 0.0, y) if drops else y, name, hint=_HINT)
+    return y
+
+
+def _by_group(groups: Any, y: Any, weights: Array, drops: bool) -> tuple[list[Any], Groups]:
     n = len(weights)
-    codes, levels, _ = as_labels(groups, "groups", declared=False)
+    codes, levels, *_ = as_labels(groups, "groups", declared=False)
     if len(codes) != n:
         raise ValueError(f"groups must have one label for each of {n} rows, got {len(codes)}")
-    if codes.min() < 0:
+    if codes.min() < 0 and not drops:
         raise ValueError(f"groups is missing at row {codes.argmin()}")
     if np.ndim(y) == 2 and np.shape(y)[1] > 1:
         raise ValueError(
             "Give either groups or several columns of y: call fit_many for each column"
         )
-    present = np.flatnonzero(np.bincount(codes))
-    rows = np.flatnonzero(weights)
+    y, present = _targets(y, "y", n, drops), np.flatnonzero(np.bincount(codes + 1)[1:])
+    rows = np.flatnonzero((weights > 0) & (codes >= 0) & ~np.isnan(y))
     codes = codes[rows].astype(np.min_scalar_type(len(levels)))  # short ones sort in linear time
     counts = np.bincount(codes, minlength=len(levels))[present]
     stops, targets = np.cumsum(counts), np.zeros(len(present), np.int64)
     rows = rows[np.argsort(codes, kind="stable")]
     return [levels[k] for k in present], Groups(
-        rows, stops - counts, stops, targets, as_targets(y, n)[None], weights
+        rows, stops - counts, stops, targets, y[None], weights
     )
 
 
-def _by_target(y: Any, weights: Array) -> tuple[list[Any], Groups]:
+def _by_target(y: Any, weights: Array, drops: bool) -> tuple[list[Any], Groups]:
     values = as_floats(require_targets(y), "y")
     columns = values.T if values.ndim == 2 and values.shape[1] else [values]
-    labels = list(column_names(y) or range(len(columns)))
-    checked = [
-        as_vector(c, f"y's column {label!r}", len(weights))
-        for label, c in zip(labels, columns, strict=True)
-    ]
-    rows, k = np.flatnonzero(weights), len(labels)
-    return labels, Groups(
-        rows,
-        np.zeros(k, np.int64),
-        np.full(k, len(rows)),
-        np.arange(k),
-        frozen(np.array(checked)),
-        weights,
+    labels = names_of(y, "y") or list(range(len(columns)))
+    targets = np.array(
+        [
+            _targets(c, f"y's column {label!r}", len(weights), drops)
+            for label, c in zip(labels, columns, strict=True)
+        ]
     )
+    rows, k = np.flatnonzero(weights), len(labels)
+    starts, stops = np.zeros(k, np.int64), np.full(k, len(rows))
+    if drops and np.isnan(targets).any():  # Each fit then needs its own list of rows.
+        kept = ~np.isnan(targets) & (weights > 0)
+        rows, stops = np.nonzero(kept)[1].copy(), np.cumsum(kept.sum(axis=1))
+        starts = stops - kept.sum(axis=1)
+    return labels, Groups(rows, starts, stops, np.arange(k), frozen(targets), weights)
 
 
 def _fit_one(model: FastHuberRegressor, X: Design, groups: Groups, k: int, out: Results) -> bool:
@@ -143,6 +167,7 @@ def fit_many(
     epsilon: float = 1.345,
     alpha: float = 0.0,
     fit_intercept: bool = True,
+    missing: str = "raise",
     tol: float = 1e-6,
     n_jobs: int | None = None,
     verbose: bool = False,
@@ -150,7 +175,8 @@ def fit_many(
     """Fit `FastHuberRegressor` to each group of rows, or to each column of y.
 
     Each fit has its own threshold. Without a penalty, a group needs more rows than parameters. One
-    warning counts those that don't have them, or don't converge; none stops the others. The other
+    warning counts the fits that lack them, don't converge, have a scale of 0, or can't determine a
+    coefficient. None of those stops the others. The other
     arguments are the estimator's and those of its `fit`.
 
     Parameters
@@ -161,6 +187,8 @@ def fit_many(
         The targets.
     groups : array-like of shape (n,), optional
         A label for each row, in any order.
+    missing : {"raise", "drop"}
+        "drop" leaves a row with a missing value out of the fits that it concerns.
 
     Examples
     --------
@@ -174,16 +202,14 @@ def fit_many(
     shared = {"delta": delta, "epsilon": epsilon, "alpha": alpha, "tol": tol}
     model = FastHuberRegressor(fit_intercept=fit_intercept, n_jobs=n_jobs, **shared)  # type: ignore[arg-type]
     with Pool(n_jobs) as pool:
-        matrix = as_matrix(X, pool)
-        if matrix.scatters:
-            raise TypeError(
-                "fit_many takes dense X: give X.toarray(), or loop over FastHuberRegressor"
-            )
-        weights = as_weights(
-            1.0 if sample_weight is None else sample_weight, "sample_weight", matrix.n
+        table, drops = as_table(X), options.choice("missing", missing, ("raise", "drop")) == "drop"
+        matrix, weights = _read(table, sample_weight, drops, pool)
+        labels, items = (
+            _by_target(y, weights, drops)
+            if groups is None
+            else _by_group(groups, y, weights, drops)
         )
-        labels, items = _by_target(y, weights) if groups is None else _by_group(groups, y, weights)
-        warn_of_indexes(X=X, y=y, groups=groups, sample_weight=sample_weight)
+        warn_of_indexes(X=table, y=y, groups=groups, sample_weight=sample_weight)
         k, d, counts = len(labels), matrix.d, items.stops - items.starts
         out = Results(np.full((k, d + 1), np.nan), np.full((k, d + 1), np.nan), np.full(k, np.nan))
         converged = counts > (0 if alpha else d + fit_intercept)
@@ -195,12 +221,11 @@ def fit_many(
             for j in enough[np.isnan(out.medians[enough])]:
                 converged[j] = _fit_one(model, matrix, items, j, out)
                 bar.update(1)
-    _warn(labels, converged, enough, d + fit_intercept)
-    names = Encoding(d, column_names(X), {}).coefficient_names()
+    names = Encoding(d, table.names, {}).coefficient_names()
     bse = np.roll(out.errors, 1, axis=1)[:, int(not fit_intercept) :]
     plain = len(set(map(type, labels))) == 1 and not isinstance(labels[0], str | bytes | tuple)
     found = np.array(labels) if plain else np.fromiter(labels, object)
-    return Fits(
+    fits = Fits(
         found,
         out.thetas[:, :-1] + 0.0,
         out.thetas[:, -1].copy(),
@@ -210,17 +235,28 @@ def fit_many(
         bse,
         names,
     )
+    _warn(fits, d + fit_intercept, penalised=bool(alpha))
+    return fits
 
 
-def _warn(labels: list[Any], converged: Array, enough: Array, parameters: int) -> None:
-    small, failed = len(labels) - len(enough), int((~converged[enough]).sum())
-    parts = [f"{small} have no more rows than their {parameters} parameters, and get NaN"] * bool(
-        small
-    )
-    parts += [f"{failed} did not converge"] * bool(failed)
+def _warn(fits: Fits, parameters: int, penalised: bool) -> None:
+    too_small = np.isnan(fits.scales)
+    failed = ~fits.converged & ~too_small
+    faults = {
+        f"have no more rows than their {parameters} parameters, and get NaN": too_small,
+        "did not converge": failed,
+        "have a scale of 0, since over half of their rows fit exactly": fits.scales == 0,
+        "have a coefficient that their rows can't determine, whose error is NaN": (
+            np.isnan(fits.bse).any(axis=1) & (fits.scales > 0) & (not penalised)
+        ),
+    }
+    parts = [
+        f"{mask.sum()} {fault} (the first is {fits.labels.tolist()[mask.argmax()]!r})"
+        for fault, mask in faults.items()
+        if mask.any()
+    ]
     if parts:
-        first = labels[int(converged.argmin())]
-        message = (
-            f"Of {len(labels)} fits, {' and '.join(parts)}; the first is {first!r}. See `converged`"
+        options.warn(
+            f"Of {len(fits.labels)} fits, {'; '.join(parts)}",
+            ConvergenceWarning if failed.any() else UserWarning,
         )
-        options.warn(message, ConvergenceWarning if failed else UserWarning)

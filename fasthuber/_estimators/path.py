@@ -12,6 +12,7 @@ from .._data.encoding import Encoding
 from .._data.inputs import as_weights
 from .._data.pool import Pool
 from .._data.reader import Reader
+from .._data.table import as_table_unless_lazy
 from .._kernels.arrays import Array
 from .._models.grid import grid
 from .._models.path import follow_path
@@ -141,7 +142,7 @@ def huber_path(
     """
     plan, reader = Plan.of(locals()), Reader.of(categorical_features, missing)
     with Pool(n_jobs) as pool:
-        source = open_source(X, y, sample_weight, reader, pool)
+        source = open_source(as_table_unless_lazy(X), y, sample_weight, reader, pool)
         task, encoding = plan.task(source.blocks, 1.0), source.origin.encoding
         alphas, first = choose_alphas(alphas, task)
         fits, kept = fit_path(task, alphas, first), np.ones(encoding.d, bool)
@@ -155,5 +156,5 @@ def huber_path(
         options.warn(AT_FLOOR)
     names = None if encoding.names is None else [str(name) for name in encoding.names]
     coefs = fits.thetas[:, :-1][:, kept]
-    columns = (encoding.width, names, encoding.only(kept).levels)
+    columns = (encoding.width, names, encoding.only(kept).levels, None, encoding.gaps)
     return Path(alphas, coefs, fits.thetas[:, -1].copy(), fits.deltas, fits.converged, columns)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-FORMAT = 2
+FORMAT = 3
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
@@ -11,6 +11,7 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
     version = state.pop("format")
     if version > FORMAT:
         raise ValueError(f"This pickle has format {version}: upgrade fasthuber")
+    # Format 3 only added attributes, whose defaults in the classes serve older pickles.
     return _from_format_1(state) if version == 1 else state
 
 

@@ -90,6 +90,11 @@ class FastQuantileRegressor(Regressor):
         """One of "l1", "l2" and "elasticnet". scikit-learn's `SelectFromModel` reads it."""
         return penalty_name(self.l1_ratio if self.alpha else 0)
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.regressor_tags.poor_score = True  # Its score is D², which is lower than R².
+        return tags
+
     def _quantile(self) -> float:
         return options.number(
             "quantile", self.quantile, zero=True, low=_LEAST_TAIL, high=1 - _LEAST_TAIL

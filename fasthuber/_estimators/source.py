@@ -14,7 +14,7 @@ class Source(NamedTuple):
     blocks: Blocks
     origin: Origin
     dropped: int  # rows with missing values
-    drops: bool = False  # whether it would drop any
+    missing: str = "raise"  # what was done about them
 
     @property
     def total(self) -> int:
@@ -25,15 +25,17 @@ class Source(NamedTuple):
 def open_source(
     X: Any, y: Any, weights: Any, reader: Reader, pool: Pool, fitted: Encoding | None = None
 ) -> Source:
-    """The rows get the `fitted` levels, or else their own."""
+    """X is a `Table` or a Dask collection. The rows get the `fitted` levels, or else their own."""
     if is_dask(X):
         from .._data import cluster
 
         blocks, encoding, dropped = cluster.read(X, y, weights, reader, fitted)
-        return Source(blocks, Origin(encoding), dropped, reader.drop)
+        return Source(blocks, Origin(encoding), dropped, reader.missing)
     if fitted:
         rows = reader.read(X, fitted, require_targets(y), weights, pool)
         rows.require_some()
     else:
         rows = reader.learn(X, y, weights, pool)
-    return Source(LocalBlocks(rows.data, pool, rows.origin), rows.origin, rows.dropped, reader.drop)
+    return Source(
+        LocalBlocks(rows.data, pool, rows.origin), rows.origin, rows.dropped, reader.missing
+    )

@@ -48,6 +48,7 @@ class SummaryRequest(NamedTuple):
     absorb: Any = "auto"
     names: Any = None
     weight_type: Any = None
+    table_names: Any = None  # those of X itself, which need not be text
 
 
 def allowed_excess(plan: Plan) -> float:
@@ -85,10 +86,15 @@ def _renamed(encoding: Encoding, given: Any) -> Encoding:
     return replace(encoding, names=names)
 
 
-def _absorbed(absorb: Any, fitted: Encoding) -> set[int]:
+def _absorbed(absorb: Any, fitted: Encoding, weights: Array) -> set[int]:
     """Positions in the table."""
     if isinstance(absorb, str) and absorb == "auto":
-        return {j for j, levels in fitted.levels.items() if len(levels) > _MOST_REPORTED_LEVELS}
+        counts = (np.count_nonzero(weights[f.start : f.stop]) for f in fitted.factors)
+        return {
+            j
+            for j, count in zip(fitted.levels, counts, strict=True)
+            if count > _MOST_REPORTED_LEVELS
+        }
     chosen = positions(
         options.columns("absorb", absorb, "auto"), fitted.names, fitted.width, "absorb"
     )
@@ -138,7 +144,11 @@ def summarise(
     source: Source, theta: Array, level_weights: Array, request: SummaryRequest
 ) -> Summary:
     encoding, intercept = source.origin.encoding, request.plan.fit_intercept
-    absorbed_columns = _absorbed(request.absorb, encoding.only(level_weights > 0))
+    absorbed_columns = _absorbed(
+        request.absorb,
+        replace(encoding, names=request.table_names or encoding.names),
+        level_weights,
+    )
     if absorbed_columns and not source.blocks.local:
         raise ValueError(
             "With Dask input no effects can be absorbed: give absorb=[], or compute() the data"
@@ -215,7 +225,9 @@ def summarise(
             "width": encoding.width,
             "names": encoding.names,
             "levels": encoding.levels,
-            "drop": source.drops,
+            "missing": source.missing,
+            "means": encoding.means,
+            "gaps": encoding.gaps,
         }
         summary._allow_fitted_intervals(reading, theta, found.basis)
     return summary

@@ -6,8 +6,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._data.blocks import Block, RowState, add
-from .._data.frames import columns_of
 from .._data.labels import as_labels
+from .._data.table import columns_of
 from .._kernels.arrays import Array
 from .._solvers.problem import Problem
 from .influence import Influence, Terms

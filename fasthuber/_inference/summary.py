@@ -8,9 +8,9 @@ from scipy import special
 
 from .._data import options
 from .._data.encoding import Encoding, distinct
-from .._data.frames import column_names
 from .._data.pool import Pool
 from .._data.reader import Reader
+from .._data.table import as_table
 from .._kernels.arrays import Array
 from .wald import WaldTest, as_contrasts, contrast_name, places_of, wald_test
 
@@ -141,6 +141,8 @@ class Summary:
             state["_basis"][-1, :-1] = -centre
             names = None if names is None else list(names)
             state["_reading"] = {"width": len(centre), "names": names, "levels": {}, "drop": False}
+        if state["_reading"] and "drop" in state["_reading"]:  # Formats 1 and 2 had no indicators.
+            state["_reading"]["missing"] = "drop" if state["_reading"].pop("drop") else "raise"
         self.__dict__.update(state)
 
     def _around(self, middle: Array, errors: Array, level: float) -> Array:
@@ -160,15 +162,15 @@ class Summary:
                 "fitted_interval needs all of a fit's coefficients, which a contrast and absorbed "
                 "effects lack: call summary with absorb=[]"
             )
-        width, names, levels, drop = self._reading.values()
-        given = column_names(X)
-        if not (given is None or names is None or list(given) == names):
+        table, reading = as_table(X), dict(self._reading)
+        reader = Reader(missing=reading.pop("missing"))
+        if not (table.names is None or reading["names"] in (None, table.names)):
             raise ValueError("X's column names must be those of the fit, in the same order")
-        rows = Reader(drop=drop).read(X, Encoding(width, names, levels), None, None, Pool())
+        rows = reader.read(table, Encoding(**reading), None, None, Pool())
         matrix, out = rows.checked(Pool()).X, np.empty((len(rows.data.y), 2))
         for part in matrix.chunks(len(self._matrix)) if len(out) else ():
             whitened = matrix[part].matmat(self._basis)
-            out[part, 0] = matrix[part].matvec(self._theta[:-1], self._theta[-1])
+            out[part, 0] = matrix[part].predict(self._theta[:-1], self._theta[-1], Pool())
             out[part, 1] = np.einsum("ij,ij->i", whitened @ self._matrix, whitened)
         fitted, variances = rows.spread(out).T
         return self._around(fitted, self._unit * np.sqrt(np.maximum(variances, 0.0)), level)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from .._data import options
-from .._data.frames import as_floats
+from .._data.table import as_floats
 from .._kernels.arrays import Array
 
 _SINGULAR = 1e-10  # An eigenvalue below this share of the largest is 0 but for rounding.

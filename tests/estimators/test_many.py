@@ -35,6 +35,7 @@ def test_each_group_gets_its_own_fit(weights, options):
 
 @pytest.mark.filterwarnings("ignore:Over half")
 @pytest.mark.parametrize("kind", ["constant y", "exact", "mostly exact", "constant X", "collinear"])
+@pytest.mark.filterwarnings("ignore:Of 20 fits, 1 have")
 def test_degenerate_groups_get_what_fit_gives(kind):
     data, targets, odd = X.copy(), y.copy(), groups == 4
     exact = data[odd] @ [1, 1e-4, 500]
@@ -86,5 +87,25 @@ def test_refusals_name_a_way():
 def test_a_constant_column_is_left_out():
     X, y = basic()
     for value in 0.0, 7.0:
-        errors = fit_many(np.c_[X, np.full(len(y), value)], y).bse[0]
+        with pytest.warns(UserWarning, match="1 have a coefficient that their rows can't"):
+            errors = fit_many(np.c_[X, np.full(len(y), value)], y).bse[0]
         assert np.isnan(errors).tolist() == [False, False, False, False, True]
+
+
+def test_a_scale_of_zero_is_counted():
+    X, y = basic()
+    with pytest.warns(UserWarning, match="1 have a scale of 0.*first is 1"):
+        fit_many(X, np.c_[y, y * (np.arange(500) % 9 == 0)])
+
+
+def test_gaps_are_dropped_for_each_fit_alone():
+    X, y = basic()
+    X[7, 1], late = np.nan, np.where(np.arange(500) < 100, np.nan, y)
+    with pytest.raises(ValueError, match=r'row 7.*missing="drop"'):
+        fit_many(X, y)
+    fits = fit_many(X, np.c_[y, late], missing="drop", tol=1e-10)
+    assert fits.n_rows.tolist() == [499, 400]
+    assert_allclose(fits.coefs[1], FastHuberRegressor().fit(X[100:], y[100:]).coef_, atol=1e-4)
+    with pytest.warns(UserWarning, match="1 have no more rows"):
+        fits = fit_many(X, late, groups=np.arange(500) // 100, missing="drop")
+    assert fits.n_rows.tolist() == [0, 100, 100, 100, 100]

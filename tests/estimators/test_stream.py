@@ -253,3 +253,37 @@ def test_the_reserve_is_bounded():
     wide = rng.normal(size=(5000, 1000))
     model = FastHuberRegressor(delta=1.0).partial_fit(wide, wide[:, 0] + rng.normal(size=5000))
     assert 30e6 < len(pickle.dumps(model)) < 32e6 + 8.2e6
+
+
+@pytest.mark.parametrize("options", [{}, {"alpha": 1e-3}, {"fit_intercept": False}], ids=str)
+def test_levels_that_arrive_late(options):
+    rng, model, parts = np.random.default_rng(0), FastHuberRegressor(**options), []
+    for levels in "mn", "mn", "amn", "amnz", "nz":
+        table = pd.DataFrame({"c": rng.choice(list(levels), 2500), "x": rng.normal(size=2500)})
+        parts.append((table, table.x + table.c.map(ord) % 7 + rng.standard_t(3, 2500)))
+        model = pickle.loads(pickle.dumps(model.partial_fit(*parts[-1])))
+    whole = FastHuberRegressor(**options).fit(*map(pd.concat, zip(*parts, strict=True)))
+    assert model.coef_names_.tolist() == whole.coef_names_.tolist()
+    assert_allclose(model.coef_, whole.coef_, atol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:This stream is still far")
+def test_late_levels_can_make_a_stream_wide():
+    rng, model = np.random.default_rng(0), FastHuberRegressor(categorical_features=[0])
+    for levels in 300, 300, 1200, 1200, 1200:
+        table = np.c_[rng.integers(levels, size=12_000), rng.normal(size=12_000)]
+        truth = table[:, 1] + 3 * np.sin(table[:, 0])
+        model.partial_fit(table, truth + rng.normal(size=12_000))
+    assert len(model.coef_) == 1201 and np.std(model.predict(table) - truth) < 0.3
+
+
+@pytest.mark.parametrize("levels", [5, 1100])
+def test_a_level_of_one_row_outlives_later_chunks(levels):
+    table = pd.DataFrame(
+        {"x": np.tile(X[:, 0], 5), "c": pd.Categorical(np.r_[-1, np.arange(1, 5 * N) % levels])}
+    )
+    targets = np.r_[50, (table.x + np.random.default_rng(0).normal(size=5 * N))[1:]]
+    model = FastHuberRegressor().fit(table, targets)
+    for start in 1, 400:
+        model.partial_fit(table[start : start + 300], targets[start : start + 300])
+    assert model.predict(table[:1]) == pytest.approx(50, abs=0.2)

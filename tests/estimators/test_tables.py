@@ -210,12 +210,11 @@ def test_two_labels_never_share_a_name():
     assert len(set(names)) == 5 and all(type(name) is str for name in names)
 
 
-def test_streams_need_declared_levels():
-    with pytest.raises(ValueError, match=r"all levels of X's column 'shop' declared"):
-        FastHuberRegressor().partial_fit(X, y)
-    model, declared = FastHuberRegressor(), FRAMES["category"](X)
+@pytest.mark.parametrize("kind", ["category", "object", "polars", "arrow"])
+def test_a_stream_takes_levels_as_they_come(kind):
+    model = FastHuberRegressor()
     for rows in np.split(np.argsort(X.shop.to_numpy(), kind="stable")[::-1], 9):
-        model.partial_fit(declared.iloc[rows], y[rows])
+        model.partial_fit(FRAMES[kind](X.iloc[rows].reset_index(drop=True)), y[rows])
     assert_allclose(model.coef_, FastHuberRegressor().fit(X, y).coef_, atol=1e-3)
 
 

@@ -95,10 +95,9 @@ class Categorical(Design):
 
 def coded_design(numbers: Array, codes: Array, factors: tuple[range, ...], d: int) -> Design:
     """`codes` are columns within `factors`. The numbers take the other columns, in order."""
-    numeric = np.ones(d, bool)
-    for factor in factors:
-        numeric[factor.start : factor.stop] = False
-    arrays = np.asarray(numbers, np.float64), np.flatnonzero(numeric), codes
+    starts, stops = [0, *(f.stop for f in factors)], [*(f.start for f in factors), d]
+    numeric = np.concatenate(list(map(np.arange, starts, stops)))
+    arrays = np.asarray(numbers, np.float64), numeric, codes
     data, places, flat = (frozen(np.ascontiguousarray(array).reshape(-1)) for array in arrays)
     return Categorical(
         Coded(data, places, flat.view("u4"), len(factors)), len(codes), d, False, factors

@@ -8,8 +8,8 @@ import scipy.sparse as sp
 
 from ..._kernels.arrays import Array
 from .. import options
-from ..inputs import MOST_COLUMNS
 from ..pool import Pool
+from ..table import MOST_COLUMNS
 from .parse import Format, Piece, pieces_of
 from .source import check_source
 

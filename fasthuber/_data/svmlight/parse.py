@@ -12,8 +12,8 @@ from ..._kernels.arrays import Array
 from ..._kernels.compiled import svmlight as kernels
 from ..._kernels.compiled.decimals import powers_of_ten
 from ..._kernels.compiled.svmlight import Limits, Parsed
-from ..inputs import MOST_COLUMNS
 from ..pool import Pool
+from ..table import MOST_COLUMNS
 from .source import MOST_LINE, LongLine, whole_lines
 
 _WORD = re.compile(rb"[^ \t\r\n#]*")

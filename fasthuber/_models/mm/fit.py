@@ -80,10 +80,15 @@ def fit_mm(task: Task, report: Report = None) -> State:
     problem, rule = task.problem, task.rule
     assert isinstance(rule, FixedBisquare)
     problem.blocks.check()
-    numeric, p = numeric_columns(problem), _rank(problem)
-    if problem.count <= p:  # Every row can be fitted, which any loss will do.
+    numeric = numeric_columns(problem)
+    if problem.count <= count_parameters(
+        problem
+    ):  # Every row can be fitted, which any loss will do.
         return descend(task._replace(rule=MedianRule(rule.tuning)), report)
-    history, share = History(problem, report), (1 - p / max(problem.weight, problem.count)) / 2
+    history, share = (
+        History(problem, report),
+        (1 - _rank(problem) / max(problem.weight, problem.count)) / 2,
+    )
     first = _s_estimate(task._replace(rule=MScale(share)), numeric, share, history)
     if first.at_floor:
         return first._replace(n_iter=max(first.n_iter, 1))

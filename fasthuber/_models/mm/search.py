@@ -30,6 +30,7 @@ _GROUP_ROWS, _ROWS_PER_COLUMN = 400, 10  # of one group's subsample
 # A row may propose if it lies this many thresholds off the fit, which the final loss would nearly
 # reject, and if its leverage is this many times the mean.
 _REJECTED, _RARE_LEVERAGE = 2.0, 2.0
+_RARE_WEIGHT = 1e-5  # Such rows count this much in the size of a proposal's change.
 _PROPOSALS, _ROUNDS_PER_COLUMN = 16, 3  # A round tries so many rows, and mends one direction.
 _WORTH_MENDING = 1e-5  # A proposal must lower the scale by this share.
 _DIFFERENT = 0.25  # Fits that differ by this many thresholds, on average, are different minima.
@@ -136,13 +137,16 @@ class RandomSearch:
         leverages = np.einsum("ij,ij->i", whitened, whitened)
         # A row of a rare direction has a far higher leverage than the mean, which is the rank.
         untried = leverages > _RARE_LEVERAGE * root.shape[1]
+        # A move must leave the common rows as they are, however far it takes the rare ones.
+        weights = whole.weights * np.where(untried, _RARE_WEIGHT, 1.0)
+        root = inverse_root(unit.T @ (weights[:, None] * unit))
         for _ in range(_ROUNDS_PER_COLUMN * len(theta)):
             r = whole.A @ theta - whole.y
             rejected = np.flatnonzero(untried & (np.abs(r) > _REJECTED * threshold))
             if threshold < self._least or not len(rejected):
                 break
             rows = rng.permutation(rejected)[:_PROPOSALS]
-            moves = whitened[rows] @ root.T
+            moves = unit[rows] @ root @ root.T
             moves *= (r[rows] / np.einsum("kj,kj->k", moves, whole.A[rows]))[:, None]
             thetas, thresholds = whole.refine(
                 np.vstack([theta, theta - moves]), _FIRST_STEPS, threshold

@@ -11,7 +11,6 @@ from dataclasses import replace
 import numpy as np
 import scipy.sparse as sp
 
-from ..._data.blocks import join
 from ..._data.design import Design
 from ..._data.inputs import Data
 from ..._data.layouts.csr import trusted_csr
@@ -41,9 +40,8 @@ _SPARSE_SHARE = 0.25  # a reserve with fewer nonzeros is kept as CSR
 _BROKEN = 3.0  # a threshold this many times that of a constant fit has been set by outliers
 
 
-def learn(stream: Stream, chunk: Data) -> Update:
-    reserve = stream.memory.reserve
-    data = join([reserve, chunk]) if reserve else chunk
+def learn(stream: Stream, data: Data) -> Update:
+    """`data` holds the reserve and the new chunk."""
     joined = stream.joined(data)
     state = _fit(joined)
     for _ in range(_DISCOUNTS):

@@ -1,0 +1,208 @@
+"""The one way in: whatever a caller holds becomes a `Table`, and nothing reads the
+original again.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import scipy.sparse as sp
+
+from .._kernels.arrays import Array
+from .arrays import float_array, is_dask
+from .frames import as_numbers, decoded, split_frame
+from .labels import Labels, as_labels, without_views
+from .options import check_memory
+
+_NO_TABLE = (
+    "{} must be a table or a 2-D array, not a {}: give a DataFrame, such as "
+    "pandas.DataFrame([row]) for one row, or pandas.DataFrame(columns)"
+)
+
+
+class SplitTable(NamedTuple):
+    """A table's columns, parted by kind."""
+
+    numbers: Any  # the numeric ones, as an array or a sparse matrix
+    factors: dict[int, Labels]  # the others, by position
+
+
+class Table(ABC):
+    shape: tuple[int, ...]
+    names: list[Any] | None = None
+    index: Any = None  # pandas' index, if it had one
+
+    @abstractmethod
+    def split(
+        self, listed: Collection[int] = (), from_dtype: bool = False, declared: bool = True
+    ) -> SplitTable:
+        """The columns `listed` are categorical, and with `from_dtype` so are those of text or of
+        categories. See `as_labels` for `declared`.
+        """
+
+    def decoded(self) -> "Table":
+        """With categories of numbers as those numbers, as scikit-learn reads them."""
+        return self
+
+
+@dataclass
+class _Frame(Table):
+    frame: Any  # narwhals'
+    name: str
+    names: list[Any]
+    index: Any
+
+    def __post_init__(self) -> None:
+        self.shape = self.frame.shape
+
+    def split(
+        self, listed: Collection[int] = (), from_dtype: bool = False, declared: bool = True
+    ) -> SplitTable:
+        return SplitTable(
+            *split_frame(self.frame, self.names, self.name, listed, from_dtype, declared)
+        )
+
+    def decoded(self) -> Table:
+        return replace(self, frame=decoded(self.frame))
+
+
+class _Matrix(Table):
+    def __init__(self, values: Any) -> None:
+        self._values, self.shape = values, values.shape
+
+    def split(
+        self, listed: Collection[int] = (), from_dtype: bool = False, declared: bool = True
+    ) -> SplitTable:
+        values = self._values
+        if sp.issparse(values):
+            if listed:
+                raise ValueError(
+                    "X is sparse, so it has no categorical columns: give it as a frame"
+                )
+            return SplitTable(values, {})
+        if listed:
+            factors = {j: as_labels(values[:, j], f"X's column {j}") for j in sorted(listed)}
+            return SplitTable(
+                float_array(values[:, [j for j in range(self.shape[1]) if j not in factors]], "X"),
+                factors,
+            )
+        # Kernels read integers as they are, so a file of them needn't be loaded to be converted.
+        as_is = type(values) is np.memmap and values.dtype.kind in "iu" and values.dtype.isnative
+        return SplitTable(values if as_is else float_array(values, "X"), {})
+
+
+def index_of(value: Any) -> Any:
+    """A pandas object's index, or else None."""
+    if value is None or isinstance(value, np.ndarray):
+        return None
+    is_pandas = nw.dependencies.is_pandas_like_dataframe(
+        value
+    ) or nw.dependencies.is_pandas_like_series(value)
+    return value.index if is_pandas or isinstance(value, Table) else None
+
+
+def _wrapped(value: Any, name: str) -> Any:
+    """A `Table` for a frame, a narwhals series for a series, and else the value itself."""
+    if isinstance(value, np.ndarray | Table):
+        return value
+    names, index, arrow = None, index_of(value), nw.dependencies.get_pyarrow()
+    if arrow and isinstance(value, arrow.Table | arrow.RecordBatch):
+        names, columns = value.schema.names, [without_views(column) for column in value.columns]
+        value = arrow.table(columns, names=list(map(str, range(len(names)))))
+    elif nw.dependencies.is_pandas_like_dataframe(value):
+        names = value.columns.tolist()
+        if not value.columns.is_unique:  # narwhals takes no name twice.
+            value = value.set_axis(range(len(names)), axis=1)
+    wrapped = (
+        value if is_dask(value) else nw.from_native(value, pass_through=True, allow_series=True)
+    )
+    if is_dask(value) or isinstance(wrapped, nw.LazyFrame):
+        raise TypeError(
+            f"{name} is lazy, and this call needs it in memory: call its collect() or compute()"
+        )
+    if isinstance(wrapped, nw.DataFrame):
+        return _Frame(wrapped, name, wrapped.columns if names is None else names, index)
+    return wrapped
+
+
+def as_table(X: Any) -> Table:
+    """Its shape is checked, and its values are not yet."""
+    table = _wrapped(X, "X")
+    is_records = isinstance(X, list) and X and isinstance(X[0], Mapping)
+    if is_records or (isinstance(X, Mapping) and not sp.issparse(X)):
+        raise TypeError(_NO_TABLE.format("X", "list of dicts" if is_records else "dict"))
+    if isinstance(table, nw.Series):
+        check_shape(table.shape)
+    if not isinstance(table, Table):
+        table = _Matrix(X if sp.issparse(X) or isinstance(X, np.ndarray) else _as_array(X))
+    check_shape(table.shape)
+    return table
+
+
+def _as_array(X: Any) -> Array:
+    try:
+        array = np.asarray(X)
+    except ValueError as error:
+        raise ValueError(f"X is not a rectangular array: {error}") from None
+    # NumPy would turn the numbers of a list that also has text into text.
+    return np.array(X, object) if array.dtype.kind in "US" and not hasattr(X, "dtype") else array
+
+
+def as_table_unless_lazy(X: Any) -> Any:
+    return X if is_dask(X) else as_table(X)
+
+
+def header_of(X: Any) -> tuple[list[Any] | None, int | None]:
+    """The names and the number of columns, of a `Table` or of a Dask collection, where known."""
+    if isinstance(X, Table):
+        return X.names, X.shape[1]
+    if hasattr(getattr(X, "_meta", None), "columns"):
+        return X.columns.tolist(), len(X.columns)
+    is_known = len(X.shape) == 2 and not np.isnan(X.shape[1])
+    return None, int(X.shape[1]) if is_known else None
+
+
+def names_of(value: Any, name: str) -> list[Any] | None:
+    """Those of a frame's columns."""
+    table = _wrapped(value, name)
+    return table.names if isinstance(table, Table) else None
+
+
+def columns_of(value: Any, name: str) -> list[Any]:
+    """The columns of a frame or a 2-D array, or else the value as one column."""
+    if isinstance(table := _wrapped(value, name), _Frame):
+        return [series.to_native() for series in table.frame.iter_columns()]
+    nested = isinstance(value, list) and value and isinstance(value[0], list | tuple)
+    value = np.array(value, object) if nested else value
+    return list(value.T) if getattr(value, "ndim", 1) == 2 else [value]
+
+
+def as_floats(value: Any, name: str) -> Array:
+    """Any array, series or frame of numbers, with NaN for what is missing."""
+    wrapped = _wrapped(value, name)
+    if isinstance(wrapped, nw.Series):
+        return as_numbers(wrapped, name)
+    if isinstance(wrapped, Table):
+        numbers = wrapped.split().numbers
+        return numbers.toarray() if sp.issparse(numbers) else numbers
+    return float_array(value, name)
+
+
+MOST_COLUMNS = 2**31 - 1
+
+
+def check_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) != 2:
+        raise ValueError(
+            f"X must be 2-D, got shape {shape}. Reshape your data: X.reshape(-1, 1) is one "
+            "column, as is the DataFrame series.to_frame(), and X.reshape(1, -1) is one row"
+        )
+    for size, what in zip(shape, ("rows: 0 sample(s)", "columns: 0 feature(s)"), strict=True):
+        if size == 0:
+            raise ValueError(f"X has no {what} (shape={shape}) while a minimum of 1 is required.")
+    if shape[1] > MOST_COLUMNS:
+        raise ValueError(f"X has {shape[1]} columns; the most allowed is {MOST_COLUMNS}")
+    check_memory(shape[1], "columns of X", 8)
