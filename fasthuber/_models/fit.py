@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .._data.inputs import Data
 from .._kernels.arrays import Array
 from .._solvers import select
 from .._solvers.history import History
@@ -21,7 +20,6 @@ class Fit(NamedTuple):
     theta: Array  # Unlike the state's, it follows the conventions of categorical columns.
     state: State
     task: Task  # as it was solved
-    lone_rows: Data | None = None  # those that were set aside
 
     @property
     def scale(self) -> float:
@@ -64,11 +62,5 @@ def fit(task: Task, procedure: Procedure = descend, report: Report = None) -> Fi
     if blocks is not whole.blocks or not intercept:
         task = task._replace(problem=Problem(blocks, fit_intercept=True))
     state = procedure(task, report)
-    lone_rows = alone.data(whole.blocks) if len(alone.rows) else None
-    theta = alone.fitted(lone_rows, state.theta) if lone_rows else state.theta
-    return Fit(
-        with_references(theta, factors, weights, intercept),
-        state,
-        task,
-        None if alone.everything else lone_rows,
-    )
+    theta = with_references(alone.fitted(whole.blocks, state.theta), factors, weights, intercept)
+    return Fit(theta, state, task)

@@ -7,7 +7,6 @@ import numpy as np
 
 from .._data.blocks import Block, Blocks
 from .._data.inputs import Data
-from .._data.pool import Pool
 from .._kernels.arrays import Array, dot, frozen
 from .._solvers.problem import Problem
 
@@ -113,16 +112,14 @@ class Singletons(NamedTuple):
         """The blocks, with no weight on these rows."""
         return blocks.derive(_without, np.sort(self.rows)) if len(self.rows) else blocks
 
-    def data(self, blocks: Blocks) -> Data:
-        """A copy of them, in their order."""
-        order = np.argsort(self.rows)
-        return blocks.take(self.rows[order]).take(np.argsort(order))
-
-    def fitted(self, data: Data, theta: Array) -> Array:
+    def fitted(self, blocks: Blocks, theta: Array) -> Array:
         """`theta`, with their levels set to fit them."""
-        X, y, _ = data
+        if not len(self.rows):
+            return theta
+        order = np.argsort(self.rows)
+        X, y, _ = blocks.take(self.rows[order]).take(np.argsort(order))
         codes, theta, stop = X.codes(), theta.copy(), len(y)
-        needed = y - X.predict(theta[:-1], theta[-1], Pool()) + theta[codes].sum(axis=1)
+        needed = y - X.predict(theta[:-1], theta[-1], blocks.pool) + theta[codes].sum(axis=1)
         for levels in reversed(self.rounds):
             part = slice(stop - len(levels), stop)
             theta[levels] += needed[part] - theta[codes[part]].sum(axis=1)

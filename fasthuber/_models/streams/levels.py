@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 import scipy.sparse as sp
 
+from ..._data.blocks import join
+from ..._data.inputs import Data
 from ..._data.layouts.csr import trusted_csr
-from ..._kernels.arrays import Array
+from ..._data.layouts.dense import dense_design
+from ..._kernels.arrays import Array, frozen
 from ..._linalg.hessian import DiagonalHessian, FullHessian, StoredHessian
 from ..._solvers.objective import Surrogate
 from .memory import Memory, form_for
@@ -49,23 +52,34 @@ def with_more_columns(memory: Memory, places: Array, d: int) -> Memory:
 
 
 def with_lone_levels(memory: Memory, factors: tuple[range, ...], weights: Array) -> Memory:
-    """Give a level of which the memory has no trace the curvature of its `weights`.
+    """Restore the levels that have `weights`, but of which the memory has no trace.
 
-    `fit` sets aside the rows that are alone in a level. A narrow memory keeps them in its reserve,
-    but a wide one has none, and nor has one of format 2. The level's effect would then be lost.
+    `fit` sets aside the rows that are alone in a level, and stores no rows. So each such level gets
+    a stand-in: a row of means that lies on the fit, or in a wide stream that row's curvature.
     """
-    hessian, reserve = memory.past.hessian, memory.reserve
-    is_known = (hessian.diagonal > 0) | (hessian.mean != 0)
+    (theta, _, hessian), reserve = memory.past, memory.reserve
+    is_lost = (weights > 0) & (hessian.diagonal == 0) & (hessian.mean == 0)
     if reserve:
-        is_known |= reserve.X.count(lambda values: values != 0, 0) > 0
-    added = np.zeros(len(weights))
-    for factor in factors if memory.weight else ():
-        added[factor.start : factor.stop] = (weights * ~is_known)[
-            factor.start : factor.stop
-        ] / memory.weight
-    if not added.any():
+        is_lost &= reserve.X.count(lambda values: values != 0, 0) == 0
+    lost = [
+        (j, factor)
+        for factor in factors
+        for j in factor.start + np.flatnonzero(is_lost[factor.start : factor.stop])
+    ]
+    if not (lost and memory.weight):
         return memory
-    return replace(
-        memory,
-        past=memory.past._replace(hessian=hessian + DiagonalHessian(0.0, hessian.mean, added)),
+    levels = np.array([j for j, _ in lost])
+    if not form_for(len(weights)).complete:
+        added = np.bincount(levels, weights[levels] / memory.weight, len(weights))
+        return replace(
+            memory,
+            past=memory.past._replace(hessian=hessian + DiagonalHessian(0.0, hessian.mean, added)),
+        )
+    rows = np.tile(hessian.mean, (len(lost), 1))
+    for row, (j, factor) in zip(rows, lost, strict=True):
+        row[factor.start : factor.stop] = 0.0
+        row[j] = 1.0
+    stand_ins = Data(
+        dense_design(rows), frozen(rows @ theta[:-1] + theta[-1]), frozen(weights[levels])
     )
+    return replace(memory, reserve=join([reserve, stand_ins]) if reserve else stand_ins)

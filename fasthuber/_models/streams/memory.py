@@ -82,8 +82,7 @@ class Memory:
         past = Surrogate(fit.theta, past.gradient, form.like(past.hessian))
         seen = np.empty(0) if form.complete else np.sign(past.hessian.diagonal)
         sizes, still = (_GAUSSIAN * scale, _EQUAL), np.zeros(problem.d + 1)
-        reserve = fit.lone_rows if form.complete else None
-        return cls(problem.weight, float(problem.count), past, 0.0, still, sizes, seen, reserve)
+        return cls(problem.weight, float(problem.count), past, 0.0, still, sizes, seen)
 
     def faded(self, factor: float) -> "Memory":
         """With less weight on the settled rows."""
