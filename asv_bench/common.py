@@ -136,3 +136,15 @@ def seconds(call, repeats=3):
         call()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def workers_and_firms(n, ring=True):
+    """Ten years for each worker, and a firm for every 23 workers. On a ring they mix poorly."""
+    import pandas as pd
+
+    rng, worker = np.random.default_rng(0), np.arange(n) // 10
+    firm = np.arange(n) % (n // 230) if ring else rng.integers(n // 230, size=n)
+    effects = rng.normal(size=n)[worker] + rng.normal(size=n)[firm]
+    X = pd.DataFrame({"x": effects / 2 + rng.normal(size=n), "z": rng.normal(size=n)})
+    y = X["x"] + effects + rng.standard_t(3, n)
+    return X.assign(worker=pd.Categorical(worker), firm=pd.Categorical(firm)), y

@@ -17,7 +17,7 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_svmlight_file
-from sklearn.linear_model import HuberRegressor, LinearRegression, SGDRegressor
+from sklearn.linear_model import HuberRegressor, LassoCV, LinearRegression, SGDRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from threadpoolctl import threadpool_limits
@@ -26,7 +26,7 @@ import fasthuber
 from fasthuber import FastHuberRegressor
 
 from . import epochs, jobs, peers, scaling, startup
-from .common import FITS, dense, excess, flights, seconds, sparse
+from .common import FITS, dense, excess, flights, seconds, sparse, workers_and_firms
 
 PATIENCE = 3.0  # seconds; a run that takes longer is a peer's last
 PROBLEMS = {
@@ -158,12 +158,41 @@ def compare_jobs(_):
         ),
         row("3,000 fits of 100 × 5", many, "`RLM` in a loop", lambda: [m.fit() for m in loop], 10),
     ]
+    rows += [*hard_panel_rows(row, prepared), text_row(row, prepared)]
     for digits in jobs.Reader.params:
         reader = prepared(jobs.Reader(), digits)
         name = f"{len(reader.text) / 1e6:.0f} MB of svmlight, {digits} digits"
         peer = "`load_svmlight_file`", lambda r=reader: load_svmlight_file(io.BytesIO(r.text))
         rows.append(row(name, reader, *peer))
     table(["Job", "Seconds", "Peer", "Its seconds"], rows)
+
+
+def hard_panel_rows(row, prepared):
+    import pyfixest
+
+    job = prepared(jobs.HardPanel(), 1_000_000)
+    for name, ring in ("at random", False), ("on a ring", True):
+        X, y = job.data = workers_and_firms(1_000_000, ring)
+        options = {"vcov": {"CRV1": "worker"}, "lean": True, "demeaner": pyfixest.LsmrDemeaner()}
+        peer = functools.partial(
+            pyfixest.feols, "y ~ x + z | worker + firm", X.assign(y=y), **options
+        )
+        yield row(
+            f"1,000,000 rows of workers and firms {name}, with clustered errors",
+            job,
+            "pyfixest's least squares",
+            peer,
+        )
+
+
+def text_row(row, prepared):
+    job, peer = prepared(jobs.TextCrossValidation()), LassoCV(alphas=20, eps=1e-2)
+    return row(
+        "L1 cross-validation, CSR of 3,000 × 20,000",
+        job,
+        "`LassoCV`, down to 0.01 of the top",
+        lambda: peer.fit(*job.data),
+    )
 
 
 def compare_epochs(_):
@@ -265,6 +294,7 @@ def main():
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
+    os.environ["RAYON_NUM_THREADS"] = "1"  # pyfixest's threads
     os.environ["OMP_NUM_THREADS"] = "1"  # what n_jobs=None then means
     with threadpool_limits(1):
         for name in arguments.parts:

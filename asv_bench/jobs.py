@@ -7,7 +7,7 @@ from sklearn.datasets import dump_svmlight_file
 
 import fasthuber
 
-from .common import Timed, allocated, dense, needs, panel, sparse
+from .common import Timed, allocated, dense, needs, panel, sparse, workers_and_firms
 
 LEAST_ERROR = 1e-8  # anything less counts as this, so that noise there is no regression
 
@@ -101,6 +101,38 @@ class Table(_Job):
 
     def error(self):
         return np.abs((self.result.params - self.run(1e-10).params) / self.result.bse).max()
+
+
+class HardPanel(_Job):
+    """Workers who move along a ring of firms. The error is as for `Table`."""
+
+    name = "fit_many"  # Tables came in the same release.
+
+    def prepare(self, rows=100_000):
+        self.data = workers_and_firms(rows)
+
+    def run(self, tol=1e-6):
+        model = fasthuber.FastHuberRegressor(tol=tol).fit(*self.data)
+        return model.summary(*self.data, groups=self.data[0]["worker"])
+
+    def error(self):
+        return np.abs((self.result.params - self.run(1e-10).params) / self.result.bse).max()
+
+
+class TextCrossValidation(_Job):
+    """The default L1 cross-validation on wide sparse data. The error is that of held-out rows."""
+
+    name = "FastHuberRegressorCV"
+
+    def prepare(self, rows=3000):
+        X, y = sparse(rows + 1000, 20_000, 80)
+        self.data, self.held_out = (X[:rows], y[:rows]), (X[rows:], y[rows:])
+
+    def run(self):
+        return fasthuber.FastHuberRegressorCV(l1_ratio=1.0).fit(*self.data)
+
+    def error(self):
+        return np.abs(self.result.predict(self.held_out[0]) - self.held_out[1]).mean()
 
 
 class Many(_Job):

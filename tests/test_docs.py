@@ -67,3 +67,15 @@ def test_the_api_page_has_each_name_and_its_arguments(name):
         bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
         text = str(inspect.Signature(bare)).replace("<class 'numpy.float64'>", "np.float64")
         assert name + text.replace("'", '"') in page
+
+
+def test_house_prices():
+    output = run("house_prices.py")
+    assert "2930 houses, 0 dropped" in output and "Overall.Qual" in output
+
+
+def test_sparse_text_model():
+    constant, model = map(
+        float, re.findall(r"median error.*: ([\d.]+)", run("sparse_text_model.py"))
+    )
+    assert model < 0.5 * constant

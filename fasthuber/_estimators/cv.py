@@ -1,6 +1,7 @@
 """Choosing the penalty by cross-validation."""
 
 import copy
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,10 +13,12 @@ from .._data import options
 from .._data.blocks import LocalBlocks
 from .._data.inputs import Data
 from .._data.pool import Pool
+from .._data.progress import progress_bar
 from .._data.table import as_table
 from .._kernels.arrays import Array, frozen
 from .._models.held_out import Fold, held_out_loss, shared_scale
 from .._models.levels import with_mean_effects
+from .._solvers import select
 from .._solvers.scale.rule import MAD_TO_SD
 from .._solvers.task import Task
 from .facade import ScaledResiduals, TableModel
@@ -25,7 +28,10 @@ from .path import choose_alphas, fit_path
 from .plan import Plan
 from .source import Source
 
-_OWN = ("alphas", "cv", "scoring")
+_OWN = ("alphas", "cv", "scoring", "verbose")
+# Folds need only rank the penalties. Where steps are dear, they stop at this many times `tol`, or
+# at the second number if that is lower, and on an estimate of their excess.
+_FOLD_LOOSENING, _FOLD_TOL = 1000, 1e-3
 _STILL_FALLING = 0.02  # of the held-out loss, over the grid's last step: no noise does that
 
 
@@ -67,6 +73,7 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
     array([ 2.,  0., -1.])
     """
 
+    verbose: Any = False  # Pickles of formats 1 and 2 lack it.
     __metadata_request__fit = {"groups": True}
 
     def __init__(
@@ -87,6 +94,7 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         max_iter: int = 1000,
         n_jobs: int | None = None,
         random_state: Any = 0,
+        verbose: bool = False,
     ) -> None:
         self.alphas = alphas
         self.l1_ratio = l1_ratio
@@ -103,6 +111,7 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         self.max_iter = max_iter
         self.n_jobs = n_jobs
         self.random_state = random_state
+        self.verbose = verbose
 
     @property
     def penalty(self) -> str:
@@ -162,11 +171,9 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
             task, splits = plan.task(source.blocks, 1.0), splits_of(self.cv, rows, for_splitter)
             source.blocks.check()
             alphas = choose_alphas(self.alphas, task, len(splits))[0]
-            tried = list(
-                pool.map(
-                    lambda split: _fold(plan, rows.data, alphas, split, bool(scorer), pool), splits
-                )
-            )
+            with progress_bar(self.verbose, total=len(alphas) * len(splits), unit="fit") as bar:
+                fold_of = partial(_fold, plan, rows.data, alphas, bool(scorer), pool, bar)
+                tried = list(pool.map(fold_of, splits))
             folds = [fold for fold, _ in tried]
             if scorer:
                 scoring = Scoring(
@@ -196,13 +203,22 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
 
 
 def _fold(
-    plan: Plan, data: Data, alphas: Array, split: tuple[Array, Array], scales: bool, pool: Pool
+    plan: Plan,
+    data: Data,
+    alphas: Array,
+    scales: bool,
+    pool: Pool,
+    bar: Any,
+    split: tuple[Array, Array],
 ) -> tuple[Fold, str]:
     """A path on the training rows, and any warning about it."""
     counts = np.bincount(split[0], minlength=data.X.n).astype(np.float64)
     weights = frozen(counts if data.weights is None else counts * data.weights)
     task = plan.task(LocalBlocks(data._replace(weights=weights), Pool(1, pool)), 1.0)
-    fits, factors = fit_path(task, alphas, None, scales), data.X.factors
+    if not select.is_narrow(task):
+        tol = max(task.options.tol, min(_FOLD_LOOSENING * task.options.tol, _FOLD_TOL))
+        task = task._replace(options=task.options._replace(tol=tol, certified=False))
+    fits, factors = fit_path(task, alphas, None, scales, bar), data.X.factors
     for theta in fits.thetas if factors else ():
         theta[:] = with_mean_effects(theta, factors, task.problem.level_weights)
     return Fold(split[1], fits.thetas.T.copy(), fits.deltas, fits.scales), fits.failure

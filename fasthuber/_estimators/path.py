@@ -11,6 +11,7 @@ from .._data import options
 from .._data.encoding import Encoding
 from .._data.inputs import as_weights
 from .._data.pool import Pool
+from .._data.progress import progress_bar
 from .._data.reader import Reader
 from .._data.table import as_table_unless_lazy
 from .._kernels.arrays import Array
@@ -81,7 +82,7 @@ class PathFits(NamedTuple):
 
 
 def fit_path(
-    task: Task, alphas: Array, first: Guess | None = None, scales: bool = False
+    task: Task, alphas: Array, first: Guess | None = None, scales: bool = False, bar: Any = None
 ) -> PathFits:
     k, worst, lost = len(alphas), (-1.0, ""), False
     fits = PathFits(
@@ -94,6 +95,8 @@ def fit_path(
         if not state.converged:
             worst = max(worst, (state.excess, unconverged(state, task.options, "{}")))
         lost = lost or state.lost_scale
+        if bar is not None:
+            bar.update(1)
     failed = alphas[~fits.converged]
     where = (
         f" at {len(failed)} of the alphas, the largest being {failed[0]:.3g},"
@@ -121,6 +124,7 @@ def huber_path(
     max_iter: int = 1000,
     n_jobs: int | None = None,
     random_state: Any = 0,
+    verbose: bool = False,
 ) -> Path:
     """Fit `FastHuberRegressor` at falling penalties, each fit starting from the last.
 
@@ -145,7 +149,9 @@ def huber_path(
         source = open_source(as_table_unless_lazy(X), y, sample_weight, reader, pool)
         task, encoding = plan.task(source.blocks, 1.0), source.origin.encoding
         alphas, first = choose_alphas(alphas, task)
-        fits, kept = fit_path(task, alphas, first), np.ones(encoding.d, bool)
+        with progress_bar(verbose, total=len(alphas), unit="fit") as bar:
+            fits = fit_path(task, alphas, first, bar=bar)
+        kept = np.ones(encoding.d, bool)
         for factor in encoding.factors:
             kept[factor.start : factor.stop] = (
                 task.problem.level_weights[factor.start : factor.stop] > 0

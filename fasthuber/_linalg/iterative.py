@@ -46,14 +46,17 @@ class IterativeSystem(System):
         usable: Array,
         most: int = MOST_PRODUCTS,
         factorise: bool = False,
+        resolve_dense: bool = True,
     ) -> None:
-        """See `Elimination` for `factorise`."""
+        """See `Elimination` for `factorise`. A proof needs `resolve_dense`."""
         super().__init__(hessian, penalty, usable)
         self._problem, self._most = hessian.rows.problem, most
         shape, sums = self._problem.shape, None
         if penalty.smooth and not hessian.others and can_eliminate(shape):
             sums = FactorSums.of(hessian.rows, np.flatnonzero(in_border(shape) & usable))
-        self._columns, self._block = self._dense_block(sums)
+        self._columns, self._block = (
+            self._dense_block(sums) if resolve_dense else (np.empty(0, int), None)
+        )
         least = self._block.least if self._block else 1.0
         self._least_share = min(_CONVEXITY, _MARGIN * least)
         self._count_on(self._least_share)

@@ -91,6 +91,8 @@ class Penalty(NamedTuple):
         descent = -gradient - self.l2 * w
         if self.smooth:
             return dot(descent, descent / convexity) / 2
+        movable = np.flatnonzero((w != 0) | (self.violation(gradient) > 0))  # These are often few.
+        w, descent, convexity = w[movable], descent[movable], convexity[movable]
         up, down = (descent - self.l1) / convexity, (descent + self.l1) / convexity
         move = np.maximum(up, -w if self.positive else np.minimum(down, -w))
         second = dot(move, np.where(move == 0, 0.0, convexity) * move) / 2

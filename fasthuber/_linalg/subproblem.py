@@ -1,7 +1,6 @@
 """Newton's subproblem: the minimum of a quadratic model of the loss, plus the penalty."""
 
-from functools import singledispatch
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from .._data.blocks import Shape
 from .._data.passes import Passes
 from .._kernels.arrays import Array, dot
 from .active_set import minimise_with_kinks
+from .coordinates import CoordinateDescent, WorkingSet, suits_coordinates
 from .direct import DirectSystem
 from .gap import DualPoint
 from .hessian import DiagonalHessian, FullHessian, Hessian, StoredHessian
@@ -43,20 +43,6 @@ def first_form(shape: Shape, penalty: Penalty) -> type[StoredHessian]:
     return FullHessian if cheap else DiagonalHessian
 
 
-@singledispatch
-def _system(hessian: Any, penalty: Penalty, usable: Array, problem: Passes, last: Any) -> System:
-    known = last.null if last and last.null.size else problem.collinear * usable[:, None]
-    return DirectSystem(hessian, penalty, usable, known, problem.typical_rows)
-
-
-@_system.register
-def _(
-    hessian: MatrixFreeHessian, penalty: Penalty, usable: Array, problem: Passes, last: Any
-) -> System:
-    most = int(min(max(gram_cost(problem.shape), _PRODUCTS), MOST_PRODUCTS))
-    return IterativeSystem(hessian, penalty, usable, most, bool(last and last.needed_factorisation))
-
-
 class Solution(NamedTuple):
     move: Array  # of theta
     slope: float  # of the model along it
@@ -67,15 +53,37 @@ class Subproblem:
     """The intercept is eliminated by centring."""
 
     def __init__(
-        self, problem: Passes, hessian: Hessian, penalty: Penalty, last: "Subproblem | None" = None
+        self,
+        problem: Passes,
+        hessian: Hessian,
+        penalty: Penalty,
+        last: "Subproblem | None" = None,
+        certified: bool = True,
     ) -> None:
-        """What the `last` step found out about constant directions spares a pass."""
+        """What the `last` step found out spares some work. So does a fit that isn't `certified`."""
         self._intercept = problem.fit_intercept
         self.hessian = hessian if self._intercept else hessian.without_intercept()
         usable = self.hessian.varies
         usable[problem.pinned] = False
-        earlier = last and last.system
-        self.system: System = _system(self.hessian, penalty, usable, problem, earlier)
+        self._working_set: WorkingSet | None = last._working_set if last else None
+        self.system: System
+        self._coordinates: MatrixFreeHessian | None = None
+        if isinstance(self.hessian, MatrixFreeHessian):
+            if not penalty.smooth and suits_coordinates(self.hessian):
+                self._coordinates = self.hessian
+            most = int(min(max(gram_cost(problem.shape), _PRODUCTS), MOST_PRODUCTS))
+            factorise = bool(last and last.system.needed_factorisation)
+            self.system = IterativeSystem(
+                self.hessian, penalty, usable, most, factorise, certified or not self._coordinates
+            )
+        else:
+            assert isinstance(self.hessian, FullHessian)
+            null = (
+                last.system.null
+                if last and last.system.null.size
+                else problem.collinear * usable[:, None]
+            )
+            self.system = DirectSystem(self.hessian, penalty, usable, null, problem.typical_rows)
 
     def tidy(self, theta: Array) -> Array:
         """The same fit, with 0 for constant columns."""
@@ -101,10 +109,24 @@ class Subproblem:
             )
             after = reduced + product
         else:
-            move, after = minimise_with_kinks(system, w, reduced, accuracy)
+            move, after = self._minimise_with_kinks(w, reduced, accuracy)
         slope = dot(reduced, move) - gradient[-1] ** 2 / self.hessian.total * self._intercept
         dual = DualPoint(after, system.convexity, self.hessian.diagonal)
         return Solution(self._with_intercept(move, gradient), slope, dual)
+
+    def _minimise_with_kinks(
+        self, w: Array, gradient: Array, accuracy: Accuracy
+    ) -> tuple[Array, Array]:
+        """The active-set method serves any Hessian, and finishes what coordinate descent can't."""
+        if not self._coordinates:
+            return minimise_with_kinks(self.system, w, gradient, accuracy)
+        descent = CoordinateDescent(self.system, self._coordinates, self._working_set)
+        move, gradient, finished = descent.minimise(w, gradient, accuracy)
+        self._working_set = descent.working_set
+        if finished:
+            return move, gradient
+        more, gradient = minimise_with_kinks(self.system, w + move, gradient, accuracy)
+        return (w + move + more) - w, gradient
 
     def response(self, w: Array, change: Array) -> Array:
         """How the minimum at `w` moves, to first order, if the gradient gains `change`."""

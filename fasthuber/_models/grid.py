@@ -11,16 +11,30 @@ from .._kernels.arrays import Array, dot
 from .._kernels.loss import Loss
 from .._linalg.hessian import DiagonalHessian
 from .._linalg.penalty import Penalty
+from .._solvers.history import History
 from .._solvers.problem import Problem
+from .._solvers.solve import begin, resume
 from .._solvers.task import Guess, Options, Task
 from .fit import descend
 
 _NULL_SETTINGS = Options("newton", tol=1e-9)  # its gradient is then well within `_MARGIN`
 _MARGIN = 1.001  # of the first lasso penalty over the least that leaves no coefficient
-_ROUGH_SETTINGS = Options(tol=1e-2, max_iter=30)  # only the size of the noise is wanted
+_ROUGH_SETTINGS = Options(
+    tol=1e-2, max_iter=30, certified=False
+)  # only the size of the noise is wanted
 _STRONG = 10  # a ridge of this many times the total variance leaves next to nothing
 _TALL = 2  # rows a column, from which an unpenalised fit is a fair end
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2000, 20  # enough to show the noise
+# A wide lasso's best penalty is 0.6 to 3 times the standard error of an idle column's gradient.
+_BELOW_CHANCE = 0.45
+_MOST_ACTIVE = (
+    1 / 3
+)  # With more active columns than this share of the rows, the threshold collapses.
+_FIRST_FALL, _LAST_FALL = (
+    4,
+    1.5,
+)  # The walk starts this far below the top, and ends this near its aim.
+_MOST_WALKS = 30  # Each halves the distance, so that only an exact fit needs more than 10.
 _LOWERINGS = 6  # each finds coefficients about a thousand times smaller
 _WORTH_LOWERING = 3
 
@@ -73,7 +87,11 @@ def grid(task: Task, count: int) -> Grid:
     lasso = _MARGIN * (strongest if strongest > 0 else np.abs(gradient).max())
     top, bottom = shape.grid_ends((_STRONG * variances.sum(), ridge), (lasso, lasso / depth.lasso))
     rough = task._replace(problem=_sampled(problem), options=_ROUGH_SETTINGS)
-    for _ in range(_LOWERINGS if tall or not shape.smooth else 0):
+    if shape.l1 and lasso > 0 and not tall:
+        return Grid(
+            np.geomspace(top, _wide_lasso_end(rough, top, guess, columns.diagonal), count), guess
+        )
+    for _ in range(_LOWERINGS if tall else 0):
         found = descend(rough._replace(penalty=shape.scaled(bottom)))
         w, squares = found.theta[:-1], found.point.squares
         if found.at_floor or not 0 < _TALL * np.count_nonzero(w) <= n:
@@ -86,6 +104,29 @@ def grid(task: Task, count: int) -> Grid:
             break
         bottom = lower
     return Grid(np.geomspace(top, bottom, count), guess)
+
+
+def _wide_lasso_end(task: Task, top: float, null: Guess, variances: Array) -> float:
+    """The penalty a little below that at which columns enter by chance.
+
+    Rough fits walk down towards it, each halfway in the logarithm. So none is made at a penalty so
+    faint that the fit nears an exact one, which would be slow.
+    """
+    problem, alpha, descent = task.problem, top / _FIRST_FALL, None
+    n = max(problem.weight, problem.count)
+    for _ in range(_MOST_WALKS):
+        now = task._replace(penalty=task.penalty.scaled(alpha))
+        descent = resume(descent, now) if descent else begin(now, null)
+        found = descent.run(History(problem))
+        active = np.flatnonzero(found.theta[:-1])
+        if found.at_floor or not 0 < len(active) < _MOST_ACTIVE * problem.count:
+            break
+        by_chance = (found.point.squares * float(np.median(variances[active])) / n) ** 0.5
+        end = _BELOW_CHANCE * by_chance / task.penalty.l1
+        if end > alpha / _LAST_FALL:
+            return min(end, alpha)
+        alpha = (alpha * end) ** 0.5
+    return alpha
 
 
 def _sampled(problem: Problem) -> Problem:

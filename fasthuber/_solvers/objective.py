@@ -25,7 +25,7 @@ class Ray(NamedTuple):
     """All of the objective but the rows' loss, along `theta + t · move`."""
 
     penalty: Penalty
-    w: Array
+    w: Array  # Coefficients that stay as they are may be left out.
     move: Array
     first: float  # derivative of the surrogates at t = 0
     second: float
@@ -64,7 +64,8 @@ class Objective(NamedTuple):
     def along(self, theta: Array, move: Array) -> Ray:
         first = sum(dot(term.gradient_at(theta), move) for term in self.surrogates)
         second = sum(dot(term.hessian.matvec(move), move) for term in self.surrogates)
-        return Ray(self.penalty, theta[:-1], move[:-1], first, second)
+        moving = slice(-1) if self.penalty.smooth else np.flatnonzero(move[:-1] != 0)
+        return Ray(self.penalty, theta[moving], move[moving], first, second)
 
     def value(self, theta: Array, loss: float) -> float:
         """It bounds `f − f*` too, since no term is negative. A surrogate's value is unknown."""

@@ -4,7 +4,7 @@ This is the only folder that imports Numba. A function that has the name of one 
 its contract too: it lays out the scratch arrays, and calls a kernel.
 """
 
-from . import batches, draws, finite_sum, many, saga, sdca, sgd, svmlight, turns
+from . import batches, coordinates, draws, finite_sum, many, saga, sdca, sgd, svmlight, turns
 from .histogram import distribution
 from .moments import border, sandwich, sandwich_diagonal
 from .passes import (
@@ -22,6 +22,7 @@ from .sweeps import sweep
 __all__ = [
     "batches",
     "border",
+    "coordinates",
     "distribution",
     "draws",
     "evaluate",

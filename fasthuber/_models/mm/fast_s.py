@@ -10,16 +10,19 @@ from functools import cached_property
 import numpy as np
 
 from ..._kernels.arrays import Array
-from ..._kernels.loss import bisquare_root_weight
 from ..._solvers.scale.m_scale import TUNING, log_step
 from ..._solvers.scale.rule import MAD_TO_SD
 
 _MEDIAN_TO_THRESHOLD = TUNING / MAD_TO_SD  # This holds for Gaussian noise, and is a first guess.
 _NEW_DIRECTION = 1e-10  # A row adds a direction if more than this share of its square is new.
 _SCALE_STEPS, _SCALE_RTOL = 50, 1e-9  # Newton's method for the M-scale usually needs 5 steps.
+_ROUGH_STEPS, _ROUGH_RTOL = (
+    2,
+    0.05,
+)  # Newton's step squares this error, which will do for raw starts.
 _SETTLED = 1e-7  # A step that gains this share of the squared threshold ends the refinement.
 _RIDGE = 1e-11  # This share of a column's square lets collinear columns be solved.
-_BATCH_VALUES = 1 << 16  # The residuals of a batch of starts stay in the cache.
+_BATCH_VALUES = 1 << 15  # The residuals of a batch of starts stay in the cache.
 _MOST_PAIR_VALUES = 1 << 21  # The products of all pairs of columns may take 16 MB.
 
 
@@ -91,28 +94,36 @@ class SearchRows:
         c = np.maximum(_MEDIAN_TO_THRESHOLD * medians, max(guess, self._least))
         moving, diagonal = np.arange(len(thetas)), np.arange(thetas.shape[1])
         for _ in range(steps):
-            c[moving] *= np.exp(self._log_step(r[moving], c[moving]))
-            moving = moving[c[moving] >= self._least]
+            own = r[moving]
+            c[moving] *= np.exp(self._log_step(own, c[moving]))
+            if not (inexact := c[moving] >= self._least).all():
+                moving, own = moving[inexact], own[inexact]
             if not len(moving):
                 break
-            weights = self.weights * np.square(bisquare_root_weight(r[moving], c[moving, None]))
-            grams, descents = self._grams(weights), -(weights * r[moving]) @ self.A
+            weights = _root_weights(own, c[moving])
+            weights *= weights
+            weights *= self.weights
+            grams, descents = self._grams(weights), -((weights * own) @ self.A)
             grams[:, diagonal, diagonal] *= 1 + _RIDGE
             grams[:, diagonal, diagonal] += grams[:, diagonal, diagonal] == 0
             moves = np.linalg.solve(grams, descents[..., None])[..., 0]
             thetas[moving] += moves
-            r[moving] += moves @ self._columns
+            own += moves @ self._columns
+            r[moving] = own
             moving = moving[np.einsum("kj,kj->k", moves, descents) >= _SETTLED * c[moving] ** 2]
-        return thetas, self._thresholds(r, c)
+        return thetas, self._thresholds(
+            r, c, _SCALE_RTOL if guess or steps > _ROUGH_STEPS else _ROUGH_RTOL
+        )
 
     def _log_step(self, r: Array, c: Array) -> Array:
-        u = np.minimum(np.square(r * (1 / c[:, None])), 1.0)
-        root = 1 - u
-        weight = root * root
-        losses, products = 1 - (weight * root) @ self.weights, (weight * u) @ self.weights
-        return log_step(losses / 6, products, 1.0, self._share)
+        roots = _root_weights(r, c)
+        powers = roots * roots
+        squares = powers @ self.weights
+        powers *= roots
+        cubes = powers @ self.weights
+        return log_step((1 - cubes) / 6, squares - cubes, 1.0, self._share)
 
-    def _thresholds(self, r: Array, c: Array) -> Array:
+    def _thresholds(self, r: Array, c: Array, rtol: float) -> Array:
         unsettled = np.flatnonzero(c >= self._least)
         for step in range(_SCALE_STEPS):
             if not len(unsettled):
@@ -121,8 +132,16 @@ class SearchRows:
             c[unsettled] *= np.exp(
                 change if step < _SCALE_STEPS // 2 else change / 2
             )  # Halving ends a cycle.
-            unsettled = unsettled[(np.abs(change) >= _SCALE_RTOL) & (c[unsettled] >= self._least)]
+            unsettled = unsettled[(np.abs(change) >= rtol) & (c[unsettled] >= self._least)]
         return c
+
+
+def _root_weights(r: Array, c: Array) -> Array:
+    """`bisquare_root_weight` for a line of residuals each. It works in place, which is faster."""
+    roots = r * (1 / c[:, None])
+    roots *= roots
+    np.subtract(1.0, roots, out=roots)
+    return np.maximum(roots, 0.0, out=roots)
 
 
 def _project_out(vectors: Array, bases: Array) -> Array:

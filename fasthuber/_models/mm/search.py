@@ -23,7 +23,7 @@ from .fast_s import SearchRows
 from .sample import Scaling, inverse_root, typical_sizes, unit_rows
 
 STARTS, _GROUPS, _KEPT = 500, 5, 2  # As in R's lmrob, each group of starts keeps its best few.
-_SMALL_VALUES, _SMALL_FACTOR = 1000, 4  # So small a sample has many local minima, and cheap starts.
+_SMALL_ROWS, _SMALL_FACTOR = 100, 4  # So small a sample has many local minima, and cheap starts.
 _FIRST_STEPS, _LAST_STEPS = 2, 200  # of refinement
 _RANKING_STEPS, _POLISHED = 10, 4  # After so many steps, only the best few starts go on.
 _GROUP_ROWS, _ROWS_PER_COLUMN = 400, 10  # of one group's subsample
@@ -105,7 +105,7 @@ class RandomSearch:
     def _group(self, seed: int) -> Array:
         """The best few of one group's starts."""
         rows, (n, size) = self._whole, self._whole.A.shape
-        count = STARTS // _GROUPS * (_SMALL_FACTOR if n * (size - 1) <= _SMALL_VALUES else 1)
+        count = STARTS // _GROUPS * (_SMALL_FACTOR if n <= _SMALL_ROWS else 1)
         if n > 2 * (own := max(_GROUP_ROWS, _ROWS_PER_COLUMN * size)):
             chosen = spread_rows(n, own, seed)
             rows = SearchRows(

@@ -109,7 +109,9 @@ class Newton(Solver):
 
     def step(self, last: State, goal: Goal) -> State:
         objective = goal.objective
-        direction = self._direct(goal, 1.0, _NEARLY_DONE * goal.gap if goal.final else 0.0)
+        direction = self._direct(
+            goal, 1.0, _NEARLY_DONE * goal.gap if goal.final and self.options.certified else 0.0
+        )
         solution, trial = direction.solution, direction.trial
         ray = objective.along(self._theta, solution.move)
         first_slope = solution.slope - objective.penalty.slope(ray.w, -ray.move)
@@ -157,7 +159,7 @@ class Newton(Solver):
         gradient, hessian, state = self._measure(objective)
         before = problem.passes
         subproblem = self._subproblem = Subproblem(
-            problem, hessian, objective.penalty, self._subproblem
+            problem, hessian, objective.penalty, self._subproblem, self.options.certified
         )
         self._theta = subproblem.tidy(self._theta)
         solution = subproblem.solve(self._theta, gradient, self._size, Accuracy(goal.gap, finish))
@@ -174,7 +176,9 @@ class Newton(Solver):
         point = Point(self.problem, theta, trial.summary[0], trial.summary[1], lines, trial.t)
         ray = objective.along(self._theta, move)
         bound = dual.gap(
-            objective.penalty, ray.w + trial.t * ray.move, point.rows_gap + ray.gap(trial.t)
+            objective.penalty,
+            (self._theta + trial.t * move)[:-1],
+            point.rows_gap + ray.gap(trial.t),
         )
         if self._subproblem and self._subproblem.system.unresolved:
             bound = np.inf

@@ -1,0 +1,49 @@
+"""An epoch of coordinate descent on a quadratic plus a penalty (Friedman and others, 2010).
+
+The quadratic is `gradient · m + (‖V m‖² − (means · m)²) / 2` for a move `m`, where the columns of V
+are sparse. A step gives one coefficient its best value for the others as they stand. `fitted`
+always equals `V m`, with `means · m` in its last place.
+"""
+
+from typing import NamedTuple
+
+from ..arrays import Array
+from ..operands import Prox
+from .jit import at, kernel, signed
+from .prox import prox
+
+
+class WeightedColumns(NamedTuple):
+    """V in CSC form with unsigned indices, and what the steps need of each column."""
+
+    data: Array
+    indices: Array
+    indptr: Array
+    means: Array
+    gradient: Array
+    inverse_curvatures: Array
+
+
+@kernel
+def run_epoch(V: WeightedColumns, penalty: Prox, w: Array, fitted: Array) -> float:
+    """Returns the sum of each step's square times its curvature, which is about twice the gain."""
+    data, indices, level, total = V.data, V.indices, fitted[-1], 0.0
+    for j in range(len(w)):
+        start, stop = signed(V.indptr[j]), signed(V.indptr[j + 1])
+        even = odd = 0.0  # Two sums hide the latency of an addition.
+        for k in range(start, stop - 1, 2):
+            even += data[at(k)] * fitted[indices[at(k)]]
+            odd += data[at(k + 1)] * fitted[indices[at(k + 1)]]
+        if (stop - start) & 1:
+            even += data[at(stop - 1)] * fitted[indices[at(stop - 1)]]
+        slope, step = V.gradient[j] + (even + odd) - V.means[j] * level, V.inverse_curvatures[j]
+        new = prox(penalty, w[j] - step * slope, step)
+        change = new - w[j]
+        if change != 0.0:
+            for k in range(start, stop):
+                fitted[indices[at(k)]] += change * data[at(k)]
+            w[j] = new
+            level += change * V.means[j]
+            total += change * change / step
+    fitted[-1] = level
+    return total
