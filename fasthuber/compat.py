@@ -19,8 +19,9 @@ from ._solvers.task import Guess, Options, Task
 
 __all__ = ["HuberRegressor"]
 
-_FINEST_TOL, _LOOSEST_TOL = 1e-7, 0.1  # its square is the excess, which rounding limits
-_GOOD_ENOUGH = 1e-6  # a fit that stalls within this excess had only rounding in its way
+# `tol` is clipped to this range. Its square is the excess, which rounding limits.
+_FINEST_TOL, _LOOSEST_TOL = 1e-7, 0.1
+_GOOD_ENOUGH = 1e-6  # A fit that stalls within this excess had only rounding in its way.
 
 
 class HuberRegressor(ScaledResiduals):

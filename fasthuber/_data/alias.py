@@ -1,4 +1,4 @@
-"""Alias tables."""
+"""Alias tables (Walker, 1977), which draw a row with given probabilities in constant time."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from .._kernels.backend import compiled_kernels
 from . import options
 from .inputs import as_weights
 
-CALL = 1 << 21  # rows a kernel call, so that Ctrl-C is heard
+ROWS_PER_CALL = 1 << 21  # A kernel call handles at most this many rows, so that Ctrl-C is heard.
 
 
 @options.public
@@ -43,11 +43,11 @@ class AliasTable:
         self._bits = n.bit_length()
         self._slots = np.arange(n, dtype=np.uint64)
         shares = probabilities * n
-        full = min(1.0, float(shares.max()))  # rounding may leave every share below 1
+        full = min(1.0, float(shares.max()))  # Rounding may leave every share below 1.
         first = int(np.argmax(shares >= full))
         donor = np.array([first, shares[first], first + 1])
-        for start in range(0, n, CALL):
-            stop = min(start + CALL, n)
+        for start in range(0, n, ROWS_PER_CALL):
+            stop = min(start + ROWS_PER_CALL, n)
             compiled_kernels().draws.fill_slots(
                 shares, full, self._bits, start, stop, donor, self._slots
             )
@@ -69,8 +69,8 @@ class AliasTable:
         """
         out = np.empty(options.count("size", size, 0), np.int64)
         seed = options.seed(random_state)
-        for start in range(0, len(out), CALL):
-            draw_from(self, seed, start, out[start : start + CALL])
+        for start in range(0, len(out), ROWS_PER_CALL):
+            draw_from(self, seed, start, out[start : start + ROWS_PER_CALL])
         return out
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,14 +81,14 @@ class AliasTable:
 
 
 def table_of(probabilities: Array) -> AliasTable:
-    """From values that need no check, and that it may keep."""
+    """Build a table from probabilities that need no check, and that it may keep."""
     table = AliasTable.__new__(AliasTable)
     table._build(probabilities)
     return table
 
 
 def draw_from(table: AliasTable, seed: int, first: int, out: Array) -> None:
-    """The seed's draws from number `first` on."""
+    """Fill `out` with the seed's draws, from draw number `first` on."""
     compiled_kernels().draws.draw_alias(table._slots, table._bits, seed, first, out)
 
 

@@ -18,13 +18,15 @@ TIME_HINT = (
 
 
 def is_dask(value: Any) -> bool:
-    """xarray has this method too, and it returns None for data in memory."""
+    """Whether a value is a lazy Dask collection. xarray's method returns None for data
+    in memory.
+    """
     graph = getattr(value, "__dask_graph__", None)
     return graph is not None and graph() is not None
 
 
 def is_missing(item: Any) -> bool:
-    """None, NaN, NaT and pandas' NA."""
+    """Whether a value is None, NaN, NaT or pandas' NA."""
     return item is None or item is getattr(sys.modules.get("pandas"), "NA", None) or item != item
 
 

@@ -20,7 +20,9 @@ from .layouts.stack import stack
 from .pool import Pool
 
 RowState = Sequence[Any]
-_JITTERS = 1021  # a prime, so that no period in the rows lines up with a sample's
+# A sample cycles through so many random offsets. It is a prime, so that no period in the rows lines
+# up with it.
+_JITTERS = 1021
 
 
 class Block(NamedTuple):
@@ -48,13 +50,13 @@ class Block(NamedTuple):
         return r
 
     def local(self, rows: Array) -> Array:
-        """Of sorted row numbers among all rows, this block's, counted from its start."""
+        """Pick this block's rows from sorted row numbers, and count them from its start."""
         first, last = rows.searchsorted([self.start, self.part.stop])
         return rows[first:last] - self.start
 
 
 class Shape(NamedTuple):
-    """What the choice of a method rests on; see `Design`."""
+    """The facts about X by which a method is chosen. `Design` describes each."""
 
     n: int
     d: int
@@ -96,7 +98,7 @@ def _jitters() -> Array:
 
 
 def spread_rows(n: int, size: int, seed: int = 0) -> Array:
-    """One random row from each of `size` equal stretches, so that sorted data is no harm."""
+    """Choose one random row from each of `size` equal stretches, which suits sorted data too."""
     if size >= n:
         return np.arange(n)
     jitters = np.random.default_rng(seed).random(size) if seed else np.resize(_jitters(), size)
@@ -105,7 +107,7 @@ def spread_rows(n: int, size: int, seed: int = 0) -> Array:
 
 
 def sample_of(data: Data, size: int, seed: int = 0) -> Data:
-    """About `size` rows of positive weight."""
+    """Copy about `size` rows of positive weight."""
     if data.weights is None:
         return data if size >= len(data.y) else data.take(spread_rows(len(data.y), size, seed))
     live = np.flatnonzero(data.weights)

@@ -29,11 +29,13 @@ from .pool import Pool
 from .reader import Reader, encoding_of
 from .table import as_floats, as_table, header_of, index_of
 
-_FAN = 8  # summaries that one task adds up
+_SUMMARIES_PER_TASK = (
+    8  # One task adds up this many results, which keeps both the tree and each task small.
+)
 
 
 def _pieces(value: Any, name: str) -> list[Any]:
-    """Whole rows, lazily."""
+    """Cut a collection into lazy pieces of whole rows."""
     value = value if hasattr(value, "to_delayed") else value.data  # xarray holds a Dask array
     if value.ndim not in ((2,) if name == "X" else (1, 2)):
         raise ValueError(f"{name} must be {1 + (name == 'X')}-D, but is {value.ndim}-D")
@@ -47,7 +49,7 @@ def _length(piece: Any) -> int:
 
 
 def _index_sums(piece: Any) -> tuple[int, int]:
-    """Of the index's hashes, plain and weighted by place: enough to compare whole indexes."""
+    """Sum the index's hashes, plain and weighted by place. That is enough to compare indexes."""
     hashes = sys.modules["pandas"].util.hash_pandas_object(piece.index).to_numpy()
     return int(hashes.sum()), int(hashes @ np.arange(len(hashes), dtype=np.uint64))
 
@@ -105,7 +107,7 @@ def _read(X: Any, y: Any, weights: Any, start: int, reader: Reader, encoding: An
     """A block, its shape and largest value, and which of the given rows it holds. The first two are
     None if all of its rows are dropped.
     """
-    with _counting_from(start):  # indexes have been compared, so the vectors leave theirs behind
+    with _counting_from(start):  # Indexes have been compared, so the vectors leave theirs behind.
         y, weights = as_floats(y, "y"), None if weights is None else as_floats(weights, "weights")
         table = as_table(X)
         rows = reader.read(
@@ -162,7 +164,7 @@ class _Call:
 
 
 def _encoding(X: Any, reader: Reader) -> Encoding | None:
-    """That of a frame. Arrays are numbers alone."""
+    """Find the encoding of a Dask frame. An array has only numbers, and gets None."""
     if reader.missing == "indicator":
         raise ValueError(INDICATOR_NEEDS.format("Dask input"))
     if header_of(X)[0] is None:
@@ -269,8 +271,10 @@ class DaskBlocks(Blocks):
     @staticmethod
     def _total(summaries: list[Any]) -> Any:
         while len(summaries) > 1:
-            starts = range(0, len(summaries), _FAN)
-            summaries = [dask.delayed(_add_all)(*summaries[k : k + _FAN]) for k in starts]
+            starts = range(0, len(summaries), _SUMMARIES_PER_TASK)
+            summaries = [
+                dask.delayed(_add_all)(*summaries[k : k + _SUMMARIES_PER_TASK]) for k in starts
+            ]
         return summaries[0]
 
     def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:

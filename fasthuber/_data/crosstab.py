@@ -15,7 +15,7 @@ _CELLS_PER_ROW, _MOST_SMALL_LEVELS = 2, 256
 
 
 def large_factors(shape: Shape) -> list[range]:
-    """The largest comes first."""
+    """List the factors that are eliminated as sparse blocks, the largest first."""
     ordered = sorted(shape.factors, key=len, reverse=True)
     cells = _CELLS_PER_ROW * shape.n
     return ordered[:1] + [
@@ -57,6 +57,6 @@ def find_cells(block: Block, _: Any, factors: list[range]) -> tuple[None, Cells]
 
 
 def sum_of_tables(tables: list[Any]) -> Any:
-    """By halves, since each addition copies all the cells so far."""
+    """Add up sparse tables by halves, since each addition copies all the cells so far."""
     half = len(tables) // 2
     return sum_of_tables(tables[:half]) + sum_of_tables(tables[half:]) if half else tables[0]

@@ -17,16 +17,21 @@ from .._kernels.arrays import Array
 from .._kernels.backend import kernels_of
 from .pool import Pool
 
-BLOCK_VALUES = 1 << 20  # enough work to hide a Python call
-ROW_COST = 8  # what a row costs a pass, counted in values
-_BLOCKS = 32  # larger data gets larger blocks, for fewer hand-overs between threads ...
-_MOST_BLOCK_VALUES = 4 * BLOCK_VALUES  # ... up to this size, so that Ctrl-C is heard
-_CHUNK_VALUES = 1 << 17  # 1 MB
+# A block holds at least this many values, which is enough work to hide a Python call.
+BLOCK_VALUES = 1 << 20
+ROW_COST = 8  # Each row costs a pass as much time as this many stored values do.
+# Larger data is cut into about this many blocks, which spares hand-overs between threads.
+_BLOCKS = 32
+# Blocks grow only to this many values, so that Ctrl-C is heard.
+_MOST_BLOCK_VALUES = 4 * BLOCK_VALUES
+# A chunk's dense copy holds this many values, or 1 MB, and so stays in the cache.
+_CHUNK_VALUES = 1 << 17
 _LEAST_CHUNK_ROWS = 256  # With fewer, a matrix product wastes most of its time.
 # NumPy multiplies a dense copy faster than SciPy multiplies CSR, if the copy is tiny or if a fair
 # share of its values is stored. The last number limits such a copy to 16 MB.
 _TINY_COPY_VALUES, _COPY_VALUES_PER_STORED, _MOST_COPY_VALUES = 1 << 15, 5, 1 << 21
-_COLUMN_COST = 8  # a block returns sums for each column, which must cost little beside its rows
+# A block holds at least this many values for each column, since it returns sums for each.
+_COLUMN_COST = 8
 _LEVEL_COST = 64  # With factors, it returns a whole line of sums for each level.
 
 
@@ -60,7 +65,7 @@ class Design(ABC):
 
     @abstractmethod
     def columns(self, chosen: Array) -> "Design":
-        """Some columns, mostly as a copy."""
+        """Select some columns, usually as a copy."""
 
     @abstractmethod
     def array(self) -> Any:
@@ -85,7 +90,7 @@ class Design(ABC):
 
     @property
     def row_bytes(self) -> float:
-        """About what a row takes in memory."""
+        """The approximate memory that a row takes."""
         return (self.stored / self.n + 1) * (self.rows.data.itemsize + 4 * self.scatters)
 
     def parts(self) -> list[slice]:
@@ -102,7 +107,7 @@ class Design(ABC):
         return np.linspace(0, self.n, count + 1).astype(np.int64)
 
     def row_major(self) -> "Design":
-        """For reads of rows in random order."""
+        """Return a layout that suits reading rows in random order."""
         return self
 
     def on(self, compiled: bool) -> Self:
@@ -167,13 +172,15 @@ class Design(ABC):
         return self.kernels.presence(self, weights)
 
     def count(self, test: Callable[[Array], Array], axis: int) -> Array:
-        """Of the values that pass a test which 0 fails. SciPy's comparisons sort rows in place."""
+        """Count the values that pass a test, which 0 must fail. SciPy's own comparisons would sort
+        the caller's rows in place.
+        """
         passed = self.array()
         passed.data = test(passed.data).astype(np.int64)
         return passed.sum(axis=axis)
 
     def common_columns(self) -> Array:
-        """Those that over half of the rows store."""
+        """Find the columns that over half of the rows store."""
         return np.flatnonzero(self.presence(np.ones(self.n)) > self.n / 2)
 
     def always_stored(self, columns: Array, weights: Array) -> Array:

@@ -56,7 +56,7 @@ class Encoding:
         return np.repeat(np.arange(self.width), self._sizes)
 
     def label(self, coefficient: int) -> str:
-        """Of that coefficient's column, for messages."""
+        """Name the column that a coefficient belongs to, for a message."""
         return column_label(
             self.names,
             coefficient
@@ -84,8 +84,8 @@ class Encoding:
         return [places.get(value, len(levels)) for value in own]
 
     def with_levels_of(self, factors: dict[int, Labels]) -> tuple["Encoding", Array]:
-        """One that also has these labels' levels, in the order that one fit of all rows would give
-        them; and where this one's coefficients are in it.
+        """Add these labels' new levels, in the order that one fit of all rows would give them. It
+        also returns where the present coefficients are among the new ones.
         """
         levels = dict(self.levels)
         for j, old in self.levels.items():
@@ -116,7 +116,7 @@ class Encoding:
         return grown, moved
 
     def only(self, kept: Array) -> "Encoding":
-        """Without the levels whose coefficients aren't `kept`."""
+        """Remove the levels whose coefficients aren't `kept`."""
         levels = {
             j: [levels[k] for k in np.flatnonzero(kept[factor.start : factor.stop])]
             for (j, levels), factor in zip(self.levels.items(), self.factors, strict=True)

@@ -26,7 +26,7 @@ def column_label(names: Sequence[Any] | None, j: int) -> str:
 def as_numbers(series: Any, label: str) -> Array:
     dtype = series.dtype
     if dtype.is_numeric() or dtype == nw.Boolean:
-        plain = dtype in _PLAIN  # on a small table, narwhals' cast costs more than the values do
+        plain = dtype in _PLAIN  # On a small table, narwhals' cast costs more than the values do.
         values = (series if plain else series.cast(nw.Float64)).to_numpy()
         return np.asarray(values, np.float32 if dtype == nw.Float32 else np.float64)
     if (
@@ -68,7 +68,7 @@ def _refuse_numbers_as_text(labels: Labels, label: str) -> None:
         return True
 
     levels = labels.levels
-    words = [*map(_WORD.match, map(str, levels))]  # raising takes ten times as long
+    words = [*map(_WORD.match, map(str, levels))]  # Raising takes ten times as long.
     if all(words):
         return
     numeric = np.array(
@@ -101,7 +101,9 @@ def split_frame(
     from_dtype: bool,
     declared: bool,
 ) -> tuple[Any, dict[int, Labels]]:
-    """See `Table.split`. `name` is the frame's own, for messages."""
+    """Part a frame's columns as `Table.split` describes. `name` is the frame's own, for
+    messages.
+    """
     if not listed and set(frame.schema.values()) in ({nw.Float64}, {nw.Float32}):
         return float_array(frame.to_numpy(), name), {}  # This often makes no copy.
     factors, numeric = {}, []

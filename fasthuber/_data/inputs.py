@@ -1,4 +1,4 @@
-"""The door: every X, y and weight vector is checked here before a kernel relies on it."""
+"""Checks of X, y and weights. Every value passes them before a kernel relies on it."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from .options import warn
 from .pool import Pool
 from .table import as_floats, as_table, index_of
 
-LARGEST = 1e100  # sums of squares of such values stay finite
+LARGEST = 1e100  # No value may be larger, so that sums of squares stay finite.
 DIFFERENT_INDEXES = "{} and {} have different indexes; their rows are matched by position"
 
 
@@ -82,7 +82,7 @@ def as_matrix(X: Any, pool: Pool) -> Design:
 
 
 def as_design(numbers: Any, pool: Pool) -> Design:
-    """Its structure is checked, and its values are not."""
+    """Wrap a dense or sparse matrix. Its structure is checked, and its values are not."""
     return sparse_design(numbers, pool) if sp.issparse(numbers) else dense_design(numbers)
 
 

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 T = TypeVar("T")
-_SURELY_FITS = 1 << 30  # bytes
+# Any machine has this much memory, so smaller jobs needn't ask how much there is.
+_SURELY_FITTING_BYTES = 1 << 30
 
 
 def number(
@@ -59,7 +60,7 @@ def columns(name: str, value: Any, default: str) -> tuple[Any, ...]:
 
 def check_memory(count: int, what: str, bytes_each: int) -> None:
     """Refuse at once what would fill the machine's memory."""
-    if count * bytes_each > _SURELY_FITS:
+    if count * bytes_each > _SURELY_FITTING_BYTES:
         import psutil
 
         memory = psutil.virtual_memory().total

@@ -9,7 +9,9 @@ from functools import cached_property
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
-_AHEAD = 12  # items that one thread can read while others work on them
+_ITEMS_AHEAD = (
+    12  # One thread may read this many items ahead while the others work on earlier ones.
+)
 
 
 class Pool:
@@ -53,7 +55,7 @@ class Pool:
             yield from future.result()
 
     def stream(
-        self, function: Callable[[Any], T], items: Iterable[Any], ahead: int = _AHEAD
+        self, function: Callable[[Any], T], items: Iterable[Any], ahead: int = _ITEMS_AHEAD
     ) -> Iterator[T]:
         """`map` that takes only so many items `ahead`, since they or their results may be large.
 

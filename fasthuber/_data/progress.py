@@ -11,10 +11,10 @@ class _NoBar:
         pass
 
 
-def progress_bar(verbose: Any, **how: Any) -> AbstractContextManager[Any]:
+def progress_bar(verbose: Any, **settings: Any) -> AbstractContextManager[Any]:
     """tqdm's, or one that shows nothing unless `verbose`."""
     if not (verbose if isinstance(verbose, bool) else options.count("verbose", verbose, 0)):
         return nullcontext(_NoBar())
     from tqdm.auto import tqdm
 
-    return tqdm(desc="fasthuber", **how)
+    return tqdm(desc="fasthuber", **settings)

@@ -29,7 +29,7 @@ from .layouts.csr import trusted_csr
 from .pool import Pool
 from .table import SplitTable, Table
 
-_COLUMN_BYTES = 128  # the most that a fit takes for each column
+_COLUMN_BYTES = 128  # A fit takes at most this much memory for each column.
 _MISSING_HINT = (
     '; an estimator with missing="drop" leaves out such rows, '
     'and one with missing="indicator" keeps them'
@@ -53,11 +53,11 @@ class Rows(NamedTuple):
         return self.total - len(self.data.y)
 
     def kept(self, values: Array) -> Array:
-        """Of one value for each row given."""
+        """From one value for each row that was given, select those of the rows that were kept."""
         return values if self.origin.rows is None else values[self.origin.rows]
 
     def spread(self, values: Array) -> Array:
-        """One value for each row given: NaN where it was dropped."""
+        """Put values back among all the rows that were given, with NaN for the dropped ones."""
         if self.origin.rows is None:
             return values
         out = np.full((self.total, *values.shape[1:]), np.nan)
@@ -87,7 +87,7 @@ class Rows(NamedTuple):
 def positions(
     chosen: Iterable[Any], names: Sequence[Any] | None, width: int, option: str
 ) -> set[int]:
-    """Of columns given by name or by position. A name comes first."""
+    """Find the columns that are given by name or by position. A name takes precedence."""
     found, named = set(), {name: j for j, name in enumerate(() if names is None else names)}
     for item in chosen:
         if isinstance(item, bool | np.bool_):

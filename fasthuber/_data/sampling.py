@@ -7,17 +7,19 @@ import numpy as np
 
 from .._kernels.arrays import Array
 from .._kernels.backend import compiled_kernels
-from .alias import CALL, AliasTable, draw_from, table_of
+from .alias import ROWS_PER_CALL, AliasTable, draw_from, table_of
 from .design import Design
 from .pool import Pool
 
-_PIECE = 1 << 15  # draws that pay for waking a thread
-_LEAST_CHANCE = 1e-290  # one over less would overflow
-_RUN_BYTES = 8 << 10  # of neighbouring rows in a tile: two pages, which the hardware streams
-_TILE_RUNS = 48  # they fit in a core's own cache
-_LEAST_RUNS = 1024  # small data gets shorter runs, or sorted rows would come in too few pieces
-_SWEEP_RUN = 16  # neighbouring rows that a sweep visits together
-_MOST_VISITS = 64  # to one row in a sweep
+_DRAWS_PER_THREAD = 1 << 15  # It takes this many draws to pay for waking a thread.
+_LEAST_CHANCE = 1e-290  # The reciprocal of a smaller probability would overflow.
+# A run of neighbouring rows takes two pages of memory, which the hardware reads ahead.
+_RUN_BYTES = 8 << 10
+_TILE_RUNS = 48  # A tile holds this many runs, which fit in a core's own cache.
+# Small data gets shorter runs, so that sorted rows still come in this many pieces.
+_LEAST_RUNS = 1024
+_SWEEP_RUN = 16  # A sweep visits this many neighbouring rows together.
+_MOST_VISITS = 64  # A sweep visits one row at most this often, however important it is.
 
 
 class RowOrder(ABC):
@@ -52,7 +54,7 @@ class Sampler(RowOrder):
 
     def fill(self, start: int, out: Array, pool: Pool) -> None:
         """Write the rows from `start` on into `out`."""
-        size = min(max(-(-len(out) // pool.threads), _PIECE), CALL)
+        size = min(max(-(-len(out) // pool.threads), _DRAWS_PER_THREAD), ROWS_PER_CALL)
         list(pool.map(lambda k: self._draw(start + k, out[k : k + size]), range(0, len(out), size)))
 
     def factors(self, weights: Array | None = None, out: Array | None = None) -> Array:
@@ -98,9 +100,9 @@ class _Cyclic(Sampler):
 class _Shuffle(_Cyclic):
     def next_epoch(self) -> None:
         super().next_epoch()
-        for start in range(0, self.n, CALL):
+        for start in range(0, self.n, ROWS_PER_CALL):
             compiled_kernels().draws.shuffle(
-                self._order, self._seed, self._first, start, min(start + CALL, self.n)
+                self._order, self._seed, self._first, start, min(start + ROWS_PER_CALL, self.n)
             )
 
 
@@ -120,7 +122,7 @@ class _Tiled(_Cyclic):
         self._runs.next_epoch()
         run, order, tile = self._run, self._order, self._run * _TILE_RUNS
         drawn, shuffled = compiled_kernels().draws.first_offset(self._seed ^ 2, self._first), 0
-        for first in range(0, self._runs.n, step := max(1, _PIECE // run)):
+        for first in range(0, self._runs.n, step := max(1, _DRAWS_PER_THREAD // run)):
             runs = self._runs.rows(first, first + step)
             drawn = compiled_kernels().draws.resample_runs(self._shares, runs, run, drawn, order)
             ready = min(int(drawn), self.n) // tile * tile
@@ -135,7 +137,9 @@ class _Tiled(_Cyclic):
 
 
 def sampler_for(sampling: Any, importance: Array, seed: int, X: Design | None = None) -> Sampler:
-    """With "auto", rows in a file are tiled, and others are drawn independently."""
+    """Make the sampler that an option names. "auto" tiles rows in a file, and draws others
+    independently.
+    """
     n = len(importance)
     if isinstance(sampling, AliasTable):
         return _Alias(_unbiased(sampling, importance), seed)

@@ -129,7 +129,7 @@ def _wrapped(value: Any, name: str) -> Any:
 
 
 def as_table(X: Any) -> Table:
-    """Its shape is checked, and its values are not yet."""
+    """Wrap X, and check its shape. Its values are checked later."""
     table = _wrapped(X, "X")
     is_records = isinstance(X, list) and X and isinstance(X[0], Mapping)
     if is_records or (isinstance(X, Mapping) and not sp.issparse(X)):
@@ -166,7 +166,7 @@ def header_of(X: Any) -> tuple[list[Any] | None, int | None]:
 
 
 def names_of(value: Any, name: str) -> list[Any] | None:
-    """Those of a frame's columns."""
+    """Return the names of a frame's columns, or None for anything else."""
     table = _wrapped(value, name)
     return table.names if isinstance(table, Table) else None
 

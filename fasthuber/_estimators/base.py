@@ -100,8 +100,8 @@ class LinearModel(RegressorMixin, BaseEstimator):
         )
 
     def _check_columns(self, X: Any) -> None:
-        """Of a `Table` or a Dask collection. Wrong columns explain more than their contents would,
-        so this comes first.
+        """Compare the columns of a `Table` or a Dask collection with those of the fit. Wrong
+        columns explain more than their contents would, so this check comes first.
         """
         (names, width), model = header_of(X), type(self).__name__
         check_names(model, self._fitted_names(), names)

@@ -32,7 +32,7 @@ _OWN = ("alphas", "cv", "scoring", "verbose")
 # Folds need only rank the penalties. Where steps are dear, they stop at this many times `tol`, or
 # at the second number if that is lower, and on an estimate of their excess.
 _FOLD_LOOSENING, _FOLD_TOL = 1000, 1e-3
-_STILL_FALLING = 0.02  # of the held-out loss, over the grid's last step: no noise does that
+_STILL_FALLING = 0.02  # Noise never lowers the held-out loss by this share in the grid's last step.
 
 
 @options.public

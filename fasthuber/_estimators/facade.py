@@ -104,7 +104,7 @@ class TableModel(LinearModel):
 
 
 class ScaledResiduals(LinearModel):
-    """For models that estimate the noise's scale."""
+    """The methods of models that estimate the noise's scale."""
 
     scale_: float
     _least_scale: float  # stands in for a scale of 0
@@ -138,7 +138,9 @@ class ScaledResiduals(LinearModel):
 
 
 class Regressor(TableModel):
-    """One fit on the driver. A subclass gives its plan and procedure, and takes its own results."""
+    """A model that is one fit. A subclass gives its plan and its procedure, and stores its own
+    results.
+    """
 
     verbose: Any
     history_: list[Record]

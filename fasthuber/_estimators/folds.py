@@ -24,7 +24,9 @@ Metadata = dict[str, Any]
 def route(
     owner: Any, scorer: Any, groups: Any, params: Metadata
 ) -> tuple[Metadata, Metadata, bool]:
-    """For the splitter, for the scorer, and whether that gets the fit's weights."""
+    """Return the metadata for the splitter, that for the scorer, and whether the scorer gets the
+    fit's weights.
+    """
     if not sklearn.get_config()["enable_metadata_routing"]:
         if params:
             raise TypeError(f"fit takes {', '.join(params)} only with enable_metadata_routing=True")

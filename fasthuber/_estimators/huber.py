@@ -1,4 +1,4 @@
-"""The Huber estimator."""
+"""The Huber estimator (Huber, 1973), with the scale rule of R's `MASS::rlm`."""
 
 from functools import partial
 from typing import Any, Self

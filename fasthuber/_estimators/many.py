@@ -114,7 +114,7 @@ def _by_group(groups: Any, y: Any, weights: Array, drops: bool) -> tuple[list[An
         )
     y, present = _targets(y, "y", n, drops), np.flatnonzero(np.bincount(codes + 1)[1:])
     rows = np.flatnonzero((weights > 0) & (codes >= 0) & ~np.isnan(y))
-    codes = codes[rows].astype(np.min_scalar_type(len(levels)))  # short ones sort in linear time
+    codes = codes[rows].astype(np.min_scalar_type(len(levels)))  # Short ones sort in linear time.
     counts = np.bincount(codes, minlength=len(levels))[present]
     stops, targets = np.cumsum(counts), np.zeros(len(present), np.int64)
     rows = rows[np.argsort(codes, kind="stable")]
@@ -143,7 +143,7 @@ def _by_target(y: Any, weights: Array, drops: bool) -> tuple[list[Any], Groups]:
 
 
 def _fit_one(model: FastHuberRegressor, X: Design, groups: Groups, k: int, out: Results) -> bool:
-    """With the general solver. Returns whether it converged."""
+    """Make fit `k` with the general solver, and return whether it converged."""
     rows = groups.rows[groups.starts[k] : groups.stops[k]]
     A, y, weights = X.take(rows).array(), groups.y[groups.targets[k], rows], groups.weights[rows]
     with warnings.catch_warnings():
@@ -151,7 +151,7 @@ def _fit_one(model: FastHuberRegressor, X: Design, groups: Groups, k: int, out: 
         model.fit(A, y, weights)
         with contextlib.suppress(ValueError):  # a penalty, or no scale
             errors = model.summary(A, y, sample_weight=weights).bse
-            out.errors[k, : len(errors)] = np.roll(errors, -model.fit_intercept)
+            out.errors[k, : len(errors)] = np.roll(errors, -1) if model.fit_intercept else errors
     out.thetas[k] = np.append(model.coef_, model.intercept_)
     out.medians[k] = model.scale_ * MAD_TO_SD
     return model.converged_

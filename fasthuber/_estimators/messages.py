@@ -25,7 +25,7 @@ FAR_STREAM = (
     "deal. With over 1,024 columns partial_fit needs many rows for each. Go on with more rows, "
     "raise alpha, or use fit, on a memory map if need be"
 )
-_MOST_FINDINGS = 3  # columns in one warning
+_MOST_FINDINGS = 3  # A warning names at most this many columns, so that it stays readable.
 
 
 def unconverged(state: State, settings: Options, where: str = "") -> str:
@@ -52,7 +52,7 @@ def warn_unless_converged(state: State, settings: Options) -> None:
 
 
 def warn_if_underdetermined(problem: Problem, origin: Origin) -> None:
-    """For a fit with no penalty."""
+    """Warn if a fit with no penalty has more parameters than rows."""
     p, widest = count_parameters(problem), max(problem.shape.factors, key=len, default=range(0))
     if p <= problem.count:
         return
@@ -71,8 +71,8 @@ def warn_of_leverage(problem: Problem, origin: Origin) -> None:
     for column, count, rows, share in find_leverage(problem)[:_MOST_FINDINGS]:
         listed = ", ".join(str(row if origin.rows is None else origin.rows[row]) for row in rows)
         lines.append(
-            f"{count} of {problem.count} rows ({listed}{', ...' * (count > len(rows))}) hold "
-            f"{share:.1%} of the variation of X's {origin.encoding.label(column)}. "
+            f"{count} of {problem.count} rows ({listed}{', ...' if count > len(rows) else ''}) "
+            f"hold {share:.1%} of the variation of X's {origin.encoding.label(column)}. "
         )
     if lines:
         advice = (

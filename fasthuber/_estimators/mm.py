@@ -1,4 +1,4 @@
-"""The MM estimator."""
+"""The MM estimator (Yohai, 1987). `_models/mm/` has its method."""
 
 from functools import cache
 from typing import Any
@@ -18,9 +18,11 @@ from .plan import Plan
 from .source import Source
 from .summarise import SummaryRequest, allowed_excess
 
-_LEAST_EFFICIENCY, _MOST_EFFICIENCY = 0.3, 0.9999  # the S-estimate's own is 0.287
-_MOST_TUNING = 30.0  # above that of the most efficiency
-_NODES = 200  # of Gauss and Legendre's rule; far more than these smooth integrals need
+# The S-estimate itself has an efficiency of 0.287, and least squares has 1.
+_LEAST_EFFICIENCY, _MOST_EFFICIENCY = 0.3, 0.9999
+_MOST_TUNING = 30.0  # The threshold for the highest efficiency is below this many scales.
+# Gauss and Legendre's rule gets this many nodes, far more than these smooth integrals need.
+_NODES = 200
 _EXACT_FIT = (
     "Over half of the rows fit exactly (counted by weight), so scale_ is 0 and the other rows are "
     "ignored. FastHuberRegressor with a delta, or FastQuantileRegressor, lets them count"

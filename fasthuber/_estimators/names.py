@@ -6,7 +6,7 @@ from typing import Any
 from .._data import options
 from .._data.labels import built_in
 
-_LISTED = 5  # names in a message
+_LISTED = 5  # A message lists at most this many names.
 
 
 def are_text(names: Sequence[Any] | None) -> bool:

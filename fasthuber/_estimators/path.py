@@ -84,6 +84,7 @@ class PathFits(NamedTuple):
 def fit_path(
     task: Task, alphas: Array, first: Guess | None = None, scales: bool = False, bar: Any = None
 ) -> PathFits:
+    """Each fit advances the progress `bar`. Its scale is found only if `scales` asks for that."""
     k, worst, lost = len(alphas), (-1.0, ""), False
     fits = PathFits(
         np.empty((k, task.problem.d + 1)), np.empty(k), np.zeros(k), np.empty(k, bool), "", False

@@ -15,7 +15,7 @@ from .._solvers.scale.rule import FixedThreshold, ScaleRule
 from .._solvers.select import SOLVERS
 from .._solvers.task import Options, Task
 
-_MOST_EPSILON = 1e15  # its product with any scale stays finite
+_MOST_EPSILON = 1e15  # The product of this with any scale is still finite.
 
 
 class Plan(NamedTuple):
@@ -28,7 +28,9 @@ class Plan(NamedTuple):
 
     @classmethod
     def of(cls, given: dict[str, Any], rule: ScaleRule | None = None) -> "Plan":
-        """From the arguments of an estimator or a function, by name. The rule is Huber's."""
+        """Check the arguments of an estimator or a function, given by name. The default rule is
+        Huber's.
+        """
         settings = Options(
             options.choice("solver", given.get("solver", "newton"), SOLVERS),
             check_sampling(given.get("sampling", "auto"), "auto"),

@@ -1,4 +1,4 @@
-"""The quantile estimator."""
+"""The quantile estimator (Koenker and Bassett, 1978). `_models/quantile/` has its method."""
 
 from typing import Any
 
@@ -22,8 +22,10 @@ from .plan import Plan
 from .source import Source
 from .summarise import SummaryRequest
 
-_LEAST_TAIL = 1e-6  # the smoothing's inliers lie within this share of the threshold
-_ALLOWED_EXCESS = 0.2  # Newton's estimate is rough for a loss with a kink
+# A more extreme quantile would leave the smoothed loss almost no inliers on one side.
+_LEAST_TAIL = 1e-6
+# `summary` warns above this excess. Newton's estimate is rough for a loss with a kink.
+_ALLOWED_EXCESS = 0.2
 
 
 @options.public

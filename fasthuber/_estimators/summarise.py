@@ -109,7 +109,7 @@ def _first_missing(block: Block, codes: Array) -> list[int]:
 
 
 def _clusterings(groups: Any, source: Source, problem: Problem) -> list[Clustering]:
-    """One for each column of `groups`, and one for the intersection of two."""
+    """Make a clustering for each column of `groups`, and one for the intersection of two."""
     columns, clusters = [] if groups is None else read_groups(groups, source.total), []
     if len(columns) == 2 and not source.blocks.local:
         raise ValueError(
@@ -132,7 +132,7 @@ def _clusterings(groups: Any, source: Source, problem: Problem) -> list[Clusteri
 
 
 def _problems(blocks: Blocks, intercept: bool) -> tuple[Problem, Problem]:
-    """That of all rows, and that of the rows that count, which lone ones don't."""
+    """Return the problem of all rows, and that without the rows that are alone in a level."""
     blocks.check()
     whole, alone = Problem(blocks, intercept), Singletons.of(blocks)
     if alone.everything:

@@ -9,7 +9,7 @@ from .._data.blocks import Block
 from .._inference.deciders import FEW_CLUSTERS, FEW_ROWS
 from .._solvers.problem import Problem
 
-_LISTED = 20  # names in one warning
+_LISTED = 20  # A warning lists at most this many names.
 _MOST_MEAN_COUNT = 10  # Weights that average more are likelier a survey's than counts.
 
 

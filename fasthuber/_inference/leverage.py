@@ -13,11 +13,14 @@ from .._data.blocks import Block
 from .._kernels.arrays import Array
 from .._solvers.problem import Problem
 
-_FAR = 30  # times the 95th percentile of a column's deviations; more where its tail is long
-_SAMPLE = 400  # rows, which give that percentile to about a tenth
+# A value is far out at this many times the 95th percentile of its column's deviations. A long tail
+# raises that limit.
+_FAR = 30
+_SAMPLE_ROWS = 400  # So many rows give that percentile to about 10%.
 _TAIL = 0.95
-_TINY_SHARE, _NEARLY_ALL = 0.05, 0.9  # of the rows, and of the variation
-_LISTED = 5  # rows
+# It warns if at most the first share of the rows holds over the second share of the variation.
+_TINY_SHARE, _NEARLY_ALL = 0.05, 0.9
+_LISTED = 5  # A finding lists at most this many rows.
 
 
 @options.public
@@ -52,7 +55,7 @@ def find_leverage(problem: Problem) -> list[Finding]:
     )
     if not len(columns):
         return []
-    values = problem.blocks.sample(_SAMPLE).X.columns(problem.dense_columns[columns]).toarray()
+    values = problem.blocks.sample(_SAMPLE_ROWS).X.columns(problem.dense_columns[columns]).toarray()
     values = np.sort(values.T.astype(np.float64))
     middles = values[:, values.shape[1] // 2]
     sizes = np.sort(np.abs(values - middles[:, None]))
@@ -60,8 +63,8 @@ def find_leverage(problem: Problem) -> list[Finding]:
     limits = tail * np.maximum(_FAR, np.square(tail / np.where(median > 0, median, np.inf)))
     kept = (median > 0) & (beyond[columns] > limits)
     if kept.any():
-        how = problem.dense_columns[columns[kept]], middles[kept], limits[kept]
-        kept[kept] = problem.sum(_count_far, *how) > 0
+        arguments = problem.dense_columns[columns[kept]], middles[kept], limits[kept]
+        kept[kept] = problem.sum(_count_far, *arguments) > 0
     if not kept.any():
         return []
     columns = problem.dense_columns[columns[kept]]

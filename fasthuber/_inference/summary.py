@@ -135,7 +135,7 @@ class Summary:
             raise ValueError(f"{self._names[k]!r} has no standard error, so it can't be tested")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_centre" in state:  # format 1 had a matrix over centred columns
+        if "_centre" in state:  # Format 1 had a matrix over centred columns.
             centre, names = state.pop("_centre"), state.pop("_columns")
             state["_basis"] = np.eye(len(centre) + 1)
             state["_basis"][-1, :-1] = -centre

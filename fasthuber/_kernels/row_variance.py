@@ -21,7 +21,9 @@ def median_window(size: float) -> float:
 
 
 def typical_variance(squares: float, curvature: float) -> float:
-    """From the means of ψ² and ψ′. A row that is fitted alone has a ψ′ of 1, and not the mean."""
+    """Estimate a typical score's variance from the means of ψ² and ψ′. A row that is fitted alone
+    has a ψ′ of 1, and not the mean.
+    """
     return squares / maximum(curvature, 0.5)
 
 

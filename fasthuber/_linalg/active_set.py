@@ -21,13 +21,17 @@ class _Effort(NamedTuple):
 
 
 _DIRECT = _Effort(100, 20, 0.0, 1e-4)
-_ITERATIVE = _Effort(30, 2, 1e-3, 1.0)  # each solve costs passes over X
-_SINGLE_DROPS = 200  # for one guess
-_DAMPING_STEP = 30  # it rises by this factor on a failure, and falls by it on a success
-_FAILED_DAMPING = 1e-4  # the least that changes a failed step
-_HOPELESS_DAMPING = 1e12  # no move is left
-_LEAST_ENTERING = 64  # the active set may double, or gain this many
-_HIDDEN = 1e-6  # of the goal: a loss so small is rounding, which hides a last correction's gain
+# Iterative solves get less effort, because each costs passes over X.
+_ITERATIVE = _Effort(30, 2, 1e-3, 1.0)
+# For one guess of the signs, at most this many columns are dropped one at a time.
+_SINGLE_DROPS = 200
+# The damping rises by this factor after a failure, and falls by it after a success.
+_DAMPING_STEP = 30
+_FAILED_DAMPING = 1e-4  # Less damping than this would not change a failed step.
+_HOPELESS_DAMPING = 1e12  # More damping than this leaves no move at all.
+_LEAST_ENTERING = 64  # In one guess the active set may double, or gain this many columns.
+# A step that loses less than this share of the goal may be a gain that rounding hides.
+_ROUNDING_LOSS = 1e-6
 
 
 def minimise_with_kinks(
@@ -46,7 +50,7 @@ def minimise_with_kinks(
         move = _solve_signs(system, now, gradient, signs, damping, rest, drops, singly)
         product = system.matvec(move)
         gain = -dot(move, gradient + product / 2) - penalty.difference(now, move)
-        if gain <= -_HIDDEN * accuracy.goal:
+        if gain <= -_ROUNDING_LOSS * accuracy.goal:
             if singly or not system.exact:
                 damping = max(damping * _DAMPING_STEP, _FAILED_DAMPING)
             singly = system.exact
@@ -59,7 +63,7 @@ def minimise_with_kinks(
 
 
 def _guess_signs(system: System, w: Array, gradient: Array, singly: bool) -> Array:
-    """Those of `w`, and of the columns that most violate their KKT condition."""
+    """Keep the signs of `w`, and add the columns that most violate their KKT condition."""
     violation = system.penalty.violation(gradient)
     entering = np.flatnonzero((w == 0) & (violation > 0) & system.usable)
     room = max(_LEAST_ENTERING, int(np.count_nonzero(w))) // (16 if singly else 1)
@@ -84,10 +88,10 @@ def _solve_signs(
 ) -> Array:
     """A move that keeps to `signs`."""
     total, free = np.zeros_like(w), signs != 0
-    few = system.subsystem(np.flatnonzero(free))
-    if few:
+    subsystem = system.subsystem(np.flatnonzero(free))
+    if subsystem:
         finer = accuracy._replace(goal=accuracy.goal / 4)
-        total[free] = minimise_with_kinks(few, w[free], gradient[free], finer)[0]
+        total[free] = minimise_with_kinks(subsystem, w[free], gradient[free], finer)[0]
         return total
     for left in range(drops, -1, -1):
         trial = w + total

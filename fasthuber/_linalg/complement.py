@@ -18,14 +18,16 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from .._kernels.arrays import Array
 
 MOST_FACTOR_VALUES = 1 << 25  # The sparse block and its factor may each take about 270 MB.
-_MOST_ITERATIONS = 5000  # of one solve; the caller checks what they have reached
+# One solve takes at most this many iterations. Its caller checks what they have reached.
+_MOST_ITERATIONS = 5000
 # Factors are collinear, so the diagonal is raised by these shares of what it was before the
 # elimination. They lie above the rounding of each block. A shift that fails grows, a few times.
 _SPARSE_SHIFT, _DENSE_SHIFT, _SHIFT_GROWTH, _SHIFT_TRIALS = 1e-13, 1e-11, 100, 9
-# Costs, in the time of one value of a sparse matrix-vector product (about a nanosecond).
-_ITERATION_OVERHEAD = 100_000  # for the Python calls
-_BUILDING_COST = 15  # for each term of the sparse block, with its ordering
-_FACTORISING_COST = 0.05  # for each of LAPACK's operations
+# Costs are counted in values of a sparse matrix-vector product, which take about a nanosecond each.
+# This is the cost of an iteration's Python calls.
+_ITERATION_OVERHEAD = 100_000
+_BUILDING_COST = 15  # Each term of the sparse block costs this much to compute and to order.
+_FACTORISING_COST = 0.05  # Each of LAPACK's operations costs this much.
 
 
 def _with_enough_shift(factorise: Callable[[float], tuple[Array, int]], shift: float) -> Array:

@@ -16,7 +16,8 @@ from .._kernels.backend import compiled_kernels
 from .matrix_free import MatrixFreeHessian
 from .system import Accuracy, System
 
-_LEAST_COLUMNS = 200  # of a working set
+# At least this many columns may enter a working set, since each set costs a pass.
+_LEAST_COLUMNS = 200
 _MOST_SETS = 12  # Each doubles the last, so these are enough for 400,000 columns.
 _HISTORY = 5  # Anderson's extrapolation combines so many epochs.
 _MOST_EPOCHS = (

@@ -14,14 +14,22 @@ from .penalty import Penalty
 from .rank import RESOLVED, least_eigenvalue, reveal_rank
 from .system import Accuracy, System
 
-_NULL_CURVATURE = 1e-13  # given to constant directions under a penalty: just above rounding
-_NULL_CONVEXITY = 1e-18  # so low that a gradient along them, if more than rounding, is no optimum
-_MARGIN = 1e-4  # of the least eigenvalue: the rows' own gap has counted on the rest
-_STILL_NULL = 1e-10  # the Gram matrix's own rounding, where a block's rows are added one by one
-SUM_ROUNDING = 1e-10  # of a gradient, over the size of its terms
-_TYPICAL_CANCELLATION = 1e-3  # along a constant direction, every row's terms cancel far better
+# Under a penalty, constant directions are given this curvature, which is just above rounding.
+_NULL_CURVATURE = 1e-13
+# The gap counts on so little curvature along them that any gradient above rounding denies
+# convergence.
+_NULL_CONVEXITY = 1e-18
+# The gap counts on this share of the least eigenvalue. The rows' own gap has used the rest.
+_EIGENVALUE_SHARE = 1e-4
+# A direction is still constant if its product is within this, the Gram matrix's own rounding.
+_STILL_NULL = 1e-10
+SUM_ROUNDING = 1e-10  # A gradient's rounding error is at most this share of the size of its terms.
+# Along a direction that is truly constant, each row's terms cancel to far below this share.
+_TYPICAL_CANCELLATION = 1e-3
 _HOPELESS_DAMPING = 1e40  # Only NaN makes a factorisation fail beyond this.
-_REFINEMENTS = 4  # each gains the digits that the condition number leaves
+# A solve is refined at most this often. Each time gains the digits that the condition number
+# leaves.
+_REFINEMENTS = 4
 
 
 class DirectSystem(System):
@@ -33,22 +41,26 @@ class DirectSystem(System):
         penalty: Penalty,
         usable: Array,
         null: Array | None = None,
-        few: Design | None = None,
+        typical_rows: Design | None = None,
     ) -> None:
-        """`null` are directions that were constant before, and `few` some typical rows."""
+        """`null` are directions that were constant before, and `typical_rows` show whether new ones
+        truly are.
+        """
         super().__init__(hessian, penalty, usable)
         self._columns = np.flatnonzero(usable)
-        own = hessian.restrict(self._columns)
-        self._units = np.sqrt(own.diagonal)
-        self._scaled = own.scatter / self._units / self._units[:, None]
+        restricted = hessian.restrict(self._columns)
+        self._units = np.sqrt(restricted.diagonal)
+        self._scaled = restricted.scatter / self._units / self._units[:, None]
         self._null = np.empty((len(self._units), 0))
         self._root: Array | None = None
         self._whole, self.least = self._cholesky(slice(None), 0.0)
         if self.least < RESOLVED and not self._recognise(null):
-            self._reveal(own)
-        if few is not None and self._null.size:
-            self.unresolved = _varies_along(few, self.null, hessian.diagonal)
-        self._count_on(min(_MARGIN * self.least, _NULL_CONVEXITY if self._null.size else 1.0))
+            self._reveal(restricted)
+        if typical_rows is not None and self._null.size:
+            self.unresolved = _varies_along(typical_rows, self.null, hessian.diagonal)
+        self._count_on(
+            min(_EIGENVALUE_SHARE * self.least, _NULL_CONVEXITY if self._null.size else 1.0)
+        )
         self.damping_units = hessian.diagonal * min(self.least / RESOLVED, 1.0)
 
     @cached_property
@@ -80,8 +92,8 @@ class DirectSystem(System):
         self._scaled -= self._scaled @ null @ null.T
         self._scaled -= null @ (null.T @ self._scaled)
 
-    def _reveal(self, own: FullHessian) -> None:
-        root = reveal_rank(own, self._scaled)
+    def _reveal(self, restricted: FullHessian) -> None:
+        root = reveal_rank(restricted, self._scaled)
         self._adopt(root.null, root.least)
         self._root = root.rows if root.least < RESOLVED else None
 
@@ -178,12 +190,12 @@ class DirectSystem(System):
         return move, product
 
 
-def _varies_along(few: Design, directions: Array, variances: Array) -> bool:
+def _varies_along(typical_rows: Design, directions: Array, variances: Array) -> bool:
     """Where some rows are huge, their rounding can hide all that the others say."""
     columns = np.flatnonzero(directions.any(axis=1))
-    if not len(columns) or few.n < 2:
+    if not len(columns) or typical_rows.n < 2:
         return False
-    rows, directions = few.toarray()[:, columns].astype(np.float64), directions[columns]
+    rows, directions = typical_rows.toarray()[:, columns].astype(np.float64), directions[columns]
     steps, sizes = np.diff(rows, axis=0), np.abs(rows[1:]) + np.abs(rows[:-1])
     least = np.where(steps == 0, np.sqrt(variances[columns]), np.abs(steps)).min(axis=0)
     terms = _TYPICAL_CANCELLATION * (np.abs(steps) + least) + 4 * ROUNDING * sizes

@@ -12,7 +12,8 @@ from .._kernels.arrays import Array, dot
 from .numerics import ROUNDING
 from .penalty import Penalty
 
-_LEAST_INLIERS = 1e-3  # the share that counts where there are fewer
+# Where the inliers' share is smaller, it counts as this, which keeps the gap finite.
+_LEAST_INLIERS = 1e-3
 
 
 def rows_gap(fenchel: float, infeasibility: float, outlying: float) -> float:
@@ -35,5 +36,5 @@ class DualPoint(NamedTuple):
 
 
 def term_size(diagonal: Array, w: Array) -> float:
-    """Of the terms of the centred `X @ w`, before they cancel."""
+    """Measure the terms of the centred `X @ w`, before they cancel."""
     return float(np.sqrt(dot(w * diagonal, w)))

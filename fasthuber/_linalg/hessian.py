@@ -16,8 +16,9 @@ from .._kernels.arrays import Array
 from .numerics import ROUNDING
 
 Products = Callable[[Array], tuple[Array, Array]]
-_FAINTEST = 1e-250  # a variance below this underflows in the products that follow
-_CANCELLED = 1e-15  # the least share of a column's square that centring is trusted to leave
+_FAINTEST = 1e-250  # A variance below this would underflow in the products that follow.
+# Centring is trusted to leave at least this share of a column's square. Less would be rounding.
+_CANCELLED = 1e-15
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Hessian(ABC):
 
     @abstractmethod
     def scatter_times(self, w: Array) -> Array:
-        """For a vector, or for the columns of a matrix."""
+        """Multiply a vector, or the columns of a matrix, by the scatter."""
 
     @abstractmethod
     def restrict(self, columns: Array) -> "FullHessian":
@@ -69,12 +70,12 @@ class Hessian(ABC):
 
 @dataclass(frozen=True)
 class StoredHessian(Hessian):
-    """One that can be summed over blocks, and kept when its rows are gone."""
+    """A Hessian that can be summed over blocks, and kept when its rows are gone."""
 
     @staticmethod
     @abstractmethod
     def sums(X: Design, centre: Array, weights: Array) -> Array:
-        """One block's."""
+        """Compute one block's part of the sums that `of` takes."""
 
     @staticmethod
     @abstractmethod
@@ -88,7 +89,7 @@ class StoredHessian(Hessian):
     @classmethod
     @abstractmethod
     def like(cls, other: Hessian) -> Self:
-        """As much of another as this form holds, with no tie to any rows."""
+        """Keep as much of another Hessian as this form holds, with no tie to any rows."""
 
     @property
     @abstractmethod
@@ -227,9 +228,9 @@ def restricted(hessian: Hessian, columns: Array) -> Products:
     """`hessian.products`, for coefficients that are 0 outside `columns`."""
     places = np.append(columns, -1)
 
-    def products(few: Array) -> tuple[Array, Array]:
-        thetas = np.zeros((len(hessian.mean) + 1, few.shape[1]))
-        thetas[places] = few
+    def products(of_columns: Array) -> tuple[Array, Array]:
+        thetas = np.zeros((len(hessian.mean) + 1, of_columns.shape[1]))
+        thetas[places] = of_columns
         product, form = hessian.products(thetas)
         return product[places], form
 

@@ -1,4 +1,6 @@
-"""Systems solved by preconditioned conjugate gradients, which multiply by X itself."""
+"""Newton systems solved by products with X itself: by preconditioned conjugate gradients
+(Hestenes and Stiefel, 1952), or by eliminating a factor.
+"""
 
 from collections.abc import Callable
 
@@ -13,19 +15,25 @@ from .rank import RESOLVED
 from .system import Accuracy, System
 
 Preconditioner = Callable[[Array], Array]
-_CONVEXITY = 1e-12  # the least share of their variance that sparse columns are taken to combine to
-_MARGIN = 0.01  # of the least share that the dense block shows
-_BLOCK = 64  # dense columns that block Jacobi takes together
-_HEAVY = 1e6  # a column with this many times the median variance is in other units than the rest
-_WORKING_SET = 800  # columns up to which an L1 step forms their Gram matrix
-_ROUGH = 0.1  # a rough solve ends when its latest gain is this share of the mean gain
+# The gap assumes that no combination of sparse columns has less than this share of their variance,
+# unless it is constant.
+_CONVEXITY = 1e-12
+_DENSE_SHARE = 0.01  # It counts on this share of the least eigenvalue that the dense columns show.
+_BLOCK_COLUMNS = 64  # Block Jacobi takes this many dense columns together.
+# A column with this many times the median variance is in other units than the rest, and counts as
+# dense.
+_HEAVY = 1e6
+_MOST_GRAM_COLUMNS = 800  # Up to this many active columns, an L1 step forms their Gram matrix.
+_ROUGH = 0.1  # A rough solve ends when its latest iteration gains this share of the mean gain.
 # Where columns are collinear, the residual falls to the rounding of X's sums and then grows again.
 # A gap that has fallen to this share, and risen by this factor, is on that way.
 _FLOOR, _REBOUND = 1e-18, 100
-MOST_PRODUCTS = 5000  # a solve
-_MOST_REFINEMENTS = 30  # of an elimination's result; it nearly always needs 1 or 2
+MOST_PRODUCTS = 5000  # One solve takes at most this many products with X.
+# An elimination's result is refined at most this often. It nearly always needs 1 or 2.
+_MOST_REFINEMENTS = 30
 _STALLED = 0.8  # A refinement that leaves more of the gap has reached the level of rounding.
-_ROUGH_RTOL = 1e-3  # of the residual, in an elimination for a step that is not the last
+# For a step that is not the last, an elimination may leave this share of the residual.
+_ROUGH_RTOL = 1e-3
 
 
 class IterativeSystem(System):
@@ -58,7 +66,7 @@ class IterativeSystem(System):
             self._dense_block(sums) if resolve_dense else (np.empty(0, int), None)
         )
         least = self._block.least if self._block else 1.0
-        self._least_share = min(_CONVEXITY, _MARGIN * least)
+        self._least_share = min(_CONVEXITY, _DENSE_SHARE * least)
         self._count_on(self._least_share)
         self.unresolved = bool(self._block and self._block.unresolved)
         self.damping_units = hessian.diagonal.copy()
@@ -79,23 +87,25 @@ class IterativeSystem(System):
         columns = np.flatnonzero(dense & self.usable)
         if len(columns) < 2:
             return columns[:0], None
-        columns = np.sort(columns[np.argsort(diagonal[columns])[-_BLOCK:]])
+        columns = np.sort(columns[np.argsort(diagonal[columns])[-_BLOCK_COLUMNS:]])
         own_sums = sums.of_columns(columns) if sums else None
         return columns, self._direct(columns, Penalty(self.penalty.curvature), own_sums)
 
     def _direct(self, columns: Array, penalty: Penalty, sums: Array | None = None) -> DirectSystem:
-        hessian, few = (
+        hessian, rows = (
             self.hessian.restrict(columns, sums),
             self._problem.typical_rows.columns(columns),
         )
-        return DirectSystem(hessian, penalty, self.usable[columns], few=few)
+        return DirectSystem(hessian, penalty, self.usable[columns], typical_rows=rows)
 
     def subsystem(self, columns: Array) -> System | None:
-        if not 0 < len(columns) <= _WORKING_SET:
+        if not 0 < len(columns) <= _MOST_GRAM_COLUMNS:
             return None
-        few = self._direct(columns, self.penalty)
-        few.convexity = np.minimum(few.convexity, self.convexity[columns])  # its gap is judged here
-        return few
+        system = self._direct(columns, self.penalty)
+        system.convexity = np.minimum(
+            system.convexity, self.convexity[columns]
+        )  # Its gap is judged here.
+        return system
 
     def consistent(self, gradient: Array, size: float) -> Array:
         if self._block:

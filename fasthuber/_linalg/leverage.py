@@ -17,7 +17,7 @@ def whitening(system: DirectSystem, intercept: bool) -> Array:
 
 
 def leverages(X: Design, basis: Array) -> Array:
-    """For each row, and each unit of its weight."""
+    """Compute each row's leverage for a unit weight, as its squared length in a whitening basis."""
     out = np.empty(X.n)
     for part in X.chunks(basis.shape[1]):
         whitened = X[part].matmat(basis)

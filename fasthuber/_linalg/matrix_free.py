@@ -40,8 +40,8 @@ def _sums(X: Any, weights: Array, form: type[StoredHessian], centre: Array) -> A
 
 
 def _few_columns(X: Any, weights: Array, columns: Array, centre: Array) -> Array:
-    few = ((X[part].columns(columns), weights[part]) for part in X.chunks(0, len(columns) ** 2))
-    return sum(own.sandwich(centre, shares) for own, shares in few)  # type: ignore[return-value]
+    pieces = ((X[part].columns(columns), weights[part]) for part in X.chunks(0, len(columns) ** 2))
+    return sum(own.sandwich(centre, shares) for own, shares in pieces)  # type: ignore[return-value]
 
 
 def _border(X: Design, weights: Array, centre: Array, columns: Array, levels: Array) -> Any:
@@ -71,7 +71,7 @@ class WeightedRows(NamedTuple):
 
     @classmethod
     def equal(cls, problem: Passes) -> "WeightedRows":
-        """Those of least squares."""
+        """Give every row a curvature of 1, as least squares does."""
         return cls(problem, problem.map(_equal_curvatures)[1])
 
     def _scan(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -101,7 +101,9 @@ class WeightedRows(NamedTuple):
         return sum_of_tables(self.problem.sum(_crosstab, state=both))
 
     def hessian(self, form: type[StoredHessian], sums: Array) -> Hessian:
-        """Theirs, from the `sums` of a stored form. The rows make up for what that lacks."""
+        """Build the rows' Hessian from the `sums` of a stored form. What that form lacks is
+        computed from the rows on demand.
+        """
         if form.complete:
             return FullHessian.of(sums, self.problem.centre, self.products)
         diagonal = DiagonalHessian.of(sums, self.problem.centre)
@@ -127,10 +129,10 @@ class MatrixFreeHessian(Hessian):
 
     def restrict(self, columns: Array, sums: Array | None = None) -> FullHessian:
         """The rows' `sums` for these columns spare a pass."""
-        few = self.rows.restrict(columns, sums)
-        few = sum((other.restrict(columns) for other in self.others), few)
-        few = replace(few, exact=restricted(self, columns))
-        return few if self.intercept else few.without_intercept()
+        part = self.rows.restrict(columns, sums)
+        part = sum((other.restrict(columns) for other in self.others), part)
+        part = replace(part, exact=restricted(self, columns))
+        return part if self.intercept else part.without_intercept()
 
     def __add__(self, other: Hessian) -> Self:
         both = DiagonalHessian.like(self) + other

@@ -7,7 +7,8 @@ import numpy as np
 from .._kernels.arrays import Array, dot
 from .._kernels.operands import Prox
 
-_SHORT_OF_ZERO = 0.999  # a line search stops just before a kink, where slopes still hold
+# A line search stops at this share of the way to a kink, where its slopes still hold.
+_SHORT_OF_ZERO = 0.999
 
 
 class Penalty(NamedTuple):
@@ -50,7 +51,7 @@ class Penalty(NamedTuple):
         return value + self.l1 * float(np.abs(w).sum()) if self.l1 else value
 
     def gradient(self, w: Array, signs: Array | None = None) -> Array:
-        """Within the orthant of `signs`, by default that of `w`."""
+        """Compute the gradient within the orthant of `signs`, which by default is that of `w`."""
         if not self.l1:
             return self.l2 * w
         return self.l2 * w + self.l1 * (np.sign(w) if signs is None else signs)

@@ -15,13 +15,14 @@ from .._kernels.arrays import Array
 from .hessian import FullHessian
 from .numerics import ROUNDING
 
-RESOLVED = 1e-9  # a Gram matrix has about five correct digits of a variance of this share
-_CANCELLATION = 1e-5  # so this share of a later round's largest variance is still sound
-_ROUNDS = 8  # each resolves five more digits, and float64 has 32 of a variance
+# A Gram matrix has about five correct digits of a variance that is this share of its columns'.
+RESOLVED = 1e-9
+_CANCELLATION = 1e-5  # So in a later round, a variance of this share of the largest is still sound.
+_ROUNDS = 8  # Each round resolves five more digits, and float64 has 32 digits of a variance.
 
 
 class Root(NamedTuple):
-    """Of the scatter, with columns scaled to a diagonal of 1."""
+    """A root of the scatter, whose columns are scaled to a diagonal of 1."""
 
     rows: Array  # `rows.T @ rows` is that matrix
     null: Array  # an orthonormal basis of the directions that are constant but for rounding
@@ -46,7 +47,9 @@ def _remainders(factor: Array, order: Array) -> Array:
 
 
 def least_eigenvalue(factor: Array) -> float:
-    """About that of `factor.T @ factor`, for an upper triangle, by LAPACK's estimate."""
+    """Estimate the least eigenvalue of `factor.T @ factor` by LAPACK's method, for an upper
+    triangle.
+    """
     return float(lapack.dpocon(factor, 1.0)[0]) if len(factor) else 1.0
 
 
@@ -68,13 +71,13 @@ def reveal_rank(hessian: FullHessian, scaled: Array) -> Root:
         overlap = solve_triangular(factor[:, :rank], product[order[:rank]], "T", check_finite=False)
         factor[:, rank:] += overlap
         noise = errors @ np.abs(weak)
-        doubt = _CANCELLATION * float((form.diagonal() / noise**2).max())
+        unresolved = _CANCELLATION * float((form.diagonal() / noise**2).max())
         more, places = _pivoted(
-            (form - overlap.T @ overlap) / noise / noise[:, None], max(doubt, 1)
+            (form - overlap.T @ overlap) / noise / noise[:, None], max(unresolved, 1)
         )
         order[rank:], factor[:, rank:] = order[rank:][places], factor[:, rank:][:, places]
         factor = np.vstack([factor, np.hstack([np.zeros((len(more), rank)), more * noise[places]])])
-        if doubt <= 1:
+        if unresolved <= 1:
             break
     rows = np.empty_like(factor)
     rows[:, order] = factor

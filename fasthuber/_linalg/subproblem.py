@@ -17,19 +17,21 @@ from .matrix_free import MatrixFreeHessian
 from .penalty import Penalty
 from .system import Accuracy, System
 
-MOST_GRAM_COLUMNS = 6000  # a Gram matrix then takes 288 MB
-_ALWAYS_GRAM = 128  # columns up to which it costs less than a few Python calls
-_FLOPS_A_VALUE = 8 / 3  # that LAPACK does in the time that a product with X spends on one value
-_LEAST_PRODUCT = 1e5  # values that cost as much as a product's Python calls
-_PRODUCTS = 100  # that conjugate gradients need in a typical fit with a penalty
-_UNPENALISED_PRODUCTS = 1000  # and without, where the proof needs far more digits
+MOST_GRAM_COLUMNS = 6000  # A Gram matrix of this many columns takes 288 MB.
+_ALWAYS_GRAM = 128  # Up to this many columns, a Gram matrix costs less than a few Python calls.
+# LAPACK does this many operations in the time that a product with X spends on one value.
+_FLOPS_PER_VALUE = 8 / 3
+_LEAST_PRODUCT = 1e5  # The Python calls of a product with X cost as much as this many values.
+_PRODUCTS = 100  # Conjugate gradients need this many products in a typical fit with a penalty.
+# Without a penalty they need this many, since the proof needs far more digits.
+_UNPENALISED_PRODUCTS = 1000
 
 
 def gram_cost(shape: Shape) -> float:
-    """Of building and factorising the Gram matrix, in products with X."""
+    """Estimate the time to build and factorise the Gram matrix, in products with X."""
     if shape.d > MOST_GRAM_COLUMNS:
         return np.inf
-    return shape.gram_cost + shape.d**3 / 3 / _FLOPS_A_VALUE / max(shape.stored, _LEAST_PRODUCT)
+    return shape.gram_cost + shape.d**3 / 3 / _FLOPS_PER_VALUE / max(shape.stored, _LEAST_PRODUCT)
 
 
 def first_form(shape: Shape, penalty: Penalty) -> type[StoredHessian]:
@@ -95,7 +97,7 @@ class Subproblem:
         return gradient[:-1] - self.hessian.mean * gradient[-1]
 
     def _with_intercept(self, move: Array, gradient: Array) -> Array:
-        level = -gradient[-1] / self.hessian.total * self._intercept
+        level = -gradient[-1] / self.hessian.total if self._intercept else 0.0
         return np.append(move, level - dot(self.hessian.mean, move))
 
     def solve(self, theta: Array, gradient: Array, size: float, accuracy: Accuracy) -> Solution:
@@ -110,7 +112,9 @@ class Subproblem:
             after = reduced + product
         else:
             move, after = self._minimise_with_kinks(w, reduced, accuracy)
-        slope = dot(reduced, move) - gradient[-1] ** 2 / self.hessian.total * self._intercept
+        slope = dot(reduced, move)
+        if self._intercept:
+            slope -= gradient[-1] ** 2 / self.hessian.total
         dual = DualPoint(after, system.convexity, self.hessian.diagonal)
         return Solution(self._with_intercept(move, gradient), slope, dual)
 

@@ -21,13 +21,15 @@ class System(ABC):
     exact: bool  # whether solves are direct, so that many of them cost little
     convexity: Array  # the least curvature that the duality gap counts on, for each column
     damping_units: Array  # what a damping of 1 adds to the diagonal
-    unresolved = False  # it took a direction for constant that typical rows show is not
+    unresolved = False  # It took a direction for constant that typical rows show is not.
 
     def __init__(self, hessian: Hessian, penalty: Penalty, usable: Array) -> None:
         self.hessian, self.penalty, self.usable = hessian, penalty, usable
 
     def _count_on(self, share: float) -> None:
-        """That no combination of columns has less than this share of their variance, or none."""
+        """Assume that each combination of columns is constant, or has at least this share of their
+        variance.
+        """
         least = np.maximum(share * self.hessian.diagonal, self.penalty.curvature)
         self.convexity = np.where(self.usable, least, np.inf)
 
@@ -49,7 +51,9 @@ class System(ABC):
         return self.hessian.scatter_times(w)
 
     def consistent(self, gradient: Array, size: float) -> Array:
-        """Without rounding along constant directions. `size` is that of the rows' derivatives."""
+        """Remove the gradient's rounding along constant directions. `size` is that of the rows'
+        derivatives.
+        """
         return gradient
 
     def subsystem(self, columns: Array) -> "System | None":

@@ -1,4 +1,6 @@
-"""A whole fit, from checked options to coefficients."""
+"""A whole fit: it sets aside the rows that are alone in a level, runs a procedure on the rest,
+and gives the factors their reference levels.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -52,7 +54,7 @@ def fit(task: Task, procedure: Procedure = descend, report: Report = None) -> Fi
         state = procedure(task, report)
         return Fit(state.theta, state, task)
     weights, intercept = whole.level_weights, whole.fit_intercept
-    if not task.penalty.smooth:  # under a constraint, the choice of reference changes the fit
+    if not task.penalty.smooth:  # Under a constraint, the choice of reference changes the fit.
         task = task._replace(problem=whole.with_pinned(references(factors, weights, intercept)))
         state = procedure(task, report)
         return Fit(state.theta, state, task)

@@ -17,14 +17,20 @@ from .._solvers.solve import begin, resume
 from .._solvers.task import Guess, Options, Task
 from .fit import descend
 
-_NULL_SETTINGS = Options("newton", tol=1e-9)  # its gradient is then well within `_MARGIN`
-_MARGIN = 1.001  # of the first lasso penalty over the least that leaves no coefficient
+# The constant fit is this exact, so that its gradient is well within `_TOP_MARGIN`.
+_NULL_OPTIONS = Options("newton", tol=1e-9)
+# The first lasso penalty is this multiple of the least one that leaves no coefficient.
+_TOP_MARGIN = 1.001
 _ROUGH_SETTINGS = Options(
     tol=1e-2, max_iter=30, certified=False
 )  # only the size of the noise is wanted
-_STRONG = 10  # a ridge of this many times the total variance leaves next to nothing
-_TALL = 2  # rows a column, from which an unpenalised fit is a fair end
-_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2000, 20  # enough to show the noise
+# A ridge of this many times the total variance leaves next to nothing of the coefficients.
+_STRONG = 10
+_TALL_ROWS_PER_COLUMN = (
+    2  # With more rows for each column than this, a grid may end at a nearly unpenalised fit.
+)
+# A sample of so many rows, and so many for each column, shows the size of the noise.
+_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2000, 20
 # A wide lasso's best penalty is 0.6 to 3 times the standard error of an idle column's gradient.
 _BELOW_CHANCE = 0.45
 _MOST_ACTIVE = (
@@ -35,8 +41,10 @@ _FIRST_FALL, _LAST_FALL = (
     1.5,
 )  # The walk starts this far below the top, and ends this near its aim.
 _MOST_WALKS = 30  # Each halves the distance, so that only an exact fit needs more than 10.
-_LOWERINGS = 6  # each finds coefficients about a thousand times smaller
-_WORTH_LOWERING = 3
+# A grid's end is lowered at most this often. Each time finds coefficients about a thousand times
+# smaller.
+_LOWERINGS = 6
+_WORTH_LOWERING = 3  # A smaller factor is not worth another rough fit.
 
 
 class _Depth(NamedTuple):
@@ -47,7 +55,8 @@ class _Depth(NamedTuple):
 
 
 _TALL_DEPTH, _WIDE_DEPTH = _Depth(100, 1000), _Depth(10, 100)
-_BELOW_NOISE = 30  # the gradient of a column that doesn't matter; only where rows are plenty
+# Where rows are plenty, the grid ends this far below the gradient of a column that doesn't matter.
+_BELOW_NOISE = 30
 
 
 class Grid(NamedTuple):
@@ -68,7 +77,7 @@ def grid(task: Task, count: int) -> Grid:
     """The task's penalty is that at `alpha=1`."""
     problem, shape = task.problem, task.penalty
     constant = problem.derive(_without_columns)
-    null = descend(Task(constant, task.rule, Penalty(), _NULL_SETTINGS))
+    null = descend(Task(constant, task.rule, Penalty(), _NULL_OPTIONS))
     guess = Guess(np.append(np.zeros(problem.d), null.theta[-1]), null.delta)
     gradient, sums = problem.scan(_null_sums, null.theta[-1], null.objective.loss, problem.centre)
     columns = DiagonalHessian.of(sums, problem.centre)
@@ -76,15 +85,15 @@ def grid(task: Task, count: int) -> Grid:
     variances, n = columns.diagonal[columns.varies], max(problem.weight, problem.count)
     if not len(variances):
         return Grid(np.geomspace(1.0, 1 / _TALL_DEPTH.lasso, count), guess)
-    tall, typical = n > _TALL * len(variances), float(np.median(variances))
+    tall, typical = n > _TALL_ROWS_PER_COLUMN * len(variances), float(np.median(variances))
     depth = _TALL_DEPTH if tall else _WIDE_DEPTH
     gradient = gradient[:-1] - columns.mean * gradient[-1]
     ridge = min(variances.sum(), typical * len(variances)) / n / depth.ridge
-    if tall:  # a dense column in small units must get its turn too
+    if tall:  # A dense column in small units must get its turn too.
         typical = np.min(columns.diagonal[problem.always_stored & columns.varies], initial=typical)
         ridge = min(ridge, typical / depth.ridge)
     strongest = shape.scaled(0.0).violation(gradient).max()
-    lasso = _MARGIN * (strongest if strongest > 0 else np.abs(gradient).max())
+    lasso = _TOP_MARGIN * (strongest if strongest > 0 else np.abs(gradient).max())
     top, bottom = shape.grid_ends((_STRONG * variances.sum(), ridge), (lasso, lasso / depth.lasso))
     rough = task._replace(problem=_sampled(problem), options=_ROUGH_SETTINGS)
     if shape.l1 and lasso > 0 and not tall:
@@ -94,7 +103,7 @@ def grid(task: Task, count: int) -> Grid:
     for _ in range(_LOWERINGS if tall else 0):
         found = descend(rough._replace(penalty=shape.scaled(bottom)))
         w, squares = found.theta[:-1], found.point.squares
-        if found.at_floor or not 0 < _TALL * np.count_nonzero(w) <= n:
+        if found.at_floor or not 0 < _TALL_ROWS_PER_COLUMN * np.count_nonzero(w) <= n:
             break
         noise = (squares * typical / n) ** 0.5
         noise /= _BELOW_NOISE if n > _SAMPLE_ROWS_A_COLUMN * len(variances) else 1

@@ -12,8 +12,8 @@ from .._kernels.loss import Loss
 from .._solvers.problem import Problem
 from .._solvers.scale.rule import MAD_TO_SD
 
-_SCALE_ROWS = 100_000  # the most held-out rows, over all folds, that set the shared threshold
-_WILD = 10  # a prediction this many times farther out than its target comes of a bad value in X
+_SCALE_ROWS = 100_000  # At most this many held-out rows, over all folds, set the shared threshold.
+_WILD = 10  # A prediction this many times farther out than its target comes from a bad value in X.
 
 
 class Fold(NamedTuple):
@@ -32,7 +32,7 @@ class Fold(NamedTuple):
         """
         data: Data = problem.blocks.local  # type: ignore[assignment]
         size = max(BLOCK_VALUES // (data.X.stored // data.X.n + self.thetas.shape[1]), 1)
-        level = problem.median_target * problem.fit_intercept
+        level = problem.median_target if problem.fit_intercept else 0.0
         spread = problem.target_spread + abs(problem.median_target - level)
         for start in range(0, len(self.rows), size * every):
             X, y, weights = data.take(self.rows[start : start + size * every : every])

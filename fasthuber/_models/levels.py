@@ -12,7 +12,9 @@ from .._solvers.problem import Problem
 
 
 def count_parameters(problem: Problem) -> int:
-    """Of a fit with no penalty, if no columns are collinear but the factors' own."""
+    """Count the parameters of a fit with no penalty, if no columns are collinear but the factors'
+    own.
+    """
     factors = problem.shape.factors
     idle = sum(int((problem.level_weights[f.start : f.stop] == 0).sum()) + 1 for f in factors)
     return problem.d - idle + (problem.fit_intercept or bool(factors))
@@ -25,7 +27,10 @@ def level_weights(problem: Problem) -> Array:
 
 def references(factors: tuple[range, ...], weights: Array, intercept: bool) -> Array:
     """Each factor's first level that has weight. With no intercept, the first factor has none."""
-    firsts = [f.start + np.argmax(weights[f.start : f.stop] > 0) for f in factors[not intercept :]]
+    firsts = [
+        f.start + np.argmax(weights[f.start : f.stop] > 0)
+        for f in (factors if intercept else factors[1:])
+    ]
     return np.array(firsts, np.intp)
 
 
@@ -38,7 +43,9 @@ def with_references(
         theta[factors[0].start : factors[0].stop] += theta[-1]
         theta[-1] = 0.0
     for factor, first in zip(
-        factors[not intercept :], references(factors, weights, intercept), strict=True
+        (factors if intercept else factors[1:]),
+        references(factors, weights, intercept),
+        strict=True,
     ):
         shift = theta[first]
         theta[factor.start : factor.stop] -= shift

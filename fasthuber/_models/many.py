@@ -12,7 +12,9 @@ from .._kernels.arrays import Array
 from .._kernels.backend import compiled_kernels
 from .._kernels.operands import Groups, Results, SmallOptions
 
-_CALL_WORK = 1 << 20  # of one step of all fits in a kernel call: a few milliseconds in all
+# One step of all the fits in a kernel call reads this many values, so a call takes a few
+# milliseconds.
+_CALL_WORK = 1 << 20
 _MOST_WORK = 1 << 23  # A fit with more work in a step is better off with the general solver.
 _MOST_COLUMNS = 64  # Past these, LAPACK beats the kernel's own factorisation.
 
@@ -38,11 +40,11 @@ def fit_groups(
     edges = np.flatnonzero(np.diff(calls, prepend=-1, append=-1))
 
     def run(own: Array) -> int:
-        few = groups._replace(
+        own_groups = groups._replace(
             starts=groups.starts[own], stops=groups.stops[own], targets=groups.targets[own]
         )
         found = Results(*(array[own] for array in out))
-        compiled_kernels().many.fit_groups(X, few, rule, intercept, found)
+        compiled_kernels().many.fit_groups(X, own_groups, rule, intercept, found)
         for whole, part in zip(out, found, strict=True):
             whole[own] = part
         return int(np.isfinite(found.medians).sum())

@@ -1,4 +1,4 @@
-"""The course of a fit."""
+"""The records of a fit's progress, which become `history_` and feed the progress bar."""
 
 import time
 from collections.abc import Callable

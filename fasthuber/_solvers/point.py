@@ -68,7 +68,7 @@ def _count_misses(block: Block, r: Array, median_target: float, margin: float) -
 
 
 class Point:
-    """Its sums are weighted means over the rows."""
+    """Coefficients with their residuals. Its sums are weighted means over the rows."""
 
     def __init__(
         self,

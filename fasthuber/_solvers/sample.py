@@ -31,7 +31,7 @@ def _draw(block: Block, _: Any, chance: float, level_chances: Array) -> list[Dat
 
 
 def stratified_sample(problem: Problem, rows: int) -> Data:
-    """About so many rows, and more from levels of which those would hold too few."""
+    """Draw about so many rows, and more from the levels of which those would hold too few."""
     level_chances, chance = np.zeros(problem.d), rows / problem.count
     for factor in problem.shape.factors:
         counts = problem.level_weights[factor.start : factor.stop] * problem.count

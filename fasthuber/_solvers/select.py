@@ -11,7 +11,9 @@ from .methods.solver import Solver
 from .task import Task
 
 SOLVERS = ("auto", "sgd", "saga", "sdca", "newton")
-_TALL = 10  # rows a column, below which SDCA needs far fewer passes than L-BFGS
+_TALL_ROWS_PER_COLUMN = (
+    10  # With fewer rows for each column than this, SDCA needs far fewer passes than L-BFGS.
+)
 _ALWAYS_SMALL_COLUMNS = 64  # With more, and few rows, `SmallNewton` meets too many weak pivots.
 _NAMED: dict[str, type[Solver]] = {"sgd": AveragedSgd, "saga": Saga, "sdca": Sdca}
 
@@ -52,7 +54,7 @@ def is_small(task: Task) -> bool:
     if not problem.blocks.local or n * (d + 1) > MOST_SMALL_VALUES:
         return False
     if (problem.blocks.compiled and problem.shape.is_large) or d > max(
-        _ALWAYS_SMALL_COLUMNS, n / _TALL
+        _ALWAYS_SMALL_COLUMNS, n / _TALL_ROWS_PER_COLUMN
     ):
         return False
     is_plain = task.penalty.smooth and not len(problem.pinned) and not task.surrogates
@@ -78,4 +80,4 @@ def methods(task: Task, tall_and_near: bool = False) -> tuple[type[Solver], ...]
         and not blocks.local.X.mapped
     )
     later = (Sdca, Newton) if may_draw else (Newton,)
-    return (Lbfgs, *later) if task.problem.count >= _TALL * shape.d else later
+    return (Lbfgs, *later) if task.problem.count >= _TALL_ROWS_PER_COLUMN * shape.d else later

@@ -19,7 +19,8 @@ from .task import Guess, Options, Task
 _SAMPLE_ROWS, _LEAST_SAMPLE_ROWS = 2000, 500
 _SAMPLE_ROWS_PER_COLUMN, _LEAST_SAMPLE_ROWS_PER_COLUMN = 80, 10
 _MOST_SAMPLE_SHARE = 1 / 8  # A larger sample would save too little.
-_SAMPLE_OPTIONS = Options("newton", tol=1e-3, max_iter=30, certified=False)  # within its own error
+# A sample is fitted roughly, but well within its own sampling error.
+_SAMPLE_OPTIONS = Options("newton", tol=1e-3, max_iter=30, certified=False)
 _WILD_GAP = 2.0  # A gap of this many mean ψ² shows that a sample took some columns for collinear.
 
 
@@ -35,6 +36,9 @@ def fit_sample(task: Task, sample: Data, options: Options, large: bool | None = 
 
 
 def begin(task: Task, start: Guess | None, tall_and_near: bool = False) -> Descent:
+    """Choose the solvers and their first point. `tall_and_near` says that `start` is near the
+    optimum of tall data.
+    """
     if select.is_small(task):
         descent = Descent(
             task, (SmallNewton, *select.methods(task)), start or Guess(task.problem.constant_fit())
@@ -49,7 +53,7 @@ def begin(task: Task, start: Guess | None, tall_and_near: bool = False) -> Desce
 
 
 def begin_warm(task: Task, start: Guess) -> Descent:
-    """From coefficients that may be optimal already, or may be those of other data."""
+    """Start from coefficients that may be optimal already, or may be those of other data."""
     intercept = start.theta[-1] if task.problem.fit_intercept else 0.0
     theta = np.append(task.penalty.project(start.theta[:-1]), intercept)
     theta[task.problem.pinned] = 0.0
@@ -74,7 +78,7 @@ def resume(descent: Descent, task: Task) -> Descent:
 
 
 def _sample_rows(problem: Problem) -> int:
-    """0 unless the data is tall."""
+    """Return the size of a sample to start from, or 0 unless the data is tall."""
     size = problem.d + 1
     rows = min(max(_SAMPLE_ROWS_PER_COLUMN * size, _SAMPLE_ROWS), MOST_SMALL_VALUES // size)
     rows = min(rows, int(problem.count * _MOST_SAMPLE_SHARE))

@@ -65,7 +65,7 @@ class Task(NamedTuple):
         return threshold_rtol(self.options.tol)
 
     def goal(self, delta: float, last: State | None = None, most_iterations: int = 1) -> Goal:
-        """For a step at this threshold, which follows the `last` state."""
+        """Set the goal of a step at this threshold, which follows the `last` state."""
         objective = self.rule.objective(delta, self.penalty)._replace(surrogates=self.surrogates)
         expected_median = self.rule.expected_median(delta)
         if last is None:

@@ -15,12 +15,14 @@ from .._kernels.compiled.sgd import Rule
 from .functions import Objective
 from .loop import Method
 
-# Work is counted in stored values, with `ROW_COST` more for each row.
-_SHARE = 1 << 15  # hides the cache misses at the start of a share
-_WAKE = 1 << 18  # pays for waking a thread
-_CALL = 1 << 25  # about 0.1 s
+# Work is counted in stored values, with `ROW_COST` more for each row. This much hides the cache
+# misses at the start of a share.
+_SHARE_WORK = 1 << 15
+_WAKING_WORK = 1 << 18  # This much work pays for waking a thread.
+_CALL_WORK = 1 << 25  # A kernel call does this much work, which takes about 0.1 s.
 
-_SUMS = 1 << 21  # numbers in all the shares' gradients, unless there are at most 8 shares
+# The gradients of all shares hold at most this many numbers, unless there are at most 8 shares.
+_MOST_SUMS = 1 << 21
 
 
 _NAP_SECONDS = 1e-4  # It takes about as long to wake a thread.
@@ -55,9 +57,14 @@ def count_shares(X: Design, batch: int) -> int:
     Each costs O(d) a step, which must not outgrow the work on its rows.
     """
     work = batch * _row_work(X)
-    if batch < 8 or work < max(_SHARE, X.d):
+    if batch < 8 or work < max(_SHARE_WORK, X.d):
         return 1
-    most = min(batch, work / max(_SHARE, 8 * X.d), max(64, work / _CALL), max(8, _SUMS / X.d))
+    most = min(
+        batch,
+        work / max(_SHARE_WORK, 8 * X.d),
+        max(64, work / _CALL_WORK),
+        max(8, _MOST_SUMS / X.d),
+    )
     return 1 << max(1, int(most).bit_length() - 1)
 
 
@@ -72,11 +79,11 @@ class LargeBatches(Method):
         self.X, self.n, self.batch, self.taken = X.rows, X.n, rule.batch, 0
         self.shares, self.row_work = count_shares(X, rule.batch), _row_work(X)
         share = int(rule.batch * self.row_work) // self.shares
-        ranges = min(self.shares, 2 * self.shares * X.d // _SHARE + 1)
+        ranges = min(self.shares, 2 * self.shares * X.d // _SHARE_WORK + 1)
         sums = np.zeros((self.shares, X.d + 1 + batches.PADDING))
         total = np.zeros(X.d + 1 if rule.average else 0)
         self.now = batches.Shared(theta, total, sums, ranges)
-        at_once = min(self.pool.threads, self.shares) * max(1, _CALL // share)  # shares a call
+        at_once = min(self.pool.threads, self.shares) * max(1, _CALL_WORK // share)  # shares a call
         self.block = max(1, at_once // self.shares)
         self.turns_a_call = at_once + self.block * ranges
         self.rows = np.empty(min(self.n, self.block * self.batch), np.int64)
@@ -86,7 +93,7 @@ class LargeBatches(Method):
 
     def advance(self, start: int, stop: int, steps: Array) -> None:
         rows = self.rows[: stop - start]
-        worth = int(len(rows) * self.row_work) // _WAKE
+        worth = int(len(rows) * self.row_work) // _WAKING_WORK
         threads = max(1, min(self.pool.threads, self.shares, worth))
         self.sampler.fill(start, rows, self.pool)
         kernel = partial(batches.take_turns, self.X, self.targets, rows, steps, self.rule, self.now)

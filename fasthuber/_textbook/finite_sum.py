@@ -12,7 +12,8 @@ from .._kernels.arrays import Array
 from .._kernels.compiled.finite_sum import Gradient, loop_for
 from .loop import Callback, Loop, Method, Result
 
-_BLOCK_TERMS, _BLOCK_VALUES = 1024, 1 << 22  # the most a call, so that Ctrl-C is heard
+# A kernel call takes at most so many terms and values, so that Ctrl-C is heard.
+_BLOCK_TERMS, _BLOCK_VALUES = 1024, 1 << 22
 
 
 class _FiniteSum(Method):
@@ -90,6 +91,6 @@ def finite_sum_sgd(
         gradient = _vectors_only(gradient)
     method = _FiniteSum(gradient, sampler, options.count("batch_size", batch_size), w)
     method.smoothness = float(constants.mean())
-    if sampling in ("importance", "tiled") and not constants.any():  # no term may be drawn
+    if sampling in ("importance", "tiled") and not constants.any():  # No term may be drawn.
         method.factors[:] = 0.0
     return loop.run(method)

@@ -11,8 +11,9 @@ from .._kernels.arrays import Array
 from .functions import Objective, row_constants
 from .loop import Callback, Loop, Method, Result
 
-_ARMIJO = 0.5  # every step up to 1/L passes, so halving ends by 1/(2L)
-_LONGEST = 1e300  # halving an infinite step would never end
+# With this share of the predicted decrease, every step up to 1/L passes, so halving ends by 1/(2L).
+_ARMIJO = 0.5
+_LONGEST = 1e300  # No step is longer, since halving an infinite one would never end.
 
 
 class _Descent(Method):

@@ -16,10 +16,11 @@ from .functions import Objective
 
 Callback = Callable[[dict[str, Any], Array], Any]
 
-_UNCLEAR = 1e-9  # objectives this near may differ by less than an outlier's rounding
-_ROUNDING = 1e-14  # a rise of this share is no rise
-_SLIVER = 1e-4  # of an access: it absorbs the rounding of `record_every`
-_TINY = 1e-300  # one over less than this would overflow
+# Objectives within this share of each other may differ by less than an outlier's rounding.
+_UNCLEAR = 1e-9
+_ROUNDING = 1e-14  # A rise of less than this share of the objective is rounding.
+_SLIVER = 1e-4  # This share of a row access absorbs the rounding of `record_every`.
+_TINY = 1e-300  # The reciprocal of a smaller number would overflow.
 
 _SCHEDULES: dict[str, Callable[[Array, int], Array]] = {
     "constant": lambda k, total: np.ones_like(k),

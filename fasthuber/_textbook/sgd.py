@@ -16,9 +16,11 @@ from .batches import LargeBatches, count_shares
 from .functions import Objective, row_constants
 from .loop import Callback, Loop, Method, Result
 
-_BLOCK_ROWS = 1 << 14  # a kernel call, so that its draws and steps stay in the cache
-_BLOCK_VALUES = 1 << 24  # the most a call, so that Ctrl-C is heard
-_WIDE_BLOCK_ROWS = 1 << 19  # the most that may be needed to pay for a block's O(d) work
+# A kernel call takes this many rows, so that its draws and steps stay in the cache.
+_BLOCK_ROWS = 1 << 14
+_BLOCK_VALUES = 1 << 24  # It reads at most this many values, so that Ctrl-C is heard.
+# Wide data may need up to this many rows to pay for a call's work on all d columns.
+_WIDE_BLOCK_ROWS = 1 << 19
 
 
 class _Sgd(Method):
@@ -157,7 +159,7 @@ def sgd(
         batch = min(batch, matrix.n)
         rule = Rule(objective.loss, objective.alpha, float(fit_intercept), batch, average)
         sampler = sampler_for(sampling, constants, seed, matrix)
-        targets = np.empty((matrix.n, 2))  # side by side, they cost one cache miss
+        targets = np.empty((matrix.n, 2))  # Side by side, they cost one cache miss.
         targets[:, 0] = objective.y
         sampler.factors(objective.weights, out=targets[:, 1])
         kind = LargeBatches if count_shares(matrix, batch) > 1 else _Sgd

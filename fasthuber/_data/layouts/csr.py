@@ -76,7 +76,7 @@ class Sparse(Design):
 
 
 def trusted_csr(X: Any, factors: tuple[range, ...] = ()) -> Design:
-    """From a CSR array that this package built."""
+    """Wrap a CSR array that this package built, without checking it."""
     rows = Csr(frozen(X.data), _unsigned(X.indices, "indices"), _unsigned(X.indptr, "indptr"))
     return Sparse(rows, int(X.shape[0]), int(X.shape[1]), False, factors)
 

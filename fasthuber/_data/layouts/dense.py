@@ -11,7 +11,8 @@ from ..._kernels.arrays import Array, frozen
 from ..._kernels.layouts import Columns, Dense
 from ..design import Design, largest_magnitude
 
-PANEL_SPEED = 16  # columns whose share of a Gram matrix costs as much as one product with X
+# A dense Gram matrix takes as long as one product with X for every so many columns.
+PANEL_SPEED = 16
 
 
 class RowMajor(Design):
@@ -27,7 +28,7 @@ class RowMajor(Design):
 
     @property
     def _steps(self) -> tuple[int, int]:
-        """From a value to the one below it, and to the one beside it."""
+        """The distances in memory from a value to the one below it, and to the one beside it."""
         return self.rows.stride, 1
 
     def __getitem__(self, part: slice) -> Self:

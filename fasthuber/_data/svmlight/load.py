@@ -13,8 +13,9 @@ from ..table import MOST_COLUMNS
 from .parse import Format, Piece, pieces_of
 from .source import check_source
 
-_SPARE = 1.05  # over the size that the file so far predicts
-_GROWTH = 1.25  # the least, so that growing costs little and wastes little
+_SPARE = 1.05  # The arrays are made this much larger than the file so far predicts.
+# Full arrays grow by at least this factor, so that growing costs little and wastes little.
+_GROWTH = 1.25
 
 
 class _Growing:
@@ -176,7 +177,7 @@ def iter_svmlight(
     from_zero = options.flag("zero_based", zero_based)
     form = _format(source, width, from_zero, dtype, query_id)
     size = options.count("chunk_rows", chunk_rows)
-    Pool(n_jobs)  # options are checked now, and not at the first chunk
+    Pool(n_jobs)  # Options are checked now, and not at the first chunk.
 
     def chunks() -> Iterator[tuple[Any, ...]]:
         rows = _Rows(form)

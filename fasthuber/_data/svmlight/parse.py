@@ -20,7 +20,7 @@ _WORD = re.compile(rb"[^ \t\r\n#]*")
 _NUMBER = re.compile(
     rb"[+-]?(?:(?:\d++\.?\d*+|\.\d++)(?:e[+-]?\d++)?|nan|inf|infinity)", re.IGNORECASE
 )
-_SHOWN = 40  # bytes of a word
+_SHOWN_BYTES = 40  # An error message shows this much of a faulty word.
 _REASONS = {
     kernels.BAD_PAIR: "is not of the form index:value",
     kernels.INDEX_TOO_LOW: "has the index 0, but zero_based is False",
@@ -55,7 +55,7 @@ class Fault(NamedTuple):
     reason: str
 
     def error(self, earlier_lines: int = 0) -> ValueError:
-        word = repr(self.word[:_SHOWN])[1:] + "..." * (len(self.word) > _SHOWN)
+        word = repr(self.word[:_SHOWN_BYTES])[1:] + "..." * (len(self.word) > _SHOWN_BYTES)
         binary = b"\0" in self.word or not self.word.isascii()
         hint = ". The file must be ASCII or UTF-8, and not UTF-16 or an archive" * binary
         return ValueError(f"line {earlier_lines + self.line + 1}: {word} {self.reason}{hint}")
@@ -159,7 +159,9 @@ def _parse(form: Format, block: tuple[bytes, float]) -> tuple[int, Piece | Fault
 
 
 def pieces_of(source: Any, form: Format, n_jobs: int | None, verbose: Any) -> Iterator[Piece]:
-    """In the file's order. Raises at its first fault, and if it has no rows."""
+    """Yield parsed pieces in the file's order. It raises at the first fault, and if there are no
+    rows.
+    """
     line = rows = 0
     with Pool(n_jobs) as pool:
         try:

@@ -13,8 +13,8 @@ from typing import Any
 from ..._kernels.compiled.decimals import WORD
 from ..progress import progress_bar
 
-MOST_LINE = 1 << 28  # bytes: over ten million values
-_BLOCK = 1 << 19  # bytes: a millisecond's parsing, which stays in the cache
+MOST_LINE = 1 << 28  # A line may have this many bytes, which is room for over ten million values.
+_BLOCK_BYTES = 1 << 19  # This much text takes a millisecond to parse, and stays in the cache.
 _PADDING = b" " * WORD
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
@@ -24,7 +24,7 @@ _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
 
 
 class LongLine(Exception):
-    """Its argument is how the line starts."""
+    """A line is too long. The exception's argument is how that line starts."""
 
 
 def check_source(source: Any) -> None:
@@ -47,7 +47,7 @@ def _reads(source: Any, verbose: Any) -> Iterator[tuple[bytes, float]]:
         done = 0
         while True:
             try:
-                block = file.read(_BLOCK)
+                block = file.read(_BLOCK_BYTES)
             except tuple(damage) as error:
                 raise ValueError(f"The compressed file is truncated or damaged: {error}") from error
             if isinstance(block, str):

@@ -16,8 +16,9 @@ from .rows import centred_dot, look_ahead, row_axpy
 from .sgd import Rule
 from .turns import claim, finish
 
-_LINE = 8  # numbers in a cache line
-PADDING = 2 * _LINE  # so that a gradient can be cleared by whole lines, and shares none
+_LINE_VALUES = 8  # A cache line holds this many numbers.
+# With this padding a gradient can be cleared by whole cache lines, and shares none with another.
+PADDING = 2 * _LINE_VALUES
 
 
 class Shared(NamedTuple):
@@ -30,9 +31,9 @@ class Shared(NamedTuple):
 @helper
 def _sum_share(X: Rows, targets: Array, rows: Array, rule: Rule, theta: Array, out: Array) -> None:
     d = len(theta) - 1
-    for j in range(0, d, _LINE):
-        prefetch(theta, j)  # other cores wrote it, and it comes far faster in order than at random
-        for k in range(_LINE):
+    for j in range(0, d, _LINE_VALUES):
+        prefetch(theta, j)  # Other cores wrote it, and it comes far faster in order than at random.
+        for k in range(_LINE_VALUES):
             out[at(j + k)] = 0.0
     b, total = theta[d], 0.0
     for p in range(len(rows)):

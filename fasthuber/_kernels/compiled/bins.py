@@ -10,7 +10,7 @@ from ..arrays import Array
 from .intrinsics import float_bits
 from .jit import at, helper, kernel, routine
 
-STRETCH = 2048  # values at a time, so that the scratch space stays in the cache
+STRETCH = 2048  # So many values are binned at a time, so that the scratch space stays in the cache.
 
 
 @helper

@@ -13,16 +13,19 @@ from ..arrays import Array
 from .intrinsics import bits_float, leading_zeros, load_word, multiply_high, trailing_zeros
 from .jit import at, helper, signed
 
-_LEAST, _GREATEST = -327, 308  # powers of ten that can give a normal float
-_FULL = 10**18  # digits that reach this leave no room for another in 64 bits
-_DROPPED_MARGIN = 20  # digits past the 19th add under 2⁶⁴/10¹⁸ to the product's upper word
-_LONGEST_EXPONENT = 10**6  # beyond any line's digits that could make up for it
+_LEAST, _GREATEST = -327, 308  # Only the powers of ten in this range can give a normal float.
+_FULL = 10**18  # Digits that have reached this value leave no room for another in 64 bits.
+# Digits past the 19th add less than this, or 2⁶⁴/10¹⁸, to the product's upper word.
+_DROPPED_MARGIN = 20
+_LONGEST_EXPONENT = 10**6  # No line has enough digits to make up for a larger exponent.
 _ZERO, _POINT, _PLUS, _MINUS, _E = b"0.+-e"
 _LOWER_CASE = 32
 UNKNOWN = np.nan
-WORD = 8  # bytes that are read at once; so many must follow the text's last line end
+WORD = 8  # So many bytes are read at once, and so must follow the text's last line end.
 _TENS = np.array([10**k for k in range(20)], np.uint64)
-_SHORT = 10**10  # digits: exact as a float, and far from 16, about which a branch would mispredict
+# Digits below this are exact as a float. It is far from 16 digits, around which a branch would
+# mispredict.
+_SHORT = 10**10
 _EXACT_TENS = np.array([float(10**k) for k in range(23)])
 _BYTES = 0x0101010101010101
 
@@ -110,7 +113,7 @@ def read_number(text: Array, i: int, powers: Array) -> tuple[float, int]:
     i += int(negative | (text[at(i)] == _PLUS))
     start = i
     digits, taken = digit(text, i), i + 1
-    if digits <= at(9) < digit(text, taken):  # most have one digit here, which a branch foresees
+    if digits <= at(9) < digit(text, taken):  # Most have one digit here, which a branch foresees.
         i = taken
     else:
         digits, taken, i = _append(text, i, at(0))

@@ -15,8 +15,8 @@ from ..arrays import Array
 from .intrinsics import multiply_high, prefetch
 from .jit import at, helper, kernel, signed
 
-_AHEAD = 32  # draws, which covers the wait for memory
-_UNROLLED = 8  # few rows are drawn more often in an epoch
+_DRAWS_AHEAD = 32  # Prefetching this many draws ahead covers the wait for memory.
+_UNROLLED = 8  # Few rows are drawn more often than this in an epoch.
 
 
 @helper
@@ -62,11 +62,11 @@ def fill_slots(
 def draw_alias(table: Array, bits: int, seed: int, first: int, out: Array) -> None:
     n, mask = at(len(table)), at((1 << bits) - 1)
     for k in range(len(out)):
-        prefetch(table, signed(multiply_high(_random(seed, first + k + _AHEAD), n)))
+        prefetch(table, signed(multiply_high(_random(seed, first + k + _DRAWS_AHEAD), n)))
         word = _random(seed, first + k)
         own = multiply_high(word, n)
         slot = table[own]
-        keep = at(0) - at(word * n < (slot & ~mask))  # all ones or none: a branch would mispredict
+        keep = at(0) - at(word * n < (slot & ~mask))  # All ones or none: a branch would mispredict.
         out[k] = (own & keep) | (slot & mask & ~keep)
 
 
@@ -81,8 +81,10 @@ def shuffle(order: Array, seed: int, first: int, start: int, stop: int) -> None:
     """Settle `order[start:stop]` by Fisher and Yates's swaps, with draws from `first + start`."""
     n = len(order)
     for k in range(start, stop):
-        ahead = multiply_high(_random(seed, first + k + _AHEAD), at(max(n - k - _AHEAD, 0)))
-        prefetch(order, k + _AHEAD + signed(ahead))
+        ahead = multiply_high(
+            _random(seed, first + k + _DRAWS_AHEAD), at(max(n - k - _DRAWS_AHEAD, 0))
+        )
+        prefetch(order, k + _DRAWS_AHEAD + signed(ahead))
         other = at(k) + multiply_high(_random(seed, first + k), at(n - k))
         order[at(k)], order[other] = order[other], order[at(k)]
 
@@ -107,7 +109,7 @@ def resample_runs(chances: Array, runs: Array, length: int, drawn: float, out: A
             prefetch(chances, following + i - first)
             drawn += chances[at(i)] * n
             end = min(signed(drawn), n)
-            if end - place <= _UNROLLED <= n - place:  # a loop's exit would mispredict
+            if end - place <= _UNROLLED <= n - place:  # A loop's exit would mispredict.
                 for ahead in range(_UNROLLED):
                     out[at(place + ahead)] = i
             else:

@@ -8,7 +8,7 @@ import numpy as np
 from ..arrays import TIE, Array, frozen
 from .bins import STRETCH, fill_bins
 
-_BINS = 2048  # a window of ±30% then gives the median to 1e-3 at once
+_BINS = 2048  # With this many bins, a window of ±30% gives the median to 0.1% in one pass.
 _EMPTY = np.tile([0.0, np.inf, -np.inf], (_BINS + 2, 1))
 
 

@@ -13,7 +13,7 @@ from ..arrays import Array
 from .jit import in_llvm
 
 I32 = ir.IntType(32)
-_LOCK = threading.Lock()  # stands in for atomic instructions in plain Python
+_LOCK = threading.Lock()  # In plain Python, this lock stands in for atomic instructions.
 
 
 def address_of(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:

@@ -31,7 +31,7 @@ signed: Any = np.int64  # in a kernel, int() would keep an unsigned type
 
 def _compile(function: Any, options: dict[str, Any]) -> Any:
     if numba.config.DISABLE_JIT:
-        return np.errstate(all="ignore")(function)  # compiled arithmetic wraps in silence
+        return np.errstate(all="ignore")(function)  # Compiled arithmetic wraps in silence.
     dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
     # The cache rests on Numba's private API and on source files, which a frozen program lacks.
     # Whatever goes wrong with it, the kernel can still be compiled in each process.

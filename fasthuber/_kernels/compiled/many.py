@@ -20,7 +20,9 @@ helper(median_window)
 helper(missing_variance)
 helper(typical_variance)
 
-_DIGITS = 1e-9  # a threshold below this share of the fit's terms is left to the general solver
+# A fit whose threshold is below this share of its terms is near rounding, and goes to the general
+# solver.
+_DIGITS = 1e-9
 
 
 @routine

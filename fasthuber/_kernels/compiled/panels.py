@@ -9,7 +9,9 @@ from .jit import at, routine
 from .vectors import PANEL_COLUMNS, PANEL_ROWS, add_panel
 
 SPARE = PANEL_ROWS - 1
-DEPTH = 256  # rows at a time: enough to hide a panel's closing sums, and few enough for the cache
+# So many rows are multiplied at a time. They hide the cost of a panel's closing sums, and fit in
+# the cache.
+DEPTH = 256
 
 
 @routine
@@ -18,7 +20,7 @@ def multiply_tile(tile: Array, theta: Array, n: int, out: Array) -> None:
     last = len(theta) - 1
     for p in range(n):
         out[p] = 0.0
-    for j in range(0, last + 1, PANEL_ROWS):  # past the end of theta, the tile holds zeros
+    for j in range(0, last + 1, PANEL_ROWS):  # Past the end of theta, the tile holds zeros.
         a = theta[j]
         b = theta[j + 1 if j + 1 < last else last]
         c = theta[j + 2 if j + 2 < last else last]

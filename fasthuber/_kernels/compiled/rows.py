@@ -53,10 +53,12 @@ entry = _by_layout(
 # Whether a row's columns lie scattered, so that it pays to prefetch their coefficients.
 _scatters = _by_layout(lambda X: False, lambda X: False, lambda X: True, lambda X: True)
 
-_STREAM = 512  # values ahead, in storage order
-_SOON, NEAR, FAR = 4, 12, 24  # draws ahead: of coefficients, of rows, and of what locates rows
-_CACHED_BYTES = 2 << 20  # of coefficients, up to which prefetching them costs more than it saves
-_FAR_BYTES = 8192  # of dense rows on their way at once
+_PREFETCH_VALUES = 512  # A pass in storage order prefetches this many values ahead.
+# Random draws prefetch coefficients, rows and row pointers, so many draws ahead.
+_SOON, NEAR, FAR = 4, 12, 24
+# Coefficients of up to this size stay in the cache, so prefetching them would only cost time.
+_CACHED_BYTES = 2 << 20
+_FAR_BYTES = 8192  # At most this much of dense rows is being prefetched at once.
 
 
 def _nothing(X: Rows, place: int) -> None:
@@ -81,7 +83,7 @@ _locate = _by_layout(_nothing, _nothing, lambda X, i: prefetch(X.indptr, i), _lo
 @helper
 def streamed(X: Rows, start: int, k: int) -> tuple[Any, float]:
     """`entry` for a pass in storage order, where the hardware alone doesn't keep up with CSR."""
-    _fetch_stream(X, start + k + _STREAM)
+    _fetch_stream(X, start + k + _PREFETCH_VALUES)
     return entry(X, start, k)
 
 
@@ -141,7 +143,7 @@ centred_dot = _by_layout(_dot_in_lanes, _dot_in_fours, _dot_in_fours, _dot_coded
 @helper
 def row_dot(X: Rows, i: int, w: Array) -> float:
     """`X[i] @ w`, in a pass in storage order."""
-    return centred_dot(X, i, w, None, span(X, i)[0] + _STREAM)
+    return centred_dot(X, i, w, None, span(X, i)[0] + _PREFETCH_VALUES)
 
 
 def _square(X: Rows, i: int) -> float:
@@ -188,9 +190,9 @@ def _add_in_fours(X: Dense, factors: Array, out: Array) -> int:
     for i in range(0, done, 4):
         a, b, c, d = factors[i], factors[i + 1], factors[i + 2], factors[i + 3]
         first, step = at(i * X.stride), at(X.stride)
-        if X.width < _STREAM:  # the hardware follows longer rows by itself
+        if X.width < _PREFETCH_VALUES:  # the hardware follows longer rows by itself
             for k in range(0, 4 * X.width, LANES):
-                prefetch(data, i * X.stride + 2 * _STREAM + k)
+                prefetch(data, i * X.stride + 2 * _PREFETCH_VALUES + k)
         for j in range(X.width):
             p = first + at(j)
             upper = a * data[p] + b * data[p + step]

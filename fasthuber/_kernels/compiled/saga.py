@@ -19,7 +19,7 @@ from .loss import derivative
 from .prox import prox
 from .rows import about, centred_dot, entry, look_ahead, span
 
-TARGET, WEIGHT, FACTOR, MEMORY = range(4)  # a row's line of `table`
+TARGET, WEIGHT, FACTOR, MEMORY = range(4)  # These are the places in a row's line of `table`.
 
 
 class Rule(NamedTuple):

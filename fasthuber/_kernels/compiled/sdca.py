@@ -13,7 +13,7 @@ from .jit import at, kernel
 from .loss import derivative
 from .rows import about, centred_dot, entry, look_ahead, span
 
-TARGET, WEIGHT, RATE, DUAL = range(4)  # a row's line of `table`
+TARGET, WEIGHT, RATE, DUAL = range(4)  # These are the places in a row's line of `table`.
 
 
 @kernel

@@ -3,7 +3,9 @@
 from ..arrays import TIE, Array
 from .jit import at, routine
 
-_WINDOW = 0.06  # of a guess: the median mostly lies so near to it, and few other values do
+_NEAR_GUESS = (
+    0.06  # The quantile usually lies within this share of its guess, and few other values do.
+)
 
 
 @routine
@@ -12,7 +14,7 @@ def weighted_quantile(
 ) -> float:
     """The weights sum to 1. `guess` is the first pivot, and `kept` is two rows of scratch."""
     source, shares, count = values, weights, len(values)
-    low, high = guess - _WINDOW * abs(guess), guess + _WINDOW * abs(guess)
+    low, high = guess - _NEAR_GUESS * abs(guess), guess + _NEAR_GUESS * abs(guess)
     pivot, below, reached = guess, 0.0, 0.0
     for i in range(count):
         below += weights[i] if values[i] < low else 0.0

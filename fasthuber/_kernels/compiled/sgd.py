@@ -18,7 +18,8 @@ from .loss import derivative
 from .rows import centred_dot, look_ahead, row_axpy
 
 SCALE, INTERCEPT, INTERCEPT_TOTAL = range(3)
-_LEAST_SCALE, _MOST_SCALE = 1e-150, 1e10  # past these, `v` could overflow or lose its updates
+# Outside this range of the scale, `v` could overflow or lose its updates.
+_LEAST_SCALE, _MOST_SCALE = 1e-150, 1e10
 
 
 class Rule(NamedTuple):
@@ -69,7 +70,7 @@ def take_steps(
             scale = inverse = 1.0
         for p in range(size):
             i = rows[at(first + p)]
-            length = targets[at(i), 1] * rate  # none of this waits for the residual
+            length = targets[at(i), 1] * rate  # None of this waits for the residual.
             row_axpy(X, i, slopes[p] * (length * inverse), v)
             b += slopes[p] * (length * rule.intercept)
             if rule.average:

@@ -23,8 +23,9 @@ from .select import weighted_quantile
 from .tiles import padded
 from .vectors import PANEL_COLUMNS
 
-DELTA, MEDIAN, GAP, STATUS = range(4)  # the places of `Work.result`
-LOST, ROUGH, PROVED = 0.0, 1.0, 2.0  # a rough fit is still a good start
+DELTA, MEDIAN, GAP, STATUS = range(4)  # These are the places in `Work.result`.
+# A fit ends in one of these states. A rough one is still a good start for another solver.
+LOST, ROUGH, PROVED = 0.0, 1.0, 2.0
 
 
 class Packed(NamedTuple):
@@ -55,7 +56,7 @@ def clear(matrix: Array) -> None:
 
 @routine
 def median_size(r: Array, q: Array, t: float, s: Array, guess: float, work: Work) -> float:
-    """Of `r + t · q`."""
+    """Find the weighted median of `|r + t · q|`."""
     sizes = work.lines[3]
     for i in range(len(s)):
         sizes[i] = abs(r[i] + t * q[i])

@@ -16,9 +16,12 @@ from .jit import at, helper, kernel, signed
 
 _FEED, _RETURN, _SPACE, _TAB, _HASH, _COLON, _PLUS, _MINUS = b"\n\r \t#:+-"
 _Q, _I, _D = b"qid"
-_MARK = (0xEF, 0xBB, 0xBF)  # UTF-8's byte order mark; joined files have it on inner lines too
+# This is UTF-8's byte order mark. Files that were joined have it on inner lines too.
+_MARK = (0xEF, 0xBB, 0xBF)
 _MOST_QUERY = 2**63 - 1
-_RUN = 128  # bytes whose counts fit in a byte, and so fill vector lanes
+_RUN_BYTES = (
+    128  # Counts over so many bytes fit in a byte themselves, and so fill the vector lanes.
+)
 
 # The places of `Parsed.counts`.
 ROWS, VALUES, DEFERRED, UNSORTED, LEAST, GREATEST, FAULT_AT = range(7)
@@ -49,9 +52,9 @@ class Parsed(NamedTuple):
 def count_bytes(text: Array, counts: Array) -> None:
     """The line ends, of which a return and a feed are one; and the colons."""
     counts[0] = counts[1] = 0
-    for start in range(0, len(text) - WORD, _RUN):
+    for start in range(0, len(text) - WORD, _RUN_BYTES):
         lines = colons = np.uint8(0)
-        for k in range(min(_RUN, len(text) - WORD - start)):
+        for k in range(min(_RUN_BYTES, len(text) - WORD - start)):
             byte, following = text[at(start + k)], text[at(start + k + 1)]
             lines = np.uint8(lines + ((byte == _FEED) | ((byte == _RETURN) & (following != _FEED))))
             colons = np.uint8(colons + (byte == _COLON))

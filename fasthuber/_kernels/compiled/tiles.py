@@ -17,8 +17,10 @@ from .panels import add_products, add_tile_gram, multiply_tile
 from .rows import centred_dot, entry, span
 from .vectors import LANES, PANEL_COLUMNS, QUAD, short_axpy, transpose_quad
 
-_STREAM = 1024  # values ahead: the hardware does not follow four rows at a time
-_MAGNITUDE = (1 << 63) - 1  # as bits, magnitudes compare as integers, and NaN is the largest
+# It prefetches this many values ahead, since the hardware doesn't follow four rows at a time.
+_PREFETCH_VALUES = 1024
+# This mask drops a float's sign. Magnitudes then compare as integers, and NaN is the largest.
+_MAGNITUDE = (1 << 63) - 1
 
 
 class Tile(NamedTuple):
@@ -69,7 +71,9 @@ def _load_by_rows(X: Dense, rows: Array, first: int, count: int, tile: Tile) -> 
             if d > 2:
                 values[2, at(p)] = data[at(start + 2)] - centre[2]
         return
-    lead = 0 if len(rows) else _STREAM + QUAD * X.stride  # Chosen rows have mostly just been read.
+    lead = (
+        0 if len(rows) else _PREFETCH_VALUES + QUAD * X.stride
+    )  # Chosen rows have mostly just been read.
     for p in range(0, count, QUAD):
         starts = (  # Past the last row, an earlier one stands in.
             _row(rows, first, p) * X.stride,

@@ -9,9 +9,11 @@ from ..arrays import Array
 from .intrinsics import add_shared, read_shared, swap_shared
 from .jit import helper
 
-NEXT, DONE, COUNTERS = 8, 24, 32  # each has a cache line to itself
+# The two counters lie at these places among so many, so that each has a cache line to itself.
+NEXT, DONE, COUNTERS = 8, 24, 32
 OVER = -1
-_PATIENCE = 1 << 15  # tries, or about 0.1 ms: more would hurt where threads outnumber cores
+# So many tries take about 0.1 ms. Longer waits would hurt where threads outnumber cores.
+_MOST_TRIES = 1 << 15
 
 
 @helper
@@ -21,7 +23,7 @@ def claim(counts: Array, first: int, second: int, stop: int) -> int:
     After a long wait it returns `OVER − k` instead: come back when `k` turns are done.
     """
     needed = 0
-    for _ in range(_PATIENCE):
+    for _ in range(_MOST_TRIES):
         turn = read_shared(counts, NEXT)
         if turn >= stop:
             return OVER

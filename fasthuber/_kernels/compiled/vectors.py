@@ -10,9 +10,10 @@ from ..arrays import Array
 from .intrinsics import I32, address_of, emit_prefetch
 from .jit import in_llvm
 
-LANES = 8  # the widest vector of doubles; lengths are padded to it
-PANEL_ROWS, PANEL_COLUMNS = 4, 3  # 12 sums and 4 operands fill AVX2's 16 registers
-QUAD = 4  # the side of a square that is transposed in registers
+LANES = 8  # The widest vector holds this many doubles, and lengths are padded to a multiple of it.
+# A panel of this shape has 12 sums and 4 operands, which fill AVX2's 16 registers.
+PANEL_ROWS, PANEL_COLUMNS = 4, 3
+QUAD = 4  # A square with this side is transposed in registers.
 
 
 class _Emitter:

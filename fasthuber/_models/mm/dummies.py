@@ -16,16 +16,19 @@ from ..._solvers.scale.rule import FixedThreshold
 from ..._solvers.solve import solve
 from ..._solvers.task import Guess, Options, Task
 
-MOST_NUMERIC = 200  # columns: the search takes their cube, and a clean start is long unlikely
+# The search takes the cube of the columns, and with this many a clean start is very unlikely.
+MOST_NUMERIC = 200
 _ROUGH = Options("newton", tol=1e-3, max_iter=30)
-_NEAR_MEDIAN = 0.3  # a threshold of this share of the scale makes a Huber fit nearly one of medians
-_GREATEST = 1 / 6  # bisquare loss, at a threshold of 1
-_LOST = 0.75  # of the greatest loss: a level with this mean ignores most of its rows
-_WORTHWHILE = 0.1  # of the greatest loss: a smaller gain a row is within the same local minimum
+# A threshold of this share of the scale makes a Huber fit nearly one of medians.
+_NEAR_MEDIAN = 0.3
+_GREATEST_LOSS = 1 / 6  # This is the greatest bisquare loss at a threshold of 1.
+_LOST = 0.75  # A level whose mean loss is this share of the greatest ignores most of its rows.
+# A level that gains less than this share of the greatest loss is still in the same local minimum.
+_WORTHWHILE = 0.1
 
 
 def _count_others(X: Design) -> Any:
-    """For each column, the values that are neither 0 nor 1."""
+    """Count each column's values that are neither 0 nor 1."""
     return sum(X[part].count(lambda x: (x != 0) & (x != 1), 0) for part in X.chunks(0))
 
 
@@ -34,7 +37,7 @@ def _count_in_block(block: Block, _: Any) -> Array:
 
 
 def numeric_columns(problem: Problem) -> Array:
-    """Those that are no dummies."""
+    """Find the columns that are neither dummies nor levels."""
     unknown = np.ones(problem.d, bool)
     for factor in problem.shape.factors:
         unknown[factor.start : factor.stop] = False
@@ -66,7 +69,9 @@ def refit(problem: Problem, held: Array, theta: Array, scale: float) -> Array:
 
 
 def _level_losses(block: Block, _: Any, theta: Array, delta: float) -> Array:
-    shares = Bisquare(1.0).value(np.clip(block.residuals(theta), -delta, delta) / delta) / _GREATEST
+    shares = (
+        Bisquare(1.0).value(np.clip(block.residuals(theta), -delta, delta) / delta) / _GREATEST_LOSS
+    )
     return np.array([block.X.rmatvec(block.weights * v)[:-1] for v in (shares, 1.0)])
 
 

@@ -20,12 +20,13 @@ from ..levels import count_parameters
 from .dummies import numeric_columns, with_lost_levels
 from .starts import find_starts
 
-_GUESS_RTOL = 0.1  # of a first threshold
+_GUESS_RTOL = 0.1  # A first threshold need only be right to this share.
 _RANKING_TOL = 1e-4  # Minima are compared by scales that are right to about this share.
 # The rank takes the cube of the columns. It hardly moves the scale if they are a tiny share of
 # rows.
 _MOST_RANKED_COLUMNS, _NEGLIGIBLE_SHARE = 2000, 1e-3
-_DESCENTS = 4  # each may lose a few levels, far fewer than the one before
+# A descent is repeated at most this often. Each loses far fewer levels than the one before.
+_DESCENTS = 4
 
 
 def _descend(task: Task, numeric: Array, guess: Guess, history: History) -> State:

@@ -25,7 +25,7 @@ _LEAST_DISTANCE = 1.0  # Rows nearer to their level's centre, in typical sizes, 
 _LEAST_UNIT = 1e-3  # What the dummies leave of a column counts as at least this share of it.
 _MOST_STEPS, _SETTLED = 60, 1e-4  # Once the scale falls by less, the minimum has been chosen.
 _REJECTED_WEIGHT = 1e-3  # A row at the threshold keeps this much, so that no level loses it all.
-_SCALE_STEPS = 8  # of Newton's method for the M-scale
+_SCALE_STEPS = 8  # Newton's method finds the M-scale well within this many steps.
 
 
 def _subproblem(problem: Problem, curvatures: RowState, last: Subproblem | None) -> Subproblem:

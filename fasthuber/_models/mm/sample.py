@@ -79,7 +79,9 @@ def unit_rows(rows: Array) -> Array:
 
 
 def inverse_root(gram: Array) -> Array:
-    """Its product with its transpose is the inverse, along the directions that any row has."""
+    """Find a matrix whose product with its transpose is the inverse, along the directions that any
+    row has.
+    """
     values, axes = np.linalg.eigh(gram)
     seen = values > _RIDGE * gram.trace()
     return axes[:, seen] / np.sqrt(values[seen])
@@ -113,7 +115,9 @@ def _draw(
 
 
 def search_sample(problem: Problem, columns: Array, numeric: Array, rows: int, seed: int) -> Data:
-    """About so many rows from all over, and more of those that decide a direction of `columns`."""
+    """Draw about so many rows from all over, and more of those that decide a direction of
+    `columns`.
+    """
     uniform = problem.blocks.sample(rows, seed | 1)
     if uniform.X.n >= problem.count:
         return uniform

@@ -24,9 +24,11 @@ from .sample import Scaling, inverse_root, typical_sizes, unit_rows
 
 STARTS, _GROUPS, _KEPT = 500, 5, 2  # As in R's lmrob, each group of starts keeps its best few.
 _SMALL_ROWS, _SMALL_FACTOR = 100, 4  # So small a sample has many local minima, and cheap starts.
-_FIRST_STEPS, _LAST_STEPS = 2, 200  # of refinement
+# Every start is refined for the first number of steps, and the best for up to the second.
+_FIRST_STEPS, _LAST_STEPS = 2, 200
 _RANKING_STEPS, _POLISHED = 10, 4  # After so many steps, only the best few starts go on.
-_GROUP_ROWS, _ROWS_PER_COLUMN = 400, 10  # of one group's subsample
+# A group of starts runs on this many rows, or so many for each column if that is more.
+_GROUP_ROWS, _ROWS_PER_COLUMN = 400, 10
 # A row may propose if it lies this many thresholds off the fit, which the final loss would nearly
 # reject, and if its leverage is this many times the mean.
 _REJECTED, _RARE_LEVERAGE = 2.0, 2.0
@@ -42,7 +44,9 @@ def sample_rows(columns: int) -> int:
 
 
 def are_different(differences: Array, weights: Array | None, threshold: float) -> bool:
-    """From the differences of two fits' fitted values. A few huge ones decide nothing."""
+    """Judge from the differences of their fitted values whether two fits are different minima. A
+    few huge differences decide nothing.
+    """
     return bool(
         np.average(np.minimum(np.abs(differences), threshold), weights=weights)
         > _DIFFERENT * threshold

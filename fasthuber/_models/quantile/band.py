@@ -21,7 +21,9 @@ from ..._solvers.task import Task
 _KERNEL_WIDTH = 0.3  # The density is smoothed over this share of the median residual.
 
 
-_RIDGE = 1e-6  # of a column's largest square: a row with a direction that the sample lacks is near
+# This share of a column's square is added to the Hessian. A row with a direction that the sample
+# lacks then lies in the band.
+_RIDGE = 1e-6
 
 
 class Band(NamedTuple):
@@ -33,7 +35,7 @@ class Band(NamedTuple):
 
 
 def rows_hessian(problem: Problem, rows: Data) -> FullHessian:
-    """That of least squares on a few of the problem's rows."""
+    """Compute the Hessian of least squares on a few of the problem's rows."""
     X, _, weights = rows
     s = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
     hessian = FullHessian.of(
@@ -43,7 +45,9 @@ def rows_hessian(problem: Problem, rows: Data) -> FullHessian:
 
 
 def _inverse_root(problem: Problem, sample: Data, weights: Array) -> Array:
-    """That of the sample's Hessian under these weights, with a ridge for what it hasn't seen."""
+    """Find a root of the inverse of the sample's weighted Hessian, with a ridge for what it hasn't
+    seen.
+    """
     hessian = rows_hessian(problem, sample._replace(weights=weights))
     unseen = _RIDGE * np.where(hessian.varies, hessian.diagonal, np.maximum(hessian.mean**2, 1))
     hessian += DiagonalHessian(0.0, hessian.mean, unseen)

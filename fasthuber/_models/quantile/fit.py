@@ -27,15 +27,23 @@ from ..._solvers.task import Guess, Task
 from ..fit import Report
 from .band import Band, band_about, rows_hessian
 
-_SAMPLE_TOL = 1e-3  # well within the sample's own error
+# The sample is fitted to this excess, which is well within its own sampling error.
+_SAMPLE_TOL = 1e-3
 _LEAST_ROWS = 10_000  # With fewer, the fit of a sample takes as long as that of all rows.
-_BAND = 3.5  # standard errors of the sample's fit, within which a row may yet change sides
-_TAIL_ROWS = 10  # that the sample needs beyond the quantile, for each column
-_WORTHWHILE = 0.4  # the most that the sample and the band may hold of the rows
-_ROUNDS = 6  # of adding rows that changed sides, before all rows are solved
-_ROUND_STEPS = 40  # twice the usual; rows that are missing can make the smaller problem very hard
-_REHEAT = 8.0  # of the threshold, when rows are added
-_SIZE_MARGIN = 0.8  # the median nonzero residual falls little from the sample's fit to the last
+_BAND_ERRORS = (
+    3.5  # A row within this many standard errors of the sample's fit may yet change sides.
+)
+_TAIL_ROWS = 10  # For each column, the sample needs this many rows beyond the quantile.
+# If the sample and the band would hold a larger share of the rows, all rows are solved.
+_WORTHWHILE = 0.4
+_ROUNDS = 6  # Rows that changed sides are added at most this often, and then all rows are solved.
+# A round gets twice the usual steps. Missing rows can make the smaller problem very hard.
+_ROUND_STEPS = 40
+# When rows are added, the threshold is raised by this factor, so that they can move the fit.
+_THRESHOLD_RISE = 8.0
+# From the sample's fit to the last, the median nonzero residual seldom falls below this share.
+_SIZE_MARGIN = 0.8
+# That median is checked to this share, and is expected within this factor of its guess.
 _SIZE_RTOL, _WINDOW = 0.02, 2.0
 
 
@@ -100,7 +108,7 @@ def _sizes(task: Task) -> tuple[int, float] | None:
     """Rows for the sample and the band's share on each side, which balance their costs."""
     assert isinstance(task.rule, Smoothing)
     n, p, quantile = task.problem.count, task.problem.d + 1, task.rule.quantile
-    error = _BAND * (p * quantile * (1 - quantile)) ** 0.5
+    error = _BAND_ERRORS * (p * quantile * (1 - quantile)) ** 0.5
     rows = int(max((n * error) ** (2 / 3), _TAIL_ROWS * p / min(quantile, 1 - quantile)))
     share = error / rows**0.5
     serves = select.is_narrow(task) and rows / n + 2 * share <= _WORTHWHILE and n >= _LEAST_ROWS
@@ -132,7 +140,7 @@ def fit_quantile(task: Task, report: Report = None) -> State:
         (crossed, histogram), sides = verify(size / _WINDOW, size * _WINDOW)
         # An unconverged fit may be anywhere, as when a mean row has come to lie on it.
         if found.converged or (not crossed and history.iterations >= task.options.max_iter):
-            guess = Guess(found.theta, _REHEAT * found.delta, near=False)
+            guess = Guess(found.theta, _THRESHOLD_RISE * found.delta, near=False)
         if crossed > _WORTHWHILE * problem.count or not (crossed or found.converged):
             break
         if not crossed:

@@ -19,8 +19,11 @@ from ..._solvers.problem import Problem
 from ..fit import Fit
 from ..levels import references
 
-_ERROR = 30  # thresholds, by which the smoothing may have moved a coefficient's effect
-_ROUND = 100  # such errors at least lie between round numbers, so few are near one by chance
+_SMOOTHING_ERROR = (
+    30  # The smoothing may have moved a coefficient's effect by this many thresholds.
+)
+# Round numbers lie at least this many errors apart, so few values are near one by chance.
+_ERRORS_BETWEEN = 100
 _TIED = 1e-3  # Below this share of the median residual, a threshold has been driven down by ties.
 _OUTLIER_WEIGHT = 1e-12  # It holds still what no inlier determines.
 _LEFT_ERROR = (
@@ -30,7 +33,7 @@ _SLACK = 1e-15  # A rise of this share of the median residual is rounding.
 
 
 def _rounded(values: Array, errors: Array) -> Array:
-    places = -np.ceil(np.log10(_ROUND * errors))
+    places = -np.ceil(np.log10(_ERRORS_BETWEEN * errors))
     up, down = 10.0 ** np.maximum(places, 0), 10.0 ** np.maximum(-places, 0)
     near = np.rint(values * up / down) * down / up
     return np.where(np.abs(near - values) <= errors, near, values)
@@ -52,7 +55,7 @@ def _through_inliers(problem: Problem, fit: Fit) -> Array:
     """Least squares on the rows that may lie on the exact fit. What they don't determine stays as
     it is.
     """
-    gradient, curvatures = problem.scan_map(_inliers, fit.theta, _ERROR * fit.state.delta)
+    gradient, curvatures = problem.scan_map(_inliers, fit.theta, _SMOOTHING_ERROR * fit.state.delta)
     rows, form, delta = (
         WeightedRows(problem, curvatures),
         first_form(problem.shape, Penalty()),
@@ -85,5 +88,5 @@ def snapped(problem: Problem, fit: Fit, quantile: float) -> Array:
         exact = rounded(_through_inliers(problem.with_pinned(pinned), fit), _LEFT_ERROR * delta)
         if is_no_worse(exact):
             return exact
-    near = rounded(theta, _ERROR * delta)
+    near = rounded(theta, _SMOOTHING_ERROR * delta)
     return near if is_no_worse(near) else theta

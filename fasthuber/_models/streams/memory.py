@@ -19,36 +19,48 @@ from ..._solvers.point import Sizes
 from ..._solvers.problem import Problem
 from ..fit import Fit
 
-GRAM_COLUMNS = 1024  # up to which a stream keeps a whole Hessian: 8 MB
-_BIN_SHIFT = 45  # bits of a residual to drop: 128 bins for each doubling
-_NEGLIGIBLE = 1e-30  # a weight that has faded to this share is forgotten
-_QUANTILES = 255  # of a Gaussian's sizes, which stand for a fit's residuals
+# Up to this many columns a stream keeps a whole Hessian, which then takes 8 MB.
+GRAM_COLUMNS = 1024
+_BIN_SHIFT = 45  # Dropping this many bits of a residual leaves 128 bins for each doubling.
+_NEGLIGIBLE = 1e-30  # A weight that has faded to this share is forgotten.
+_QUANTILES = 255  # So many quantiles of a Gaussian's sizes stand for a fit's residuals.
 _GAUSSIAN = np.array(
     [NormalDist().inv_cdf(0.5 + (k + 0.5) / 2 / _QUANTILES) for k in range(_QUANTILES)]
 )
 _EQUAL = np.full(_QUANTILES, 1 / _QUANTILES)
-_LEAST_DOUBT = 1e-6  # outliers keep some curvature, so that no column is left with none
+# Outliers keep this share of their IRLS weight, so that no column is left with no curvature.
+_LEAST_OUTLIER_CURVATURE = 1e-6
 
 
 def form_for(d: int) -> type[StoredHessian]:
     return FullHessian if d <= GRAM_COLUMNS else DiagonalHessian
 
 
-def _summarise(block: Block, _: Any, theta: Array, loss: Loss, doubt: float, *how: Any) -> Any:
-    r, (form, centre) = block.residuals(theta), how
+def _summarise(
+    block: Block,
+    _: Any,
+    theta: Array,
+    loss: Loss,
+    outlier_curvature: float,
+    form: type[StoredHessian],
+    centre: Array,
+) -> Any:
+    r = block.residuals(theta)
     psi, h = loss.derivative(r), loss.curvature(r)
-    h += (1 - h) * doubt * np.divide(psi, r, out=np.ones(len(r)), where=r != 0)
+    h += (1 - h) * outlier_curvature * np.divide(psi, r, out=np.ones(len(r)), where=r != 0)
     return block.X.rmatvec(block.weights * psi), form.sums(
         block.X, centre, block.weights * np.abs(h)
     )
 
 
-def summarise(problem: Problem, theta: Array, loss: Loss, doubt: float = _LEAST_DOUBT) -> Surrogate:
-    """The rows' loss about `theta`. Outliers keep the share `doubt` of the curvature of a
-    quadratic bound on their loss.
+def summarise(
+    problem: Problem, theta: Array, loss: Loss, outlier_curvature: float = _LEAST_OUTLIER_CURVATURE
+) -> Surrogate:
+    """The rows' loss about `theta`. Outliers keep the share `outlier_curvature` of the curvature of
+    a quadratic bound on their loss.
     """
     form = form_for(problem.d)
-    gradient, sums = problem.scan(_summarise, theta, loss, doubt, form, problem.centre)
+    gradient, sums = problem.scan(_summarise, theta, loss, outlier_curvature, form, problem.centre)
     return Surrogate(theta, gradient, form.of(sums, problem.centre))
 
 
@@ -70,7 +82,9 @@ class Memory:
     def empty(cls, d: int) -> "Memory":
         zeros, nothing = np.zeros(d + 1), np.empty(0)
         past = Surrogate(zeros, zeros, DiagonalHessian(0.0, zeros[1:], zeros[1:]))
-        return cls(0.0, 0.0, past, 0.0, zeros, (nothing, nothing), np.zeros(d * (d > GRAM_COLUMNS)))
+        return cls(
+            0.0, 0.0, past, 0.0, zeros, (nothing, nothing), np.zeros(d if d > GRAM_COLUMNS else 0)
+        )
 
     @classmethod
     def of_fit(cls, fit: Fit, scale: float) -> "Memory":
@@ -85,11 +99,11 @@ class Memory:
         return cls(problem.weight, float(problem.count), past, 0.0, still, sizes, seen)
 
     def faded(self, factor: float) -> "Memory":
-        """With less weight on the settled rows."""
+        """Multiply the weight of the settled rows."""
         return replace(self, weight=self.weight * factor, rows=self.rows * factor)
 
     def decayed(self, factor: float) -> "Memory":
-        """With less weight on all rows."""
+        """Multiply the weight of all rows, those in the reserve too."""
         reserve = self.reserve if factor else None
         if reserve and factor != 1:
             weights = np.ones(len(reserve.y)) if reserve.weights is None else reserve.weights
@@ -97,7 +111,7 @@ class Memory:
         return replace(self.faded(factor), reserve=reserve)
 
     def beside(self, weight: float) -> "Memory":
-        """Without the settled rows, if they count for nothing beside so much weight."""
+        """Forget the settled rows if they count for nothing beside so much new weight."""
         if self.weight > _NEGLIGIBLE * weight:
             return self
         return replace(Memory.empty(len(self.past.theta) - 1), seen=self.seen, reserve=self.reserve)

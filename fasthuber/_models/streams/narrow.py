@@ -27,17 +27,26 @@ from .memory import summarise
 from .stream import MOST_STEPS, Stream, Update
 
 RESERVE_BYTES = 32_000_000
-_FIRST_ROWS = 2000  # are all kept, since fewer may hold far more than their share of outliers
-_SETTLED_LEVERAGE = 0.02  # about 50 inliers then decide a row's fit; outliers can't outvote them
-_FIRST_TOL = 1e-7  # while every row is at hand, the stream is `fit`
-_TOL = 1e-5  # a share of the chunk's own weight, so the error does not gather
-_RIDGE = 1e-12  # or rounding in the gradient would drive a constant direction for ever
-_TRUSTED, _FORGOTTEN = 0.9, 0.1  # settled rows stay whole above the first, and go below the other
-_DISCOUNTS = 4  # a chunk: each moves the fit, and so may call for the next
-_STALE, _STALE_RTOL = 0.25, 0.1  # the least share of the threshold that a quiet chunk leaves
-_ROUNDINGS = 1e3  # a drift within so many rounding errors is none
-_SPARSE_SHARE = 0.25  # a reserve with fewer nonzeros is kept as CSR
-_BROKEN = 3.0  # a threshold this many times that of a constant fit has been set by outliers
+# The first so many rows are all kept, since fewer may hold far more than their share of outliers.
+_FIRST_ROWS = 2000
+# Below this leverage, about 50 inliers decide a row's fit, and outliers can't outvote them.
+_SETTLED_LEVERAGE = 0.02
+_FIRST_TOL = 1e-7  # While every row is at hand, the stream is as exact as `fit`.
+# Later the tolerance is this share of the chunk's own weight, so that errors don't add up.
+_TOL = 1e-5
+# Without this ridge, rounding in the gradient would drive a constant direction for ever.
+_RIDGE = 1e-12
+# Settled rows keep their whole weight if they deserve more than the first share of it. They are
+# forgotten if they deserve less than the second.
+_TRUSTED, _FORGOTTEN = 0.9, 0.1
+# A chunk discounts them at most this often. Each discount moves the fit, and may call for the next.
+_DISCOUNTS = 4
+# A quiet chunk leaves at least this share of the threshold. Its median is needed to the second
+# number.
+_STALE, _STALE_RTOL = 0.25, 0.1
+_ROUNDINGS = 1e3  # A drift of fewer rounding errors than this is no drift.
+_SPARSE_SHARE = 0.25  # A reserve with a smaller share of nonzeros is kept as CSR.
+_BROKEN = 3.0  # A threshold this many times that of a constant fit has been set by outliers.
 
 
 def learn(stream: Stream, data: Data) -> Update:
@@ -45,9 +54,11 @@ def learn(stream: Stream, data: Data) -> Update:
     joined = stream.joined(data)
     state = _fit(joined)
     for _ in range(_DISCOUNTS):
-        if (trust := _trust(joined, state)) >= _TRUSTED:
+        if (deserved := _deserved_share(joined, state)) >= _TRUSTED:
             break
-        stream = stream._replace(memory=stream.memory.faded(trust * (trust > _FORGOTTEN)))
+        stream = stream._replace(
+            memory=stream.memory.faded(deserved if deserved > _FORGOTTEN else 0.0)
+        )
         joined = stream.joined(data)
         state = _fit(joined)
     data = joined.task.problem.blocks.local or data
@@ -90,7 +101,7 @@ def _unbroken(stream: Stream, state: State) -> State:
     return _fit(stream._replace(task=task._replace(rule=FixedThreshold(constant))))
 
 
-def _trust(stream: Stream, state: State) -> float:
+def _deserved_share(stream: Stream, state: State) -> float:
     """Below 1 where the settled rows' residuals have typically moved by more than `delta`.
 
     After a shift their old sizes hold the threshold up, so the new rows' own one counts if lower.

@@ -24,11 +24,14 @@ from ..._solvers.state import State
 from ..._solvers.task import Guess, Options, Task
 from .memory import Memory, binned, form_for, summarise
 
-MOST_STEPS = 50  # a chunk
-_DOUBT_ROWS = 20  # a parameter: with fewer, the fit may still move far, and outliers become inliers
-_GROSS = 1e4  # a chunk's targets count for no more than this many thresholds in the floor
-_LEAST_SHARE = 1e-9  # of a chunk in the unit of the excess
-_SCALE_RTOL = 1e-3
+MOST_STEPS = 50  # A chunk gets at most this many Newton steps.
+# With fewer rows than this, the fit may still move far, and outliers may become inliers.
+_YOUNG_ROWS_PER_PARAMETER = 20
+# In the threshold's floor, a chunk's targets count as no more than this many thresholds.
+_GROSS = 1e4
+# In the unit of the excess, a chunk counts as at least this share of the stream.
+_LEAST_SHARE = 1e-9
+_SCALE_RTOL = 1e-3  # The running scale is found to this share, like that of `fit`.
 
 
 class Stream(NamedTuple):
@@ -40,7 +43,9 @@ class Stream(NamedTuple):
     task: Task  # of the chunk alone
 
     def joined(self, data: Data) -> "Stream":
-        """With a task over `data`, whose weights are shares of all rows' so far."""
+        """Return the stream with a task over `data`, whose weights are shares of all
+        rows' so far.
+        """
         old = self.task.problem
         memory = self.memory.beside(len(data.y) if data.weights is None else data.weights.sum())
         cap = self.delta / FLOOR if self.at_floor else self.delta * _GROSS
@@ -52,7 +57,7 @@ class Stream(NamedTuple):
 
     @property
     def share(self) -> float:
-        """Of the settled rows in the weight."""
+        """The settled rows' share of the whole weight."""
         return self.memory.weight / self.task.problem.weight
 
     @property
@@ -78,7 +83,9 @@ class Stream(NamedTuple):
         unit = max(1 - self.share, _LEAST_SHARE) * typical**2
         options = Options("newton", tol=tol, max_iter=MOST_STEPS)
         task = Task(problem, rule, penalty, options, (past,), unit)
-        theta = np.append(penalty.project(past.theta[:-1]), past.theta[-1] * problem.fit_intercept)
+        theta = np.append(
+            penalty.project(past.theta[:-1]), past.theta[-1] if problem.fit_intercept else 0.0
+        )
         return solve(task, Guess(theta, self.delta))
 
     def drift(self, theta: Array) -> tuple[float, Array]:
@@ -94,8 +101,8 @@ class Stream(NamedTuple):
         blocks = LocalBlocks(data, problem.blocks.pool)
         both = Problem(blocks, problem.fit_intercept, earlier_weight=memory.weight)
         rows, growth = memory.rows + both.count, problem.weight / both.weight
-        doubt = min(1.0, _DOUBT_ROWS * (problem.d + 1) / rows)
-        new = summarise(both, theta, state.objective.loss, doubt)
+        outlier_curvature = min(1.0, _YOUNG_ROWS_PER_PARAMETER * (problem.d + 1) / rows)
+        new = summarise(both, theta, state.objective.loss, outlier_curvature)
         earlier = self.past.hessian
         assert isinstance(earlier, StoredHessian)
         past = Surrogate(
@@ -123,8 +130,8 @@ class Stream(NamedTuple):
         delta, scale, inexact = state.delta, middle / MAD_TO_SD, False
         if rule.ratio:
             delta = problem.floored(rule.ratio * middle, theta)
-            scale *= delta == rule.ratio * middle
-            young = self.memory.rows + problem.count <= _DOUBT_ROWS * (problem.d + 1)
+            scale = scale if delta == rule.ratio * middle else 0.0
+            young = self.memory.rows + problem.count <= _YOUNG_ROWS_PER_PARAMETER * (problem.d + 1)
             inexact = not (scale or young or residuals.is_exact_fit())
         return Update(memory, delta, scale, problem.floored(0.0, theta), inexact, far, state.n_iter)
 

@@ -17,12 +17,15 @@ from ..._solvers.scale.rule import FixedThreshold
 from ..._solvers.state import State
 from .stream import Stream, Update
 
-_TOL = 1e-4  # far below the error of a diagonal
+_TOL = 1e-4  # A chunk is fitted to this excess, which is far below the error of a diagonal Hessian.
+# Only this share of the diagonal counts, as the module's description explains.
 _DIAGONAL_SHARE = 0.5
-_RARE = 64  # a column stored fewer times may yet turn out to be as large as most
-_FAR = 0.3  # a lag above this has meant an excess above 0.4, and one below 0.2 an excess below 0.3
-_LAG_ROWS = 500  # over which the lag is averaged; a few rows say little
-_GROWN = 0.75  # share of the earlier rows: before that, any stream is far from its end
+_RARE = 64  # A column that has been stored fewer times may yet turn out to be as large as most.
+# In trials, a lag above this meant an excess above 0.4, and one below 0.2 an excess below 0.3.
+_FAR = 0.3
+_LAG_ROWS = 500  # The lag is averaged over this many rows, since a few say little.
+# Until the earlier rows have this share of the weight, any stream is far from its end.
+_GROWN = 0.75
 
 
 def learn(stream: Stream, chunk: Data) -> Update:
@@ -42,22 +45,26 @@ def learn(stream: Stream, chunk: Data) -> Update:
         stream = stream._replace(delta=0.0)
     objective = rule.objective(rule.first(problem, past.theta, stream.delta), task.penalty)
     before = evaluate(problem, past.theta, objective.loss, rule.expected_median(objective.delta))
-    if share:  # residuals before the update are those of unseen rows, which can't collapse
+    if share:  # Residuals before the update are those of unseen rows, which can't collapse.
         rule = FixedThreshold(rule.apply(problem, State(objective, before), _TOL**0.5).wanted)
     state = stream.solve(rule, past, _TOL)
     gain = 1 - state.point.squares / (before.squares or np.inf)
     counts = share > _GROWN and before.squares > problem.floored(0.0, past.theta) ** 2
-    lag = memory.lag + min(problem.count / _LAG_ROWS, 1.0) * (gain * counts - memory.lag)
+    lag = memory.lag + min(problem.count / _LAG_ROWS, 1.0) * (
+        (gain if counts else 0.0) - memory.lag
+    )
     memory = stream.settled(state, chunk, past.gradient_at(state.theta), sizes)
     return stream.update(state, replace(memory, seen=seen, lag=lag), sizes, lag > _FAR)
 
 
 def _damping(stream: Stream, chunk: Data, live: Array, seen: Array) -> Array:
-    """One more row for each column, which holds it still, or new ones would fit any residual."""
+    """Add the curvature of one more row to each column. Without it, a new column would fit any
+    residual.
+    """
     X, known = chunk.X, stream.memory.past.hessian.diagonal > 0
     squares = DiagonalHessian.squares(X.sandwich_diagonal(stream.task.problem.centre, live))[:-1]
     squares = squares / np.maximum(X.presence(live), 1)
     usual = np.median(squares[squares > 0]) if squares.any() else 0.0
-    doubtful = (seen < _RARE) & ((squares > 0) | known)
-    squares = np.maximum(squares, doubtful * usual * 0.5 ** np.minimum(seen - 1, _RARE))
+    is_rare = (seen < _RARE) & ((squares > 0) | known)
+    squares = np.maximum(squares, is_rare * usual * 0.5 ** np.minimum(seen - 1, _RARE))
     return squares * (1 - stream.share) / live.sum()

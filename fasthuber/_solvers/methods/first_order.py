@@ -15,7 +15,8 @@ from ..point import Point, block_totals
 from ..task import Task
 from .solver import Solver
 
-_LEAST_INLIERS = 0.01  # the share of the curvature that a model keeps in any case
+# A model keeps at least this share of the curvature, however few the inliers are.
+_LEAST_INLIERS = 0.01
 
 
 def _duals(block: Block, r: Array, loss: Huber, given: Array | None) -> tuple[Array, Array]:
@@ -46,7 +47,7 @@ class FirstOrder(Solver):
         self.usable[problem.pinned] = False
 
     def model(self, objective: Objective, point: Point) -> Surrogate:
-        """From what is at hand, and as if the point were the optimum."""
+        """Build a quadratic model from what is at hand, as if the point were the optimum."""
         gradient = np.append(-objective.penalty.gradient(point.theta[:-1]), 0.0)
         inliers = max(1 - point.outlying, _LEAST_INLIERS)
         return Surrogate(point.theta, gradient, self._moments.scaled(inliers))
@@ -70,8 +71,6 @@ class FirstOrder(Solver):
         )
         dual = DualPoint(gradient[:-1] - self.columns.mean * gradient[-1], least, variances)
         estimate = dual._replace(convexity=np.maximum(least, variances)).gap(penalty, w, rows)
-        return (
-            (dual.gap(penalty, w, rows), estimate)
-            if balanced
-            else (np.inf, estimate + total**2 / 2)
-        )
+        if not balanced:
+            return np.inf, estimate + total**2 / 2
+        return dual.gap(penalty, w, rows), estimate

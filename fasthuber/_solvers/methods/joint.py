@@ -25,10 +25,14 @@ from ..task import Goal
 from .newton import CANCELLED
 from .solver import Solver
 
-_MARGIN = 0.015  # of the threshold, by which core rows lie within it; it biases a step as much
-_FIRST_WINDOW, _WINDOW = 0.12, 0.05  # about the median: several errors of a sample's, of a step's
-_TRUST_RADIUS = 2.0  # thresholds, that a column's own step may move a typical row that has it
-_NEAR = 1e-3  # of mean ψ²: a gap that rises above this calls for a line search
+# Core rows lie within the threshold by this share of it. That biases a step by as much.
+_CORE_MARGIN = 0.015
+# The median is expected within these shares of its guess: several errors of a sample's fit at
+# first, and later of a step.
+_FIRST_WINDOW, _WINDOW = 0.12, 0.05
+# At first, a column's own step may move a typical row that has it by this many thresholds.
+_TRUST_RADIUS = 2.0
+_OVERSHOT_GAP = 1e-3  # A gap that rises above this share of the mean ψ² calls for a line search.
 _FINER = 1e-3  # The subproblem is solved to this share of the fit's own goal.
 _LEAST_GAIN, _MOST_GAIN = 0.3, 3.0  # They bound Newton's change of the threshold, over the rule's.
 
@@ -88,11 +92,11 @@ class JointNewton(Solver):
 
     def _read(self, theta: Array, goal: Goal, window: float) -> _Pass:
         problem, centre, objective = self.problem, self.problem.centre, goal.objective
-        guess, first = goal.expected_median or np.nan, self._core is None  # no size is near NaN
+        guess, first = goal.expected_median or np.nan, self._core is None  # No size is near NaN.
         level = float(theta[-1] + dot(centre, theta[:-1]))
         loss, low, high = objective.loss, guess * (1 - window), guess * (1 + window)
         query = SweepQuery(
-            np.append(theta[:-1], 0.0), level, loss, loss.scaled(1 - _MARGIN), low, high, first
+            np.append(theta[:-1], 0.0), level, loss, loss.scaled(1 - _CORE_MARGIN), low, high, first
         )
         (gram, products, totals, near_median, sizes, extents), self._core = problem.scan_map(
             _sweep, query, centre, state=self._core
@@ -118,7 +122,7 @@ class JointNewton(Solver):
         """
         problem, hessian, w = self.problem, self._last.hessian, self._last.point.theta[:-1]
         gradient, penalty = self._last.products[:, GRADIENT], objective.penalty
-        reduced = gradient[:-1] - hessian.mean * gradient[-1] * problem.fit_intercept
+        reduced = gradient[:-1] - hessian.mean * (gradient[-1] if problem.fit_intercept else 0.0)
         slope = np.where(w == 0, penalty.violation(reduced), np.abs(reduced + penalty.gradient(w)))
         typical = self._extents.copy()
         typical[problem.dense_columns] = np.where(
@@ -135,7 +139,7 @@ class JointNewton(Solver):
         return not damping.any()
 
     def _solve(self, goal: Goal) -> Solution:
-        """For the goal's threshold, as if no row changed sides."""
+        """Find the step for the goal's threshold, as if no row changed sides."""
         last = self._last
         rise = goal.objective.delta / last.delta - 1
         gradient = last.products[:, GRADIENT] + rise * last.products[:, THRESHOLD_SLOPE]
@@ -153,10 +157,10 @@ class JointNewton(Solver):
         farthest = dot(np.abs(move[:-1]), self._extents)
         farthest += abs(move[-1] + dot(self.problem.centre, move[:-1]))
         same = objective.delta == last.delta and not theta[:-1][~self._posed.system.usable].any()
-        proved = undamped and same and farthest <= _MARGIN * last.delta
+        proved = undamped and same and farthest <= _CORE_MARGIN * last.delta
         proved = proved and not self._posed.system.unresolved
         estimate = min(gap, squares) if squares else gap
-        overshot = not estimate <= max(self._best, _NEAR * last.point.squares)
+        overshot = not estimate <= max(self._best, _OVERSHOT_GAP * last.point.squares)
         self._best, self._move = min(self._best, estimate), move
         model = Surrogate(theta, last.products[:, GRADIENT], last.hessian)
         bound = gap if proved else np.inf

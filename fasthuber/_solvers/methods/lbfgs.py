@@ -21,10 +21,11 @@ from ..state import State
 from ..task import Goal
 from .first_order import FirstOrder
 
-_MEMORY = 5  # steps; more cost more than they save
-_INLIERS = 0.7  # about their share of each column's curvature
-_FIRST_LENGTH = 0.5  # a diagonal understates the curvature along the first gradient
-_LONGEST = 2.0  # of a step, up to which the gradient is extrapolated
+_MEMORY = 5  # It remembers this many steps. More cost more than they save.
+_INLIERS = 0.7  # The inliers hold about this share of each column's curvature.
+# The first step is shortened to this, since a diagonal understates the curvature along it.
+_FIRST_LENGTH = 0.5
+_LONGEST = 2.0  # The gradient is extrapolated to at most this multiple of a step.
 
 
 class _Pair(NamedTuple):

@@ -11,12 +11,15 @@ from ..._kernels.operands import Line
 from ..objective import Ray
 from ..point import block_totals
 
-_TRIALS = 60  # enough to cross the range of a float in steps of `_MOST_GROWTH`, then to bisect
-_SLOPE_LEFT = 0.3  # of the first slope, as in the strong Wolfe condition
-_NARROW = 0.05  # a bracket this narrow lies about a kink
-_LEAST_GROWTH, _MOST_GROWTH = 1.2, 8.0  # of a trial that is too short
-_MARGIN = 0.1  # of the bracket: a trial nearer to its ends shrinks it too slowly
-_RETREAT = 4.0  # from a trial that is far too long
+# So many trials can cross the range of a float in steps of `_MOST_GROWTH`, and then bisect.
+_TRIALS = 60
+# The search ends when this share of the first slope is left, as in the strong Wolfe condition.
+_SLOPE_LEFT = 0.3
+_NARROW = 0.05  # A bracket narrower than this share of its length lies about a kink.
+# A trial that is too short is lengthened by a factor in this range.
+_LEAST_GROWTH, _MOST_GROWTH = 1.2, 8.0
+_BRACKET_MARGIN = 0.1  # A trial within this share of the bracket's ends would shrink it too slowly.
+_RETREAT = 4.0  # A trial that is far too long is divided by this.
 
 
 class Trial(NamedTuple):
@@ -60,7 +63,7 @@ def search(
             t = min(max(t, _LEAST_GROWTH * low), _MOST_GROWTH * low, longest)
             if t <= low:
                 break
-        elif not low + _MARGIN * (high - low) < t < high - _MARGIN * (high - low):
+        elif not low + _BRACKET_MARGIN * (high - low) < t < high - _BRACKET_MARGIN * (high - low):
             t = (low * high) ** 0.5 if low else high / _RETREAT
         trial = attempt(t)
     return trial if trial.t == low else attempt(low)

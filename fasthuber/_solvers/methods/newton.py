@@ -27,14 +27,19 @@ from ..task import Goal, Task
 from .line_search import Trial, search, try_length
 from .solver import Solver
 
-CANCELLED = 1e-4  # a sum that has fallen to this share of its peak has lost four digits
+# A running sum that has fallen to this share of its peak has lost four digits, and is summed
+# afresh.
+CANCELLED = 1e-4
 # Scaling the previous threshold by this factor makes the first step an IRLS step.
 _IRLS_SCALING = 1e100
 # The Newton system is solved exactly once the predicted decrease is under so many target gaps.
 _NEARLY_DONE = 10
-_HARMLESS_DRIFT = 1e-3  # of residuals, as a share of the error that the goal allows them
-_GRAM_AFTER = 2  # conjugate gradients may cost this many Gram matrices before one is built
-_CHECKS = 3  # of a point that is not moved; each improves the dual values
+# Rounding may move the residuals by this share of the error that the goal allows them.
+_HARMLESS_DRIFT = 1e-3
+# Once conjugate gradients have cost as much as this many Gram matrices, one is built.
+_GRAM_AFTER = 2
+# A point that is not moved is checked at most this often. Each check improves the dual values.
+_CHECKS = 3
 
 
 class _Rows(NamedTuple):

@@ -1,4 +1,6 @@
-"""SAGA and averaged SGD, with scaled columns and steps that they set themselves."""
+"""SAGA (Defazio, Bach and Lacoste-Julien, 2014) and averaged SGD (Polyak and Juditsky, 1992),
+with scaled columns and steps that they set themselves.
+"""
 
 from typing import Any
 
@@ -14,15 +16,19 @@ from ..task import Goal
 from .newton import measure
 from .stochastic import CALL_ROWS, Stochastic
 
-_STEP = 0.5  # over the smoothness. Theory proves a third; this converges in practice
-_POWER_STEPS = 12  # they find the largest eigenvalue to a few percent
-_PATIENCE = 20  # epochs with no new best, after which the step is halved
-_CALIBRATION_GROWTH = 30  # the most that one failed proof may postpone the next
-_SNAPSHOTS = 64  # an epoch, of which SGD takes its mean
-_LEAST_STRETCH = 32  # rows between snapshots
-_SLOWING_ROWS = 16  # a parameter: SGD's step has then fallen by √2
-_AVERAGING = 4  # later iterates weigh more, by time to the power of one less than this
-_NEW_OBJECTIVE = 4  # a threshold that changes by this factor makes the mean start afresh
+# The step is this share of one over the smoothness. Theory proves a third, and this works in
+# practice.
+_STEP = 0.5
+_POWER_STEPS = 12  # So many power iterations find the largest eigenvalue to a few percent.
+_EPOCHS_WITHOUT_GAIN = 20  # After so many epochs with no new best objective, the step is halved.
+# One failed proof makes the gap's estimate at most this many times more cautious.
+_CALIBRATION_GROWTH = 30
+_SNAPSHOTS = 64  # SGD takes its mean over this many iterates in each epoch.
+_LEAST_STRETCH = 32  # At least this many rows lie between those iterates.
+_SLOWING_ROWS = 16  # After this many rows for each parameter, SGD's step has fallen by √2.
+# An iterate's weight in the mean grows with time, to the power of one less than this.
+_AVERAGING = 4
+_NEW_OBJECTIVE = 4  # A threshold that changes by this factor makes the mean start afresh.
 
 
 def _presence(block: Block, _: Any, weights: Array) -> Array:
@@ -69,7 +75,9 @@ class Saga(Stochastic):
         self.penalty = penalty
 
     def _largest_curvature(self, scales: Array) -> float:
-        """By power iteration. It limits the step of a large batch."""
+        """Estimate the Hessian's largest eigenvalue by power iteration. It limits the step of a
+        large batch.
+        """
         vector = np.random.default_rng(0).standard_normal(len(scales)) * np.sqrt(scales)
         for _ in range(_POWER_STEPS):
             out = self.problem.scan(_normal_matvec, self.uncentred(vector))
@@ -87,7 +95,9 @@ class Saga(Stochastic):
         )
 
     def _epoch(self, objective: Objective) -> Array:
-        if self._waited >= _PATIENCE:  # as in storage order, where the usual step can be too long
+        if (
+            self._waited >= _EPOCHS_WITHOUT_GAIN
+        ):  # as in storage order, where the usual step can be too long
             self._step, self._waited, self._best = self._step / 2, 0, np.inf
         for rows in self.stretches(self._sampler, CALL_ROWS, self._batch):
             self._run(rows, self._step, objective)

@@ -16,16 +16,23 @@ from ..task import Goal, Task
 from .newton import measure
 from .stochastic import CALL_ROWS, Stochastic
 
-_HEAVY = 5e-3  # a column is heavy where alpha is below about this share of its mean square ...
-_MOST_HEAVY = 50  # ... but no row needs more than this many times its own share of them
-_OVERRELAXATION = 1.3  # of each step; any value below 2 still ascends
-_EPOCHS, _MOST_EPOCHS = 2, 5  # between looks at the residuals
-_STEADY_RATE = 0.1  # a gap that falls more slowly an epoch predicts nothing
-_FAINT = 1e-12  # a ridge below this share of a column's variance gives no tight gap
-_CALIBRATION_TRUST = 0.8  # as a power: the ratio of the gap to the rows' share falls in time
-_MOST_CALIBRATION = 1e6
-_PATIENCE = Patience(trial=13, budget=150)  # in epochs; `Newton` costs about as much as the budget
-_TINY = 1e-300
+# A column gets a proximal term where alpha is below about this share of its mean square.
+_HEAVY = 5e-3
+# That share is never more than this many times a row's own share of the stored values.
+_MOST_HEAVY = 50
+_OVERRELAXATION = 1.3  # Each step is lengthened by this factor. Any value below 2 still ascends.
+# The residuals are computed after the first number of epochs, or after up to the second near the
+# end.
+_EPOCHS, _MOST_EPOCHS = 2, 5
+_STEADY_RATE = 0.1  # If the gap's logarithm falls by less in an epoch, its rate predicts nothing.
+_FAINT = 1e-12  # A ridge below this share of a column's variance gives no tight gap.
+# The ratio of the gap to its rows' part falls in time, so only this power of the last one is
+# expected.
+_CALIBRATION_POWER = 0.8
+_MOST_CALIBRATION = 1e6  # A larger ratio would postpone the next proof for too long.
+# These are epochs. `Newton` costs about as much as the budget.
+_PATIENCE = Patience(trial=13, budget=150)
+_TINY = 1e-300  # It keeps a logarithm finite.
 
 
 class Sdca(Stochastic):
@@ -117,5 +124,5 @@ class Sdca(Stochastic):
             bound = min(bound, measure(self.task, state.theta, goal).bound)
         if self._rows_gap > 0:
             ratio = max(bound / self._rows_gap, 1.0)
-            self._calibration = min(ratio**_CALIBRATION_TRUST, _MOST_CALIBRATION)
+            self._calibration = min(ratio**_CALIBRATION_POWER, _MOST_CALIBRATION)
         return state._replace(estimate=bound, bound=bound)

@@ -32,7 +32,7 @@ def small_options(
 
 
 class SmallNewton(Solver):
-    """Its `start` does all that it can, so a fit that is unproved then goes to the next solver."""
+    """The whole fit runs in `start`. If that can't prove its result, the next solver takes over."""
 
     name = "newton"
 

@@ -14,8 +14,9 @@ from ..state import State
 from ..task import Goal
 from .first_order import FirstOrder
 
-CALL_ROWS = 1 << 16  # so that their numbers stay in the cache
-_CALL_VALUES = 1 << 22  # so that Ctrl-C is heard
+# A kernel call takes at most this many rows, so that their numbers stay in the cache.
+CALL_ROWS = 1 << 16
+_CALL_VALUES = 1 << 22  # It reads at most this many values, so that Ctrl-C is heard.
 
 
 class Stochastic(FirstOrder):
@@ -27,7 +28,7 @@ class Stochastic(FirstOrder):
         X, y, weights = blocks.local
         self.X = X.row_major()
         self.kernels = compiled_kernels()
-        self.table = np.zeros((X.n, 4))  # side by side, a row's values cost one cache miss
+        self.table = np.zeros((X.n, 4))  # Side by side, a row's values cost one cache miss.
         self.table[:, 1] = (1.0 if weights is None else weights) / problem.weight
         self.centre = self.columns.mean * problem.always_stored
         self.squares = self.columns.diagonal + (self.columns.mean - self.centre) ** 2

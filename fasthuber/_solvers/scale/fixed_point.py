@@ -11,11 +11,14 @@ from ..state import State
 from .rule import MAD_TO_SD, ScaleRule
 from .search import Search
 
-_ROUGH = 0.02  # a first look's precision; a histogram gives this wherever the median lies
-_PRECISION = 0.02  # of a second look, as a share of the mismatch
-_FLOOR_MISMATCH = 0.01  # the floor moves with the coefficients, and need be met no better
-_TALL = 200  # rows a column, past which the median hardly feels the error of a Newton step ...
-_TALL_DISCOUNT = 100  # ... so that error counts this much less
+# The scale is first found to this share, which one histogram gives wherever the median lies.
+_FIRST_RTOL = 0.02
+_MISMATCH_SHARE = 0.02  # If more is needed, it is found to this share of the threshold's mismatch.
+# The floor moves with the coefficients, so it need be met only to this share.
+_FLOOR_MISMATCH = 0.01
+# With more rows for each column than this, the median hardly feels the error of a Newton step.
+_TALL_ROWS_PER_COLUMN = 200
+_TALL_DISCOUNT = 100  # That error then counts this many times less.
 
 
 class FixedPointRule(ScaleRule, ABC):
@@ -34,10 +37,10 @@ class FixedPointRule(ScaleRule, ABC):
 
     def apply(self, problem: Problem, state: State, rtol: float) -> State:
         point, delta = state.point, state.delta
-        asked = self.epsilon * self._scale(point, delta, max(rtol, _ROUGH))
+        asked = self.epsilon * self._scale(point, delta, max(rtol, _FIRST_RTOL))
         mismatch = abs(asked / delta - 1)
-        precision = max(rtol, (mismatch - _ROUGH) * _PRECISION)
-        if precision < _ROUGH:
+        precision = max(rtol, (mismatch - _FIRST_RTOL) * _MISMATCH_SHARE)
+        if precision < _FIRST_RTOL:
             asked = self.epsilon * self._scale(point, delta, precision)
         wanted = problem.floored(asked, point.theta)
         mismatch, at_floor = abs(delta / wanted - 1), wanted > asked
@@ -48,7 +51,7 @@ class FixedPointRule(ScaleRule, ABC):
     def advance(self, problem: Problem, search: Search, state: State) -> Search:
         if not state.iterations:  # a start near the optimum
             return search if state.at_floor else search.restarted(state.wanted)
-        tall = state.decrease is not None and problem.shape.n > _TALL * problem.d
+        tall = state.decrease is not None and problem.shape.n > _TALL_ROWS_PER_COLUMN * problem.d
         search = search.after(state.wanted, state.estimate / (_TALL_DISCOUNT if tall else 1))
         if search.delta >= state.wanted:
             return search

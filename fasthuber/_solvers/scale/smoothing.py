@@ -19,15 +19,18 @@ from ..state import State
 from .rule import FINEST_TOL, ScaleRule
 from .search import Search
 
-_SHRINK = 8.0  # the most that the threshold falls at once
-_BIAS_SHARE = 0.4  # of `tol`, which the smoothing may take
-_AIM = 0.5  # of that, so that the last threshold is seldom too high
-_CENTRED = 1.0  # the threshold falls once the fit's own error is below this many times the bias
-_FARTHEST = 30.0  # median residuals that a row may yet move, if its dual value oversteps a bound
-_TIES = 8.0  # where many rows lie on the fit, their residuals must end well below `tol`
-_NEAR_ROUNDING = 2.0  # the threshold's floor moves with the coefficients, so this is as good
-_SIZE_RTOL = 0.1  # of the median nonzero residual
-_WINDOW = 2.0**20  # about the targets' spread: one histogram then serves nearly any median
+_SHRINK = 8.0  # The threshold falls by at most this factor at once.
+_BIAS_SHARE = 0.4  # The smoothing's bias may take this share of `tol`.
+# The next threshold aims at this share of that, so that the last one is seldom too high.
+_AIM = 0.5
+# A row whose dual value oversteps a bound is assumed to move by at most this many median residuals.
+_FARTHEST = 30.0
+_TIES = 8.0  # Where many rows lie on the fit, their residuals must end this many times below `tol`.
+# The floor moves with the coefficients, so a threshold within this factor has reached it.
+_NEAR_ROUNDING = 2.0
+_SIZE_RTOL = 0.1  # The median nonzero residual is needed only to this share.
+# One histogram within this factor of the targets' spread serves nearly any median.
+_SIZE_WINDOW = 2.0**20
 
 
 def _sums(block: Block, line: Line, t: float, loss: Huber, window: Any) -> Any:
@@ -60,7 +63,7 @@ class Smoothing(ScaleRule):
             return problem.sum(_sums, *arguments, state=point.lines)
 
         spread, size = 0.0 if self._size else problem.target_spread, self._size
-        window = () if size else (spread / _WINDOW, spread * _WINDOW)
+        window = () if size else (spread / _SIZE_WINDOW, spread * _SIZE_WINDOW)
         (smoothing, duals, overstep), sizes = sums(*window)
         if not size:
             size = sizes.median(lambda *window: sums(*window)[1], _SIZE_RTOL) / (1 + _SIZE_RTOL)
@@ -79,5 +82,6 @@ class Smoothing(ScaleRule):
         )
 
     def advance(self, problem: Problem, search: Search, state: State) -> Search:
-        centred = state.estimate <= _CENTRED * state.mismatch**2 * state.unit
+        # The threshold falls once the fit's own error is below the bias of smoothing.
+        centred = state.estimate <= state.mismatch**2 * state.unit
         return Search(state.wanted) if centred else search
