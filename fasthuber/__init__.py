@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ._textbook.loop import DivergenceError, Result
     from ._textbook.sgd import sgd
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AliasTable",
     "DivergenceError",

@@ -12,6 +12,7 @@ import fasthuber
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+NOT_CALLED = ("Fits", "Path", "Result", "Summary", "WaldTest", "DivergenceError", "LeverageWarning")
 PAGES = [
     page
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -62,7 +63,7 @@ def test_methods(tmp_path):
 def test_the_api_page_has_each_name_and_its_arguments(name):
     page = " ".join((ROOT / "docs/api.md").read_text("utf-8").split())
     assert f"::: fasthuber.{name} " in page + " "
-    if name not in ("Fits", "Path", "Result", "Summary", "DivergenceError", "LeverageWarning"):
+    if name not in NOT_CALLED:
         signature = inspect.signature(getattr(fasthuber, name))
         bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
         text = str(inspect.Signature(bare)).replace("<class 'numpy.float64'>", "np.float64")

@@ -20,3 +20,14 @@ jobs:
         run: pytest -m simulation
       - name: The estimators' tests on compiled kernels, whatever the size of their data
         run: FASTHUBER_BACKEND=numba pytest tests/estimators tests/inference
+
+      - name: The coverage of 95% intervals
+        run: python examples/interval_coverage.py
+
+  oldest-versions:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.11"}
+      - run: .ci/oldest

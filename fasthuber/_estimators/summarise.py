@@ -11,6 +11,7 @@ from .._data.blocks import Block, Blocks
 from .._data.encoding import Encoding, distinct
 from .._data.reader import positions
 from .._inference.clusters import Clustering, crossed, read_groups
+from .._inference.deciders import FEW_TAIL_ROWS
 from .._inference.errors import errors_of
 from .._inference.influence import Influence
 from .._inference.model import Model
@@ -195,11 +196,11 @@ def summarise(
     warn_of_undetermined(
         _chosen(names, has_no_error), encoding.coefficient_names()[lone[0]] if lone else ""
     )
-    thin = [
-        _chosen(names, few[places] & ~has_no_error)
-        for few in (found.too_few_rows, found.too_few_clusters)
-    ]
-    warn_of_few_deciders(*thin)
+    warn_of_few_deciders(
+        _chosen(names, found.too_few_rows[places] & ~has_no_error),
+        _chosen(names, found.too_few_clusters[places] & ~has_no_error),
+        _chosen(names, ~found.undetermined[places]) if influence.tail_rows < FEW_TAIL_ROWS else [],
+    )
     if not request.resists_leverage:
         warn_of_leverage(problem, source.origin)
 

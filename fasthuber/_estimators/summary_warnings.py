@@ -6,7 +6,7 @@ import numpy as np
 
 from .._data import options
 from .._data.blocks import Block
-from .._inference.deciders import FEW_CLUSTERS, FEW_ROWS
+from .._inference.deciders import FEW_CLUSTERS, FEW_ROWS, FEW_TAIL_ROWS
 from .._solvers.problem import Problem
 
 _LISTED = 20  # A warning lists at most this many names.
@@ -63,7 +63,9 @@ def warn_of_undetermined(names: list[str], lone_reference: str) -> None:
         options.warn(f"The data can't determine {_listed(names)}, so their errors are NaN: {cause}")
 
 
-def warn_of_few_deciders(few_rows: list[str], few_clusters: list[str]) -> None:
+def warn_of_few_deciders(
+    few_rows: list[str], few_clusters: list[str], thin_tail: list[str]
+) -> None:
     clustered = set(few_clusters)
     few_rows, findings = [name for name in few_rows if name not in clustered], []
     if few_clusters:
@@ -73,6 +75,11 @@ def warn_of_few_deciders(few_rows: list[str], few_clusters: list[str]) -> None:
     if few_rows:
         findings.append(
             f"Fewer than {FEW_ROWS} rows near the fit effectively decide {_listed(few_rows)}"
+        )
+    if thin_tail:
+        findings.append(
+            f"Fewer than {FEW_TAIL_ROWS} rows for each parameter lie beyond the quantile, which "
+            f"affects {_listed(thin_tail)}"
         )
     if findings:
         options.warn(

@@ -18,6 +18,9 @@ from .model import Model
 # A variance is estimated with about as many degrees of freedom as it has deciders. With fewer than
 # these, 95% intervals cover less than 92%. Rows need fewer, since `missing_variance` helps them.
 FEW_ROWS, FEW_CLUSTERS = 10, 13
+# With fewer rows than this beyond a quantile, for each parameter, the fit bends to its own tail and
+# no error is reliable (Chernozhukov and Fernández-Val, 2011). At 2, intervals cover about 88%.
+FEW_TAIL_ROWS = 4
 HOPELESS = 1e-3  # With fewer deciders than this, a coefficient rests on outliers alone.
 _NEGLIGIBLE_SHARE = 0.01  # Rows below this add less than 1 / 100 to `Σγ²`, all together.
 

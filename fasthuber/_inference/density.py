@@ -172,4 +172,5 @@ def quantile_influence(
     terms = problem.map(
         _terms, bounds, density, state=list(zip(residuals, log_scales, strict=True))
     )[1]
-    return Influence(terms, 2 * reach, variance)
+    tail_rows = min(quantile, 1 - quantile) * size / max(parameters, 1)
+    return Influence(terms, 2 * reach, variance, tail_rows=tail_rows)

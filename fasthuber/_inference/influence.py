@@ -70,6 +70,7 @@ class Influence(NamedTuple):
     unit: float  # of the scores, in the units of y
     typical: float  # the variance that a row's score would show if the fit had not bent to it
     convex: bool = True  # whether `h` is as good as `curvatures`
+    tail_rows: float = math.inf  # the rows on a quantile's thinner side, for each parameter
 
 
 def _residuals(block: Block, _: Any, theta: Array, unit: float) -> tuple[None, Array]:

@@ -21,6 +21,9 @@ RESUMED_BY_0_1 = [0.99776, -2.04452, 3.05803, 0.04109]  # its stored stream, aft
 TABLE, SALES = sales(300, 5)
 TABLE = TABLE.astype({"shop": "category", "day": "category"})
 TABLE.loc[7, "price"] = np.nan
+TEXT = TABLE.astype({"shop": str, "day": str})
+TEXT.loc[[20, 30, 40], "price"] = np.nan
+EARLY = (TEXT["shop"] != "s00000").to_numpy()  # The reference level arrives late.
 
 
 def since_format_2():
@@ -38,11 +41,24 @@ def since_format_2():
     }
 
 
+def since_format_3():
+    model = fasthuber.FastHuberRegressor
+    summary = model().fit(X, y).summary(X, y, groups=np.arange(500) % 50)
+    return {
+        "gaps": model(missing="indicator").fit(TEXT, SALES),
+        "text stream": model(missing="drop").partial_fit(TEXT[EARLY], SALES[EARLY]),
+        "joint summary": summary,
+        "contrast": summary.contrast({"x0": 1, "x1": 1}),
+        "test": summary.wald_test(["x0", "x1"]),
+    }
+
+
 def everything():
     """One of each public object that users may keep."""
     model = fasthuber.FastHuberRegressor
     return {
         **since_format_2(),
+        **since_format_3(),
         "fit": model().fit(X, y),
         "named": model().fit(pd.DataFrame(X, columns=list("abc")), y),
         "table": model(sampling=fasthuber.AliasTable(np.ones(500))).fit(X, y),
@@ -71,6 +87,20 @@ def opened(source):
 
 def test_each_format_has_a_file():
     assert len(STORED) == fasthuber.FastHuberRegressor().__getstate__()["format"]
+
+
+@pytest.mark.parametrize("source", [None, *STORED[2:]], ids=lambda p: p.stem if p else "new")
+def test_what_format_3_added_opens_whole(source):
+    old, new = opened(source)
+    assert_allclose(old["gaps"].predict(TEXT), new["gaps"].predict(TEXT), atol=5e-3)
+    assert "price[missing]" in old["gaps"].coef_names_
+    stream = old["text stream"].partial_fit(TEXT[~EARLY], SALES[~EARLY])
+    whole = fasthuber.FastHuberRegressor(missing="drop").fit(TEXT, SALES)
+    assert_allclose(stream.coef_, whole.coef_, atol=5e-3)
+    for name in "joint summary", "contrast":
+        assert_allclose(old[name].cov_params(), new[name].cov_params(), rtol=0.02, atol=1e-5)
+    for test in old["test"], old["joint summary"].wald_test(["x0", "x1"]):
+        assert (test.df, test.statistic) == (2, pytest.approx(new["test"].statistic, rel=0.02))
 
 
 @pytest.mark.parametrize("source", [None, *STORED[1:]], ids=lambda p: p.stem if p else "new")

@@ -43,6 +43,15 @@ def test_a_quantile_beyond_the_data():
         )
 
 
+def test_a_tail_with_few_rows_for_each_absorbed_level():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"x": rng.normal(size=2000), "unit": pd.Categorical(np.arange(2000) % 100)})
+    y = X["x"] + rng.normal(size=2000)
+    with pytest.warns(match="beyond the quantile, which affects 'x'"):
+        FastQuantileRegressor(quantile=0.9).fit(X, y).summary(X, y, absorb=["unit"])
+    FastQuantileRegressor().fit(X, y).summary(X, y, absorb=["unit"])  # Warnings are errors.
+
+
 @pytest.mark.filterwarnings("ignore:Fewer than")
 def test_a_two_way_error_is_never_near_zero():
     for seed in range(40):
