@@ -8,6 +8,7 @@ nav:
   - Standard errors: errors.md
   - Big data: big-data.md
   - Migrating: migrating.md
+  - Upgrading: upgrading.md
   - Methods: methods.md
   - Performance: performance.md
   - API: api.md

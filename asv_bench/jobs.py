@@ -124,7 +124,7 @@ class TextCrossValidation(_Job):
 
     name = "FastHuberRegressorCV"
 
-    def prepare(self, rows=3000):
+    def prepare(self, rows=4000):
         X, y = sparse(rows + 1000, 20_000, 80)
         self.data, self.held_out = (X[:rows], y[:rows]), (X[rows:], y[rows:])
 

@@ -17,7 +17,7 @@ from sklearn.feature_extraction.text import TfidfTransformer
 from fasthuber import FastHuberRegressorCV, load_svmlight
 
 
-def write_reviews(path, reviews=2500, words=30_000, length=60):
+def write_reviews(path, reviews=6000, words=30_000, length=80):
     rng = np.random.default_rng(0)
     used = (words ** rng.random(reviews * length)).astype(np.int32) - 1  # by Zipf's law
     starts = np.arange(0, len(used) + 1, length, dtype=np.int32)

@@ -20,8 +20,8 @@ from .layouts.stack import stack
 from .pool import Pool
 
 RowState = Sequence[Any]
-# A sample cycles through so many random offsets. It is a prime, so that no period in the rows lines
-# up with it.
+# A sample cycles through this many random offsets. It is a prime, so that no period in the rows
+# lines up with it.
 _JITTERS = 1021
 
 
@@ -149,7 +149,7 @@ class Blocks(ABC):
     def check(self, extents: Array | None = None) -> Array:
         """Refuse values of X that aren't finite. Returns a bound on each column's magnitudes.
 
-        A pass that has seen every value may give its `extents`, which spares another.
+        A pass that has seen every value may give its `extents`, which saves another.
         """
 
     def distribute(self, values: Array) -> RowState:

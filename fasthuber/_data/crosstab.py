@@ -1,4 +1,4 @@
-"""The weight that each pair of levels of two large factors has in common."""
+"""Weighted contingency tables for pairs of factors that have many levels."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -9,9 +9,9 @@ import scipy.sparse as sp
 from .._kernels.arrays import Array
 from .blocks import Block, Shape
 
-# A factor is small if its table against the largest one has at most this many cells for each row,
-# and it has at most so many levels. Its columns are then treated like numbers.
-_CELLS_PER_ROW, _MOST_SMALL_LEVELS = 2, 256
+# The dummies of a small factor are treated as numeric columns, whose dense products are quicker.
+_MOST_SMALL_LEVELS = 256  # A small factor has at most this many levels.
+_CELLS_PER_ROW = 2  # Its table against the largest factor has at most this many cells a row of X.
 
 
 def large_factors(shape: Shape) -> list[range]:
@@ -26,7 +26,7 @@ def large_factors(shape: Shape) -> list[range]:
 class Cells(NamedTuple):
     """The cells of a sparse table that a block's rows fall in. They never change during a fit."""
 
-    of_rows: Array  # a line for each pair of factors
+    of_rows: Array  # Entry `[k, i]` is the cell of row `i` for the `k`-th pair of factors.
     indices: Array
     indptr: Array
     width: int
@@ -37,13 +37,17 @@ class Cells(NamedTuple):
 
 
 def find_cells(block: Block, _: Any, factors: list[range]) -> tuple[None, Cells]:
-    """The table has a row for each level of the factors, and a column for each but the first's."""
+    """Find the cells that each of a block's rows falls in.
+
+    The table's rows are the levels of all the factors. Its columns are those of all but the first.
+    """
     codes, starts = block.X.codes(), np.cumsum([0, *map(len, factors)])
     height, width = int(starts[-1]), int(starts[-1] - starts[1])
     places = [
         codes[:, block.X.factors.index(factor)].astype(np.int64) + (start - factor.start)
         for factor, start in zip(factors, starts, strict=False)
     ]
+    # A key is a cell's position in the flattened table, so sorted keys are in CSR order.
     keys = [
         first * width + (second - starts[1]) for first, second in itertools.combinations(places, 2)
     ]

@@ -1,7 +1,7 @@
 """The design matrix, or a range of its rows: all that the solvers know of X.
 
-`layouts/` has its kinds. Its arithmetic is done by the back end that it was given, in NumPy or in
-compiled kernels; `_kernels/reference/products.py` defines each operation.
+The subclasses, one for each storage format, are in `layouts/`. The arithmetic is done by a back
+end, in NumPy or in compiled kernels; `_kernels/reference/products.py` defines each operation.
 """
 
 from abc import ABC, abstractmethod
@@ -19,17 +19,18 @@ from .pool import Pool
 
 # A block holds at least this many values, which is enough work to hide a Python call.
 BLOCK_VALUES = 1 << 20
-ROW_COST = 8  # Each row costs a pass as much time as this many stored values do.
-# Larger data is cut into about this many blocks, which spares hand-overs between threads.
+ROW_COST = 8  # The fixed cost of a row in a pass equals that of reading this many values.
+# Larger data is cut into about this many blocks, which saves hand-overs between threads.
 _BLOCKS = 32
-# Blocks grow only to this many values, so that Ctrl-C is heard.
+# Blocks grow only to this many values, so that Ctrl-C acts quickly.
 _MOST_BLOCK_VALUES = 4 * BLOCK_VALUES
 # A chunk's dense copy holds this many values, or 1 MB, and so stays in the cache.
 _CHUNK_VALUES = 1 << 17
 _LEAST_CHUNK_ROWS = 256  # With fewer, a matrix product wastes most of its time.
-# NumPy multiplies a dense copy faster than SciPy multiplies CSR, if the copy is tiny or if a fair
-# share of its values is stored. The last number limits such a copy to 16 MB.
-_TINY_COPY_VALUES, _COPY_VALUES_PER_STORED, _MOST_COPY_VALUES = 1 << 15, 5, 1 << 21
+# NumPy multiplies a dense copy faster than SciPy multiplies CSR, if the copy has this few values.
+_TINY_COPY_VALUES = 1 << 15
+_COPY_VALUES_PER_STORED = 5  # It also does if the copy has this few values for each stored value.
+_MOST_COPY_VALUES = 1 << 21  # Such a copy may take 16 MB.
 # A block holds at least this many values for each column, since it returns sums for each.
 _COLUMN_COST = 8
 _LEVEL_COST = 64  # With factors, it returns a whole line of sums for each level.
@@ -43,7 +44,7 @@ class Design(ABC):
     mapped: bool = False  # it lies in a file, where reads in random order are slow
     factors: tuple[range, ...] = ()  # the columns of each categorical column's levels
     compiled: bool = False  # whether its operations run in Numba
-    scatters: ClassVar[bool] = True  # whether a row stores only some columns
+    is_sparse: ClassVar[bool] = True  # whether a row stores only some columns
 
     @property
     @abstractmethod
@@ -53,7 +54,7 @@ class Design(ABC):
     @property
     @abstractmethod
     def gram_cost(self) -> float:
-        """The time that `sandwich` takes, in products with X."""
+        """The cost of `sandwich`, as a multiple of the cost of `X @ w`."""
 
     @abstractmethod
     def __getitem__(self, part: slice) -> Self:
@@ -85,13 +86,13 @@ class Design(ABC):
 
     @property
     def longest_row(self) -> int:
-        """The most values that a row stores."""
+        """The most values that a row stores. This default takes all rows to be equally long."""
         return self.stored // self.n
 
     @property
     def row_bytes(self) -> float:
         """The approximate memory that a row takes."""
-        return (self.stored / self.n + 1) * (self.rows.data.itemsize + 4 * self.scatters)
+        return (self.stored / self.n + 1) * (self.rows.data.itemsize + 4 * self.is_sparse)
 
     def parts(self) -> list[slice]:
         """Row ranges of like cost. They depend on the data alone, never on the thread count."""
@@ -148,14 +149,17 @@ class Design(ABC):
         out[-1] += vectors.sum(axis=0)
 
     def sandwich(self, centre: Array, weights: Array) -> Array:
-        """The upper triangle of `A.T @ diag(weights) @ A`, for `A = [X − centre, 1]`."""
+        """The upper triangle of `A.T @ diag(weights) @ A`, for `A = [X − centre, 1]`.
+
+        This is the weighted Gram matrix, and not the sandwich estimate of a covariance.
+        """
         return self.kernels.sandwich(self, centre, weights)
 
     def border(
         self, centre: Array, weights: Array, columns: Array, levels: Array
     ) -> tuple[Array, Array]:
         """The part of `sandwich` for `columns` and the intercept, and their products with some
-        `levels` of factors. Only a design that has factors serves it.
+        `levels` of factors. This method requires categorical columns.
         """
         return self.kernels.border(self, centre, weights, columns, levels)
 
@@ -172,8 +176,9 @@ class Design(ABC):
         return self.kernels.presence(self, weights)
 
     def count(self, test: Callable[[Array], Array], axis: int) -> Array:
-        """Count the values that pass a test, which 0 must fail. SciPy's own comparisons would sort
-        the caller's rows in place.
+        """Count the values that pass `test`. It must be false for 0, as implicit zeros are skipped.
+
+        SciPy's own comparisons would sort the caller's rows in place.
         """
         passed = self.array()
         passed.data = test(passed.data).astype(np.int64)
@@ -210,7 +215,7 @@ class Design(ABC):
     def chunks(self, width: int, results: int = 0) -> list[slice]:
         """Row ranges so short that a dense copy, with `width` more columns, stays in the cache.
 
-        They are longer where they would otherwise hold fewer values than their `results`.
+        A range is lengthened if needed to hold about `results` values, the size of its output.
         """
         size = max(
             _LEAST_CHUNK_ROWS,
@@ -220,5 +225,5 @@ class Design(ABC):
 
 
 def largest_magnitude(values: Array) -> float:
-    """It is NaN if any value is."""
+    """Return the largest absolute value, or NaN if any value is NaN."""
     return float(np.maximum(float(values.max(initial=0)), -float(values.min(initial=0))))

@@ -18,11 +18,11 @@ from .labels import Labels, in_order
 
 @dataclass(frozen=True)
 class Encoding:
-    width: int  # of the table
+    width: int  # the number of columns of the table
     names: Sequence[Any] | None
     # Those of the categorical columns, by rising position. A last level of None stands for a gap.
     levels: dict[int, list[Any]]
-    means: Array | None = None  # of the numeric columns, if those stand in for gaps
+    means: Array | None = None  # the means of the numeric columns, if those stand in for gaps
     gaps: tuple[int, ...] = ()  # the numeric columns whose gaps have a coefficient
 
     @cached_property

@@ -37,7 +37,7 @@ class Origin(NamedTuple):
 
     encoding: Encoding
     rows: Array | None = None  # their numbers, if some were dropped
-    hint: str = ""  # for missing values
+    hint: str = ""  # advice for missing values
     gaps: str = ""  # which column lacks the most values, if most rows were dropped
 
     def check(self, X: Design, pool: Pool) -> float:

@@ -166,7 +166,7 @@ def _from_array(values: Any, name: str) -> Labels:
         codes = np.array([seen.setdefault(label, len(seen)) for label in array], np.int32)
         levels = list(seen)
     elif array.dtype.kind in "iu" and len(array) and 0 <= array.min() <= array.max() < len(array):
-        present = np.bincount(array.astype(np.intp, copy=False)) > 0  # This spares a sort.
+        present = np.bincount(array.astype(np.intp, copy=False)) > 0  # This saves a sort.
         codes, levels = (np.cumsum(present) - 1)[array], np.flatnonzero(present).tolist()
     else:
         distinct, codes = np.unique(array, return_inverse=True)

@@ -13,7 +13,7 @@ from .crosstab import find_cells, large_factors
 from .design import Design, largest_magnitude
 from .inputs import LARGEST
 
-_TYPICAL_ROWS = 31  # The median of so many rows lies well within a column's bulk.
+_TYPICAL_ROWS = 31  # The median of this many rows lies well within a column's bulk.
 
 
 def _count_weight(block: Block, _: Any) -> tuple[float, int]:
@@ -52,7 +52,7 @@ class Passes:
     blocks: Blocks
     fit_intercept: bool
     pinned: Array = field(default_factory=lambda: np.empty(0, np.intp))  # columns held at 0
-    earlier_weight: float = 0.0  # of a stream's rows that are gone
+    earlier_weight: float = 0.0  # the weight of a stream's rows that are gone
 
     @property
     def shape(self) -> Shape:

@@ -57,7 +57,7 @@ class Pool:
     def stream(
         self, function: Callable[[Any], T], items: Iterable[Any], ahead: int = _ITEMS_AHEAD
     ) -> Iterator[T]:
-        """`map` that takes only so many items `ahead`, since they or their results may be large.
+        """`map` that takes only `ahead` items in advance, since they or their results may be large.
 
         If taking an item fails, the results of the earlier ones still come first.
         """

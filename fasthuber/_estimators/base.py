@@ -43,7 +43,7 @@ class LinearModel(RegressorMixin, BaseEstimator):
     intercept_: float
     # By a categorical column's position: all levels that its dtype declared, and their weights.
     _levels: dict[int, tuple[list[Any], Array]] = {}
-    _names: list[Any] | None = None  # of a frame's columns, where they are not all text
+    _names: list[Any] | None = None  # the names of a frame's columns, where they are not all text
     _means: Array | None = None  # See `Encoding` for this and the next.
     _gaps: tuple[int, ...] = ()
 
@@ -157,7 +157,7 @@ class LinearModel(RegressorMixin, BaseEstimator):
             self.coef_ = self.coef_[self._weights() > 0]
 
     def _predictor(self, X: Any) -> Predictor:
-        """It takes no longer for a million levels than for ten, after the first call."""
+        """Return the predictor for X. After the first call, its cost is the same for any levels."""
         check_is_fitted(self)
         if not self._levels:
             encoding, weights = self._encoding(), np.empty(0)

@@ -42,10 +42,15 @@ def route(
 
 
 def splits_of(cv: Any, rows: Rows, metadata: dict[str, Any]) -> list[tuple[Array, Array]]:
-    """Row numbers of positive weight. A fold with none held out has nothing to say."""
+    """Return each fold's training and held-out rows, keeping only those of positive weight.
+
+    A fold is skipped if either set is empty.
+    """
     data, kept = rows.data, []
+    # This maps the caller's row numbers to those of the kept rows, with -1 for a dropped row.
     numbers = np.full(rows.total, -1, np.min_scalar_type(-rows.total - 1))
     numbers[rows.kept(np.arange(rows.total))] = np.arange(data.X.n)
+    # If rows were dropped, the splitter gets placeholders of the original length.
     X, y = (
         (np.empty((rows.total, 0)), np.nan_to_num(rows.spread(data.y)))
         if rows.dropped
@@ -79,7 +84,7 @@ def _rows_of(values: Any, rows: Array) -> Any:
 
 class Scoring(NamedTuple):
     scorer: Any
-    model: FastHuberRegressor  # a draft, which takes each fit in turn
+    model: FastHuberRegressor  # It is overwritten with each fit before that is scored.
     X: Any
     rows: Rows
     problem: Problem
@@ -87,6 +92,7 @@ class Scoring(NamedTuple):
     weighted: bool
 
     def losses(self, fold: Fold, alphas: Array) -> list[float]:
+        """Return the negated held-out score for each alpha."""
         data, encoding, model = self.rows.data, self.rows.origin.encoding, self.model
         given = self.rows.kept(np.arange(self.rows.total))[fold.rows]
         X, y, losses = _rows_of(self.X, given), data.y[fold.rows], []

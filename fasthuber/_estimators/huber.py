@@ -24,7 +24,7 @@ from .._models.streams.stream import Stream
 from .._solvers.scale.rule import UNBOUNDED
 from .._solvers.task import Guess
 from .facade import Regressor, ScaledResiduals
-from .messages import AT_FLOOR, FAR_STREAM, warn_of_leverage
+from .messages import FAR_STREAM_WARNING, ZERO_SCALE_WARNING, warn_of_leverage
 from .plan import Plan
 from .source import Source
 from .summarise import SummaryRequest, allowed_excess
@@ -147,7 +147,7 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         self._set_scales(found.state.delta, scale, 0.0 if scale else found.least_scale)
         self._memory = Memory.of_fit(found, scale or self._least_scale).to_state()
         if found.state.lost_scale:
-            options.warn(AT_FLOOR)
+            options.warn(ZERO_SCALE_WARNING)
         warn_of_leverage(found.task.problem, source.origin)
 
     def _set_scales(self, delta: float, scale: float, floor: float) -> None:
@@ -225,9 +225,9 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         draft.solver_, draft.n_iter_ = "newton", max(new.steps, 1)
         draft.n_dropped_ = rows.dropped + (getattr(self, "n_dropped_", 0) if going_on else 0)
         if new.inexact:
-            options.warn(AT_FLOOR)
+            options.warn(ZERO_SCALE_WARNING)
         if new.far:
-            options.warn(FAR_STREAM, ConvergenceWarning)
+            options.warn(FAR_STREAM_WARNING, ConvergenceWarning)
         return self._adopt(draft)
 
 

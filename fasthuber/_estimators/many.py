@@ -193,7 +193,8 @@ def fit_many(
     Examples
     --------
     >>> x = np.arange(12.0)
-    >>> fits = fit_many(x[:, None], x * (1 + x % 2), groups=["even", "odd"] * 6)
+    >>> y = x * (1 + x % 2) + 0.1 * np.sin(x)
+    >>> fits = fit_many(x[:, None], y, groups=["even", "odd"] * 6)
     >>> fits.coefs.round(1)
     array([[1.],
            [2.]])

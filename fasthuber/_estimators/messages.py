@@ -15,20 +15,25 @@ from .._solvers.problem import Problem
 from .._solvers.state import Record, State
 from .._solvers.task import Options
 
-AT_FLOOR = (
+ZERO_SCALE_WARNING = (
     "Over half of the rows fit exactly (counted by weight), so scale_ is 0 and the other rows "
     "have almost no say. Give delta, in the units of y, to let them count. A Huber fit is not a "
     "mean: it follows the majority"
 )
-FAR_STREAM = (
-    "This stream is still far from its optimum: each chunk changes the fit of its own rows a great "
-    "deal. With over 1,024 columns partial_fit needs many rows for each. Go on with more rows, "
-    "raise alpha, or use fit, on a memory map if need be"
+FAR_STREAM_WARNING = (
+    "This stream is still far from its optimum: each chunk changes the predictions for its own "
+    "rows a great deal. With over 1,024 columns, partial_fit needs many rows per column. Go on "
+    "with more rows, raise alpha, or use fit, on a memory map if need be"
 )
 _MOST_FINDINGS = 3  # A warning names at most this many columns, so that it stays readable.
 
 
-def unconverged(state: State, settings: Options, where: str = "") -> str:
+def convergence_message(state: State, settings: Options, where: str = "") -> str:
+    """Say how far a fit is from `tol`, and what may help.
+
+    The excess is the objective's relative distance from its minimum. The mismatch is the relative
+    distance of the threshold from the one that the residuals imply.
+    """
     excess, mismatch = state.excess, state.mismatch
     result = f"an excess of about {excess:.2g}, against a goal of {settings.tol:g}"
     if excess <= settings.tol:
@@ -36,7 +41,8 @@ def unconverged(state: State, settings: Options, where: str = "") -> str:
     if state.n_iter < settings.max_iter:
         advice = (
             "It had stopped making progress: raise alpha or tol, or give a larger delta. If X "
-            "holds fill values or raw powers, rounding is in the way: drop those rows, or centre"
+            "holds fill values such as 1e30, or raw powers, rounding may be the cause: drop those "
+            "rows, or centre the columns before taking powers"
         )
     elif state.solver == "newton" or settings.solver == "auto":
         advice = "Raise max_iter, tol or alpha"
@@ -48,7 +54,7 @@ def unconverged(state: State, settings: Options, where: str = "") -> str:
 
 def warn_unless_converged(state: State, settings: Options) -> None:
     if not state.converged:
-        options.warn(unconverged(state, settings), ConvergenceWarning)
+        options.warn(convergence_message(state, settings), ConvergenceWarning)
 
 
 def warn_if_underdetermined(problem: Problem, origin: Origin) -> None:
@@ -61,8 +67,8 @@ def warn_if_underdetermined(problem: Problem, origin: Origin) -> None:
         name = origin.encoding.label(widest.start)
         advice = f"X's {name} has {len(widest)} levels: leave it out, or give alpha"
     options.warn(
-        f"The fit has {p} parameters and only {problem.count} rows{origin.gaps}, so many "
-        f"coefficients fit them equally well, and it says nothing of other rows. {advice}"
+        f"The fit has {p} parameters and only {problem.count} rows{origin.gaps}, so its "
+        f"coefficients are not unique, and it says nothing of other rows. {advice}"
     )
 
 

@@ -19,7 +19,7 @@ from .._models.grid import grid
 from .._models.path import follow_path
 from .._solvers.task import Guess, Task
 from .huber import as_threshold
-from .messages import AT_FLOOR, unconverged
+from .messages import ZERO_SCALE_WARNING, convergence_message
 from .plan import Plan
 from .source import open_source
 
@@ -61,7 +61,7 @@ class Path:
 
 
 def choose_alphas(alphas: Any, task: Task, paths: int = 1) -> tuple[Array, Guess | None]:
-    """Falling penalties, and a start for the first. So many `paths` must fit in memory."""
+    """Falling penalties, and a start for the first. All `paths` must fit in memory."""
     if not isinstance(alphas, numbers.Integral) and np.ndim(alphas) == 0:
         raise TypeError(f"alphas must be a count, or a list such as [0.1, 1.0]; got {alphas!r}")
     given = None if isinstance(alphas, numbers.Integral) else as_weights(alphas, "alphas", None)
@@ -94,7 +94,7 @@ def fit_path(
         fits.thetas[k], fits.deltas[k] = found.theta + 0.0, as_threshold(state.delta)
         fits.converged[k], fits.scales[k] = state.converged, found.scale if scales else 0.0
         if not state.converged:
-            worst = max(worst, (state.excess, unconverged(state, task.options, "{}")))
+            worst = max(worst, (state.excess, convergence_message(state, task.options, "{}")))
         lost = lost or state.lost_scale
         if bar is not None:
             bar.update(1)
@@ -160,7 +160,7 @@ def huber_path(
     if fits.failure:
         options.warn(fits.failure, ConvergenceWarning)
     if fits.lost_scale:
-        options.warn(AT_FLOOR)
+        options.warn(ZERO_SCALE_WARNING)
     names = None if encoding.names is None else [str(name) for name in encoding.names]
     coefs = fits.thetas[:, :-1][:, kept]
     columns = (encoding.width, names, encoding.only(kept).levels, None, encoding.gaps)

@@ -16,7 +16,7 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It had no raw tables, and a stream kept a few targets in place of a reserve of rows."""
+    """Migrate format 1. It had no raw tables, and a stream kept a few targets but no rows."""
     if "n_jobs" in state:  # not compat.HuberRegressor
         state |= {"categorical_features": "from_dtype", "missing": "raise"}
         state |= {"n_dropped_": 0} if "coef_" in state else {}

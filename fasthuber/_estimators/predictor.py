@@ -15,10 +15,10 @@ from .._kernels.arrays import Array, dot
 
 class Predictor(NamedTuple):
     reader: Reader
-    encoding: Encoding  # of the levels that had weight
+    encoding: Encoding  # the encoding of the levels that had weight
     coef: Array
     intercept: float
-    weights: Array  # of those levels
+    weights: Array  # the weights of those levels
 
     def read(self, X: Any, y: Any, pool: Pool) -> tuple[Rows, Array]:
         """The rows, and the predictions for those that were kept."""

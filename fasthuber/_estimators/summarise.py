@@ -40,9 +40,9 @@ class SummaryRequest(NamedTuple):
     """The first fields come from the estimator, and the others from the caller."""
 
     plan: Plan
-    title: str  # with a place for the sample size
+    title: str  # the heading, with a place for the sample size
     influence_of: Callable[[Model, Array], Influence]  # from the model and theta
-    allowed_excess: float  # of these rows, by Newton's estimate
+    allowed_excess: float  # the allowed excess of these rows, by Newton's estimate
     resists_leverage: bool = False
     cov: Any = "sandwich"
     groups: Any = None

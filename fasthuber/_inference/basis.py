@@ -32,7 +32,8 @@ class Basis(NamedTuple):
 
     vectors: Array  # orthonormal in the Hessian
     null: Array  # the directions that change no fitted value, with each constant column among them
-    sizes: Array  # of the columns, by which a coefficient's part in such a direction is judged
+    # the sizes of the columns, by which a coefficient's part in such a direction is judged
+    sizes: Array
     rank: int  # without the absorbed effects
     is_well_conditioned: bool
 

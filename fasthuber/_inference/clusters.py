@@ -15,8 +15,8 @@ from .model import Model, unit_shares
 
 
 class Clustering(NamedTuple):
-    codes: RowState  # of each block's rows
-    counts: Array  # of each cluster's rows that have weight
+    codes: RowState  # the cluster codes of each block's rows
+    counts: Array  # the number of each cluster's rows that have weight
 
     @classmethod
     def of(cls, problem: Problem, codes: RowState, number: int) -> "Clustering":

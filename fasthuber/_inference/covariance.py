@@ -31,11 +31,11 @@ _NO_VARIANCE = 1e-12  # A variance below this share of a typical one is 0 but fo
 
 class Covariance(NamedTuple):
     basis: Array
-    matrix: Array  # in that basis, and in the influence's unit squared
-    undetermined: Array  # for each coefficient, and the intercept
+    matrix: Array  # the covariance in that basis, and in the influence's unit squared
+    undetermined: Array  # a flag for each coefficient, and the intercept
     too_few_rows: Array  # likewise
     too_few_clusters: Array
-    excess: float  # of the fit on these rows, by Newton's estimate
+    excess: float  # the excess of the fit on these rows, by Newton's estimate
 
 
 def _score_sums(block: Block, terms: Terms, scores: Array, vectors: Array) -> Any:
@@ -87,7 +87,7 @@ class _Sandwich(NamedTuple):
     size: float
     is_survey: bool
     typical: float
-    inflation: float  # for the degrees of freedom
+    inflation: float  # the correction for the degrees of freedom
     by_rows: bool  # whether rows are independent, and not clustered
 
 

@@ -29,7 +29,7 @@ class Responses(NamedTuple):
     """How the reported coefficients respond to a row's score."""
 
     vectors: Array  # a column for each; a row times that, squared, is its share for a unit weight
-    scales: Array  # of the squared columns, in a bound on a row's largest share
+    scales: Array  # the factors of the squared columns, in a bound on a row's largest share
     centre: Array
 
     @classmethod

@@ -19,7 +19,7 @@ from .._solvers.problem import Problem
 from .influence import Influence, residuals_of, sample_of_values
 
 _LEVEL = 0.95  # The bandwidth is best for intervals of this level.
-_ROWS_PER_PARAMETER = 3  # With so many rows near the fit, their own Hessian counts half.
+_ROWS_PER_PARAMETER = 3  # With this many rows near the fit, their own Hessian counts half.
 _TIED = 1e-4  # The smoothing leaves less than this share of the median of a residual that is 0.
 _EXACT = 1e-7  # It leaves less than this share of the targets' spread where all residuals are 0.
 _MOST_TIES = 0.25  # More ties than this share of the rows near the fit would falsify the density.

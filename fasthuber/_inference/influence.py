@@ -28,7 +28,7 @@ from .._solvers.scale.rule import UNBOUNDED
 # outliers can still be partialled out. It changes nothing else.
 LEAST_CURVATURE = 1e-7
 _CONCAVE_CURVATURE = 0.1  # Where the bisquare is concave, a row keeps this share of that weight.
-_SAMPLE_ROWS = 100_000  # So many residuals give any quantile that is needed to about 1%.
+_SAMPLE_ROWS = 100_000  # This many residuals give any quantile that is needed to about 1%.
 
 
 class Terms(Protocol):
@@ -67,7 +67,7 @@ class Terms(Protocol):
 
 class Influence(NamedTuple):
     terms: RowState  # the `Terms` of each block
-    unit: float  # of the scores, in the units of y
+    unit: float  # the unit of the scores, in the units of y
     typical: float  # the variance that a row's score would show if the fit had not bent to it
     convex: bool = True  # whether `h` is as good as `curvatures`
     tail_rows: float = math.inf  # the rows on a quantile's thinner side, for each parameter
@@ -105,7 +105,7 @@ class _MedianWindow(NamedTuple):
     low: float
     middle: float
     high: float
-    share: float  # of the weight, from `low` to `high`
+    share: float  # the share of the weight, from `low` to `high`
 
 
 class _HuberTerms(NamedTuple):

@@ -16,7 +16,7 @@ from .._solvers.problem import Problem
 # A value is far out at this many times the 95th percentile of its column's deviations. A long tail
 # raises that limit.
 _FAR = 30
-_SAMPLE_ROWS = 400  # So many rows give that percentile to about 10%.
+_SAMPLE_ROWS = 400  # This many rows give that percentile to about 10%.
 _TAIL = 0.95
 # It warns if at most the first share of the rows holds over the second share of the variation.
 _TINY_SHARE, _NEARLY_ALL = 0.05, 0.9
@@ -30,9 +30,9 @@ class LeverageWarning(UserWarning):
 
 class Finding(NamedTuple):
     column: int
-    number: int  # of such rows
+    number: int  # the number of such rows
     rows: list[int]  # the first of them
-    share: float  # of the variation
+    share: float  # the share of the variation
 
 
 def _count_far(block: Block, _: Any, columns: Array, middles: Array, limits: Array) -> Array:

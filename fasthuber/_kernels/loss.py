@@ -12,12 +12,13 @@ from .elementwise import clip, maximum, minimum, where
 # An outlier's curvature in Newton's model is its IRLS weight `ψ(r)/r` times a slack from 0 to 1.
 _LEAST_SLACK = 1e-4  # Some curvature must remain, or a step could be infinite.
 _SLACK_FALL = 0.1  # A slack falls at most tenfold a step, as a predicted dual value may be wrong.
-_KEEP_WITHIN = 4.0  # A curvature that would change by a smaller factor spares a Gram update.
+_KEEP_WITHIN = 4.0  # A curvature that would change by a smaller factor saves a Gram update.
 
 _KEPT_SHARE = 0.1  # Likewise for the bisquare, whose curvature changes by a smaller share.
 _CONCAVE_SLACK = 0.1  # Where the bisquare is concave, it gets this share of its IRLS weight.
 # A rejected row keeps this curvature, so that no direction loses all of it. That falls with the
-# square of the residual, up to so many thresholds, or a far outlier in X would hold the fit still.
+# square of the residual, up to this many thresholds, or a far outlier in X would hold the fit
+# still.
 _REJECTED_WEIGHT, _FARTHEST = 1e-3, 1e100
 _ASSUMED_CURVATURE = 0.05  # A local minimum is assumed to have this; an S-estimate has about 0.2.
 

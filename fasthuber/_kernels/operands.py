@@ -23,7 +23,7 @@ class Prox(NamedTuple):
 
     l2: float
     l1: float
-    lowest: float  # of a coefficient: 0, or -inf without a constraint
+    lowest: float  # the lower bound of a coefficient: 0, or -inf without a constraint
 
 
 class Distribution(Protocol):
@@ -45,7 +45,7 @@ class Distribution(Protocol):
 class SweepQuery(NamedTuple):
     """The point at which `sweep` reads the rows."""
 
-    theta: Array  # for centred columns
+    theta: Array  # the coefficients for centred columns
     offset: float  # subtracted from y first, so that a large intercept costs no digits
     loss: Loss
     core_loss: Loss  # the same with a lower threshold; its inliers are the core rows
@@ -60,11 +60,12 @@ GRADIENT, THRESHOLD_SLOPE, MEDIAN_SLOPE = range(3)
 
 
 class SweepSums(NamedTuple):
-    gram_change: Array  # of the core rows; only its upper triangle counts
+    # the change in the Gram matrix of the core rows; only its upper triangle counts
+    gram_change: Array
     products: Array
     totals: Array  # as from `evaluate`: the loss, ψ², ψ · r and the outliers' weight
     window_weight: float
-    sizes: Distribution  # of the absolute residuals
+    sizes: Distribution  # the distribution of the absolute residuals
     extents: Array  # each centred column's largest magnitude, if it was asked for
     core: Array  # 1 for each core row
 
@@ -73,7 +74,8 @@ class SmallOptions(NamedTuple):
     """The options of `fit_small`."""
 
     delta: float  # the threshold; with a `ratio`, only the first one
-    ratio: float  # of the threshold to the median absolute residual, or 0 for a fixed threshold
+    # the ratio of the threshold to the median absolute residual, or 0 for a fixed threshold
+    ratio: float
     ridge: float
     tol: float
     threshold_rtol: float
@@ -90,7 +92,7 @@ class SmallFit(NamedTuple):
     proved: bool  # whether that estimate is a bound, and within the tolerance
     residuals: Array
     gradient: Array
-    gram: Array  # of the inliers; only its upper triangle counts
+    gram: Array  # the Gram matrix of the inliers; only its upper triangle counts
 
 
 class Groups(NamedTuple):
@@ -107,4 +109,4 @@ class Groups(NamedTuple):
 class Results(NamedTuple):
     thetas: Array  # the intercept is last
     errors: Array  # likewise; left alone under a penalty
-    medians: Array  # of the absolute residuals; left alone where the fit is not proved
+    medians: Array  # the medians of the absolute residuals; left alone where the fit is not proved

@@ -14,7 +14,7 @@ from .system import Accuracy, System
 
 
 class _Effort(NamedTuple):
-    guesses: int  # of the signs
+    guesses: int  # the number of guesses of the signs
     drops: int  # rounds of dropping columns, for one guess
     damping: float  # at first
     enough: float  # a rough solve ends at a gain of this share of all so far

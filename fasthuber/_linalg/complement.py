@@ -122,7 +122,7 @@ class Complement:
         return np.vstack([top, bottom + _DENSE_SHIFT * self._border_sizes[:, None] * dense])
 
     def _should_factorise(self) -> bool:
-        """It also does so, if it should."""
+        """Factorise once the iterations have cost as much. Return whether there is a factor."""
         if self.is_factorised:
             return True
         size = len(self._counts)

@@ -19,7 +19,7 @@ from .system import Accuracy, System
 # At least this many columns may enter a working set, since each set costs a pass.
 _LEAST_COLUMNS = 200
 _MOST_SETS = 12  # Each doubles the last, so these are enough for 400,000 columns.
-_HISTORY = 5  # Anderson's extrapolation combines so many epochs.
+_HISTORY = 5  # Anderson's extrapolation combines this many epochs.
 _MOST_EPOCHS = (
     1500  # Past these, the columns are so nearly collinear that the active-set method wins.
 )
@@ -28,9 +28,9 @@ _ROUGH_SET = 0.05  # It takes no larger set once the columns outside could add o
 
 
 def suits_coordinates(hessian: MatrixFreeHessian) -> bool:
-    """It is a compiled loop, over columns that this process holds in memory."""
+    """Say whether coordinate descent applies: it needs a compiled job on sparse X in memory."""
     blocks = hessian.rows.problem.blocks
-    is_sparse = bool(blocks.local and blocks.local.X.scatters and not blocks.local.X.mapped)
+    is_sparse = bool(blocks.local and blocks.local.X.is_sparse and not blocks.local.X.mapped)
     return is_sparse and blocks.compiled and not hessian.others
 
 

@@ -35,8 +35,8 @@ def can_eliminate(shape: Shape) -> bool:
 class FactorSums(NamedTuple):
     """The Gram matrix in pieces, about the problem's centre."""
 
-    columns: Array  # of the border, before the intercept
-    levels: Array  # of the large factors, beginning with the largest
+    columns: Array  # the columns of the border, before the intercept
+    levels: Array  # the levels of the large factors, beginning with the largest
     gram: Array  # the upper triangle of the border's own block
     cross: Array  # the products of each level with the border
     crosstab: Any  # the products of each level with those of later factors

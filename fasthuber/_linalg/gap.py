@@ -28,7 +28,7 @@ class DualPoint(NamedTuple):
 
     gradient: Array  # `Σ sᵢ νᵢ xᵢ`, and that of the surrogates
     convexity: Array  # the least curvature that each column is counted on to have
-    diagonal: Array  # of the Hessian
+    diagonal: Array  # the diagonal of the Hessian
 
     def gap(self, penalty: Penalty, w: Array, rows: float) -> float:
         rounding = (ROUNDING / 4 * term_size(self.diagonal, w)) ** 2 / 2

@@ -25,7 +25,7 @@ _CANCELLED = 1e-15
 class Hessian(ABC):
     total: float
     mean: Array
-    diagonal: Array  # of the scatter
+    diagonal: Array  # the diagonal of the scatter
     complete: ClassVar[bool] = False  # whether it holds every entry
 
     @property
@@ -152,7 +152,8 @@ class DiagonalHessian(StoredHessian):
 class FullHessian(StoredHessian):
     scatter: Array
     exact: Products | None = None  # from the rows, which resolve what the Gram matrix can't
-    precision: Array | None = None  # of each column's values, if they are not the input's own
+    # the rounding error of each column's values, if they are not the input's own
+    precision: Array | None = None
     complete = True
 
     sums = staticmethod(lambda X, centre, weights: X.sandwich(centre, weights))

@@ -1,8 +1,9 @@
-"""A triangular root of a Hessian that its Gram matrix can't resolve, by reorthogonalisation.
+"""The factor of a Hessian that is too ill-conditioned for an ordinary Cholesky factorisation.
 
-A Gram matrix loses a direction whose variance is below about 1e-16 of its columns'. Pivoted
-Cholesky takes the well-resolved columns. What those leave of the others is then computed from the
-rows, and factorised in turn: CholeskyQR2 (Fukaya and others, 2014), on the weak directions alone.
+In a Gram matrix, rounding hides any direction whose variance is below about 1e-16 of the columns'
+variance. So pivoted Cholesky takes only the well-resolved columns. The other, weak columns are
+regressed on those, and their residuals are computed again from X and factorised in turn. This is
+CholeskyQR2 (Fukaya and others, 2014), on the weak directions alone.
 Exactly collinear columns cost one pass, and well-conditioned ones never come here.
 """
 
@@ -15,14 +16,14 @@ from .._kernels.arrays import Array
 from .hessian import FullHessian
 from .numerics import ROUNDING
 
-# A Gram matrix has about five correct digits of a variance that is this share of its columns'.
+# A variance this small, relative to the columns' variance, keeps about five correct digits.
 RESOLVED = 1e-9
 _CANCELLATION = 1e-5  # So in a later round, a variance of this share of the largest is still sound.
 _ROUNDS = 8  # Each round resolves five more digits, and float64 has 32 digits of a variance.
 
 
 class Root(NamedTuple):
-    """A root of the scatter, whose columns are scaled to a diagonal of 1."""
+    """A square root of the weighted correlation matrix."""
 
     rows: Array  # `rows.T @ rows` is that matrix
     null: Array  # an orthonormal basis of the directions that are constant but for rounding
@@ -38,7 +39,10 @@ def _pivoted(matrix: Array, tolerance: float) -> tuple[Array, Array]:
 
 
 def _remainders(factor: Array, order: Array) -> Array:
-    """For each column past the factor's rank, the direction that the earlier ones leave of it."""
+    """For each weak column, find the `v` for which `X @ v` is its residual on the pivot columns.
+
+    X is taken to be centred and scaled.
+    """
     rank, size = factor.shape
     weak = np.empty((size, size - rank))
     weak[order[:rank]] = -solve_triangular(factor[:, :rank], factor[:, rank:], check_finite=False)
@@ -54,26 +58,30 @@ def least_eigenvalue(factor: Array) -> float:
 
 
 def reveal_rank(hessian: FullHessian, scaled: Array) -> Root:
-    """`scaled` is the scatter with a diagonal of 1."""
+    """Factorise `scaled`, the weighted correlation matrix, and find its numerical null space."""
     units, mean = np.sqrt(hessian.diagonal), hessian.mean
-    errors = ROUNDING * np.hypot(1.0, hessian.total**0.5 * mean / units)  # of uncentred values
+    # Each column's relative rounding error grows with its mean.
+    errors = ROUNDING * np.hypot(1.0, hessian.total**0.5 * mean / units)
     errors = errors if hessian.precision is None else errors + hessian.precision / units
     factor, order = _pivoted(scaled, RESOLVED * len(scaled) ** 0.5)
     for _ in range(_ROUNDS):
         rank = len(factor)
         if rank == len(scaled):
             break
+        # Compute the weak columns' residuals again from X, with their products.
         weak = _remainders(factor, order)
         raw = weak / units[:, None]
-        product, form = hessian.products(np.vstack([raw, -mean @ raw]))
-        form = form - np.outer(product[-1], product[-1]) / hessian.total  # the mean's own rounding
+        product, weak_gram = hessian.products(np.vstack([raw, -mean @ raw]))
+        weak_gram = weak_gram - np.outer(product[-1], product[-1]) / hessian.total
         product = (product[:-1] - mean[:, None] * product[-1]) / units[:, None]
+        # Correct the factor by what those residuals still share with the pivot columns.
         overlap = solve_triangular(factor[:, :rank], product[order[:rank]], "T", check_finite=False)
         factor[:, rank:] += overlap
+        # Factorise the part of the rest that exceeds the rounding noise.
         noise = errors @ np.abs(weak)
-        unresolved = _CANCELLATION * float((form.diagonal() / noise**2).max())
+        unresolved = _CANCELLATION * float((weak_gram.diagonal() / noise**2).max())
         more, places = _pivoted(
-            (form - overlap.T @ overlap) / noise / noise[:, None], max(unresolved, 1)
+            (weak_gram - overlap.T @ overlap) / noise / noise[:, None], max(unresolved, 1)
         )
         order[rank:], factor[:, rank:] = order[rank:][places], factor[:, rank:][:, places]
         factor = np.vstack([factor, np.hstack([np.zeros((len(more), rank)), more * noise[places]])])

@@ -46,8 +46,8 @@ def first_form(shape: Shape, penalty: Penalty) -> type[StoredHessian]:
 
 
 class Solution(NamedTuple):
-    move: Array  # of theta
-    slope: float  # of the model along it
+    move: Array  # the change of theta
+    slope: float  # the slope of the model along it
     dual: DualPoint  # the dual values that the model predicts
 
 
@@ -62,7 +62,7 @@ class Subproblem:
         last: "Subproblem | None" = None,
         certified: bool = True,
     ) -> None:
-        """What the `last` step found out spares some work. So does a fit that isn't `certified`."""
+        """Reuse the `last` step's findings. A fit that isn't `certified` needs no exact solve."""
         self._intercept = problem.fit_intercept
         self.hessian = hessian if self._intercept else hessian.without_intercept()
         usable = self.hessian.varies

@@ -29,7 +29,7 @@ _STRONG = 10
 _TALL_ROWS_PER_COLUMN = (
     2  # With more rows for each column than this, a grid may end at a nearly unpenalised fit.
 )
-# A sample of so many rows, and so many for each column, shows the size of the noise.
+# A sample of a fixed number of rows, plus a number for each column, shows the size of the noise.
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2000, 20
 # A wide lasso's best penalty is 0.6 to 3 times the standard error of an idle column's gradient.
 _BELOW_CHANCE = 0.45

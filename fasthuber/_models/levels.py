@@ -101,7 +101,7 @@ def _peel(codes: Array, counts: Array) -> Iterator[tuple[Array, Array]]:
 class Singletons(NamedTuple):
     """Without a penalty, a row that is alone in a level fits exactly and says nothing else."""
 
-    rows: Array  # in the order in which they came to be alone
+    rows: Array  # the rows, in the order in which they came to be alone
     rounds: list[Array]  # the levels in which they were alone, round by round
     everything: bool = False  # whether no other row has weight
 

@@ -12,8 +12,8 @@ from .._kernels.arrays import Array
 from .._kernels.backend import compiled_kernels
 from .._kernels.operands import Groups, Results, SmallOptions
 
-# One step of all the fits in a kernel call reads this many values, so a call takes a few
-# milliseconds.
+# Fits are batched so that one iteration of a batch reads about this many values. A kernel call then
+# takes a few milliseconds.
 _CALL_WORK = 1 << 20
 _MOST_WORK = 1 << 23  # A fit with more work in a step is better off with the general solver.
 _MOST_COLUMNS = 64  # Past these, LAPACK beats the kernel's own factorisation.
@@ -33,9 +33,15 @@ def fit_groups(
     out: Results,
     pool: Pool,
 ) -> Iterator[int]:
-    """Fill in `out` for the `chosen` fits that the kernel can prove. Yields counts as it goes."""
+    """Fit the `chosen` groups that are small enough, and write the results to `out`.
+
+    Yield the number of fits that converged in each batch. The other fits keep a median of NaN.
+    """
+    if X.d > _MOST_COLUMNS:
+        return iter([])
     counts = groups.stops - groups.starts
-    chosen = chosen[step_work(counts[chosen], X.d) <= (_MOST_WORK if X.d <= _MOST_COLUMNS else 0)]
+    chosen = chosen[step_work(counts[chosen], X.d) <= _MOST_WORK]
+    # A new batch starts wherever the running total of the work passes a multiple of `_CALL_WORK`.
     calls = np.cumsum(step_work(counts[chosen], X.d)) // _CALL_WORK
     edges = np.flatnonzero(np.diff(calls, prepend=-1, append=-1))
 

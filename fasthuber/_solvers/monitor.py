@@ -26,7 +26,11 @@ class Patience(NamedTuple):
 
 class Monitor:
     def __init__(self, theta: Array, delta: float) -> None:
-        self._theta, self._delta, self._distance = theta, delta, np.inf  # of the best point
+        self._theta, self._delta, self._distance = (
+            theta,
+            delta,
+            np.inf,
+        )  # These describe the best point.
         self._lowest_delta = np.inf
 
     @property
@@ -34,7 +38,7 @@ class Monitor:
         return Guess(self._theta, self._delta, self._distance <= _NEAR_EXCESS)
 
     def watch(self, patience: Patience, passes: int) -> None:
-        """Begin with a new solver, after so many `passes`."""
+        """Begin with a new solver, after the given number of `passes`."""
         self._patience, self._passes_at_progress = patience, passes
         self._iterations = self._idle_steps = 0
         self._log_gaps: list[tuple[int, float]] = []

@@ -50,7 +50,7 @@ class Objective(NamedTuple):
     delta: float
     loss: Loss
     penalty: Penalty
-    surrogates: tuple[Surrogate, ...] = ()  # for rows that are gone
+    surrogates: tuple[Surrogate, ...] = ()  # quadratic stand-ins for rows that are gone
     factor: float = 1.0  # over the function that users know
 
     def with_surrogates(
@@ -68,5 +68,8 @@ class Objective(NamedTuple):
         return Ray(self.penalty, theta[moving], move[moving], first, second)
 
     def value(self, theta: Array, loss: float) -> float:
-        """It bounds `f − f*` too, since no term is negative. A surrogate's value is unknown."""
+        """Return the objective `f`, or infinity beside a surrogate, whose value is unknown.
+
+        It also bounds `f − f*`, since no term is negative.
+        """
         return np.inf if self.surrogates else loss + self.penalty.value(theta[:-1])

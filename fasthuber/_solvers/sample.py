@@ -10,7 +10,7 @@ from .._data.inputs import Data
 from .._kernels.arrays import Array, frozen
 from .problem import Problem
 
-_ROWS_PER_LEVEL = 40  # So many rows give a level's effect to about a sixth of the noise.
+_ROWS_PER_LEVEL = 40  # This many rows give a level's effect to about a sixth of the noise.
 
 
 def _draw(block: Block, _: Any, chance: float, level_chances: Array) -> list[Data]:
@@ -31,7 +31,7 @@ def _draw(block: Block, _: Any, chance: float, level_chances: Array) -> list[Dat
 
 
 def stratified_sample(problem: Problem, rows: int) -> Data:
-    """Draw about so many rows, and more from the levels of which those would hold too few."""
+    """Draw about `rows` rows, and more from the levels of which those would hold too few."""
     level_chances, chance = np.zeros(problem.d), rows / problem.count
     for factor in problem.shape.factors:
         counts = problem.level_weights[factor.start : factor.stop] * problem.count

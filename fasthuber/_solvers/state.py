@@ -16,11 +16,11 @@ class State(NamedTuple):
     # The solver says where its latest step ended. Gaps are distances from the optimum, `f − f*`.
     objective: Objective
     point: Point
-    iterations: int = 0  # of that step
-    estimate: float = np.inf  # of the gap
+    iterations: int = 0  # the iterations of that step
+    estimate: float = np.inf  # an estimate of the gap
     bound: float = np.inf  # on the gap; only this can end a fit
     gap_to_close: float = 0.0  # what a proof would find, if that is known to exceed `estimate`
-    decrease: float | None = None  # of the objective, if a line search made sure of it
+    decrease: float | None = None  # the decrease of the objective, if a line search made sure of it
     failed: bool = False  # whether this solver's further steps would be in vain
     model: Surrogate | None = None  # a quadratic model of the loss, if one is at hand
 
@@ -29,7 +29,8 @@ class State(NamedTuple):
     mismatch: float = np.inf  # the threshold's relative error; infinite until the rule is applied
     at_floor: bool = False  # whether the residuals ask for less than the least threshold
     bias: float = 0.0  # the excess that comes from the threshold itself, where a loss is smoothed
-    unit: float = 0.0  # of the excess; 0 stands for half the mean of ψ², until the loop sets it
+    # the unit of the excess; 0 stands for half the mean of ψ², until the loop sets it
+    unit: float = 0.0
 
     # The loop judges the point, and at the end adds how it was reached.
     estimated_excess: float = np.inf

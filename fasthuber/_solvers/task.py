@@ -41,7 +41,8 @@ class Goal(NamedTuple):
     """What a step is to minimise, and how well."""
 
     objective: Objective
-    expected_median: float | None  # of `|r|`, if the scale rule will need that median
+    # the expected median of `|r|`, if the scale rule will need that median
+    expected_median: float | None
     gap: float = 0.0  # the duality gap that would do
     final: bool = False  # whether the threshold has settled, so that this step may be the last
     most_iterations: int = 1
@@ -53,7 +54,8 @@ class Task(NamedTuple):
     penalty: Penalty
     options: Options
     surrogates: tuple[Surrogate, ...] = ()  # They stand for the rows of a stream that are gone.
-    least_unit: float = 0.0  # of the excess, for rows that are only a part of the data
+    # the least unit of the excess, for rows that are only a part of the data
+    least_unit: float = 0.0
 
     @property
     def has_huber_loss(self) -> bool:
@@ -71,7 +73,7 @@ class Task(NamedTuple):
         if last is None:
             return Goal(objective, expected_median)
         gap = self.options.tol * last.unit
-        # The gap may be small enough while the threshold is unsettled, or its bias is in the way.
+        # The gap may be small enough while the threshold is unsettled, or its bias is too large.
         if last.excess - (last.bias if last.settled else 0.0) <= self.options.tol:
             gap *= _SHARPER_GOAL
         final = last.mismatch <= _NEARLY_SETTLED * self.rtol

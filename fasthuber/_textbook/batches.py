@@ -69,7 +69,7 @@ def count_shares(X: Design, batch: int) -> int:
 
 
 class LargeBatches(Method):
-    """It plans the calls of `batches.take_turns`. Where a call ends has no effect on any bit."""
+    """SGD by calls of `batches.take_turns`. Where a call ends has no effect on the result."""
 
     def __init__(
         self, objective: Objective, sampler: Sampler, targets: Array, rule: Rule, theta: Array

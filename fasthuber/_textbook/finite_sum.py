@@ -12,7 +12,7 @@ from .._kernels.arrays import Array
 from .._kernels.compiled.finite_sum import Gradient, loop_for
 from .loop import Callback, Loop, Method, Result
 
-# A kernel call takes at most so many terms and values, so that Ctrl-C is heard.
+# A kernel call takes at most this many terms and values, so that Ctrl-C acts quickly.
 _BLOCK_TERMS, _BLOCK_VALUES = 1024, 1 << 22
 
 

@@ -18,7 +18,7 @@ from .loop import Callback, Loop, Method, Result
 
 # A kernel call takes this many rows, so that its draws and steps stay in the cache.
 _BLOCK_ROWS = 1 << 14
-_BLOCK_VALUES = 1 << 24  # It reads at most this many values, so that Ctrl-C is heard.
+_BLOCK_VALUES = 1 << 24  # It reads at most this many values, so that Ctrl-C acts quickly.
 # Wide data may need up to this many rows to pay for a call's work on all d columns.
 _WIDE_BLOCK_ROWS = 1 << 19
 

@@ -19,7 +19,7 @@ LOSSES = [Huber(-1.0, 1.0), Huber(-0.2, 1.7), Bisquare(2.0)]
 
 
 def border(kernels, X):
-    if not X.scatters:
+    if not X.is_sparse:
         return 0.0  # Only a design that has factors serves it.
     gram, cross = kernels.border(X, CENTRE, S, np.array([0, 5, 7, 9]), np.array([1, 2, 3, 8, 10]))
     return np.triu(gram), cross
@@ -64,7 +64,7 @@ OF_ROWS = {
     "border": border,
     "sandwich_diagonal": lambda k, X: k.sandwich_diagonal(X, CENTRE, S),
     "squared_norms": lambda k, X: (k.squared_norms(X), k.squared_norms(X, CENTRE, abs(TRUTH))),
-    "presence": lambda k, X: k.presence(X, S) if X.scatters else 0.0,
+    "presence": lambda k, X: k.presence(X, S) if X.is_sparse else 0.0,
     "gradient_pass": lambda k, X: k.gradient_pass(X, Y, S, TRUTH, LOSSES[0]),
     "sweep": sweep,
     "fit_small": fit_small,

@@ -11,12 +11,12 @@ from ..._kernels.arrays import Array, frozen
 from ..._kernels.layouts import Columns, Dense
 from ..design import Design, largest_magnitude
 
-# A dense Gram matrix takes as long as one product with X for every so many columns.
+# A dense Gram matrix takes as long as one product with X for every this many columns.
 PANEL_SPEED = 16
 
 
 class RowMajor(Design):
-    scatters = False
+    is_sparse = False
 
     @property
     def stored(self) -> int:

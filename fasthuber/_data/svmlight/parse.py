@@ -72,7 +72,7 @@ class Piece(NamedTuple):
     least: int  # index, with explicit zeros counted
     greatest: int
     edge: Fault | None  # the first index that is too high only if they turn out to start at 0
-    share: float  # of the file so far, or 0 if that is unknown
+    share: float  # the share of the file so far, or 0 if that is unknown
 
 
 def _fault(text: bytes, offset: int, reason: str) -> Fault:

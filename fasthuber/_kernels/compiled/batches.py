@@ -1,8 +1,11 @@
 """SGD on large batches, which any number of threads run together.
 
-A step is one round of `turns`. First each share of the batch's rows sums its gradient into a vector
-of its own. Then each range of columns moves by those, in order. So no bit depends on which
-thread took which turn.
+Each step has two phases. Both are split into tasks, called turns, that any thread may claim (see
+`turns.py`). First, each slice of the batch, called a share, sums its gradient into its own vector.
+Then each range of coefficients is updated from those vectors, in a fixed order. The result is
+therefore the same whichever thread runs each task.
+
+`targets` holds a row's y in its first column, and the row's weight in its second.
 """
 
 from typing import NamedTuple
@@ -23,16 +26,16 @@ PADDING = 2 * _LINE_VALUES
 
 class Shared(NamedTuple):
     theta: Array  # the coefficients, and then the intercept
-    total: Array  # of the iterates so far, if they are averaged
+    total: Array  # the running sum of the iterates, which is used only for averaging
     sums: Array  # a gradient for each of an even number of shares, with `PADDING` to spare
-    ranges: int  # of columns
+    ranges: int  # the number of ranges that the coefficients are split into
 
 
 @helper
 def _sum_share(X: Rows, targets: Array, rows: Array, rule: Rule, theta: Array, out: Array) -> None:
     d = len(theta) - 1
     for j in range(0, d, _LINE_VALUES):
-        prefetch(theta, j)  # Other cores wrote it, and it comes far faster in order than at random.
+        prefetch(theta, j)  # Other cores wrote `theta`, and reading it in order is far faster.
         for k in range(_LINE_VALUES):
             out[at(j + k)] = 0.0
     b, total = theta[d], 0.0
@@ -47,18 +50,21 @@ def _sum_share(X: Rows, targets: Array, rows: Array, rule: Rule, theta: Array, o
 
 
 @helper
-def _move(now: Shared, start: int, stop: int, rate: float, shrink: float, average: bool) -> None:
-    """It only reads the sums: a write would take their lines from the cores that fill them."""
-    theta, d = now.theta, len(now.theta) - 1
-    for share in range(0, len(now.sums), 2):
-        one, other = now.sums[share], now.sums[share + 1]
+def _move(shared: Shared, start: int, stop: int, rate: float, shrink: float, average: bool) -> None:
+    """Update `theta[start:stop]` from the shares' gradients.
+
+    The gradients are not cleared here, since that would invalidate other cores' cache lines.
+    """
+    theta, d = shared.theta, len(shared.theta) - 1
+    for share in range(0, len(shared.sums), 2):
+        one, other = shared.sums[share], shared.sums[share + 1]
         for j in range(start, stop):
             kept = theta[at(j)] * (shrink if j < d else 1.0)
             theta[at(j)] = kept + rate * (one[at(j)] + other[at(j)])
         shrink = 1.0
     if average:
         for j in range(start, stop):
-            now.total[at(j)] += theta[at(j)]
+            shared.total[at(j)] += theta[at(j)]
 
 
 @kernel
@@ -68,23 +74,24 @@ def take_turns(
     rows: Array,
     steps: Array,
     rule: Rule,
-    now: Shared,
+    shared: Shared,
     counts: Array,
     stop: int,
 ) -> int:
-    """Help with a step for each batch of `rows`, until `claim` gives no turn. Returns its reply."""
-    shares, width = len(now.sums), len(now.theta)
+    """Run tasks for the batches of `rows` until `claim` returns a negative code; return that."""
+    shares, width = len(shared.sums), len(shared.theta)
     while True:
-        turn = claim(counts, shares, now.ranges, stop)
+        turn = claim(counts, shares, shared.ranges, stop)
         if turn < 0:
             return turn
-        m, k = divmod(turn, shares + now.ranges)
-        first = m * rule.batch
+        step, task = divmod(turn, shares + shared.ranges)
+        first = step * rule.batch
         size = min(rule.batch, len(rows) - first)
-        if k < shares:
-            share = rows[first + size * k // shares : first + size * (k + 1) // shares]
-            _sum_share(X, targets, share, rule, now.theta, now.sums[k])
+        if task < shares:
+            share = rows[first + size * task // shares : first + size * (task + 1) // shares]
+            _sum_share(X, targets, share, rule, shared.theta, shared.sums[task])
         else:
-            low, high = width * (k - shares) // now.ranges, width * (k - shares + 1) // now.ranges
-            _move(now, low, high, -steps[m] / size, 1.0 - steps[m] * rule.alpha, rule.average)
+            part, rate = task - shares, steps[step]
+            low, high = width * part // shared.ranges, width * (part + 1) // shared.ranges
+            _move(shared, low, high, -rate / size, 1.0 - rate * rule.alpha, rule.average)
         finish(counts)

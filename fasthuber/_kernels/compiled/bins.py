@@ -1,7 +1,8 @@
-"""Weighted histograms whose bins are even in a float's bit pattern, so about logarithmic.
+"""Weighted histograms of the values in a window `[low, high]`.
 
-A row of `bins` is a weight, and the least and the greatest value. The first row takes the weight
-below the window, and the last that above it; these two keep no values.
+Bins are equally spaced in a float's bit pattern, so their scale is roughly logarithmic. Each row of
+`bins` holds a bin's total weight, minimum and maximum. The first row holds only the weight below
+the window, and the last row only the weight above it.
 """
 
 import numpy as np
@@ -10,13 +11,16 @@ from ..arrays import Array
 from .intrinsics import float_bits
 from .jit import at, helper, kernel, routine
 
-STRETCH = 2048  # So many values are binned at a time, so that the scratch space stays in the cache.
+STRETCH = (
+    2048  # This many values are binned at a time, so that the scratch space stays in the cache.
+)
 
 
 @helper
-def _rank(value: float) -> np.uint64:
+def _sort_key(value: float) -> np.uint64:
     """An integer that rises with the value."""
     bits = float_bits(value + 0.0)  # turns -0.0 into 0.0
+    # Flip all the bits of a negative float, and only the sign bit of any other.
     return at(bits) ^ (at(bits >> 63) | (at(1) << at(63)))
 
 
@@ -24,15 +28,15 @@ def _rank(value: float) -> np.uint64:
 def add_to_bins(
     values: Array, weights: Array, low: float, high: float, chosen: Array, bins: Array
 ) -> None:
-    """Most values lie outside the window, and cost only vector sums. `chosen` is scratch."""
+    """Add the values to `bins`. `chosen` is scratch space for the indices inside the window."""
     below = above = 0.0
     for i in range(len(values)):
         below += weights[i] if values[i] < low else 0.0
         above += weights[i] if values[i] > high else 0.0
     bins[0, 0] += below
     bins[-1, 0] += above
-    first, width, count = _rank(low), _rank(high) - _rank(low), 0
-    for i in range(len(values)):
+    first, width, count = _sort_key(low), _sort_key(high) - _sort_key(low), 0
+    for i in range(len(values)):  # This collects those indices without a branch.
         chosen[at(count)] = i
         count += (low <= values[i]) & (values[i] <= high)
     shift = at(0)
@@ -41,7 +45,7 @@ def add_to_bins(
     for k in range(count):
         value, weight = values[at(chosen[k])], weights[at(chosen[k])]
         if weight > 0.0:
-            place = ((_rank(value) - first) >> shift) + at(1)
+            place = ((_sort_key(value) - first) >> shift) + at(1)
             bins[place, 0] += weight
             least, greatest = bins[place, 1], bins[place, 2]
             bins[place, 1] = value if value < least else least

@@ -21,7 +21,7 @@ _LONGEST_EXPONENT = 10**6  # No line has enough digits to make up for a larger e
 _ZERO, _POINT, _PLUS, _MINUS, _E = b"0.+-e"
 _LOWER_CASE = 32
 UNKNOWN = np.nan
-WORD = 8  # So many bytes are read at once, and so must follow the text's last line end.
+WORD = 8  # This many bytes are read at once, and so must follow the text's last line end.
 _TENS = np.array([10**k for k in range(20)], np.uint64)
 # Digits below this are exact as a float. It is far from 16 digits, around which a branch would
 # mispredict.

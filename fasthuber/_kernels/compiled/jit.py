@@ -25,7 +25,7 @@ ANY_ORDER = {**IN_ORDER, "fastmath": {"contract", "reassoc", "nsz"}}
 _INTERNAL = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 _INLINED = {**_INTERNAL, "forceinline": True}
 
-at = np.uint64  # an unsigned subscript spares the test for wrap-around
+at = np.uint64  # an unsigned subscript saves the test for wrap-around
 signed: Any = np.int64  # in a kernel, int() would keep an unsigned type
 
 

@@ -9,7 +9,7 @@ from .jit import at, routine
 from .vectors import PANEL_COLUMNS, PANEL_ROWS, add_panel
 
 SPARE = PANEL_ROWS - 1
-# So many rows are multiplied at a time. They hide the cost of a panel's closing sums, and fit in
+# This many rows are multiplied at a time. They hide the cost of a panel's closing sums, and fit in
 # the cache.
 DEPTH = 256
 

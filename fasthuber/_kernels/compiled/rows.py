@@ -51,10 +51,10 @@ entry = _by_layout(
 )
 
 # Whether a row's columns lie scattered, so that it pays to prefetch their coefficients.
-_scatters = _by_layout(lambda X: False, lambda X: False, lambda X: True, lambda X: True)
+_is_sparse = _by_layout(lambda X: False, lambda X: False, lambda X: True, lambda X: True)
 
 _PREFETCH_VALUES = 512  # A pass in storage order prefetches this many values ahead.
-# Random draws prefetch coefficients, rows and row pointers, so many draws ahead.
+# Random draws prefetch coefficients, rows and row pointers, this many draws ahead.
 _SOON, NEAR, FAR = 4, 12, 24
 # Coefficients of up to this size stay in the cache, so prefetching them would only cost time.
 _CACHED_BYTES = 2 << 20
@@ -232,6 +232,6 @@ def look_ahead(X: Rows, rows: Array, p: int, records: Array, w: Array) -> int:
     start, count = span(X, rows[at(min(p + _lead(X), last))])
     _fetch(X, start)
     _fetch(X, start + count - 1)
-    if _scatters(X) and len(w) * w.strides[0] > _CACHED_BYTES:
+    if _is_sparse(X) and len(w) * w.strides[0] > _CACHED_BYTES:
         _prefetch_coefficients(X, rows[at(min(p + _SOON, last))], w)
     return start

@@ -14,7 +14,7 @@ TILE_ROWS = (
 
 
 def aligned_zeros(height: int, width: int) -> Array:
-    """They start on a cache line, since a vector that straddles two costs twice as much."""
+    """Return zeros that start on a cache line. A vector that straddles two costs twice as much."""
     flat = np.zeros(height * width + LANES)
     skip = -flat.__array_interface__["data"][0] // flat.itemsize % LANES
     return flat[skip : skip + height * width].reshape(height, width)

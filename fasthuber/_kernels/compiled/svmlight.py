@@ -20,7 +20,7 @@ _Q, _I, _D = b"qid"
 _MARK = (0xEF, 0xBB, 0xBF)
 _MOST_QUERY = 2**63 - 1
 _RUN_BYTES = (
-    128  # Counts over so many bytes fit in a byte themselves, and so fill the vector lanes.
+    128  # Counts over this many bytes fit in a byte themselves, and so fill the vector lanes.
 )
 
 # The places of `Parsed.counts`.
@@ -40,11 +40,11 @@ class Parsed(NamedTuple):
 
     targets: Array
     queries: Array
-    ends: Array  # of each row's values
+    ends: Array  # the end of each row's values
     row_offsets: Array
     indices: Array
     values: Array
-    offsets: Array  # of each value's word
+    offsets: Array  # the position of each value's word
     counts: Array
 
 

@@ -23,7 +23,8 @@ from .vectors import PANEL_COLUMNS, QUAD
 
 class Sums(NamedTuple):
     gram: Array  # its change
-    products: Array  # of the columns with ψ, with the outliers' ψ, and with signs in the window
+    # the products of the columns with ψ, with the outliers' ψ, and with signs in the window
+    products: Array
     totals: Array
     bins: Array
     extents: Array

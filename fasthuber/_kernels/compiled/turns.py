@@ -9,10 +9,10 @@ from ..arrays import Array
 from .intrinsics import add_shared, read_shared, swap_shared
 from .jit import helper
 
-# The two counters lie at these places among so many, so that each has a cache line to itself.
+# The two counters lie at these places among this many, so that each has a cache line to itself.
 NEXT, DONE, COUNTERS = 8, 24, 32
 OVER = -1
-# So many tries take about 0.1 ms. Longer waits would hurt where threads outnumber cores.
+# This many tries take about 0.1 ms. Longer waits would hurt where threads outnumber cores.
 _MOST_TRIES = 1 << 15
 
 

@@ -126,7 +126,7 @@ def lane_axpy(data: Array, start: int, groups: int, factor: float, w: Array) -> 
 
 
 def short_axpy(lanes: int) -> Any:
-    """A function that adds a multiple of so many `values` to `out`, at flat offsets."""
+    """A function that adds a multiple of a number of `values` to `out`, at flat offsets."""
 
     def typer(_: Any, values: Any, start: Any, factor: Any, out: Any, place: Any) -> Any:
         assert values.layout == out.layout == "C"

@@ -1,4 +1,4 @@
-"""The distribution of some values, for their exact weighted median."""
+"""An exact weighted median, which is found by keeping all the values."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,13 +10,13 @@ from ..operands import Distribution
 
 
 class _Values(NamedTuple):
-    """A `Distribution` that keeps the values themselves, and so never needs to zoom."""
+    """This `Distribution` keeps every value, so it never needs a second, narrower pass."""
 
     values: Array
     weights: Array
 
     def __add__(self, other: Any) -> Any:
-        return _Values(*map(np.append, self, other))
+        return _Values(np.append(self.values, other.values), np.append(self.weights, other.weights))
 
     @property
     def window(self) -> tuple[float, float]:
@@ -27,5 +27,5 @@ class _Values(NamedTuple):
 
 
 def distribution(values: Array, weights: Array, low: float, high: float) -> Distribution:
-    """The median is expected between `low` and `high`."""
+    """Return the values' distribution. This back end needs no hint of where the median lies."""
     return _Values(values, weights)

@@ -1,7 +1,11 @@
 """Sums over a block's residuals, for any loss.
 
-A formula computes all of its branches, and those that are not taken may overflow. So NumPy's
-warnings are turned off, as they are in a compiled kernel.
+`s` holds the rows' weights, `r` their residuals, and ψ is the loss's derivative. At the length `t`
+of a step the residuals are `line.r + t · line.q`, and `line.h` holds the rows' weights in Newton's
+model. The dual values are the ψ that this model predicts, `ψ(line.r) + line.h · line.q`.
+
+NumPy evaluates every branch of a piecewise loss, and unused branches may overflow. So its warnings
+are turned off, as they are in a compiled kernel.
 """
 
 import numpy as np
@@ -24,10 +28,10 @@ def total_difference(loss: Loss, s: Array, r: Array, move: Array) -> float:
 
 @np.errstate(all="ignore")
 def evaluate(loss: Loss, s: Array, r: Array, duals: Array | None) -> tuple[Array, Array]:
-    """Six weighted sums, and the residuals' sizes.
+    """Return six weighted sums, and the absolute residuals.
 
-    The sums are of the loss, ψ², ψ · r, the rows with no curvature, and then the Fenchel gap and
-    the infeasibility of the dual values. Those two are 0 without `duals`.
+    The sums are of (0) the loss, (1) ψ², (2) ψ · r, (3) the rows where ψ′ is 0, (4) the Fenchel gap
+    and (5) the infeasibility of the dual values. The last two are 0 without `duals`.
     """
     psi, sums = loss.derivative(r), np.zeros(6)
     weighted_psi = s * psi
@@ -40,9 +44,9 @@ def evaluate(loss: Loss, s: Array, r: Array, duals: Array | None) -> tuple[Array
 
 @np.errstate(all="ignore")
 def follow(loss: Loss, s: Array, line: Line, t: float) -> tuple[Array, Array, Array]:
-    """Four weighted sums at the length `t` of a step, the residuals there, and the dual values.
+    """Return four weighted sums and the residuals at the step length `t`, and the dual values.
 
-    The sums are the change of the loss, its first two derivatives in `t`, and `|q|`.
+    The sums are of (0) the change of the loss, (1, 2) its two derivatives in `t`, and (3) `|q|`.
     """
     move, weighted_q = t * line.q, s * line.q
     r = line.r + move
@@ -57,20 +61,18 @@ def follow(loss: Loss, s: Array, line: Line, t: float) -> tuple[Array, Array, Ar
 
 @np.errstate(all="ignore")
 def reweigh(loss: Loss, old: Loss, s: Array, line: Line, t: float) -> tuple[Array, Array, Array]:
-    """After a step of length `t` under the loss `old`: the residuals, the curvatures for the next
-    model, and `s · ψ`.
-    """
+    """Take a step under the loss `old`. Return the residuals, Newton's weights and `s · ψ`."""
     r, duals = line.r + t * line.q, old.derivative(line.r) + line.h * line.q
     return r, loss.newton_weight(r, old, line.r, duals, line.h), s * loss.derivative(r)
 
 
 @np.errstate(all="ignore")
 def smoothing_bias(loss: Huber, s: Array, line: Line, t: float) -> tuple[Array, Array, Array]:
-    """What the duality gap of the exact loss `max(low · r, high · r)` has over that of `loss`.
+    """Measure how far the duality gap of the loss `max(low · r, high · r)` exceeds `loss`'s gap.
 
     It returns three sums: the part that comes from inliers, the part that comes from dual values
-    that differ from ψ, and how far those overstep their bounds. Then come the residuals' sizes, and
-    the weights of the outliers.
+    that differ from ψ, and how far those overstep their bounds. Then come the absolute residuals,
+    and the weights of the outliers.
     """
     r, predicted = line.r + t * line.q, loss.derivative(line.r) + line.h * line.q
     psi, duals, inliers = loss.derivative(r), loss.derivative(predicted), s * loss.curvature(r)

@@ -19,7 +19,7 @@ from ..._solvers.problem import Problem
 # A direction that few rows share gets about this many of them. Its outliers are then very unlikely
 # to be the majority of the sample unless they nearly are in the data.
 _ROWS_PER_DIRECTION = 80
-_ENOUGH_VALUES = 30  # So many nonzero values of a uniform sample show a column's typical size.
+_ENOUGH_VALUES = 30  # This many nonzero values of a uniform sample show a column's typical size.
 _RIDGE = 1e-11  # This share of the trace lies above the Gram matrix's rounding.
 
 
@@ -115,7 +115,7 @@ def _draw(
 
 
 def search_sample(problem: Problem, columns: Array, numeric: Array, rows: int, seed: int) -> Data:
-    """Draw about so many rows from all over, and more of those that decide a direction of
+    """Draw about `rows` rows from all over, and more of those that decide a direction of
     `columns`.
     """
     uniform = problem.blocks.sample(rows, seed | 1)

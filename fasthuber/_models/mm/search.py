@@ -26,14 +26,14 @@ STARTS, _GROUPS, _KEPT = 500, 5, 2  # As in R's lmrob, each group of starts keep
 _SMALL_ROWS, _SMALL_FACTOR = 100, 4  # So small a sample has many local minima, and cheap starts.
 # Every start is refined for the first number of steps, and the best for up to the second.
 _FIRST_STEPS, _LAST_STEPS = 2, 200
-_RANKING_STEPS, _POLISHED = 10, 4  # After so many steps, only the best few starts go on.
-# A group of starts runs on this many rows, or so many for each column if that is more.
+_RANKING_STEPS, _POLISHED = 10, 4  # After this many steps, only the best few starts go on.
+# A group of starts runs on the first number of rows, or on the second for each column if more.
 _GROUP_ROWS, _ROWS_PER_COLUMN = 400, 10
 # A row may propose if it lies this many thresholds off the fit, which the final loss would nearly
 # reject, and if its leverage is this many times the mean.
 _REJECTED, _RARE_LEVERAGE = 2.0, 2.0
 _RARE_WEIGHT = 1e-5  # Such rows count this much in the size of a proposal's change.
-_PROPOSALS, _ROUNDS_PER_COLUMN = 16, 3  # A round tries so many rows, and mends one direction.
+_PROPOSALS, _ROUNDS_PER_COLUMN = 16, 3  # A round tries this many rows, and mends one direction.
 _WORTH_MENDING = 1e-5  # A proposal must lower the scale by this share.
 _DIFFERENT = 0.25  # Fits that differ by this many thresholds, on average, are different minima.
 _HUBER_OPTIONS = Options("newton", tol=1e-4, max_iter=20, certified=False)  # It is only a start.

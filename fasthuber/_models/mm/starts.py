@@ -21,7 +21,7 @@ from .sample import search_sample, typical_sizes
 from .search import RandomSearch, are_different, sample_rows
 
 _SEARCHED_COLUMNS = 40  # Up to this many columns, dummies take part in the search.
-_FINALISTS = 2  # So many minima of the partialled problem are compared on the real one.
+_FINALISTS = 2  # This many minima of the partialled problem are compared on the real one.
 _EXPLAINED = 1e-3  # Partialling leaves less than this share of a column that the dummies explain.
 _FEW_ROWS_PER_COLUMN = 50  # With fewer, single levels have local minima that move the scale.
 _LEAST_SQUARES = Options("newton", tol=1e-3, certified=False)

@@ -23,7 +23,7 @@ from ..fit import Fit
 GRAM_COLUMNS = 1024
 _BIN_SHIFT = 45  # Dropping this many bits of a residual leaves 128 bins for each doubling.
 _NEGLIGIBLE = 1e-30  # A weight that has faded to this share is forgotten.
-_QUANTILES = 255  # So many quantiles of a Gaussian's sizes stand for a fit's residuals.
+_QUANTILES = 255  # This many quantiles of a Gaussian's sizes stand for a fit's residuals.
 _GAUSSIAN = np.array(
     [NormalDist().inv_cdf(0.5 + (k + 0.5) / 2 / _QUANTILES) for k in range(_QUANTILES)]
 )
@@ -68,7 +68,7 @@ def summarise(
 class Memory:
     """The rows so far: settled ones as weighted means, and the others as they are."""
 
-    weight: float  # of the settled rows
+    weight: float  # the weight of the settled rows
     rows: float  # their number
     past: Surrogate  # their loss, about the current fit
     drift: float  # the curvature-weighted square of how far their residuals have since moved

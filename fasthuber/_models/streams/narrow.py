@@ -27,7 +27,7 @@ from .memory import summarise
 from .stream import MOST_STEPS, Stream, Update
 
 RESERVE_BYTES = 32_000_000
-# The first so many rows are all kept, since fewer may hold far more than their share of outliers.
+# The first this many rows are all kept, since fewer may hold far more than their share of outliers.
 _FIRST_ROWS = 2000
 # Below this leverage, about 50 inliers decide a row's fit, and outliers can't outvote them.
 _SETTLED_LEVERAGE = 0.02

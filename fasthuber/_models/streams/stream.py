@@ -40,7 +40,7 @@ class Stream(NamedTuple):
     memory: Memory
     delta: float  # 0 before the first chunk
     at_floor: bool
-    task: Task  # of the chunk alone
+    task: Task  # the task of the chunk alone
 
     def joined(self, data: Data) -> "Stream":
         """Return the stream with a task over `data`, whose weights are shares of all

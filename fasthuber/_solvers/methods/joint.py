@@ -59,7 +59,7 @@ class _Pass(NamedTuple):
 
     delta: float
     point: Point
-    hessian: Hessian  # of the core rows
+    hessian: Hessian  # the Hessian of the core rows
     products: Array  # see `SweepSums`; for columns that aren't centred
     near_median: float  # the weight in the window
 

@@ -11,7 +11,7 @@ from ..._kernels.operands import Line
 from ..objective import Ray
 from ..point import block_totals
 
-# So many trials can cross the range of a float in steps of `_MOST_GROWTH`, and then bisect.
+# This many trials can cross the range of a float in steps of `_MOST_GROWTH`, and then bisect.
 _TRIALS = 60
 # The search ends when this share of the first slope is left, as in the strong Wolfe condition.
 _SLOPE_LEFT = 0.3
@@ -26,7 +26,7 @@ class Trial(NamedTuple):
     """Weighted means over the rows, at the residuals `r + t · q`."""
 
     t: float
-    difference: float  # of the loss, since t = 0
+    difference: float  # the change of the loss, since t = 0
     slope: float  # its derivatives in t
     curvature: float
     travel: float  # |q|

@@ -32,7 +32,7 @@ from .solver import Solver
 CANCELLED = 1e-4
 # Scaling the previous threshold by this factor makes the first step an IRLS step.
 _IRLS_SCALING = 1e100
-# The Newton system is solved exactly once the predicted decrease is under so many target gaps.
+# The Newton system is solved exactly once the predicted decrease is under this many target gaps.
 _NEARLY_DONE = 10
 # Rounding may move the residuals by this share of the error that the goal allows them.
 _HARMLESS_DRIFT = 1e-3

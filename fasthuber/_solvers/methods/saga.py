@@ -19,8 +19,8 @@ from .stochastic import CALL_ROWS, Stochastic
 # The step is this share of one over the smoothness. Theory proves a third, and this works in
 # practice.
 _STEP = 0.5
-_POWER_STEPS = 12  # So many power iterations find the largest eigenvalue to a few percent.
-_EPOCHS_WITHOUT_GAIN = 20  # After so many epochs with no new best objective, the step is halved.
+_POWER_STEPS = 12  # This many power iterations find the largest eigenvalue to a few percent.
+_EPOCHS_WITHOUT_GAIN = 20  # After this many epochs with no new best objective, the step is halved.
 # One failed proof makes the gap's estimate at most this many times more cautious.
 _CALIBRATION_GROWTH = 30
 _SNAPSHOTS = 64  # SGD takes its mean over this many iterates in each epoch.

@@ -37,7 +37,7 @@ _TINY = 1e-300  # It keeps a logarithm finite.
 
 class Sdca(Stochastic):
     name = "sdca"
-    _convexity: Array  # of each column: the penalty's, and the proximal term's
+    _convexity: Array  # the strong convexity of each column: the penalty's, and the proximal term's
     _proximal: Array  # the latter
 
     def __init__(self, task: Task) -> None:
@@ -50,11 +50,11 @@ class Sdca(Stochastic):
         state = super().start(theta, goal, near)
         self._proximal_centre = self.w.copy()
         self._calibration = 1.0  # what the gap has lately been, over the rows' part of it
-        self._log_gap, self._rate = np.inf, 0.0  # of the rows' part, and its fall an epoch
+        self._log_gap, self._rate = np.inf, 0.0  # the rows' log gap, and its fall an epoch
         return state
 
     def take_over(self, theta: Array, goal: Goal, near: bool) -> State:
-        """It starts afresh. L-BFGS leaves an error along collinear columns, which the proximal
+        """Start from zero. L-BFGS leaves an error along collinear columns, which the proximal
         term would remove far more slowly than it learns everything from nothing.
         """
         mean_fit = theta[-1] + dot(self.columns.mean, theta[:-1])
@@ -74,7 +74,7 @@ class Sdca(Stochastic):
         scales = np.append(self.usable, self.problem.fit_intercept) / self._convexity
         w = (descent + self._proximal * self._proximal_centre) * scales
         # A sparse row finds a column's two values in one cache line; a dense one wants vectors.
-        self.w, self._scales = np.array([w, scales], order="F" if X.scatters else "C")
+        self.w, self._scales = np.array([w, scales], order="F" if X.is_sparse else "C")
         constants = self.row_constants(scales) + 1
         table[:, self.kernels.sdca.RATE] = _OVERRELAXATION / constants
         self._order = self._row_order(constants * live)

@@ -14,11 +14,11 @@ from .solver import Solver
 
 MOST_SMALL_VALUES = 1 << 20  # Their dense copy takes 8 MB.
 # The C library keeps freed memory of up to twice the largest block that it has seen. A block with
-# room for NumPy's temporary vectors thus spares them page faults, which cost a third of a fit.
+# room for NumPy's temporary vectors thus saves them page faults, which cost a third of a fit.
 _SPARE_VECTORS = 20
 _MOST_STEPS = 40  # It nearly always needs under 10.
-# People compare fits of up to so many rows with other programs', digit by digit. So those go on to
-# the square of `tol`, or to the second number. That costs about one more step.
+# People compare fits of up to this many rows with other programs', digit by digit. So those go on
+# to the square of `tol`, or to the second number. That costs about one more step.
 _COMPARED_ROWS, _COMPARED_TOL = 2000, 1e-16
 
 

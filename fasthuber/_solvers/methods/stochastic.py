@@ -16,7 +16,7 @@ from .first_order import FirstOrder
 
 # A kernel call takes at most this many rows, so that their numbers stay in the cache.
 CALL_ROWS = 1 << 16
-_CALL_VALUES = 1 << 22  # It reads at most this many values, so that Ctrl-C is heard.
+_CALL_VALUES = 1 << 22  # It reads at most this many values, so that Ctrl-C acts quickly.
 
 
 class Stochastic(FirstOrder):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 # A fit is trusted once the error of its residuals is below this share of the shortfall.
 _TRUSTED_ERROR = 0.3
 _QUICK = 0.5  # A step that leaves more than this share of the shortfall is slow.
-_SLOW_STEPS = 3  # After so many slow steps, only trusted fits move the threshold.
+_SLOW_STEPS = 3  # After this many slow steps, only trusted fits move the threshold.
 # Until a fit is trusted, one step may divide the threshold by 3 or multiply it by 8. A threshold
 # that is too low costs more than one that is too high.
 _FALL, _RISE = 3.0, 8.0
@@ -40,7 +40,7 @@ class Search(NamedTuple):
     """What the search knows so far, and the threshold that it has chosen."""
 
     delta: float
-    slope: float = -1.0  # of the shortfall in the threshold; it carries over along a path
+    slope: float = -1.0  # the slope of the shortfall in the threshold; it carries over along a path
     last: Observation | None = None
     trusted: Observation | None = None
     low: float = 0.0
