@@ -154,6 +154,42 @@ def test_streams_and_summaries(kind, tmp_path):
         )
 
 
+def survey_summary(estimator, X, y, weights, **options):
+    groups = np.arange(len(y)) % 100
+    model = estimator(tol=1e-10, **options).fit(X, y, weights)
+    return model.summary(X, y, sample_weight=weights, weight_type="probability", groups=groups)
+
+
+def assert_same_tests(found, expected):
+    assert_allclose(found.params, expected.params, atol=2e-3)
+    covariance = expected.cov_params()
+    assert_allclose(found.cov_params(), covariance, atol=0.02 * covariance.max())
+    assert found.wald_test().statistic == pytest.approx(expected.wald_test().statistic, rel=0.02)
+    total = found.contrast(np.ones(len(covariance)))
+    assert total.bse[0] == pytest.approx(np.sqrt(covariance.sum()), rel=0.02)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("estimator", [FastHuberRegressor, FastQuantileRegressor, FastMMRegressor])
+@pytest.mark.parametrize("missing", ["raise", "indicator"])
+def test_a_survey_and_its_joint_tests(missing, estimator, kind, compiled, tmp_path):
+    rng = np.random.default_rng(0)
+    numbers, weights = rng.normal(size=(2000, 2)), rng.uniform(1000, 3000, 2000)
+    y = numbers @ [1.0, 2.0] + rng.standard_t(3, 2000)
+    by_hand = numbers.copy()
+    if missing == "indicator":
+        gaps = rng.random(2000) < 0.3
+        by_hand[gaps, 1] = np.average(numbers[~gaps, 1], weights=weights[~gaps])
+        by_hand, numbers[gaps, 1] = np.column_stack([by_hand, gaps]), np.nan
+    X = held_as(kind, pd.DataFrame(numbers, columns=["a", "b"]), numbers, tmp_path)
+    if missing == "indicator" and kind in ("memmap", "csr", "dask array", "dask frame"):
+        with pytest.raises((TypeError, ValueError), match="drop"):
+            estimator(missing=missing).fit(X, y)
+        return
+    found = survey_summary(estimator, X, y, weights, missing=missing)
+    assert_same_tests(found, survey_summary(estimator, by_hand, y, weights))
+
+
 def test_refusals_name_a_way(tmp_path):
     (lazy, y, _), (numbers, *_), _ = cell("dask frame", 0, False, False, tmp_path)
     model = FastHuberRegressor().fit(lazy, y)
