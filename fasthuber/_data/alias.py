@@ -10,9 +10,8 @@ from .._kernels.backend import compiled_kernels
 from . import options
 from .inputs import as_weights
 
-ROWS_PER_CALL = (
-    1 << 21
-)  # A kernel call handles at most this many rows, so that Ctrl-C acts quickly.
+# A kernel call handles at most this many rows, so that Ctrl-C acts quickly.
+ROWS_PER_CALL = 1 << 21
 
 
 @options.public

@@ -56,7 +56,8 @@ def check_kind(dtype: Any, name: str) -> None:
 
 
 def _from_objects(array: Array, name: str) -> Array:
-    out, absent = np.empty(array.shape), getattr(sys.modules.get("pandas"), "NA", None)
+    out = np.empty(array.shape)
+    absent = getattr(sys.modules.get("pandas"), "NA", None)
     for place, item in np.ndenumerate(array):
         try:
             if isinstance(item, str | bytes):

@@ -29,9 +29,8 @@ from .pool import Pool
 from .reader import Reader, encoding_of
 from .table import as_floats, as_table, header_of, index_of
 
-_SUMMARIES_PER_TASK = (
-    8  # One task adds up this many results, which keeps both the tree and each task small.
-)
+# One task adds up this many results, which keeps both the tree and each task small.
+_SUMMARIES_PER_TASK = 8
 
 
 def _pieces(value: Any, name: str) -> list[Any]:
@@ -108,7 +107,8 @@ def _read(X: Any, y: Any, weights: Any, start: int, reader: Reader, encoding: An
     None if all of its rows are dropped.
     """
     with _counting_from(start):  # Indexes have been compared, so the vectors leave theirs behind.
-        y, weights = as_floats(y, "y"), None if weights is None else as_floats(weights, "weights")
+        y = as_floats(y, "y")
+        weights = None if weights is None else as_floats(weights, "weights")
         table = as_table(X)
         rows = reader.read(
             table, encoding or Encoding(table.shape[1], None, {}), y, weights, Pool()

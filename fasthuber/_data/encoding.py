@@ -77,10 +77,8 @@ class Encoding:
         if (j, value_of) not in self._places:
             values = map(value_of, levels) if value_of else levels
             self._places[j, value_of] = dict(zip(values, range(len(levels)), strict=True))
-        places, own = (
-            self._places[j, value_of],
-            map(value_of, labels.levels) if value_of else labels.levels,
-        )
+        places = self._places[j, value_of]
+        own = map(value_of, labels.levels) if value_of else labels.levels
         return [places.get(value, len(levels)) for value in own]
 
     def with_levels_of(self, factors: dict[int, Labels]) -> tuple["Encoding", Array]:

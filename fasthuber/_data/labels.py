@@ -1,4 +1,8 @@
-"""A column of labels, of any library and type, as integer codes. Labels are matched by value."""
+"""A pandas, polars, Arrow or NumPy column of labels, as integer codes and a list of levels.
+
+Each library finds its own distinct values. `_tidy` then converts those to built-in types, merges
+equal ones and orders them, so that labels match by value across libraries.
+"""
 
 import datetime
 import decimal
@@ -19,13 +23,13 @@ _NANOSECONDS = re.compile(r"\.\d{6}(\d*)")
 class Labels(NamedTuple):
     codes: Array  # places in `levels`, or -1 where the label is missing
     levels: list[Any]  # built-in values, in the dtype's order or else sorted
-    declared: bool = False  # by the dtype, so that other rows have the same levels
+    declared: bool = False  # whether the dtype fixes the levels and their order
     # Times are kept as text, and one time has many spellings. This gives the value behind one.
     value_of: Callable[[Any], Any] | None = None
 
 
 def time_of(level: Any) -> Any:
-    """The time that a level spells, whatever its unit or zone; or else the level itself."""
+    """Parse a timestamp as a datetime and its finer digits. Any other level is returned as is."""
     try:
         finer = _NANOSECONDS.search(level)
         return datetime.datetime.fromisoformat(level), finer[1].rstrip("0") if finer else ""
@@ -34,7 +38,7 @@ def time_of(level: Any) -> Any:
 
 
 def number_of(level: Any) -> Any:
-    """The number that a level spells. Models of format 2 hold decimals as text."""
+    """Parse a level as a number if it is one. Pickles of format 2 hold decimals as text."""
     try:
         return float(level)
     except (TypeError, ValueError):
@@ -42,7 +46,7 @@ def number_of(level: Any) -> Any:
 
 
 def built_in(label: Any) -> Any:
-    """Pickles hold no other values, so a date or an interval becomes its text."""
+    """Convert a label to a type that pickles may hold. A date or an interval becomes text."""
     if isinstance(label, np.generic) and label.dtype.kind in "biufSU":
         return label.item()
     if isinstance(label, decimal.Decimal):
@@ -65,7 +69,7 @@ def _tidy(codes: Array, levels: list[Any], declared: bool = False) -> Labels:
     value_of: Any = None
     if not (kinds := set(map(type, levels))) <= {str, int}:
         levels = [None if is_missing(label) else built_in(label) for label in levels]
-        if any(issubclass(kind, datetime.date | np.datetime64 | _Spelt) for kind in kinds):
+        if any(issubclass(kind, datetime.date | np.datetime64 | _TimestampText) for kind in kinds):
             spellings: dict[Any, Any] = {}
             value_of = time_of
             levels = [spellings.setdefault(time_of(level), level) for level in levels]
@@ -81,12 +85,12 @@ def _tidy(codes: Array, levels: list[Any], declared: bool = False) -> Labels:
 
 
 def recoded(codes: Array, new_codes: list[int]) -> Array:
-    """`new_codes` has an entry for each level. A missing label stays −1."""
+    """Replace each code `k` by `new_codes[k]`. A missing label stays −1."""
     return np.array([*new_codes, -1], np.int32).take(codes)
 
 
 def without_views(column: Any) -> Any:
-    """Most of Arrow's functions don't yet take the views in which polars exports text."""
+    """Cast the string views that polars exports to types that Arrow's functions accept."""
     arrow, kind = nw.dependencies.get_pyarrow(), column.type
     plain = {"string_view": arrow.large_string(), "binary_view": arrow.large_binary()}
     if arrow.types.is_dictionary(kind) and str(kind.value_type) in plain:
@@ -135,9 +139,8 @@ def _from_polars(series: Any, declared: bool) -> Labels:
         return Labels(np.full(len(series), -1, np.int32), [])
     codes = native.replace_strict(found, np.arange(len(found), dtype=np.int32), default=-1)
     levels = found.to_list()
-    if (
-        series.dtype == nw.Datetime and series.dtype.time_unit == "ns"
-    ):  # Python's times are coarser.
+    if series.dtype == nw.Datetime and series.dtype.time_unit == "ns":
+        # Python's datetimes stop at microseconds.
         finer = (found.to_physical() % 1000).to_list()
         levels = [_with_nanoseconds(*pair) for pair in zip(levels, finer, strict=True)]
     return _tidy(codes.to_numpy().astype(np.int32), levels)
@@ -147,10 +150,10 @@ def _with_nanoseconds(time: datetime.datetime, nanoseconds: int) -> Any:
     if not nanoseconds:
         return time
     text = time.isoformat(" ", "microseconds")
-    return _Spelt(f"{text[:26]}{nanoseconds:03}{text[26:]}")
+    return _TimestampText(f"{text[:26]}{nanoseconds:03}{text[26:]}")
 
 
-class _Spelt(str):
+class _TimestampText(str):
     """The text of a time."""
 
 
@@ -167,7 +170,8 @@ def _from_array(values: Any, name: str) -> Labels:
         levels = list(seen)
     elif array.dtype.kind in "iu" and len(array) and 0 <= array.min() <= array.max() < len(array):
         present = np.bincount(array.astype(np.intp, copy=False)) > 0  # This saves a sort.
-        codes, levels = (np.cumsum(present) - 1)[array], np.flatnonzero(present).tolist()
+        codes = (np.cumsum(present) - 1)[array]
+        levels = np.flatnonzero(present).tolist()
     else:
         distinct, codes = np.unique(array, return_inverse=True)
         levels = list(distinct) if array.dtype.kind in "mM" else distinct.tolist()

@@ -9,9 +9,8 @@ from functools import cached_property
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
-_ITEMS_AHEAD = (
-    12  # One thread may read this many items ahead while the others work on earlier ones.
-)
+# One thread may read this many items ahead while the others work on earlier ones.
+_ITEMS_AHEAD = 12
 
 
 class Pool:

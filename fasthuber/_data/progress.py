@@ -1,4 +1,4 @@
-"""Progress bars."""
+"""One progress bar, drawn by tqdm, for callers who ask for it with `verbose`."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

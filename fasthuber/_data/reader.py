@@ -88,7 +88,8 @@ def positions(
     chosen: Iterable[Any], names: Sequence[Any] | None, width: int, option: str
 ) -> set[int]:
     """Find the columns that are given by name or by position. A name takes precedence."""
-    found, named = set(), {name: j for j, name in enumerate(() if names is None else names)}
+    found = set()
+    named = {name: j for j, name in enumerate(() if names is None else names)}
     for item in chosen:
         if isinstance(item, bool | np.bool_):
             raise TypeError(f"{option} takes names or positions of columns, and no mask")
@@ -164,7 +165,7 @@ class Reader(NamedTuple):
         for j in rows.unseen if not lenient else ():
             raise ValueError(
                 f"X's {column_label(table.names, j)} has {rows.unseen_label(j)}, which the model "
-                "was not fitted with: give the rows of the fit"
+                "was not fitted with. Only predict takes such rows: leave them out"
             )
         return rows
 

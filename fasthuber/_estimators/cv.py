@@ -19,7 +19,7 @@ from .._kernels.arrays import Array, frozen
 from .._models.held_out import Fold, held_out_loss, shared_scale
 from .._models.levels import with_mean_effects
 from .._solvers import select
-from .._solvers.scale.rule import MAD_TO_SD
+from .._solvers.scale.rule import GAUSSIAN_MAD
 from .._solvers.task import Task
 from .facade import ScaledResiduals, TableModel
 from .folds import Scoring, route, splits_of
@@ -29,9 +29,11 @@ from .plan import Plan
 from .source import Source
 
 _OWN = ("alphas", "cv", "scoring", "verbose")
-# Folds need only rank the penalties. Where steps are dear, they stop at this many times `tol`, or
-# at the second number if that is lower, and on an estimate of their excess.
-_FOLD_LOOSENING, _FOLD_TOL = 1000, 1e-3
+# Folds need only rank the penalties. Where steps are dear, they stop on an estimate of their
+# excess, once it is within this many times `tol`.
+_FOLD_LOOSENING = 1000
+# Their tolerance is never looser than this, which is far below the differences between penalties.
+_FOLD_TOL = 1e-3
 _STILL_FALLING = 0.02  # Noise never lowers the held-out loss by this share in the grid's last step.
 
 
@@ -168,7 +170,8 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
                 own._draft(table, v, rows.origin.encoding.width)
                 for own, v in ((self, y), (best, None))
             )
-            task, splits = plan.task(source.blocks, 1.0), splits_of(self.cv, rows, for_splitter)
+            task = plan.task(source.blocks, 1.0)
+            splits = splits_of(self.cv, rows, for_splitter)
             source.blocks.check()
             alphas = choose_alphas(self.alphas, task, len(splits))[0]
             with progress_bar(self.verbose, total=len(alphas) * len(splits), unit="fit") as bar:
@@ -227,7 +230,7 @@ def _fold(
 def _huber_losses(task: Task, folds: list[Fold]) -> tuple[Array, Array]:
     """At one threshold for all alphas; and their differences, which decide."""
     problem, rule, theta = task.problem, task.rule, folds[0].thetas[:, -1]
-    delta = (rule.ratio or 0.0) * MAD_TO_SD * shared_scale(problem, folds)
+    delta = (rule.ratio or 0.0) * GAUSSIAN_MAD * shared_scale(problem, folds)
     loss = rule.loss(rule.first(problem, theta, problem.floored(delta, theta)))
     both = list(problem.blocks.pool.map(lambda fold: held_out_loss(problem, fold, loss), folds))
     losses, differences = np.swapaxes(both, 0, 1)

@@ -181,7 +181,8 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
             From 0 to 1. It multiplies the weight of all earlier rows.
         """
         plan, reader = Plan.of({**self.__dict__, "random_state": 0}), self._reader()
-        decay, table = options.number("decay", decay, zero=True, high=1.0), as_table(X)
+        decay = options.number("decay", decay, zero=True, high=1.0)
+        table = as_table(X)
         if reader.missing == "indicator" or self._means is not None:
             raise ValueError(INDICATOR_NEEDS.format("partial_fit"))
         going_on = hasattr(self, "_memory")
@@ -197,10 +198,8 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
             if not len(data.y) or (data.weights is not None and not data.weights.any()):
                 return self
             task = plan.task(LocalBlocks(data, pool))
-            stream, weights = (
-                Stream(Memory.empty(encoding.d), 0.0, False, task),
-                level_weights(task.problem),
-            )
+            stream = Stream(Memory.empty(encoding.d), 0.0, False, task)
+            weights = level_weights(task.problem)
             factors = () if task.penalty.shrinks else encoding.factors
             if going_on:
                 memory = Memory.from_state(self._memory)

@@ -29,9 +29,10 @@ from .._kernels.arrays import Array, frozen
 from .._kernels.operands import Groups, Results
 from .._models.many import fit_groups
 from .._solvers.methods.small import small_options
-from .._solvers.scale.rule import MAD_TO_SD
+from .._solvers.scale.rule import GAUSSIAN_MAD
 from .huber import FastHuberRegressor
 from .plan import Plan
+from .summary_warnings import MOST_MEAN_COUNT
 
 _HINT = '; with missing="drop", fit_many leaves out such rows'
 
@@ -88,7 +89,8 @@ def _read(table: Table, weights: Any, drops: bool, pool: Pool) -> tuple[Design, 
         raise TypeError("fit_many takes dense X: give X.toarray(), or loop over FastHuberRegressor")
     weights = as_weights(1.0 if weights is None else weights, "sample_weight", len(numbers))
     if drops and (gaps := np.isnan(numbers)).any():
-        numbers, weights = np.where(gaps, 0, numbers), frozen(weights * ~gaps.any(axis=1))
+        numbers = np.where(gaps, 0, numbers)
+        weights = frozen(weights * ~gaps.any(axis=1))
     matrix = as_design(numbers, pool)
     Origin(Encoding(matrix.d, table.names, {}), hint=_HINT).check(matrix, pool)
     return matrix, weights
@@ -112,7 +114,8 @@ def _by_group(groups: Any, y: Any, weights: Array, drops: bool) -> tuple[list[An
         raise ValueError(
             "Give either groups or several columns of y: call fit_many for each column"
         )
-    y, present = _targets(y, "y", n, drops), np.flatnonzero(np.bincount(codes + 1)[1:])
+    y = _targets(y, "y", n, drops)
+    present = np.flatnonzero(np.bincount(codes + 1)[1:])
     rows = np.flatnonzero((weights > 0) & (codes >= 0) & ~np.isnan(y))
     codes = codes[rows].astype(np.min_scalar_type(len(levels)))  # Short ones sort in linear time.
     counts = np.bincount(codes, minlength=len(levels))[present]
@@ -153,7 +156,7 @@ def _fit_one(model: FastHuberRegressor, X: Design, groups: Groups, k: int, out: 
             errors = model.summary(A, y, sample_weight=weights).bse
             out.errors[k, : len(errors)] = np.roll(errors, -1) if model.fit_intercept else errors
     out.thetas[k] = np.append(model.coef_, model.intercept_)
-    out.medians[k] = model.scale_ * MAD_TO_SD
+    out.medians[k] = model.scale_ * GAUSSIAN_MAD
     return model.converged_
 
 
@@ -176,8 +179,8 @@ def fit_many(
 
     Each fit has its own threshold. Without a penalty, a group needs more rows than parameters. One
     warning counts the fits that lack them, don't converge, have a scale of 0, or can't determine a
-    coefficient. None of those stops the others. The other
-    arguments are the estimator's and those of its `fit`.
+    coefficient. None of those stops the others. Weights are counts. The other arguments
+    are the estimator's and those of its `fit`.
 
     Parameters
     ----------
@@ -203,7 +206,8 @@ def fit_many(
     shared = {"delta": delta, "epsilon": epsilon, "alpha": alpha, "tol": tol}
     model = FastHuberRegressor(fit_intercept=fit_intercept, n_jobs=n_jobs, **shared)  # type: ignore[arg-type]
     with Pool(n_jobs) as pool:
-        table, drops = as_table(X), options.choice("missing", missing, ("raise", "drop")) == "drop"
+        table = as_table(X)
+        drops = options.choice("missing", missing, ("raise", "drop")) == "drop"
         matrix, weights = _read(table, sample_weight, drops, pool)
         labels, items = (
             _by_target(y, weights, drops)
@@ -230,17 +234,18 @@ def fit_many(
         found,
         out.thetas[:, :-1] + 0.0,
         out.thetas[:, -1].copy(),
-        out.medians / MAD_TO_SD,
+        out.medians / GAUSSIAN_MAD,
         counts,
         converged,
         bse,
         names,
     )
-    _warn(fits, d + fit_intercept, penalised=bool(alpha))
+    like_a_survey = weights.sum() > MOST_MEAN_COUNT * np.count_nonzero(weights)
+    _warn(fits, d + fit_intercept, bool(alpha), like_a_survey)
     return fits
 
 
-def _warn(fits: Fits, parameters: int, penalised: bool) -> None:
+def _warn(fits: Fits, parameters: int, penalised: bool, like_a_survey: bool) -> None:
     too_small = np.isnan(fits.scales)
     failed = ~fits.converged & ~too_small
     faults = {
@@ -249,6 +254,10 @@ def _warn(fits: Fits, parameters: int, penalised: bool) -> None:
         "have a scale of 0, since over half of their rows fit exactly": fits.scales == 0,
         "have a coefficient that their rows can't determine, whose error is NaN": (
             np.isnan(fits.bse).any(axis=1) & (fits.scales > 0) & (not penalised)
+        ),
+        f"have errors that read sample_weight as counts, though it averages over {MOST_MEAN_COUNT}."
+        " For a survey's weights, use summary with weight_type='probability'": (
+            np.isfinite(fits.bse).any(axis=1) & like_a_survey
         ),
     }
     parts = [

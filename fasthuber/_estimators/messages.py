@@ -59,7 +59,8 @@ def warn_unless_converged(state: State, settings: Options) -> None:
 
 def warn_if_underdetermined(problem: Problem, origin: Origin) -> None:
     """Warn if a fit with no penalty has more parameters than rows."""
-    p, widest = count_parameters(problem), max(problem.shape.factors, key=len, default=range(0))
+    p = count_parameters(problem)
+    widest = max(problem.shape.factors, key=len, default=range(0))
     if p <= problem.count:
         return
     advice = "Give alpha, or more rows"

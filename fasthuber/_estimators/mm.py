@@ -35,7 +35,8 @@ def _tuning_for(efficiency: float) -> float:
     u, shares = np.polynomial.legendre.leggauss(_NODES)
 
     def shortfall(c: float) -> float:
-        density, psi = shares * c * np.exp(-((c * u) ** 2) / 2), c * u * (1 - u * u) ** 2
+        density = shares * c * np.exp(-((c * u) ** 2) / 2)
+        psi = c * u * (1 - u * u) ** 2
         return (density @ (psi * c * u)) ** 2 / (density @ psi**2) / np.sqrt(2 * np.pi) - efficiency
 
     return float(optimize.brentq(shortfall, TUNING, _MOST_TUNING))

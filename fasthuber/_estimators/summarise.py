@@ -30,10 +30,12 @@ from .summary_warnings import (
     warn_unless_optimal,
 )
 
-MOST_COLUMNS = 5000  # Their Hessian takes 200 MB.
-_MOST_REPORTED_LEVELS = 100  # A longer table is not read.
+MOST_COLUMNS = 5000  # At most this many coefficients are reported. Their Hessian takes 200 MB.
+# A factor with more levels is absorbed by default, since nobody reads so long a table.
+_MOST_REPORTED_LEVELS = 100
 _ESTIMATE_ERROR = 100  # Newton's estimate of a converged fit's excess may be this many times tol.
-_HARMLESS_EXCESS = 1e-3  # It moves an estimate by a small share of its error, in all but huge data.
+# An excess below this moves an estimate by a small share of its error, in all but huge data.
+_HARMLESS_EXCESS = 1e-3
 
 
 class SummaryRequest(NamedTuple):
@@ -155,10 +157,8 @@ def summarise(
             "With Dask input no effects can be absorbed: give absorb=[], or compute() the data"
         )
     absorbed = np.isin(encoding.sources(), list(absorbed_columns))
-    reported, firsts = (
-        (level_weights > 0) & ~absorbed,
-        references(encoding.factors, level_weights, intercept),
-    )
+    reported = (level_weights > 0) & ~absorbed
+    firsts = references(encoding.factors, level_weights, intercept)
     reported[firsts] = False
     if reported.sum() > MOST_COLUMNS:
         raise ValueError(
@@ -166,14 +166,14 @@ def summarise(
             f"has {reported.sum()}. Those of categorical columns don't count if absorb lists them"
         )
     named = _renamed(encoding, request.names)
-    places, names = np.flatnonzero(reported), named.only(reported).coefficient_names()
+    places = np.flatnonzero(reported)
+    names = named.only(reported).coefficient_names()
     shows_intercept = intercept and not absorbed_columns
     if shows_intercept:
         places, names = np.append(-1, places), distinct(["intercept", *names])
 
-    whole, problem = _problems(
-        source.blocks, intercept or bool(absorbed_columns)
-    )  # Effects span the constant.
+    # Effects span the constant.
+    whole, problem = _problems(source.blocks, intercept or bool(absorbed_columns))
     model = Model(
         problem,
         np.append(reported, shows_intercept),
@@ -255,10 +255,8 @@ def _title(
     absorbed: set[int],
 ) -> str:
     errors = f"clustered in {' and '.join(map(str, clusters))} groups" if clusters else request.cov
-    title, names = (
-        f"{request.title.format(f'{size:.15g}')}, errors {errors}",
-        source.origin.encoding.names,
-    )
+    title = f"{request.title.format(f'{size:.15g}')}, errors {errors}"
+    names = source.origin.encoding.names
     if request.weight_type == "probability":
         title += ", with sampling weights"
     if source.dropped:

@@ -10,7 +10,7 @@ from .._inference.deciders import FEW_CLUSTERS, FEW_ROWS, FEW_TAIL_ROWS
 from .._solvers.problem import Problem
 
 _LISTED = 20  # A warning lists at most this many names.
-_MOST_MEAN_COUNT = 10  # Weights that average more are likelier a survey's than counts.
+MOST_MEAN_COUNT = 10  # Weights that average more are likelier a survey's than counts.
 
 
 def _listed(names: list[str]) -> str:
@@ -25,7 +25,7 @@ def _count_fractions(block: Block, _: Any) -> int:
 def warn_of_weights(problem: Problem) -> None:
     if problem.blocks.sum(_count_fractions):
         fault = "isn't all integers"
-    elif problem.weight > _MOST_MEAN_COUNT * problem.count:
+    elif problem.weight > MOST_MEAN_COUNT * problem.count:
         fault = f"averages {problem.weight / problem.count:.3g}"
     else:
         return

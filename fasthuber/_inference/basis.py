@@ -18,10 +18,12 @@ from .._linalg.numerics import ROUNDING
 from .._linalg.penalty import Penalty
 
 # Partialling must leave less than this share of a column's variance to the absorbed effects, as
-# their diagonal measures it. What is left of the column is then exact to the second share of its
-# spread, unless the factors are linked more weakly than any data that has been tried.
-_SOLVED, _PRECISION = 1e-19, 1e-7
-_REFINEMENTS = 4  # The first nearly always suffices.
+# their diagonal measures it.
+_SOLVED = 1e-19
+# The partialled column is then exact to this share of its spread, unless the factors are linked
+# more weakly than in any data that has been tried.
+_PRECISION = 1e-7
+_REFINEMENTS = 4  # Partialling is refined at most this often. Once is nearly always enough.
 _CANCELLED = 1e-6  # Below this share of a column's variance, what is left is summed from the rows.
 _INVOLVED = 1e-5  # A column with a smaller part in a constant direction has it by rounding.
 _WELL_CONDITIONED = 1e-6  # Above this least eigenvalue, a Gram matrix can be whitened afterwards.
@@ -58,10 +60,8 @@ def basis_of(rows: WeightedRows, reported: Array, absorbed: Array) -> Basis:
     hessian = hessian if intercept else hessian.without_intercept()
     system = DirectSystem(hessian, Penalty(), reported & hessian.varies)
     null = _with_constant_columns(system, reported)
-    vectors, sizes = (
-        whitening(system, intercept),
-        np.where(system.usable, np.sqrt(hessian.diagonal), 1.0),
-    )
+    vectors = whitening(system, intercept)
+    sizes = np.where(system.usable, np.sqrt(hessian.diagonal), 1.0)
     rank = vectors.shape[1] - system.null.shape[1]
     return Basis(
         vectors,
@@ -137,11 +137,10 @@ def _partialled(rows: WeightedRows, columns: Array, absorbed: Array) -> Basis:
     system = DirectSystem(
         left, Penalty(), (np.sqrt(diagonal) > precision) & hessian.varies[columns]
     )
-    own_null, sizes = (
-        _with_constant_columns(system, np.ones(len(columns), bool)),
-        np.ones(len(absorbed)),
-    )
-    null, constant = np.zeros((len(rests), own_null.shape[1])), np.zeros((len(rests), 1))
+    own_null = _with_constant_columns(system, np.ones(len(columns), bool))
+    sizes = np.ones(len(absorbed))
+    null = np.zeros((len(rests), own_null.shape[1]))
+    constant = np.zeros((len(rests), 1))
     null[columns], constant[-1] = own_null, hessian.total**-0.5
     sizes[columns] = np.where(system.usable, np.sqrt(diagonal), 1.0)
     root = system.inverse_root()

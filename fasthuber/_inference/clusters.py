@@ -87,15 +87,15 @@ def _sum_block(
     scores = terms.scores
     threshold_terms = terms.threshold_terms(scores)
     direct = block.weights * (threshold_terms[2] if threshold_terms else 0.0)
-    scores, share_weights = (
-        block.weights * scores,
-        block.weights * terms.h * unit_shares(block, size, is_survey),
-    )
+    scores = block.weights * scores
+    share_weights = block.weights * terms.h * unit_shares(block, size, is_survey)
     order = np.flatnonzero(block.weights)
     order = order[np.argsort(codes[order].astype(np.min_scalar_type(len(counts))), kind="stable")]
     vectors = np.zeros((len(basis), 1 + width + responses.shape[1]))
     vectors[:, 1:width], vectors[:, width + 1 :] = basis, responses
-    gram, concentration, waiting = np.zeros((width, width)), np.zeros(responses.shape[1]), []
+    gram = np.zeros((width, width))
+    concentration = np.zeros(responses.shape[1])
+    waiting = []
     for part in block.X.chunks(vectors.shape[1], gram.size):
         if not len(rows := order[part]):
             break

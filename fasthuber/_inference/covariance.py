@@ -16,7 +16,7 @@ from .._kernels.row_variance import LEAST_FEEDBACK, missing_variance
 from .._linalg.leverage import leverages
 from .basis import Basis
 from .clusters import Clustering, cluster_sums
-from .deciders import FEW_CLUSTERS, FEW_ROWS, HOPELESS, Responses
+from .deciders import FEW_CLUSTERS, FEW_ROWS, NO_DECIDERS, Responses
 from .influence import Influence, Terms
 from .model import Model, unit_shares, whiten, whitened_gram
 
@@ -103,7 +103,8 @@ def _sandwich_sums(block: Block, terms: Terms, given: _Sandwich) -> Any:
     if threshold_terms := terms.threshold_terms(scores):
         u_terms, v_terms, direct = threshold_terms
         weighted = weights * direct * (given.inflation if given.by_rows else 0.0)
-        u, v = X.rmatvec(block.weights * u_terms), X.rmatvec(block.weights * v_terms)
+        u = X.rmatvec(block.weights * u_terms)
+        v = X.rmatvec(block.weights * v_terms)
         threshold_sums = u, v, X.rmatvec(weighted * scores), dot(weighted, direct)
     return (
         _score_sums(block, terms, scores, given.basis.vectors),
@@ -167,7 +168,7 @@ def sandwich_covariance(
     shows_nothing = shown <= _NO_VARIANCE * influence.typical / size * np.einsum(
         "jk,jk->j", own, own
     )
-    undetermined = basis.undetermined() | mask(shows_nothing | (by_rows > 1 / HOPELESS))
+    undetermined = basis.undetermined() | mask(shows_nothing | (by_rows > 1 / NO_DECIDERS))
     too_few = mask(by_rows > 1 / FEW_ROWS), mask(by_clusters > 1 / FEW_CLUSTERS)
     return Covariance(vectors, matrix, undetermined, *too_few, _excess(vectors, *sums))
 

@@ -21,7 +21,7 @@ FEW_ROWS, FEW_CLUSTERS = 10, 13
 # With fewer rows than this beyond a quantile, for each parameter, the fit bends to its own tail and
 # no error is reliable (Chernozhukov and Fernández-Val, 2011). At 2, intervals cover about 88%.
 FEW_TAIL_ROWS = 4
-HOPELESS = 1e-3  # With fewer deciders than this, a coefficient rests on outliers alone.
+NO_DECIDERS = 1e-3  # With fewer deciders than this, a coefficient rests on outliers alone.
 _NEGLIGIBLE_SHARE = 0.01  # Rows below this add less than 1 / 100 to `Σγ²`, all together.
 
 
@@ -56,7 +56,8 @@ class Responses(NamedTuple):
         bounds = X.squared_norms(self.centre, self.scales) + self.scales[-1]
         rows = np.flatnonzero(bounds * potential > _NEGLIGIBLE_SHARE / (X.longest_row + 1))
         rows = rows[block.weights[rows] > 0]
-        largest, concentration = np.zeros(len(rows)), np.zeros(self.vectors.shape[1])
+        largest = np.zeros(len(rows))
+        concentration = np.zeros(self.vectors.shape[1])
         if len(rows) and len(concentration):
             chosen = X if len(rows) == X.n else X.take(rows)
             actual = (block.weights * units * terms.h * potential)[rows]

@@ -20,8 +20,10 @@ from .influence import Influence, residuals_of, sample_of_values
 
 _LEVEL = 0.95  # The bandwidth is best for intervals of this level.
 _ROWS_PER_PARAMETER = 3  # With this many rows near the fit, their own Hessian counts half.
-_TIED = 1e-4  # The smoothing leaves less than this share of the median of a residual that is 0.
-_EXACT = 1e-7  # It leaves less than this share of the targets' spread where all residuals are 0.
+# After the smoothing, a residual that should be 0 is below this share of the median residual.
+_TIED = 1e-4
+# Where all residuals should be 0, their median is below this share of the targets' spread.
+_EXACT = 1e-7
 _MOST_TIES = 0.25  # More ties than this share of the rows near the fit would falsify the density.
 _LOG_SIZE_VARIANCE = 1.25  # This is the variance of `log |r|` for Gaussian noise.
 _TRIMMED = 0.002  # The scales of this share of the rows, at each end, are not extrapolated.
@@ -107,7 +109,8 @@ def _scale_model(
     system = DirectSystem(hessian, Penalty(), hessian.varies)
     covariances = products[columns] - hessian.mean * products[-1]
     slopes = system.inverse(system.usable)(covariances)
-    explained, by_chance = dot(slopes, covariances), _LOG_SIZE_VARIANCE * (len(columns) + 2) / size
+    explained = dot(slopes, covariances)
+    by_chance = _LOG_SIZE_VARIANCE * (len(columns) + 2) / size
     theta[columns] = slopes * (1 - by_chance / explained if explained > by_chance else 0.0)
     theta[-1] = -dot(hessian.mean, theta[columns])
     return theta
@@ -147,7 +150,8 @@ def quantile_influence(
     logs = sample_of_values(problem, log_scales)[0]
     bounds, off_fit = np.quantile(logs, [_TRIMMED, 1 - _TRIMMED]), sizes > zero
     relative, weights = (sizes / np.exp(logs.clip(*bounds)))[off_fit], weights[off_fit]
-    reach, kept = float(weighted_quantiles(relative, weights, [share])[0]), weights.sum()
+    reach = float(weighted_quantiles(relative, weights, [share])[0])
+    kept = weights.sum()
     near_share = dot(weights, relative <= reach) / kept
 
     # Where few rows lie near the fit for each parameter, their Hessian is noise, and its inverse is
@@ -155,10 +159,8 @@ def quantile_influence(
     near_rows = near_share * kept * size
     even = _ROWS_PER_PARAMETER * parameters / (near_rows + _ROWS_PER_PARAMETER * parameters)
     # The fit takes rows from a tail, so the scores' variance is set to its known value.
-    variance, shown = (
-        quantile * (1 - quantile),
-        dot(weights, ((r[off_fit] > 0) - quantile) ** 2) / kept,
-    )
+    variance = quantile * (1 - quantile)
+    shown = dot(weights, ((r[off_fit] > 0) - quantile) ** 2) / kept
     density = _Density(
         quantile,
         zero,

@@ -39,7 +39,8 @@ def errors_of(
         design = basis_of(WeightedRows.equal(whole), model.reported[:-1], model.absorbed)
         left_out = left_out_columns(design)
     if len(left_out):
-        theta, reported = without_columns(theta, design, left_out), model.reported.copy()
+        theta = without_columns(theta, design, left_out)
+        reported = model.reported.copy()
         reported[left_out] = False
         model = model._replace(reported=reported)
         basis = basis_of(rows, reported[:-1], model.absorbed)

@@ -164,7 +164,9 @@ def huber_influence(
     """
     unit = min(delta, scale)
     threshold = min(delta / unit, UNBOUNDED)
-    loss, residuals, window = Huber(-threshold, threshold), residuals_of(problem, theta, unit), None
+    loss = Huber(-threshold, threshold)
+    residuals = residuals_of(problem, theta, unit)
+    window = None
     r, weights = sample_of_values(problem, residuals)
     if estimated:
         half, sizes = median_window(min(size, _SAMPLE_ROWS)), np.abs(r)
@@ -229,14 +231,13 @@ def mm_influence(
     problem: Problem, theta: Array, s_theta: Array, delta: float, scale: float
 ) -> Influence:
     """`s_theta` is the S-estimate, whose residuals gave the scale."""
-    loss, s_loss, s_residuals = (
-        Bisquare(delta / scale),
-        Bisquare(TUNING),
-        residuals_of(problem, s_theta, scale),
-    )
+    loss = Bisquare(delta / scale)
+    s_loss = Bisquare(TUNING)
+    s_residuals = residuals_of(problem, s_theta, scale)
     r, weights = sample_of_values(problem, s_residuals)
     r = np.clip(r, -TUNING, TUNING)
-    mean, slope = dot(weights, s_loss.value(r)), dot(weights, s_loss.derivative(r) * r) or np.inf
+    mean = dot(weights, s_loss.value(r))
+    slope = dot(weights, s_loss.derivative(r) * r) or np.inf
     terms = problem.scan_map(_bisquare_terms, theta, scale, loss, mean, slope, state=s_residuals)[1]
     r, weights = sample_of_values(problem, problem.map(_residuals_of_terms, state=terms)[1])
     return Influence(terms, scale, _typical(loss, r, weights), convex=False)

@@ -18,8 +18,11 @@ from .._solvers.problem import Problem
 _FAR = 30
 _SAMPLE_ROWS = 400  # This many rows give that percentile to about 10%.
 _TAIL = 0.95
-# It warns if at most the first share of the rows holds over the second share of the variation.
-_TINY_SHARE, _NEARLY_ALL = 0.05, 0.9
+# A warning needs the far values to lie in at most this share of the rows. More would be a group of
+# their own.
+_TINY_SHARE = 0.05
+# They must also hold this share of the column's variation, and so decide its coefficient.
+_NEARLY_ALL = 0.9
 _LISTED = 5  # A finding lists at most this many rows.
 
 
@@ -59,7 +62,8 @@ def find_leverage(problem: Problem) -> list[Finding]:
     values = np.sort(values.T.astype(np.float64))
     middles = values[:, values.shape[1] // 2]
     sizes = np.sort(np.abs(values - middles[:, None]))
-    median, tail = sizes[:, sizes.shape[1] // 2], sizes[:, int((sizes.shape[1] - 1) * _TAIL)]
+    median = sizes[:, sizes.shape[1] // 2]
+    tail = sizes[:, int((sizes.shape[1] - 1) * _TAIL)]
     limits = tail * np.maximum(_FAR, np.square(tail / np.where(median > 0, median, np.inf)))
     kept = (median > 0) & (beyond[columns] > limits)
     if kept.any():

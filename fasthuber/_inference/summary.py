@@ -1,6 +1,7 @@
 """The table of estimates, errors, p-values and intervals."""
 
 import html
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -115,6 +116,8 @@ class Summary:
             Their names. A categorical column's name stands for its reported levels. The default is
             all but the intercept.
         """
+        if isinstance(terms, Mapping):
+            raise TypeError("wald_test takes a list of names: give weights to contrast")
         vectors, groups = self._stored("vectors"), self._stored("terms")
         if terms is None:
             places = groups.get(None, range(len(self._names)))

@@ -12,7 +12,8 @@ from .._data.table import as_floats
 from .._kernels.arrays import Array
 
 _SINGULAR = 1e-10  # An eigenvalue below this share of the largest is 0 but for rounding.
-_DEPENDENT = 1e-13  # Likewise for a singular value of the combinations themselves.
+# A singular value of the tested combinations is 0 below this share of the largest.
+_DEPENDENT = 1e-13
 
 
 @options.public
@@ -36,8 +37,8 @@ class WaldTest:
 
 
 def wald_test(estimates: Array, vectors: Array, matrix: Array, freedom: float) -> WaldTest:
-    """Their covariance is `vectors @ matrix @ vectors.T`. It is never formed, to keep
-    its digits.
+    """Test that all `estimates` are 0. Their covariance is `vectors @ matrix @ vectors.T`, which is
+    never formed, to keep its digits.
     """
     count = len(estimates)
     if not count:
@@ -76,6 +77,8 @@ def as_contrasts(weights: Any, names: list[str]) -> Array:
         lines = np.zeros((1, len(names)))
         for name, weight in weights.items():
             lines[0, places_of(name, names, {})] = weight
+    elif isinstance(weights, list | tuple) and any(isinstance(line, Mapping) for line in weights):
+        raise TypeError("contrast takes one dict: for several combinations, give a 2-D array")
     else:
         lines = np.atleast_2d(as_floats(weights, "weights")).astype(np.float64)
     if lines.shape[1:] != (len(names),):

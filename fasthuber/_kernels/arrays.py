@@ -28,7 +28,8 @@ TIE = 1e-9  # A median averages two neighbours where the running weight is this 
 def weighted_quantiles(values: Array, weights: Array, shares: Sequence[float]) -> Array:
     """Two neighbours are averaged where the running weight meets a share. Weights are positive."""
     order = np.argsort(values)
-    running, marks = np.cumsum(weights[order]), np.array(shares)[:, None] + [-TIE, TIE]
+    running = np.cumsum(weights[order])
+    marks = np.array(shares)[:, None] + [-TIE, TIE]
     places = np.minimum(running.searchsorted(running[-1] * marks), len(values) - 1)
     return values[order[places]].sum(axis=1) / 2
 

@@ -12,8 +12,9 @@ from . import reference
 
 _VARIABLE = "FASTHUBER_BACKEND"
 # Up to this many values, a fit in NumPy takes a few milliseconds more than a compiled one, where
-# compiling takes seconds. A row's residual costs NumPy as much as several values of X do.
-_SMALL_JOB_VALUES, _VALUES_PER_ROW = 300_000, 4
+# compiling takes seconds.
+_SMALL_JOB_VALUES = 300_000
+_VALUES_PER_ROW = 4  # A row's residual costs NumPy as much as this many values of X do.
 
 
 def is_small_job(rows: int, stored_values: int) -> bool:

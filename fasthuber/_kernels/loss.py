@@ -14,12 +14,12 @@ _LEAST_SLACK = 1e-4  # Some curvature must remain, or a step could be infinite.
 _SLACK_FALL = 0.1  # A slack falls at most tenfold a step, as a predicted dual value may be wrong.
 _KEEP_WITHIN = 4.0  # A curvature that would change by a smaller factor saves a Gram update.
 
-_KEPT_SHARE = 0.1  # Likewise for the bisquare, whose curvature changes by a smaller share.
+_KEPT_SHARE = 0.1  # The bisquare's curvature is kept while it would change by less than this share.
 _CONCAVE_SLACK = 0.1  # Where the bisquare is concave, it gets this share of its IRLS weight.
-# A rejected row keeps this curvature, so that no direction loses all of it. That falls with the
-# square of the residual, up to this many thresholds, or a far outlier in X would hold the fit
-# still.
-_REJECTED_WEIGHT, _FARTHEST = 1e-3, 1e100
+# A rejected row keeps this curvature, so that no direction loses all of it. It falls with the
+# square of the residual, or a far outlier in X would hold the fit still.
+_REJECTED_WEIGHT = 1e-3
+_FARTHEST = 1e100  # That fall ends at this many thresholds, whose square is still finite.
 _ASSUMED_CURVATURE = 0.05  # A local minimum is assumed to have this; an S-estimate has about 0.2.
 
 
@@ -45,7 +45,7 @@ class Loss(Protocol):
         """The second derivative."""
 
     def difference(self, r: Any, move: Any) -> Any:
-        """`value(r + move) − value(r)`, exact even where a huge `r` would swallow `move`."""
+        """`value(r + move) − value(r)`, exact even where a huge `r` would round `move` away."""
 
     def fenchel_gap(self, r: Any, dual: Any) -> Any:
         """`value(r) + conjugate(dual) − dual · r`, for a local model if the loss is not convex."""
@@ -61,7 +61,10 @@ class Loss(Protocol):
 
 
 class Huber(NamedTuple):
-    """Its derivative is `r` clipped to `[low, high]`. Unequal bounds smooth a quantile's loss."""
+    """Huber's loss, whose derivative is `r` clipped to `[low, high]`.
+
+    With unequal bounds, it is a smoothed loss of a quantile.
+    """
 
     low: float
     high: float
@@ -95,7 +98,8 @@ class Huber(NamedTuple):
         return where(old == new, old * move, where(stays_inside, move * (r + 0.5 * move), crossing))
 
     def fenchel_gap(self, r: Any, dual: Any) -> Any:
-        psi, feasible = clip(r, self.low, self.high), clip(dual, self.low, self.high)
+        psi = clip(r, self.low, self.high)
+        feasible = clip(dual, self.low, self.high)
         gap = (psi - feasible) * (0.5 * (psi - feasible) + (r - psi))
         return gap + 2.0 * maximum((feasible - dual) * r, 0.0)
 
@@ -149,7 +153,8 @@ class Bisquare(NamedTuple):
         return root * (5.0 * root - 4.0)
 
     def difference(self, r: Any, move: Any) -> Any:
-        old, new = bisquare_root_weight(r, self.c), bisquare_root_weight(r + move, self.c)
+        old = bisquare_root_weight(r, self.c)
+        new = bisquare_root_weight(r + move, self.c)
         squares = where(old * new > 0.0, move * (2.0 * r + move), (old - new) * self.c * self.c)
         return squares * (old * old + old * new + new * new) * (1 / 6)
 

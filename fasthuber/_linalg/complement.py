@@ -21,8 +21,10 @@ MOST_FACTOR_VALUES = 1 << 25  # The sparse block and its factor may each take ab
 # One solve takes at most this many iterations. Its caller checks what they have reached.
 _MOST_ITERATIONS = 5000
 # Factors are collinear, so the diagonal is raised by these shares of what it was before the
-# elimination. They lie above the rounding of each block. A shift that fails grows, a few times.
-_SPARSE_SHIFT, _DENSE_SHIFT, _SHIFT_GROWTH, _SHIFT_TRIALS = 1e-13, 1e-11, 100, 9
+# elimination. They lie above the rounding of the sparse block and of the dense one.
+_SPARSE_SHIFT, _DENSE_SHIFT = 1e-13, 1e-11
+_SHIFT_GROWTH = 100  # If a factorisation fails, the shift grows by this factor.
+_SHIFT_TRIALS = 9  # After this many trials the shift is larger than the diagonal itself.
 # Costs are counted in values of a sparse matrix-vector product, which take about a nanosecond each.
 # This is the cost of an iteration's Python calls.
 _ITERATION_OVERHEAD = 100_000
@@ -87,7 +89,9 @@ class Complement:
     def _iterate(self, rhs: Array, limits: Array) -> Array | None:
         """Conjugate gradients for each column. They give None once a factorisation has paid."""
         size = len(self._counts)
-        found, residual, search = np.zeros(rhs.shape), rhs.copy(), np.zeros(rhs.shape)
+        found = np.zeros(rhs.shape)
+        residual = rhs.copy()
+        search = np.zeros(rhs.shape)
         before = np.ones(rhs.shape[1])
         for _ in range(_MOST_ITERATIONS):
             unfinished = self._weights @ np.square(residual) > limits

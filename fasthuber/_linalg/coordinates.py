@@ -20,9 +20,8 @@ from .system import Accuracy, System
 _LEAST_COLUMNS = 200
 _MOST_SETS = 12  # Each doubles the last, so these are enough for 400,000 columns.
 _HISTORY = 5  # Anderson's extrapolation combines this many epochs.
-_MOST_EPOCHS = (
-    1500  # Past these, the columns are so nearly collinear that the active-set method wins.
-)
+# Past this many epochs, the columns are so nearly collinear that the active-set method wins.
+_MOST_EPOCHS = 1500
 _ROUGH = 0.02  # A rough solve ends when an epoch gains this share of the mean epoch's gain.
 _ROUGH_SET = 0.05  # It takes no larger set once the columns outside could add only this share.
 
@@ -62,7 +61,7 @@ class CoordinateDescent:
             gains = penalty.violation(gradient[outside]) ** 2 / (
                 2 * self._hessian.diagonal[outside]
             )
-            if attempt and gained > accuracy.finish and gains.sum() <= _ROUGH_SET * gained:
+            if attempt and gained > accuracy.exact_below and gains.sum() <= _ROUGH_SET * gained:
                 return now - w, gradient, True
             columns, matrix = self._choose(np.flatnonzero(now), outside, gains)
             move = np.zeros(len(w))
@@ -71,7 +70,7 @@ class CoordinateDescent:
                 matrix,
                 now[columns],
                 gradient[columns],
-                accuracy._replace(finish=accuracy.finish - gained),
+                accuracy._replace(exact_below=accuracy.exact_below - gained),
             )
             move[columns] = own - now[columns]
             product = system.matvec(move)
@@ -82,8 +81,8 @@ class CoordinateDescent:
             if not finished:
                 break
             if (
-                gained <= accuracy.finish
-                and penalty.gap(now, gradient, system.convexity) <= accuracy.goal / 2
+                gained <= accuracy.exact_below
+                and penalty.gap(now, gradient, system.convexity) <= accuracy.of_subproblem
             ):
                 return now - w, gradient, True
         return now - w, gradient, False
@@ -135,16 +134,17 @@ class CoordinateDescent:
                 + system.penalty.difference(w, move)
             )
 
-        lines = np.zeros(
-            (_HISTORY + 1, len(w) + len(self._roots) + 1)
-        )  # coefficients, and `fitted`
+        # Each line holds the coefficients, and then `fitted`.
+        lines = np.zeros((_HISTORY + 1, len(w) + len(self._roots) + 1))
         line, gained = np.append(w, lines[0, len(w) :]), 0.0
         for epoch in range(_MOST_EPOCHS):
             lines[epoch % _HISTORY] = line
             squares = kernels.run_epoch(V, system.penalty.prox, line[: len(w)], line[len(w) :])
             gained += squares / 2
-            is_rough = gained > accuracy.finish and (epoch + 1) * squares / 2 <= _ROUGH * gained
-            if is_rough or squares * weight <= accuracy.goal / 8:
+            is_rough = (
+                gained > accuracy.exact_below and (epoch + 1) * squares / 2 <= _ROUGH * gained
+            )
+            if is_rough or squares * weight <= accuracy.of_inner_solve:
                 return line[: len(w)], True
             if epoch % _HISTORY == _HISTORY - 1:
                 lines[-1] = line

@@ -16,17 +16,17 @@ from .system import Accuracy, System
 
 # Under a penalty, constant directions are given this curvature, which is just above rounding.
 _NULL_CURVATURE = 1e-13
-# The gap counts on so little curvature along them that any gradient above rounding denies
+# The gap assumes so little curvature along them that any gradient above rounding denies
 # convergence.
 _NULL_CONVEXITY = 1e-18
-# The gap counts on this share of the least eigenvalue. The rows' own gap has used the rest.
+# The gap assumes this share of the least eigenvalue. The rows' own gap has used the rest.
 _EIGENVALUE_SHARE = 1e-4
 # A direction is still constant if its product is within this, the Gram matrix's own rounding.
 _STILL_NULL = 1e-10
 SUM_ROUNDING = 1e-10  # A gradient's rounding error is at most this share of the size of its terms.
 # Along a direction that is truly constant, each row's terms cancel to far below this share.
 _TYPICAL_CANCELLATION = 1e-3
-_HOPELESS_DAMPING = 1e40  # Only NaN makes a factorisation fail beyond this.
+_MOST_DAMPING = 1e40  # Only NaN makes a factorisation fail beyond this.
 # A solve is refined at most this often. Each time gains the digits that the condition number
 # leaves.
 _REFINEMENTS = 4
@@ -58,7 +58,7 @@ class DirectSystem(System):
             self._reveal(restricted)
         if typical_rows is not None and self._null.size:
             self.unresolved = _varies_along(typical_rows, self.null, hessian.diagonal)
-        self._count_on(
+        self._assume_convexity(
             min(_EIGENVALUE_SHARE * self.least, _NULL_CONVEXITY if self._null.size else 1.0)
         )
         self.damping_units = hessian.diagonal * min(self.least / RESOLVED, 1.0)
@@ -122,7 +122,7 @@ class DirectSystem(System):
         whole = not damping and free.all()
         factor = self._whole if whole else None
         while factor is None and self._root is None:
-            if not damping < _HOPELESS_DAMPING:
+            if not damping < _MOST_DAMPING:
                 raise ValueError("The Hessian is not positive definite")
             factor = self._cholesky(free, damping)[0]
             damping = max(100 * damping, _NULL_CURVATURE)
@@ -163,7 +163,7 @@ class DirectSystem(System):
             out[self._columns] = self._units * (self._root @ scaled @ self._root)
         return out
 
-    def consistent(self, gradient: Array, size: float) -> Array:
+    def without_null_rounding(self, gradient: Array, size: float) -> Array:
         if not self._null.size:
             return gradient
         hessian, along = self.hessian, gradient @ self.null
@@ -181,7 +181,7 @@ class DirectSystem(System):
         product = self.matvec(move)
         residual = (rhs - product - ridge * move) * free
         for _ in range(0 if damping or not self.penalty.smooth else _REFINEMENTS):
-            if self.gap(residual) <= accuracy.goal / 4:
+            if self.gap(residual) <= accuracy.of_solve:
                 break
             more = inverse(residual)
             change = self.matvec(more)

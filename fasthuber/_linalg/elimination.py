@@ -71,7 +71,8 @@ class Elimination:
         if not hessian.intercept:  # Undo the centring, and drop the intercept.
             centre = hessian.rows.problem.centre[columns]
             half = np.outer(centre, gram[:-1, -1] + gram[-1, -1] / 2 * centre)
-            gram, cross = gram[:-1, :-1] + half + half.T, cross[:, :-1] + cross[:, -1:] * centre
+            gram = gram[:-1, :-1] + half + half.T
+            cross = cross[:, :-1] + cross[:, -1:] * centre
         gram[np.diag_indices(len(columns))] += ridge
 
         size = len(levels) - crosstab.shape[1]

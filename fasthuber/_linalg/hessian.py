@@ -187,7 +187,8 @@ class FullHessian(StoredHessian):
     def restrict(self, columns: Array) -> "FullHessian":
         if len(columns) == len(self.mean):
             return self
-        scatter, exact = self.scatter[np.ix_(columns, columns)], restricted(self, columns)
+        scatter = self.scatter[np.ix_(columns, columns)]
+        exact = restricted(self, columns)
         precision = None if self.precision is None else self.precision[columns]
         mean, diagonal = self.mean[columns], self.diagonal[columns]
         return FullHessian(self.total, mean, diagonal, scatter, exact, precision)

@@ -1,5 +1,7 @@
-"""Newton systems solved by products with X itself: by preconditioned conjugate gradients
-(Hestenes and Stiefel, 1952), or by eliminating a factor.
+"""Newton systems solved by products with X itself.
+
+The method is preconditioned conjugate gradients (Hestenes and Stiefel, 1952). A table with
+categorical columns is instead solved by eliminating the largest of them: see `elimination.py`.
 """
 
 from collections.abc import Callable
@@ -18,16 +20,20 @@ Preconditioner = Callable[[Array], Array]
 # The gap assumes that no combination of sparse columns has less than this share of their variance,
 # unless it is constant.
 _CONVEXITY = 1e-12
-_DENSE_SHARE = 0.01  # It counts on this share of the least eigenvalue that the dense columns show.
-_BLOCK_COLUMNS = 64  # Block Jacobi takes this many dense columns together.
+# It assumes less where the dense columns are nearly collinear: this share of their least
+# eigenvalue.
+_DENSE_SHARE = 0.01
+# The preconditioner inverts a block of this many dense columns, which costs next to nothing.
+_BLOCK_COLUMNS = 64
 # A column with this many times the median variance is in other units than the rest, and counts as
 # dense.
 _HEAVY = 1e6
 _MOST_GRAM_COLUMNS = 800  # Up to this many active columns, an L1 step forms their Gram matrix.
 _ROUGH = 0.1  # A rough solve ends when its latest iteration gains this share of the mean gain.
-# Where columns are collinear, the residual falls to the rounding of X's sums and then grows again.
-# A gap that has fallen to this share, and risen by this factor, is on that way.
-_FLOOR, _REBOUND = 1e-18, 100
+# With collinear columns, conjugate gradients diverge once they have reached rounding. A gap that
+# has fallen to this share of its first value may be there.
+_FLOOR = 1e-18
+_REBOUND = 100  # The solve ends if such a gap then rises by this factor.
 MOST_PRODUCTS = 5000  # One solve takes at most this many products with X.
 # An elimination's result is refined at most this often. It nearly always needs 1 or 2.
 _MOST_REFINEMENTS = 30
@@ -37,11 +43,13 @@ _ROUGH_RTOL = 1e-3
 
 
 class IterativeSystem(System):
-    """Dense columns, a start and an end time for example, can be far nearer collinear than sparse
-    ones ever are. So the largest are solved together (block Jacobi), and the rest by a diagonal.
+    """Solves by conjugate gradients, with a block Jacobi preconditioner.
 
-    A table with factors is solved by `Elimination`. That solves the system
-    all but exactly, and the products with X only check its result and remove its rounding.
+    The block holds the dense columns of largest variance, and the other columns get a diagonal.
+    Dense columns, such as a start and an end time, can be far nearer collinear than sparse ones.
+
+    A table with categorical columns is solved all but exactly by `Elimination`. Products with X
+    then only check its result and remove its rounding.
     """
 
     exact = False
@@ -52,13 +60,15 @@ class IterativeSystem(System):
         hessian: MatrixFreeHessian,
         penalty: Penalty,
         usable: Array,
-        most: int = MOST_PRODUCTS,
+        most_products: int = MOST_PRODUCTS,
         factorise: bool = False,
         resolve_dense: bool = True,
     ) -> None:
-        """See `Elimination` for `factorise`. A proof needs `resolve_dense`."""
+        """`factorise` makes the elimination solve directly. Without `resolve_dense` there is no
+        dense block, and the duality gap can't prove convergence.
+        """
         super().__init__(hessian, penalty, usable)
-        self._problem, self._most = hessian.rows.problem, most
+        self._problem, self._most_products = hessian.rows.problem, most_products
         shape, sums = self._problem.shape, None
         if penalty.smooth and not hessian.others and can_eliminate(shape):
             sums = FactorSums.of(hessian.rows, np.flatnonzero(in_border(shape) & usable))
@@ -67,7 +77,7 @@ class IterativeSystem(System):
         )
         least = self._block.least if self._block else 1.0
         self._least_share = min(_CONVEXITY, _DENSE_SHARE * least)
-        self._count_on(self._least_share)
+        self._assume_convexity(self._least_share)
         self.unresolved = bool(self._block and self._block.unresolved)
         self.damping_units = hessian.diagonal.copy()
         self.damping_units[self._columns] *= least
@@ -92,25 +102,24 @@ class IterativeSystem(System):
         return columns, self._direct(columns, Penalty(self.penalty.curvature), own_sums)
 
     def _direct(self, columns: Array, penalty: Penalty, sums: Array | None = None) -> DirectSystem:
-        hessian, rows = (
-            self.hessian.restrict(columns, sums),
-            self._problem.typical_rows.columns(columns),
-        )
+        hessian = self.hessian.restrict(columns, sums)
+        rows = self._problem.typical_rows.columns(columns)
         return DirectSystem(hessian, penalty, self.usable[columns], typical_rows=rows)
 
     def subsystem(self, columns: Array) -> System | None:
         if not 0 < len(columns) <= _MOST_GRAM_COLUMNS:
             return None
         system = self._direct(columns, self.penalty)
-        system.convexity = np.minimum(
-            system.convexity, self.convexity[columns]
-        )  # Its gap is judged here.
+        # This system checks the result, so the subsystem may assume no more curvature than it does.
+        system.convexity = np.minimum(system.convexity, self.convexity[columns])
         return system
 
-    def consistent(self, gradient: Array, size: float) -> Array:
+    def without_null_rounding(self, gradient: Array, size: float) -> Array:
         if self._block:
             gradient = gradient.copy()
-            gradient[self._columns] = self._block.consistent(gradient[self._columns], size)
+            gradient[self._columns] = self._block.without_null_rounding(
+                gradient[self._columns], size
+            )
         return gradient
 
     def _jacobi(self, free: Array, ridge: Array, damping: float) -> Preconditioner:
@@ -137,8 +146,11 @@ class IterativeSystem(System):
         self, elimination: Elimination, rhs: Array, accuracy: Accuracy
     ) -> tuple[Array, Array]:
         """Iterative refinement. Rounding along collinear directions would mislead a line search."""
-        move, total, residual, lowest = np.zeros_like(rhs), np.zeros_like(rhs), rhs, np.inf
-        limits = np.array([accuracy.goal / 8 * self._least_share])
+        move = np.zeros_like(rhs)
+        total = np.zeros_like(rhs)
+        residual = rhs
+        lowest = np.inf
+        limits = np.array([accuracy.of_inner_solve * self._least_share])
         for count in range(_MOST_REFINEMENTS):
             more = elimination.solve(
                 residual[:, None], limits, _FLOOR**0.5 if count else _ROUGH_RTOL
@@ -147,9 +159,9 @@ class IterativeSystem(System):
             residual = (rhs - total - self.penalty.curvature * move) * self.usable
             gap = self.gap(residual)
             if (
-                gap <= accuracy.goal / 4
+                gap <= accuracy.of_solve
                 or gap > _STALLED * lowest
-                or dot(move, rhs) / 2 > accuracy.finish
+                or dot(move, rhs) / 2 > accuracy.exact_below
             ):
                 break
             lowest = gap
@@ -165,22 +177,22 @@ class IterativeSystem(System):
         search, least = precondition(residual), np.where(free, self.convexity, 0.0)
         lowest, gained, must_be_exact = self.gap(residual), 0.0, False
         floor = _FLOOR * lowest
-        for count in range(1, self._most + 1):
+        for count in range(1, self._most_products + 1):
             product = self.matvec(search)
             change = (product + ridge * search) * free
             descent, curvature = dot(residual, search), dot(search, change)
             if not (descent > 0 and 2 * curvature > dot(search, search * least)):
-                break  # X is flat this way, so the rest is rounding, and following it never ends.
+                break  # The curvature along this direction is only rounding error.
             length = descent / curvature
             move += length * search
             total += length * product
             residual -= length * change
             gain, gap = length * descent / 2, self.gap(residual)
             gained, lowest = gained + gain, min(lowest, gap)
-            if gap <= accuracy.goal / 4 or (lowest <= floor and gap > _REBOUND * lowest):
+            if gap <= accuracy.of_solve or (lowest <= floor and gap > _REBOUND * lowest):
                 break
             if not must_be_exact and count * gain <= _ROUGH * gained:
-                must_be_exact = gained <= accuracy.finish
+                must_be_exact = gained <= accuracy.exact_below
                 if not must_be_exact:
                     break
             scaled = precondition(residual)

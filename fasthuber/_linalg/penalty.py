@@ -86,7 +86,7 @@ class Penalty(NamedTuple):
     def gap(self, w: Array, gradient: Array, convexity: Array) -> float:
         """How far the objective could fall if the loss were linear, with this gradient.
 
-        With `convexity = curvature` this is the Fenchel gap. A higher one counts on the loss to be
+        With `convexity = curvature` this is the Fenchel gap. A higher one takes the loss to be
         that strongly convex. A column of infinite convexity doesn't count.
         """
         descent = -gradient - self.l2 * w

@@ -103,7 +103,7 @@ class Subproblem:
     def solve(self, theta: Array, gradient: Array, size: float, accuracy: Accuracy) -> Solution:
         """`gradient` is the loss's at `theta`, and `size` that of the rows' derivatives."""
         system, w = self.system, theta[:-1]
-        reduced = system.consistent(self.reduced(gradient), size)
+        reduced = system.without_null_rounding(self.reduced(gradient), size)
         if system.penalty.smooth:
             rhs = (-reduced - system.penalty.gradient(w)) * system.usable
             move, product = (

@@ -1,4 +1,9 @@
-"""The linear systems of one Newton step: `(scatter + ridge) · move = rhs`, on free columns."""
+"""The interface for the linear systems of one Newton step, `(S + ridge) · move = rhs`.
+
+The scatter matrix `S` is the weighted Gram matrix of the centred columns. Only the coefficients in
+a mask `free` may move. A constant direction is a null vector of `S`: a combination of columns that
+is the same in every row. Subclasses solve directly or by iteration.
+"""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -12,21 +17,35 @@ from .penalty import Penalty
 
 class Accuracy(NamedTuple):
     goal: float  # a duality gap that is small enough
-    # A rough solve will do unless the model falls by less than this. Then the fit may be over,
-    # and the answer must be exact enough to prove that.
-    finish: float = np.inf
+    # If the predicted decrease is below this, the step may have to prove convergence, and so is
+    # solved accurately. Otherwise a rough solve will do.
+    exact_below: float = np.inf
+
+    # Each layer of a step may use half of the gap that the layer above it may use. So the errors of
+    # all layers together stay within the goal.
+    @property
+    def of_subproblem(self) -> float:
+        return self.goal / 2
+
+    @property
+    def of_solve(self) -> float:
+        return self.goal / 4
+
+    @property
+    def of_inner_solve(self) -> float:
+        return self.goal / 8
 
 
 class System(ABC):
     exact: bool  # whether solves are direct, so that many of them cost little
-    convexity: Array  # the least curvature that the duality gap counts on, for each column
+    convexity: Array  # the least curvature that the duality gap assumes, for each column
     damping_units: Array  # what a damping of 1 adds to the diagonal
-    unresolved = False  # It took a direction for constant that typical rows show is not.
+    unresolved = False  # whether it took a direction as constant along which typical rows vary
 
     def __init__(self, hessian: Hessian, penalty: Penalty, usable: Array) -> None:
         self.hessian, self.penalty, self.usable = hessian, penalty, usable
 
-    def _count_on(self, share: float) -> None:
+    def _assume_convexity(self, share: float) -> None:
         """Assume that each combination of columns is constant, or has at least this share of their
         variance.
         """
@@ -44,20 +63,20 @@ class System(ABC):
         return False
 
     def gap(self, residual: Array) -> float:
-        """What a solve's residual adds to the duality gap."""
+        """Return the part of the duality gap that is due to a solve's residual."""
         return dot(residual, residual / self.convexity) / 2
 
     def matvec(self, w: Array) -> Array:
         return self.hessian.scatter_times(w)
 
-    def consistent(self, gradient: Array, size: float) -> Array:
+    def without_null_rounding(self, gradient: Array, size: float) -> Array:
         """Remove the gradient's rounding along constant directions. `size` is that of the rows'
         derivatives.
         """
         return gradient
 
     def subsystem(self, columns: Array) -> "System | None":
-        """A direct one for these columns, where that is better than solving this one."""
+        """Return a direct system for these columns, or None if this system is the better one."""
         return None
 
     @abstractmethod

@@ -21,25 +21,20 @@ from .fit import descend
 _NULL_OPTIONS = Options("newton", tol=1e-9)
 # The first lasso penalty is this multiple of the least one that leaves no coefficient.
 _TOP_MARGIN = 1.001
-_ROUGH_SETTINGS = Options(
-    tol=1e-2, max_iter=30, certified=False
-)  # only the size of the noise is wanted
+# Only the size of the noise is wanted.
+_ROUGH_SETTINGS = Options(tol=1e-2, max_iter=30, certified=False)
 # A ridge of this many times the total variance leaves next to nothing of the coefficients.
 _STRONG = 10
-_TALL_ROWS_PER_COLUMN = (
-    2  # With more rows for each column than this, a grid may end at a nearly unpenalised fit.
-)
+# With more rows for each column than this, a grid may end at a nearly unpenalised fit.
+_TALL_ROWS_PER_COLUMN = 2
 # A sample of a fixed number of rows, plus a number for each column, shows the size of the noise.
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2000, 20
 # A wide lasso's best penalty is 0.6 to 3 times the standard error of an idle column's gradient.
 _BELOW_CHANCE = 0.45
-_MOST_ACTIVE = (
-    1 / 3
-)  # With more active columns than this share of the rows, the threshold collapses.
-_FIRST_FALL, _LAST_FALL = (
-    4,
-    1.5,
-)  # The walk starts this far below the top, and ends this near its aim.
+# With more active columns than this share of the rows, the threshold collapses.
+_MOST_ACTIVE = 1 / 3
+_FIRST_FALL = 4  # The walk down to the grid's end starts this factor below the top penalty.
+_LAST_FALL = 1.5  # It ends once it is within this factor of its aim.
 _MOST_WALKS = 30  # Each halves the distance, so that only an exact fit needs more than 10.
 # A grid's end is lowered at most this often. Each time finds coefficients about a thousand times
 # smaller.
@@ -85,7 +80,8 @@ def grid(task: Task, count: int) -> Grid:
     variances, n = columns.diagonal[columns.varies], max(problem.weight, problem.count)
     if not len(variances):
         return Grid(np.geomspace(1.0, 1 / _TALL_DEPTH.lasso, count), guess)
-    tall, typical = n > _TALL_ROWS_PER_COLUMN * len(variances), float(np.median(variances))
+    tall = n > _TALL_ROWS_PER_COLUMN * len(variances)
+    typical = float(np.median(variances))
     depth = _TALL_DEPTH if tall else _WIDE_DEPTH
     gradient = gradient[:-1] - columns.mean * gradient[-1]
     ridge = min(variances.sum(), typical * len(variances)) / n / depth.ridge

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from .._data.design import ROW_COST, Design
-from .._data.layouts.dense import PANEL_SPEED
+from .._data.layouts.dense import GRAM_COLUMNS_PER_PRODUCT
 from .._data.pool import Pool
 from .._kernels.arrays import Array
 from .._kernels.backend import compiled_kernels
@@ -21,7 +21,7 @@ _MOST_COLUMNS = 64  # Past these, LAPACK beats the kernel's own factorisation.
 
 def step_work(n: Array, d: int) -> Array:
     """The work of one step, in values read: the columns, the residuals and the Gram matrix."""
-    return n * (d + ROW_COST + (d + 1) ** 2 // PANEL_SPEED)
+    return n * (d + ROW_COST + (d + 1) ** 2 // GRAM_COLUMNS_PER_PRODUCT)
 
 
 def fit_groups(

@@ -26,11 +26,12 @@ class Patience(NamedTuple):
 
 class Monitor:
     def __init__(self, theta: Array, delta: float) -> None:
+        # These describe the best point.
         self._theta, self._delta, self._distance = (
             theta,
             delta,
             np.inf,
-        )  # These describe the best point.
+        )
         self._lowest_delta = np.inf
 
     @property

@@ -58,7 +58,8 @@ class Objective(NamedTuple):
     ) -> tuple[Array, Hessian]:
         """Complete the gradient and the Hessian of the rows' loss."""
         for term in self.surrogates:
-            gradient, hessian = gradient + term.gradient_at(theta), hessian + term.hessian
+            gradient = gradient + term.gradient_at(theta)
+            hessian = hessian + term.hessian
         return gradient, hessian
 
     def along(self, theta: Array, move: Array) -> Ray:

@@ -11,9 +11,8 @@ from .methods.solver import Solver
 from .task import Task
 
 SOLVERS = ("auto", "sgd", "saga", "sdca", "newton")
-_TALL_ROWS_PER_COLUMN = (
-    10  # With fewer rows for each column than this, SDCA needs far fewer passes than L-BFGS.
-)
+# With fewer rows for each column than this, SDCA needs far fewer passes than L-BFGS.
+_TALL_ROWS_PER_COLUMN = 10
 _ALWAYS_SMALL_COLUMNS = 64  # With more, and few rows, `SmallNewton` meets too many weak pivots.
 _NAMED: dict[str, type[Solver]] = {"sgd": AveragedSgd, "saga": Saga, "sdca": Sdca}
 

@@ -1,4 +1,8 @@
-"""`solve`, and where it starts: from nothing, from a fit to a sample, or from an earlier fit."""
+"""Minimise a penalised robust loss, with the solvers that `select` chooses.
+
+The descent starts from the caller's guess or from an earlier fit. Tall data without either starts
+from a Newton fit to a stratified sample of its rows.
+"""
 
 import numpy as np
 
@@ -14,14 +18,17 @@ from .state import State
 from .stopping import judged
 from .task import Guess, Options, Task
 
-# With 2,000 rows the median has an error of about 2.5%. With 80 rows for each column, the sample
-# fit's error is about 10% of the noise. Less than the second numbers would be no use.
-_SAMPLE_ROWS, _LEAST_SAMPLE_ROWS = 2000, 500
-_SAMPLE_ROWS_PER_COLUMN, _LEAST_SAMPLE_ROWS_PER_COLUMN = 80, 10
+_SAMPLE_ROWS = 2000  # With this many rows, the median residual has an error of about 2.5%.
+# With this many rows for each column, the sample fit's error is about 10% of the noise.
+_SAMPLE_ROWS_PER_COLUMN = 80
+# A sample with fewer rows, in all or for each column, would give too rough a start to pay.
+_LEAST_SAMPLE_ROWS, _LEAST_SAMPLE_ROWS_PER_COLUMN = 500, 10
 _MOST_SAMPLE_SHARE = 1 / 8  # A larger sample would save too little.
 # A sample is fitted roughly, but well within its own sampling error.
 _SAMPLE_OPTIONS = Options("newton", tol=1e-3, max_iter=30, certified=False)
-_WILD_GAP = 2.0  # A gap of this many mean ψ² shows that a sample took some columns for collinear.
+# The sample's fit is discarded if its duality gap on all rows is over this multiple of the mean ψ².
+# Such an error is larger than the noise, and shows that columns were collinear in the sample alone.
+_MOST_START_GAP = 2.0
 
 
 def solve(task: Task, start: Guess | None = None, history: History | None = None) -> State:
@@ -31,7 +38,7 @@ def solve(task: Task, start: Guess | None = None, history: History | None = None
 
 
 def fit_sample(task: Task, sample: Data, options: Options, large: bool | None = None) -> State:
-    """The same fit on a sample of the rows."""
+    """Solve the task on a sample of its rows."""
     return solve(task._replace(problem=task.problem.on_rows(sample, large), options=options))
 
 
@@ -47,7 +54,9 @@ def begin(task: Task, start: Guess | None, tall_and_near: bool = False) -> Desce
             return descent
     if start is None and (of_sample := _start_from_sample(task)):
         descent = Descent(task, select.methods(task, tall_and_near=True), of_sample)
-        if not np.inf > descent.state.estimate > _WILD_GAP * descent.state.point.squares:
+        gap, mean_square = descent.state.estimate, descent.state.point.squares
+        is_misleading = np.isfinite(gap) and gap > _MOST_START_GAP * mean_square
+        if not is_misleading:
             return descent
     return Descent(task, select.methods(task, tall_and_near), start)
 
@@ -67,7 +76,7 @@ def begin_warm(task: Task, start: Guess) -> Descent:
 
 
 def resume(descent: Descent, task: Task) -> Descent:
-    """Go on from a finished fit, to the same problem with a nearby penalty."""
+    """Continue a finished fit with a slightly different penalty."""
     last = descent.state
     tall_and_near = bool(_sample_rows(task.problem)) and not last.at_floor
     has_handed_over = len(descent.successors) + 1 < len(select.methods(task, tall_and_near))
@@ -86,7 +95,7 @@ def _sample_rows(problem: Problem) -> int:
 
 
 def _start_from_sample(task: Task) -> Guess | None:
-    """On tall data, most of the way can be gone on a small share of the rows."""
+    """Fit a sample of tall data as a start. Return None if there is no sample or its fit fails."""
     rows = _sample_rows(task.problem) if select.is_narrow(task) and task.has_huber_loss else 0
     if not rows:
         return None

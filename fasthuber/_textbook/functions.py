@@ -56,7 +56,7 @@ class Objective:
         return self._mean(part, theta) + self.alpha * np.append(theta[:-1], 0.0)
 
     def difference(self, theta: Array, move: Array) -> float:
-        """`f(theta + move) − f(theta)`, row by row, so that no gross outlier swallows it."""
+        """`f(theta + move) − f(theta)`, row by row, so that no gross outlier rounds it away."""
 
         def part(block: Design, r: Array, s: Array) -> float:
             change = block.matvec(move[:-1], move[-1])

@@ -1,4 +1,7 @@
-"""The epoch loop of the plain methods: step sizes, records, callbacks and divergence."""
+"""The epoch loop of `sgd`, `gradient_descent` and `finite_sum_sgd`.
+
+It applies the step schedule, records progress, calls the callback and detects divergence.
+"""
 
 import math
 import time
@@ -16,11 +19,14 @@ from .functions import Objective
 
 Callback = Callable[[dict[str, Any], Array], Any]
 
-# Objectives within this share of each other may differ by less than an outlier's rounding.
-_UNCLEAR = 1e-9
-_ROUNDING = 1e-14  # A rise of less than this share of the objective is rounding.
-_SLIVER = 1e-4  # This share of a row access absorbs the rounding of `record_every`.
-_TINY = 1e-300  # The reciprocal of a smaller number would overflow.
+# Two objectives that agree to this share are compared row by row, since the rounding of a huge
+# outlier's loss could hide their difference.
+_CANCELLATION_RTOL = 1e-9
+# A rise below this share of the first objective, or of δ² if that is less, is rounding.
+_ROUNDING = 1e-14
+# This slack, in rows, keeps the rounding of `record_every * n` from moving a record.
+_RECORD_SLACK_ROWS = 1e-4
+_TINY = 1e-300  # A Lipschitz constant below this counts as 0, since its reciprocal might overflow.
 
 _SCHEDULES: dict[str, Callable[[Array, int], Array]] = {
     "constant": lambda k, total: np.ones_like(k),
@@ -69,7 +75,7 @@ class Result:
 
 
 class Method(ABC):
-    """An iteration. The loop cuts each epoch into fixed blocks, and pauses in them to record."""
+    """An optimisation method. The loop runs it in fixed blocks of steps, and pauses to record."""
 
     n: int
     batch: int
@@ -130,7 +136,7 @@ class Loop:
         step = method.accepted or self._step
         if method.objective and value is not None:
             before = method.objective.value(first)
-            unclear = abs(value - before) <= _UNCLEAR * before
+            unclear = abs(value - before) <= _CANCELLATION_RTOL * before
             change = (
                 method.objective.difference(first, theta - first) if unclear else value - before
             )
@@ -187,9 +193,9 @@ class Loop:
         self._history.append(record)
         stop = self._callback is not None and self._callback(dict(record), theta[:-1])
         self._clock += time.perf_counter() - paused
-        gap = max(self._every * self._method.n, 1.0)
-        due = (math.floor((self._accesses + _SLIVER) / gap) + 1) * gap
-        return -1 if stop else max(math.ceil(due - _SLIVER), self._accesses + 1)
+        interval = max(self._every * self._method.n, 1.0)
+        due = (math.floor((self._accesses + _RECORD_SLACK_ROWS) / interval) + 1) * interval
+        return -1 if stop else max(math.ceil(due - _RECORD_SLACK_ROWS), self._accesses + 1)
 
     def _evaluate(self) -> tuple[Array, float | None]:
         theta, objective = self._finite(self._method.point()), self._method.objective

@@ -150,7 +150,8 @@ def sgd(
     """
     loop = Loop(step, schedule, epochs, record_every, callback)
     sampling, seed = check_sampling(sampling), options.seed(random_state)
-    batch, average = options.count("batch_size", batch_size), options.flag("average", average)
+    batch = options.count("batch_size", batch_size)
+    average = options.flag("average", average)
     with Pool(n_jobs) as pool:
         data = as_data(X, y, sample_weight, pool)
         matrix = data.X.row_major()

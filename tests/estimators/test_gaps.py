@@ -86,3 +86,12 @@ def test_refusals_name_a_way():
             call(data, y)
     with pytest.raises(ValueError, match=r'missing="drop".*missing="indicator"'):
         FastHuberRegressor().fit(X, y)
+
+
+def test_a_small_ridge_splits_a_shared_gap_evenly():
+    rng = np.random.default_rng(0)
+    pair, has_none = rng.normal(size=(500, 2)), np.arange(500) < 100
+    targets = np.where(has_none, 8.0, pair.sum(axis=1)) + rng.normal(size=500)
+    pair[has_none] = np.nan
+    model = FastHuberRegressor(missing="indicator", alpha=1e-6).fit(pair, targets)
+    assert_allclose(model.coef_[[1, 3]], 4, atol=0.2)

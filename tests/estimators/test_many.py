@@ -109,3 +109,8 @@ def test_gaps_are_dropped_for_each_fit_alone():
     with pytest.warns(UserWarning, match="1 have no more rows"):
         fits = fit_many(X, late, groups=np.arange(500) // 100, missing="drop")
     assert fits.n_rows.tolist() == [0, 100, 100, 100, 100]
+
+
+def test_weights_like_a_surveys_give_a_warning():
+    with pytest.warns(UserWarning, match="20 have errors that read sample_weight as counts"):
+        fit_many(X, y, groups=groups, sample_weight=np.full(2400, 1000.0))

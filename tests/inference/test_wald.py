@@ -53,3 +53,11 @@ def test_refusals_say_which():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_weights_are_not_taken_for_names():
+    found = MODEL.summary(X, y)
+    with pytest.raises(TypeError, match="give weights to contrast"):
+        found.wald_test({"a": 1, "b": -1})
+    with pytest.raises(TypeError, match="2-D array"):
+        found.contrast([{"a": 1}, {"b": 1}])

@@ -1,1 +1,1 @@
-"""The kinds of `Design`."""
+"""The kinds of `Design`: dense, CSR, numbers beside category codes, and a stack of those."""

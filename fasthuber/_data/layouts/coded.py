@@ -70,7 +70,8 @@ class Categorical(Design):
 
     def array(self) -> Any:
         numbers, codes = self._numbers, self.codes()
-        width, kind = self.stored // self.n, np.int32 if self.stored < 2**31 else np.int64
+        width = self.stored // self.n
+        kind = np.int32 if self.stored < 2**31 else np.int64
         data, indices = np.ones((self.n, width)), np.empty((self.n, width), kind)
         count = numbers.shape[1]
         data[:, :count], indices[:, :count], indices[:, count:] = numbers, self.rows.numeric, codes

@@ -1,4 +1,7 @@
-"""Dense arrays, in either order and in memory or in a file."""
+"""A dense array as a `Design`. It may be in either order, and in memory or in a mapped file.
+
+The array is copied only if neither its rows nor its columns are contiguous and aligned.
+"""
 
 import mmap
 from collections.abc import Callable
@@ -11,8 +14,8 @@ from ..._kernels.arrays import Array, frozen
 from ..._kernels.layouts import Columns, Dense
 from ..design import Design, largest_magnitude
 
-# A dense Gram matrix takes as long as one product with X for every this many columns.
-PANEL_SPEED = 16
+# Forming a dense Gram matrix of d columns takes about as long as d / 16 products `X @ w`.
+GRAM_COLUMNS_PER_PRODUCT = 16
 
 
 class RowMajor(Design):
@@ -24,15 +27,15 @@ class RowMajor(Design):
 
     @property
     def gram_cost(self) -> float:
-        return self.d / PANEL_SPEED
+        return self.d / GRAM_COLUMNS_PER_PRODUCT
 
     @property
-    def _steps(self) -> tuple[int, int]:
-        """The distances in memory from a value to the one below it, and to the one beside it."""
+    def _strides(self) -> tuple[int, int]:
+        """The distances to the next row and to the next column, counted in values."""
         return self.rows.stride, 1
 
     def __getitem__(self, part: slice) -> Self:
-        rows = self.rows._replace(data=self.rows.data[part.start * self._steps[0] :])
+        rows = self.rows._replace(data=self.rows.data[part.start * self._strides[0] :])
         return type(self)(rows, part.stop - part.start, self.d, self.mapped, (), self.compiled)
 
     def take(self, chosen: Array) -> Design:
@@ -43,7 +46,7 @@ class RowMajor(Design):
 
     def array(self) -> Array:
         data, size = self.rows.data, self.rows.data.itemsize
-        strides = self._steps[0] * size, self._steps[1] * size
+        strides = self._strides[0] * size, self._strides[1] * size
         return np.ndarray((self.n, self.d), data.dtype, data, 0, strides)
 
     def toarray(self) -> Array:
@@ -53,7 +56,7 @@ class RowMajor(Design):
         return largest_magnitude(self.array())
 
     def _product(self, w: Array) -> Array:
-        """Unlike BLAS, `einsum` gives a row the same bits wherever it stands."""
+        """Return `X @ w`. Unlike BLAS, `einsum` rounds a row alike wherever it stands in X."""
         return np.einsum("ij,j", self.array().astype(np.float64, copy=False), w)
 
     def presence(self, weights: Array) -> Array:
@@ -71,11 +74,11 @@ class RowMajor(Design):
 
 class ColumnMajor(RowMajor):
     @property
-    def _steps(self) -> tuple[int, int]:
+    def _strides(self) -> tuple[int, int]:
         return 1, self.rows.stride
 
     def row_major(self) -> Design:
-        """A copy, unless it lies in a file."""
+        """Return a row-major copy, unless the array is mapped from a file."""
         if self.mapped:
             return self
         copy = np.empty((self.n, self.d), self.rows.data.dtype)
@@ -91,7 +94,7 @@ def is_mapped(array: Any) -> bool:
 
 
 def dense_design(X: Array) -> Design:
-    """A view where the rows, or the columns, are each contiguous, and else a copy."""
+    """Wrap X as a view if its rows or its columns are contiguous, and as a copy otherwise."""
     size, (n, d) = X.itemsize, X.shape
     if X.flags.c_contiguous and X.flags.aligned:
         return RowMajor(Dense(frozen(X).reshape(-1), d, d), n, d, is_mapped(X))

@@ -10,12 +10,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ..._kernels.compiled.decimals import WORD
+from ..._kernels.compiled.decimals import WORD_BYTES
 from ..progress import progress_bar
 
 MOST_LINE = 1 << 28  # A line may have this many bytes, which is room for over ten million values.
 _BLOCK_BYTES = 1 << 19  # This much text takes a millisecond to parse, and stays in the cache.
-_PADDING = b" " * WORD
+_PADDING = b" " * WORD_BYTES
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,

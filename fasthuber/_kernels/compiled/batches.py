@@ -92,6 +92,7 @@ def take_turns(
             _sum_share(X, targets, share, rule, shared.theta, shared.sums[task])
         else:
             part, rate = task - shares, steps[step]
-            low, high = width * part // shared.ranges, width * (part + 1) // shared.ranges
+            low = width * part // shared.ranges
+            high = width * (part + 1) // shared.ranges
             _move(shared, low, high, -rate / size, 1.0 - rate * rule.alpha, rule.average)
         finish(counts)

@@ -11,9 +11,8 @@ from ..arrays import Array
 from .intrinsics import float_bits
 from .jit import at, helper, kernel, routine
 
-STRETCH = (
-    2048  # This many values are binned at a time, so that the scratch space stays in the cache.
-)
+# This many values are binned at a time, so that the scratch space stays in the cache.
+STRETCH = 2048
 
 
 @helper

@@ -19,7 +19,7 @@ from typing import Any
 import numba
 from numba.core import caching, serialize
 
-_DIGEST = hashlib.sha256().digest_size
+_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def _sources(folder: Any) -> Iterator[bytes]:
@@ -55,11 +55,12 @@ class _Files:
 
     def load(self, key: Any) -> Any:
         stored = self._path(key).read_bytes()
-        digest, body = stored[:_DIGEST], stored[_DIGEST:]
+        digest, body = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
         return pickle.loads(body) if hashlib.sha256(body).digest() == digest else None
 
     def save(self, key: Any, data: Any) -> None:
-        body, draft = serialize.dumps(data), self._folder / f"{uuid.uuid4().hex}.tmp"
+        body = serialize.dumps(data)
+        draft = self._folder / f"{uuid.uuid4().hex}.tmp"
         try:
             draft.write_bytes(hashlib.sha256(body).digest() + body)
             os.replace(draft, self._path(key))
@@ -67,7 +68,7 @@ class _Files:
             draft.unlink(missing_ok=True)
 
     def flush(self) -> None:
-        """Files are never stale, since their names hold the fingerprint."""
+        """Do nothing. A file's name holds the source's hash, so a stale file is never read."""
 
 
 class _Cache(caching.FunctionCache):
@@ -85,6 +86,6 @@ class _Cache(caching.FunctionCache):
 
 
 def keep_on_disk(dispatcher: Any) -> None:
-    """Give a kernel a disk cache. It raises where it can't, as where no folder is writable."""
+    """Give a kernel a disk cache. Raise if its source is missing or no folder is writable."""
     dispatcher.py_func.__qualname__ += f"_{_fingerprint()}"
     dispatcher._cache = _Cache(dispatcher.py_func)

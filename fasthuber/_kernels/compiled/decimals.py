@@ -15,16 +15,17 @@ from .jit import at, helper, signed
 
 _LEAST, _GREATEST = -327, 308  # Only the powers of ten in this range can give a normal float.
 _FULL = 10**18  # Digits that have reached this value leave no room for another in 64 bits.
-# Digits past the 19th add less than this, or 2⁶⁴/10¹⁸, to the product's upper word.
+# Dropping the digits past the 19th lowers the product's upper word by less than 2⁶⁴/10¹⁸, or 18.4.
 _DROPPED_MARGIN = 20
 _LONGEST_EXPONENT = 10**6  # No line has enough digits to make up for a larger exponent.
 _ZERO, _POINT, _PLUS, _MINUS, _E = b"0.+-e"
 _LOWER_CASE = 32
 UNKNOWN = np.nan
-WORD = 8  # This many bytes are read at once, and so must follow the text's last line end.
+# Text is read this many bytes at a time, so it needs as much padding after its last line.
+WORD_BYTES = 8
 _TENS = np.array([10**k for k in range(20)], np.uint64)
-# Digits below this are exact as a float. It is far from 16 digits, around which a branch would
-# mispredict.
+# Below this, the digits are exact as a float, and one division gives the result. That holds up to
+# 2⁵³, but numbers of 16 digits would then make the branch unpredictable.
 _SHORT = 10**10
 _EXACT_TENS = np.array([float(10**k) for k in range(23)])
 _BYTES = 0x0101010101010101
@@ -32,25 +33,26 @@ _BYTES = 0x0101010101010101
 
 @cache
 def powers_of_ten() -> Array:
-    """For each, its leading two words, rounded down, and its biased binary exponent."""
+    """Tabulate each power of ten: its leading 128 bits, rounded down, and a binary exponent."""
     table = np.empty((_GREATEST - _LEAST + 1, 3), np.uint64)
     for k, power in enumerate(range(_LEAST, _GREATEST + 1)):
         shift = 2048
         scaled = 10**power << shift if power >= 0 else (1 << shift) // 10**-power
-        leading, exponent = scaled >> scaled.bit_length() - 128, scaled.bit_length() - 1 - shift
+        leading = scaled >> scaled.bit_length() - 128
+        exponent = scaled.bit_length() - 1 - shift
         table[k] = leading >> 64, leading & (2**64 - 1), exponent + 2 * 1023
     return table
 
 
 @helper
 def digit(text: Array, i: int) -> np.uint64:
-    """Its value, which is above 9 for any other byte."""
+    """Return the value of the digit at `i`. It is above 9 for any other byte."""
     return at(text[at(i)]) - at(_ZERO)
 
 
 @helper
 def read_digits(text: Array, i: int) -> tuple[np.uint64, int]:
-    """The value and the number of up to `WORD` digits, with no branch to mispredict."""
+    """The value and the number of up to `WORD_BYTES` digits, with no branch to mispredict."""
     word = load_word(text, i) ^ at(_ZERO * _BYTES)
     others = ((word + at((128 - 10) * _BYTES)) | word) & at(128 * _BYTES)
     count = trailing_zeros(others) >> at(3)
@@ -63,9 +65,9 @@ def read_digits(text: Array, i: int) -> tuple[np.uint64, int]:
 
 @helper
 def _append(text: Array, i: int, digits: np.uint64) -> tuple[np.uint64, int, int]:
-    """Append a run of digits. Returns where the first that finds no room is, and the run's end."""
-    count = WORD
-    while count == WORD:
+    """Append a run of digits while they fit. Also return where those end, and the run's end."""
+    count = WORD_BYTES
+    while count == WORD_BYTES:
         more, count = read_digits(text, i)
         if digits >= _TENS[at(19 - count)]:
             break
@@ -113,7 +115,7 @@ def read_number(text: Array, i: int, powers: Array) -> tuple[float, int]:
     i += int(negative | (text[at(i)] == _PLUS))
     start = i
     digits, taken = digit(text, i), i + 1
-    if digits <= at(9) < digit(text, taken):  # Most have one digit here, which a branch foresees.
+    if digits <= at(9) < digit(text, taken):  # Most have one digit before the point.
         i = taken
     else:
         digits, taken, i = _append(text, i, at(0))

@@ -81,7 +81,9 @@ def _errors(
             added[i] = max(added[i], lines[at(j), at(i)] ** 2 * (1.0 / variance))
         if j < d and variance == 0:  # A constant column is left out.
             p = p - 1
-    typical, inflation, feedback = typical_variance(squares, inliers), size / (size - p), 1.0
+    typical = typical_variance(squares, inliers)
+    inflation = size / (size - p)
+    feedback = 1.0
     for i in range(n):
         psi = derivative(loss, r[i])
         added[i] = missing_variance(psi * psi * inflation, typical, added[i])
@@ -116,7 +118,9 @@ def _fit_groups(
     intercept = tile.values[d, 0]
     for k in range(len(groups.starts)):
         first, count = groups.starts[k], groups.stops[k] - groups.starts[k]
-        y, s, size = lines[d + 1][: padded(count)], lines[d + 2][: padded(count)], 0.0
+        y = lines[d + 1][: padded(count)]
+        s = lines[d + 2][: padded(count)]
+        size = 0.0
         for p in range(len(s)):
             i = groups.rows[first + min(p, count - 1)]
             y[p], s[p] = groups.y[groups.targets[k], i], groups.weights[i] * (p < count)

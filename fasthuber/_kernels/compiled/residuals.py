@@ -73,7 +73,8 @@ def _reweigh(
 ) -> None:
     before, q, kept = line
     for i in range(len(r)):
-        now, dual = before[i] + t * q[i], derivative(old, before[i]) + kept[i] * q[i]
+        now = before[i] + t * q[i]
+        dual = derivative(old, before[i]) + kept[i] * q[i]
         r[i], h[i] = now, newton_weight(loss, now, old, before[i], dual, kept[i])
     for i in range(len(r)):
         slopes[i] = s[i] * derivative(loss, r[i])
@@ -86,7 +87,8 @@ def _smoothing_bias(
     before, q, h = line
     smoothing = duals = overstep = 0.0
     for i in range(len(s)):
-        now, predicted = before[i] + t * q[i], derivative(loss, before[i]) + h[i] * q[i]
+        now = before[i] + t * q[i]
+        predicted = derivative(loss, before[i]) + h[i] * q[i]
         psi, dual = derivative(loss, now), derivative(loss, predicted)
         inside = s[i] * curvature(loss, now)
         smoothing += inside * (max(loss.low * psi, loss.high * psi) - psi * psi)

@@ -8,9 +8,8 @@ from .panels import DEPTH, SPARE
 from .tiles import Tile
 from .vectors import LANES, PANEL_COLUMNS, QUAD
 
-TILE_ROWS = (
-    3 * DEPTH // 2 + LANES
-)  # The most that a sweep holds. A power of 2 would share cache sets.
+# A sweep holds at most this many rows. It is no power of 2, which would share cache sets.
+TILE_ROWS = 3 * DEPTH // 2 + LANES
 
 
 def aligned_zeros(height: int, width: int) -> Array:
@@ -27,7 +26,8 @@ def new_tile(rows: Rows, centre: Array) -> Tile:
         values[d] = 1.0
     elif isinstance(rows, Coded):
         width = (len(rows.numeric) // QUAD + 1) * QUAD
-        values, products = aligned_zeros(TILE_ROWS, width), aligned_zeros(d + 1, width)
+        values = aligned_zeros(TILE_ROWS, width)
+        products = aligned_zeros(d + 1, width)
     return Tile(frozen(centre), values, aligned_zeros(PANEL_COLUMNS, TILE_ROWS), products)
 
 

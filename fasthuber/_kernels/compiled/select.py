@@ -3,9 +3,8 @@
 from ..arrays import TIE, Array
 from .jit import at, routine
 
-_NEAR_GUESS = (
-    0.06  # The quantile usually lies within this share of its guess, and few other values do.
-)
+# The quantile usually lies within this share of its guess, and few other values do.
+_NEAR_GUESS = 0.06
 
 
 @routine

@@ -187,17 +187,13 @@ def new_work(padded_rows: int, size: int) -> Work:
 
 def fit_small(columns: Array, y: Array, s: Array, options: SmallOptions, theta: Array) -> SmallFit:
     size, n = columns.shape
-    block, work, theta = (
-        np.zeros((size + SPARE + 2, padded(n))),
-        new_work(padded(n), size),
-        theta.copy(),
-    )
+    block = np.zeros((size + SPARE + 2, padded(n)))
+    work = new_work(padded(n), size)
+    theta = theta.copy()
     block[:size, :n], block[-2, :n], block[-1, :n] = columns, y, s
     steps = fit_huber(Packed(block[:-2], block[-2], block[-1]), options, work, theta)
     delta, _, gap, status = work.result.tolist()
-    gap, gradient, gram = (
-        np.inf if status == LOST else gap,
-        work.products[:size, 0],
-        work.gram[:size, :size],
-    )
+    gap = np.inf if status == LOST else gap
+    gradient = work.products[:size, 0]
+    gram = work.gram[:size, :size]
     return SmallFit(theta, delta, steps, gap, status == PROVED, work.lines[0, :n], gradient, gram)

@@ -1,9 +1,9 @@
 """A parser of svmlight lines: `target [qid:N] index:value ... [# comment]`.
 
 It reads untrusted bytes with no bounds checks, and is safe by two invariants. The text ends with a
-line feed and `WORD` blanks, and no loop passes a line end without testing the length. Each row
-that is written has its own line end and each value its own colon, and the outputs have room for as
-many as the text holds.
+line feed and `WORD_BYTES` blanks, and no loop passes a line end without testing the length. Each
+row that is written has its own line end and each value its own colon, and the outputs have room for
+as many as the text holds.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Array
-from .decimals import WORD, digit, read_digits, read_number
+from .decimals import WORD_BYTES, digit, read_digits, read_number
 from .jit import at, helper, kernel, signed
 
 _FEED, _RETURN, _SPACE, _TAB, _HASH, _COLON, _PLUS, _MINUS = b"\n\r \t#:+-"
@@ -19,9 +19,8 @@ _Q, _I, _D = b"qid"
 # This is UTF-8's byte order mark. Files that were joined have it on inner lines too.
 _MARK = (0xEF, 0xBB, 0xBF)
 _MOST_QUERY = 2**63 - 1
-_RUN_BYTES = (
-    128  # Counts over this many bytes fit in a byte themselves, and so fill the vector lanes.
-)
+# Counts over this many bytes fit in a byte themselves, and so fill the vector lanes.
+_RUN_BYTES = 128
 
 # The places of `Parsed.counts`.
 ROWS, VALUES, DEFERRED, UNSORTED, LEAST, GREATEST, FAULT_AT = range(7)
@@ -52,9 +51,9 @@ class Parsed(NamedTuple):
 def count_bytes(text: Array, counts: Array) -> None:
     """The line ends, of which a return and a feed are one; and the colons."""
     counts[0] = counts[1] = 0
-    for start in range(0, len(text) - WORD, _RUN_BYTES):
+    for start in range(0, len(text) - WORD_BYTES, _RUN_BYTES):
         lines = colons = np.uint8(0)
-        for k in range(min(_RUN_BYTES, len(text) - WORD - start)):
+        for k in range(min(_RUN_BYTES, len(text) - WORD_BYTES - start)):
             byte, following = text[at(start + k)], text[at(start + k + 1)]
             lines = np.uint8(lines + ((byte == _FEED) | ((byte == _RETURN) & (following != _FEED))))
             colons = np.uint8(colons + (byte == _COLON))
@@ -93,7 +92,7 @@ def _whole(text: Array, i: int, most: int) -> tuple[int, int]:
     """The digits at `i`, or -1 if they exceed `most`, and where they end."""
     first, count = read_digits(text, i)
     number, i = signed(first), i + count
-    while count == WORD and digit(text, i) <= at(9):
+    while count == WORD_BYTES and digit(text, i) <= at(9):
         last = signed(digit(text, i))
         fits = (number >= 0) & (number <= (most - last) // 10 if number > 1 << 59 else True)
         number, i = number * 10 + last if fits else -1, i + 1
@@ -115,7 +114,7 @@ def parse(text: Array, limits: Limits, powers: Array, out: Parsed) -> int:
     """On a fault, the rows before it and its own row's earlier values are written."""
     i = rows = stored = deferred = unsorted = 0
     least, greatest, fault, word = limits.highest, -1, SOUND, 0
-    while i < len(text) - WORD and not fault:
+    while i < len(text) - WORD_BYTES and not fault:
         if text[at(i)] == _MARK[0] and text[at(i + 1)] == _MARK[1] and text[at(i + 2)] == _MARK[2]:
             i += 3
         word = i = _after_blanks(text, i)

@@ -121,7 +121,7 @@ def _lane_axpy(_: Any, data: Any, start: Any, groups: Any, factor: Any, w: Any) 
 
 @in_llvm(_lane_axpy)
 def lane_axpy(data: Array, start: int, groups: int, factor: float, w: Array) -> None:
-    """Its stores are as wide as `lane_dot`'s loads, or each of those would wait for the cache."""
+    """The stores are as wide as `lane_dot`'s loads, or each of those would wait for the cache."""
     w[: groups * LANES] += factor * data[start : start + groups * LANES].astype(float)
 
 
@@ -173,7 +173,8 @@ def transpose_quad(data: Array, starts: Any, centre: Array, tile: Array, j: int,
 def _add_panel(_: Any, out: Any, left: Any, right: Any, i: Any, j: Any, start: Any, n: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         lanes = LANES if "+avx512f" in context.codegen().magic_tuple()[2] else LANES // 2
-        emit, zero = _Emitter(context, builder, signature, args, lanes), args[3].type(0)
+        emit = _Emitter(context, builder, signature, args, lanes)
+        zero = args[3].type(0)
         sums = [[emit.zeros() for _ in range(PANEL_COLUMNS)] for _ in range(PANEL_ROWS)]
         with cgutils.for_range_slice(builder, zero, args[6], zero.type(lanes)) as (p, _):
             rights = [emit.load(2, emit.cell(2, zero, b, p)) for b in range(PANEL_COLUMNS)]

@@ -75,7 +75,9 @@ def smoothing_bias(loss: Huber, s: Array, line: Line, t: float) -> tuple[Array, 
     and the weights of the outliers.
     """
     r, predicted = line.r + t * line.q, loss.derivative(line.r) + line.h * line.q
-    psi, duals, inliers = loss.derivative(r), loss.derivative(predicted), s * loss.curvature(r)
+    psi = loss.derivative(r)
+    duals = loss.derivative(predicted)
+    inliers = s * loss.curvature(r)
     sums = [
         dot(inliers, np.maximum(loss.low * psi, loss.high * psi) - psi * psi),
         dot(s, 0.5 * (psi - duals) * (psi + duals)),

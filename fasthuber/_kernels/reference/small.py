@@ -13,9 +13,8 @@ from ..arrays import Array, dot, weighted_median
 from ..operands import SmallFit, SmallOptions
 
 COLLAPSE = 1e-6  # A threshold that falls to this share of the first may be on its way to 0.
-SECANT_REACH = (
-    3.0  # The secant may differ by this factor from the threshold that the rule asks for.
-)
+# The secant may differ by this factor from the threshold that the rule asks for.
+SECANT_REACH = 3.0
 UNDAMPED_STEPS = 10  # After these, most changes of the threshold are halved, which ends cycles.
 SLOPE_LEFT = 0.3  # A line search ends when this share of its first slope is left.
 TRIALS = 30  # A line search makes at most this many; it nearly always needs 2 or 3.

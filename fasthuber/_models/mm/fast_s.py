@@ -11,15 +11,14 @@ import numpy as np
 
 from ..._kernels.arrays import Array
 from ..._solvers.scale.m_scale import TUNING, log_step
-from ..._solvers.scale.rule import MAD_TO_SD
+from ..._solvers.scale.rule import GAUSSIAN_MAD
 
-_MEDIAN_TO_THRESHOLD = TUNING / MAD_TO_SD  # This holds for Gaussian noise, and is a first guess.
+_MEDIAN_TO_THRESHOLD = TUNING / GAUSSIAN_MAD  # This holds for Gaussian noise, and is a first guess.
 _NEW_DIRECTION = 1e-10  # A row adds a direction if more than this share of its square is new.
 _SCALE_STEPS, _SCALE_RTOL = 50, 1e-9  # Newton's method for the M-scale usually needs 5 steps.
-_ROUGH_STEPS, _ROUGH_RTOL = (
-    2,
-    0.05,
-)  # Newton's step squares this error, which will do for raw starts.
+_ROUGH_STEPS = 2  # The scale of a raw start gets at most this many Newton steps.
+# They end at a change of this share. The error is then about its square, which will do.
+_ROUGH_RTOL = 0.05
 _SETTLED = 1e-7  # A step that gains this share of the squared threshold ends the refinement.
 _RIDGE = 1e-11  # This share of a column's square lets collinear columns be solved.
 _BATCH_VALUES = 1 << 15  # The residuals of a batch of starts stay in the cache.
@@ -129,9 +128,8 @@ class SearchRows:
             if not len(unsettled):
                 break
             change = self._log_step(r[unsettled], c[unsettled])
-            c[unsettled] *= np.exp(
-                change if step < _SCALE_STEPS // 2 else change / 2
-            )  # Halving ends a cycle.
+            # Halving ends a cycle.
+            c[unsettled] *= np.exp(change if step < _SCALE_STEPS // 2 else change / 2)
             unsettled = unsettled[(np.abs(change) >= rtol) & (c[unsettled] >= self._least)]
         return c
 

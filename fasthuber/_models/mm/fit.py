@@ -11,7 +11,7 @@ from ..._solvers.point import evaluate
 from ..._solvers.problem import Problem
 from ..._solvers.scale.fixed_point import MedianRule
 from ..._solvers.scale.m_scale import TUNING, FixedBisquare, MScale
-from ..._solvers.scale.rule import MAD_TO_SD
+from ..._solvers.scale.rule import GAUSSIAN_MAD
 from ..._solvers.solve import solve
 from ..._solvers.state import State
 from ..._solvers.task import Guess, Task
@@ -22,9 +22,10 @@ from .starts import find_starts
 
 _GUESS_RTOL = 0.1  # A first threshold need only be right to this share.
 _RANKING_TOL = 1e-4  # Minima are compared by scales that are right to about this share.
-# The rank takes the cube of the columns. It hardly moves the scale if they are a tiny share of
-# rows.
-_MOST_RANKED_COLUMNS, _NEGLIGIBLE_SHARE = 2000, 1e-3
+# The rank is exact up to this many columns, since its cost grows with their cube.
+_MOST_RANKED_COLUMNS = 2000
+# It hardly moves the scale if the columns number less than this share of the rows.
+_NEGLIGIBLE_SHARE = 1e-3
 # A descent is repeated at most this often. Each loses far fewer levels than the one before.
 _DESCENTS = 4
 
@@ -43,7 +44,7 @@ def _descend(task: Task, numeric: Array, guess: Guess, history: History) -> Stat
 def _with_threshold(problem: Problem, theta: Array, delta: float) -> Guess:
     delta = (
         delta
-        or TUNING * evaluate(problem, theta, Bisquare(1.0), None).median(_GUESS_RTOL) / MAD_TO_SD
+        or TUNING * evaluate(problem, theta, Bisquare(1.0), None).median(_GUESS_RTOL) / GAUSSIAN_MAD
     )
     return Guess(theta, problem.floored(delta, theta))
 
@@ -82,14 +83,11 @@ def fit_mm(task: Task, report: Report = None) -> State:
     assert isinstance(rule, FixedBisquare)
     problem.blocks.check()
     numeric = numeric_columns(problem)
-    if problem.count <= count_parameters(
-        problem
-    ):  # Every row can be fitted, which any loss will do.
+    if problem.count <= count_parameters(problem):
+        # Every row can be fitted exactly, and any loss finds that fit.
         return descend(task._replace(rule=MedianRule(rule.tuning)), report)
-    history, share = (
-        History(problem, report),
-        (1 - _rank(problem) / max(problem.weight, problem.count)) / 2,
-    )
+    history = History(problem, report)
+    share = (1 - _rank(problem) / max(problem.weight, problem.count)) / 2
     first = _s_estimate(task._replace(rule=MScale(share)), numeric, share, history)
     if first.at_floor:
         return first._replace(n_iter=max(first.n_iter, 1))

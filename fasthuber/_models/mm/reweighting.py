@@ -23,13 +23,17 @@ _RTOL = 1e-3  # A weighted fit is solved to this share of what it has to explain
 _PARTIALLING_STEPS = 6  # Each moves a level's centre most of the way that is left to its median.
 _LEAST_DISTANCE = 1.0  # Rows nearer to their level's centre, in typical sizes, all count fully.
 _LEAST_UNIT = 1e-3  # What the dummies leave of a column counts as at least this share of it.
-_MOST_STEPS, _SETTLED = 60, 1e-4  # Once the scale falls by less, the minimum has been chosen.
+# The reweighting takes at most this many steps, since a descent finishes its work.
+_MOST_STEPS = 60
+# Once the scale falls by less than this share in a step, the minimum has been chosen.
+_SETTLED = 1e-4
 _REJECTED_WEIGHT = 1e-3  # A row at the threshold keeps this much, so that no level loses it all.
 _SCALE_STEPS = 8  # Newton's method finds the M-scale well within this many steps.
 
 
 def _subproblem(problem: Problem, curvatures: RowState, last: Subproblem | None) -> Subproblem:
-    rows, form = WeightedRows(problem, curvatures), first_form(problem.shape, Penalty())
+    rows = WeightedRows(problem, curvatures)
+    form = first_form(problem.shape, Penalty())
     return Subproblem(problem, rows.hessian(form, rows.sums(form)), Penalty(), last)
 
 
@@ -65,7 +69,8 @@ def partial_out(problem: Problem, numeric: Array, sample: Data) -> tuple[Array, 
         thetas[-1] = -np.median(_residual_lines(sample.X, sample.y, thetas), axis=0)
     units = typical_sizes(lines := _residual_lines(sample.X, sample.y, thetas))
     # A column that is mostly 0 keeps the typical size of its other values.
-    least_units, is_dense = _LEAST_UNIT * units, np.average(lines != 0, 0, sample.weights) > 0.5
+    least_units = _LEAST_UNIT * units
+    is_dense = np.average(lines != 0, 0, sample.weights) > 0.5
     for _ in range(_PARTIALLING_STEPS):
         gradients, curvatures = problem.scan_map(_weigh_by_distance, thetas, units)
         subproblem = _subproblem(dummies, curvatures, subproblem)

@@ -22,18 +22,26 @@ from ..._solvers.task import Guess, Options, Task
 from .fast_s import SearchRows
 from .sample import Scaling, inverse_root, typical_sizes, unit_rows
 
-STARTS, _GROUPS, _KEPT = 500, 5, 2  # As in R's lmrob, each group of starts keeps its best few.
-_SMALL_ROWS, _SMALL_FACTOR = 100, 4  # So small a sample has many local minima, and cheap starts.
-# Every start is refined for the first number of steps, and the best for up to the second.
-_FIRST_STEPS, _LAST_STEPS = 2, 200
-_RANKING_STEPS, _POLISHED = 10, 4  # After this many steps, only the best few starts go on.
-# A group of starts runs on the first number of rows, or on the second for each column if more.
-_GROUP_ROWS, _ROWS_PER_COLUMN = 400, 10
-# A row may propose if it lies this many thresholds off the fit, which the final loss would nearly
-# reject, and if its leverage is this many times the mean.
-_REJECTED, _RARE_LEVERAGE = 2.0, 2.0
+STARTS = 500  # As in R's lmrob, this many random starts are tried.
+_GROUPS = 5  # They are split into this many groups, each with its own rows.
+_KEPT = 2  # Each group keeps this many of its best starts.
+# A sample with at most this many rows has many local minima, and its starts are cheap.
+_SMALL_ROWS = 100
+_SMALL_FACTOR = 4  # So it gets this many times more of them.
+_FIRST_STEPS = 2  # Every start is refined for this many steps, which is enough to rank it.
+_LAST_STEPS = 200  # The best starts are refined for up to this many, which is enough to settle.
+_RANKING_STEPS = 10  # The best starts are ranked again after this many steps.
+_POLISHED = 4  # Only this many of them then go on, since the order seldom changes later.
+_GROUP_ROWS = 400  # A group of starts runs on this many rows, as in lmrob.
+_ROWS_PER_COLUMN = 10  # With many columns, it runs on this many rows for each instead.
+# A row may propose a change of the fit if it lies this many thresholds off it, which the final loss
+# would nearly reject.
+_REJECTED = 2.0
+# Its leverage must also be this many times the mean, as a rare direction's rows have.
+_RARE_LEVERAGE = 2.0
 _RARE_WEIGHT = 1e-5  # Such rows count this much in the size of a proposal's change.
-_PROPOSALS, _ROUNDS_PER_COLUMN = 16, 3  # A round tries this many rows, and mends one direction.
+_PROPOSALS = 16  # A round tries this many rows' proposals, and mends one direction.
+_ROUNDS_PER_COLUMN = 3  # There are at most this many rounds for each column.
 _WORTH_MENDING = 1e-5  # A proposal must lower the scale by this share.
 _DIFFERENT = 0.25  # Fits that differ by this many thresholds, on average, are different minima.
 _HUBER_OPTIONS = Options("newton", tol=1e-4, max_iter=20, certified=False)  # It is only a start.
@@ -63,10 +71,8 @@ class RandomSearch:
 
     def __init__(self, sample: Data, intercept: bool, share: float, least: float) -> None:
         """See `SearchRows` for `share` and `least`."""
-        values, weights = (
-            sample.X.toarray(),
-            np.ones(sample.X.n) if sample.weights is None else sample.weights,
-        )
+        values = sample.X.toarray()
+        weights = np.ones(sample.X.n) if sample.weights is None else sample.weights
         centre = np.median(values, axis=0).astype(np.float64) if intercept else np.zeros(sample.X.d)
         units = typical_sizes(values - centre)
         self._scaling = Scaling(np.arange(sample.X.d), centre, units, intercept)

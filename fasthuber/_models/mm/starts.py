@@ -12,7 +12,7 @@ from ..._kernels.arrays import Array, frozen
 from ..._linalg.penalty import Penalty
 from ..._solvers.problem import Problem
 from ..._solvers.scale.m_scale import TUNING
-from ..._solvers.scale.rule import MAD_TO_SD, FixedThreshold
+from ..._solvers.scale.rule import GAUSSIAN_MAD, FixedThreshold
 from ..._solvers.solve import solve
 from ..._solvers.task import Guess, Options, Task
 from .dummies import refit
@@ -44,7 +44,7 @@ def find_starts(problem: Problem, numeric: Array, share: float, seed: int) -> li
 
 def _from_least_squares(problem: Problem, share: float) -> Guess:
     found = solve(Task(problem, FixedThreshold(np.inf), Penalty(), _LEAST_SQUARES))
-    threshold = problem.floored(TUNING * found.point.median(0.1) / MAD_TO_SD, found.theta)
+    threshold = problem.floored(TUNING * found.point.median(0.1) / GAUSSIAN_MAD, found.theta)
     return reweight(problem, Guess(found.theta, threshold), share)
 
 

@@ -30,9 +30,8 @@ from .band import Band, band_about, rows_hessian
 # The sample is fitted to this excess, which is well within its own sampling error.
 _SAMPLE_TOL = 1e-3
 _LEAST_ROWS = 10_000  # With fewer, the fit of a sample takes as long as that of all rows.
-_BAND_ERRORS = (
-    3.5  # A row within this many standard errors of the sample's fit may yet change sides.
-)
+# A row within this many standard errors of the sample's fit may yet change sides.
+_BAND_ERRORS = 3.5
 _TAIL_ROWS = 10  # For each column, the sample needs this many rows beyond the quantile.
 # If the sample and the band would hold a larger share of the rows, all rows are solved.
 _WORTHWHILE = 0.4
@@ -126,10 +125,8 @@ def fit_quantile(task: Task, report: Report = None) -> State:
     found = _solve(first, History(first.problem), None)
     theta, band = band_about(task, sample, found, sizes[1])
     sides = problem.scan_map(_split, theta, band, found.delta)[1]
-    size, guess = (
-        _SIZE_MARGIN * (found.unit / found.delta),
-        Guess(theta, found.delta, near=False),
-    )
+    size = _SIZE_MARGIN * (found.unit / found.delta)
+    guess = Guess(theta, found.delta, near=False)
     for _ in range(_ROUNDS):
         reduced = _on(task, _reduced(problem, sides), tol, size)
         most = min(history.iterations + _ROUND_STEPS, task.options.max_iter)

@@ -19,16 +19,15 @@ from ..._solvers.problem import Problem
 from ..fit import Fit
 from ..levels import references
 
-_SMOOTHING_ERROR = (
-    30  # The smoothing may have moved a coefficient's effect by this many thresholds.
-)
+# The smoothing may have moved a coefficient's effect by this many thresholds.
+_SMOOTHING_ERROR = 30
 # Round numbers lie at least this many errors apart, so few values are near one by chance.
 _ERRORS_BETWEEN = 100
 _TIED = 1e-3  # Below this share of the median residual, a threshold has been driven down by ties.
-_OUTLIER_WEIGHT = 1e-12  # It holds still what no inlier determines.
-_LEFT_ERROR = (
-    1e-3  # That weight and rounding leave a fit within this many thresholds of its inliers.
-)
+# An outlier keeps this weight, which holds still what no inlier determines.
+_OUTLIER_WEIGHT = 1e-12
+# That weight and rounding leave a fit within this many thresholds of its inliers.
+_LEFT_ERROR = 1e-3
 _SLACK = 1e-15  # A rise of this share of the median residual is rounding.
 
 
@@ -56,11 +55,9 @@ def _through_inliers(problem: Problem, fit: Fit) -> Array:
     it is.
     """
     gradient, curvatures = problem.scan_map(_inliers, fit.theta, _SMOOTHING_ERROR * fit.state.delta)
-    rows, form, delta = (
-        WeightedRows(problem, curvatures),
-        first_form(problem.shape, Penalty()),
-        fit.state.delta,
-    )
+    rows = WeightedRows(problem, curvatures)
+    form = first_form(problem.shape, Penalty())
+    delta = fit.state.delta
     subproblem = Subproblem(problem, rows.hessian(form, rows.sums(form)), Penalty())
     return fit.theta + subproblem.solve(fit.theta, gradient, delta, Accuracy(delta**2)).move
 

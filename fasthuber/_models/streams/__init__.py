@@ -1,4 +1,4 @@
-"""Learning from chunks."""
+"""`partial_fit`: each chunk is fitted with a quadratic that stands for the earlier rows."""
 
 from dataclasses import replace
 

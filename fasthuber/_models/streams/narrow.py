@@ -36,14 +36,14 @@ _FIRST_TOL = 1e-7  # While every row is at hand, the stream is as exact as `fit`
 _TOL = 1e-5
 # Without this ridge, rounding in the gradient would drive a constant direction for ever.
 _RIDGE = 1e-12
-# Settled rows keep their whole weight if they deserve more than the first share of it. They are
-# forgotten if they deserve less than the second.
-_TRUSTED, _FORGOTTEN = 0.9, 0.1
+_TRUSTED = 0.9  # Settled rows keep their whole weight if they deserve more than this share of it.
+_FORGOTTEN = 0.1  # They are forgotten if they deserve less than this share.
 # A chunk discounts them at most this often. Each discount moves the fit, and may call for the next.
 _DISCOUNTS = 4
-# A quiet chunk leaves at least this share of the threshold. Its median is needed to the second
-# number.
-_STALE, _STALE_RTOL = 0.25, 0.1
+# A drift of this share of the threshold may have inflated it. The chunk's own threshold then counts
+# if it is lower, but down to this share at most.
+_STALE = 0.25
+_STALE_RTOL = 0.1  # The chunk's own median is needed only to this share.
 _ROUNDINGS = 1e3  # A drift of fewer rounding errors than this is no drift.
 _SPARSE_SHARE = 0.25  # A reserve with a smaller share of nonzeros is kept as CSR.
 _BROKEN = 3.0  # A threshold this many times that of a constant fit has been set by outliers.

@@ -18,7 +18,7 @@ from ..._solvers.objective import Surrogate
 from ..._solvers.point import Sizes
 from ..._solvers.problem import FLOOR, Problem
 from ..._solvers.scale.fixed_point import MedianRule
-from ..._solvers.scale.rule import MAD_TO_SD, ScaleRule
+from ..._solvers.scale.rule import GAUSSIAN_MAD, ScaleRule
 from ..._solvers.solve import solve
 from ..._solvers.state import State
 from ..._solvers.task import Guess, Options, Task
@@ -69,7 +69,7 @@ class Stream(NamedTuple):
 
     def running_rule(self, sizes: Sizes) -> ScaleRule:
         rule = self.task.rule
-        return MedianRule(rule.ratio * MAD_TO_SD, sizes) if rule.ratio else rule
+        return MedianRule(rule.ratio * GAUSSIAN_MAD, sizes) if rule.ratio else rule
 
     def solve(self, rule: ScaleRule, past: Surrogate, tol: float) -> State:
         """The optimum of the task's rows together with `past`."""
@@ -127,7 +127,7 @@ class Stream(NamedTuple):
         problem, rule, theta = self.task.problem, self.task.rule, state.theta
         residuals = state.point
         middle = residuals.median(_SCALE_RTOL, sizes if len(sizes[0]) else None)
-        delta, scale, inexact = state.delta, middle / MAD_TO_SD, False
+        delta, scale, inexact = state.delta, middle / GAUSSIAN_MAD, False
         if rule.ratio:
             delta = problem.floored(rule.ratio * middle, theta)
             scale = scale if delta == rule.ratio * middle else 0.0

@@ -95,9 +95,8 @@ class Saga(Stochastic):
         )
 
     def _epoch(self, objective: Objective) -> Array:
-        if (
-            self._waited >= _EPOCHS_WITHOUT_GAIN
-        ):  # as in storage order, where the usual step can be too long
+        if self._waited >= _EPOCHS_WITHOUT_GAIN:
+            # The usual step can be too long, as where rows come in storage order.
             self._step, self._waited, self._best = self._step / 2, 0, np.inf
         for rows in self.stretches(self._sampler, CALL_ROWS, self._batch):
             self._run(rows, self._step, objective)

@@ -21,9 +21,8 @@ _HEAVY = 5e-3
 # That share is never more than this many times a row's own share of the stored values.
 _MOST_HEAVY = 50
 _OVERRELAXATION = 1.3  # Each step is lengthened by this factor. Any value below 2 still ascends.
-# The residuals are computed after the first number of epochs, or after up to the second near the
-# end.
-_EPOCHS, _MOST_EPOCHS = 2, 5
+_EPOCHS = 2  # The residuals cost a pass, so they are computed only after this many epochs.
+_MOST_EPOCHS = 5  # Near the end, where progress can be predicted, up to this many lie between.
 _STEADY_RATE = 0.1  # If the gap's logarithm falls by less in an epoch, its rate predicts nothing.
 _FAINT = 1e-12  # A ridge below this share of a column's variance gives no tight gap.
 # The ratio of the gap to its rows' part falls in time, so only this power of the last one is
@@ -105,7 +104,8 @@ class Sdca(Stochastic):
         self._rows_gap = point.rows_gap
         log_gap = np.log(max(self._rows_gap, _TINY))
         self._log_gap, self._rate = log_gap, (self._log_gap - log_gap) / epochs
-        estimate, model = self._calibration * self._rows_gap, self.model(objective, point)
+        estimate = self._calibration * self._rows_gap
+        model = self.model(objective, point)
         return State(objective, point, epochs, estimate, model=model)
 
     def _epochs_to_go(self, goal: Goal) -> int:

@@ -18,8 +18,9 @@ MOST_SMALL_VALUES = 1 << 20  # Their dense copy takes 8 MB.
 _SPARE_VECTORS = 20
 _MOST_STEPS = 40  # It nearly always needs under 10.
 # People compare fits of up to this many rows with other programs', digit by digit. So those go on
-# to the square of `tol`, or to the second number. That costs about one more step.
-_COMPARED_ROWS, _COMPARED_TOL = 2000, 1e-16
+# to the square of `tol`, which costs about one more step.
+_COMPARED_ROWS = 2000
+_COMPARED_TOL = 1e-16  # Rounding allows no smaller excess than this.
 
 
 def small_options(

@@ -8,7 +8,7 @@ from ..objective import Objective
 from ..point import Point, Sizes
 from ..problem import Problem
 from ..state import State
-from .rule import MAD_TO_SD, ScaleRule
+from .rule import GAUSSIAN_MAD, ScaleRule
 from .search import Search
 
 # The scale is first found to this share, which one histogram gives wherever the median lies.
@@ -33,7 +33,7 @@ class FixedPointRule(ScaleRule, ABC):
     def first(self, problem: Problem, theta: Array, guess: float) -> float:
         if guess:
             return guess
-        return problem.floored(self.epsilon * problem.constant_fit_error / MAD_TO_SD, theta)
+        return problem.floored(self.epsilon * problem.constant_fit_error / GAUSSIAN_MAD, theta)
 
     def apply(self, problem: Problem, state: State, rtol: float) -> State:
         point, delta = state.point, state.delta
@@ -66,14 +66,14 @@ class MedianRule(FixedPointRule):
 
     def __init__(self, epsilon: float, earlier: Sizes | None = None) -> None:
         super().__init__(epsilon)
-        self._earlier, self._ratio = earlier, epsilon / MAD_TO_SD
+        self._earlier, self._ratio = earlier, epsilon / GAUSSIAN_MAD
         self.ratio = None if earlier else self._ratio
 
     def expected_median(self, delta: float) -> float | None:
         return delta / self._ratio
 
     def _scale(self, point: Point, delta: float, rtol: float) -> float:
-        return point.median(rtol, self._earlier) / MAD_TO_SD
+        return point.median(rtol, self._earlier) / GAUSSIAN_MAD
 
 
 class JointRule(FixedPointRule):

@@ -9,7 +9,7 @@ from ..state import State
 from .search import Search
 
 # This is the median of `|r|` for Gaussian noise with a standard deviation of 1.
-MAD_TO_SD = 0.6744897501960817
+GAUSSIAN_MAD = 0.6744897501960817
 FINEST_TOL = 1e-6  # A finer `tol` doesn't raise the floor of the excess's unit any further.
 # This stands for an infinite threshold. It is above any residual, and its square is finite.
 UNBOUNDED = 1e150
@@ -47,7 +47,7 @@ class ScaleRule:
 
     def scale(self, problem: Problem, state: State) -> float:
         """Return the noise's scale at the end of a fit, or 0 where most rows fit exactly."""
-        scale = state.point.median(0.0) / MAD_TO_SD
+        scale = state.point.median(0.0) / GAUSSIAN_MAD
         return 0.0 if problem.floored(scale, state.theta) > scale else scale
 
 

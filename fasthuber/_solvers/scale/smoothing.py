@@ -67,11 +67,13 @@ class Smoothing(ScaleRule):
         (smoothing, duals, overstep), sizes = sums(*window)
         if not size:
             size = sizes.median(lambda *window: sums(*window)[1], _SIZE_RTOL) / (1 + _SIZE_RTOL)
-        least, excused = problem.rounding(theta), problem.unavoidable_rounding(theta, size)
+        least = problem.rounding(theta)
+        excused = problem.unavoidable_rounding(theta, size)
         size = size or problem.floored(0.0, np.zeros_like(theta))
         size = max(size, excused / max(self._tol, FINEST_TOL))
         unit, allowed = delta * size, _BIAS_SHARE * self._tol
-        bias, exact = max(smoothing / unit, 0.0), max((smoothing + duals) / unit, 0.0)
+        bias = max(smoothing / unit, 0.0)
+        exact = max((smoothing + duals) / unit, 0.0)
         exact += _FARTHEST * overstep / delta
         bias = max(bias, _TIES * (1 - point.outlying) ** 2 * delta / size)
         if bias <= allowed or delta <= _NEAR_ROUNDING * least:
