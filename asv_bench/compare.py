@@ -186,9 +186,9 @@ def hard_panel_rows(row, prepared):
 
 
 def text_row(row, prepared):
-    job, peer = prepared(jobs.TextCrossValidation()), LassoCV(alphas=20, eps=1e-2)
+    job, peer = prepared(jobs.TextCrossValidation(), 4000), LassoCV(alphas=20, eps=1e-2)
     return row(
-        "L1 cross-validation, CSR of 3,000 × 20,000",
+        "L1 cross-validation, CSR of 4,000 × 20,000",
         job,
         "`LassoCV`, down to 0.01 of the top",
         lambda: peer.fit(*job.data),

@@ -122,9 +122,9 @@ class HardPanel(_Job):
 class TextCrossValidation(_Job):
     """The default L1 cross-validation on wide sparse data. The error is that of held-out rows."""
 
-    name = "FastHuberRegressorCV"
+    name, params, param_names = "FastHuberRegressorCV", [500, 4000], ["rows"]
 
-    def prepare(self, rows=4000):
+    def prepare(self, rows):
         X, y = sparse(rows + 1000, 20_000, 80)
         self.data, self.held_out = (X[:rows], y[:rows]), (X[rows:], y[rows:])
 
