@@ -70,7 +70,7 @@ class Shape(NamedTuple):
 
     @property
     def is_large(self) -> bool:
-        return not is_small_job(self.n, self.stored)
+        return not is_small_job(self.n, self.d, self.stored)
 
 
 def add(total: Any, more: Any) -> Any:

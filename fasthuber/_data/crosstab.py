@@ -12,12 +12,15 @@ from .blocks import Block, Shape
 # The dummies of a small factor are treated as numeric columns, whose dense products are quicker.
 _MOST_SMALL_LEVELS = 256  # A small factor has at most this many levels.
 _CELLS_PER_ROW = 2  # Its table against the largest factor has at most this many cells a row of X.
+# However few the rows, the table may have this many cells. Their products take about a millisecond,
+# which is less than the Python calls of a sparse solve.
+_CHEAP_CELLS = 1 << 18
 
 
 def large_factors(shape: Shape) -> list[range]:
     """List the factors that are eliminated as sparse blocks, the largest first."""
     ordered = sorted(shape.factors, key=len, reverse=True)
-    cells = _CELLS_PER_ROW * shape.n
+    cells = max(_CELLS_PER_ROW * shape.n, _CHEAP_CELLS)
     return ordered[:1] + [
         f for f in ordered[1:] if len(f) > min(cells / len(ordered[0]), _MOST_SMALL_LEVELS)
     ]

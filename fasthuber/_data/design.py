@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from .._kernels.arrays import Array
-from .._kernels.backend import kernels_of
+from .._kernels.backend import COPY_VALUES_PER_STORED, kernels_of
 from .pool import Pool
 
 # A block holds at least this many values, which is enough work to hide a Python call.
@@ -27,10 +27,9 @@ _MOST_BLOCK_VALUES = 4 * BLOCK_VALUES
 # A chunk's dense copy holds this many values, or 1 MB, and so stays in the cache.
 _CHUNK_VALUES = 1 << 17
 _LEAST_CHUNK_ROWS = 256  # With fewer, a matrix product wastes most of its time.
-# NumPy multiplies a dense copy faster than SciPy multiplies CSR, if the copy has this few values.
+# However sparse X is, NumPy multiplies a dense copy of this few values faster than SciPy does CSR.
 _TINY_COPY_VALUES = 1 << 15
-_COPY_VALUES_PER_STORED = 5  # It also does if the copy has this few values for each stored value.
-_MOST_COPY_VALUES = 1 << 21  # Such a copy may take 16 MB.
+_MOST_COPY_VALUES = 1 << 21  # A dense copy may take 16 MB.
 # A block holds at least this many values for each column, since it returns sums for each.
 _COLUMN_COST = 8
 _LEVEL_COST = 64  # With factors, it returns a whole line of sums for each level.
@@ -122,7 +121,7 @@ class Design(ABC):
     @cached_property
     def operand(self) -> Any:
         """What the NumPy back end multiplies by."""
-        room = max(_TINY_COPY_VALUES, _COPY_VALUES_PER_STORED * self.stored)
+        room = max(_TINY_COPY_VALUES, COPY_VALUES_PER_STORED * self.stored)
         return self.toarray() if self.n * self.d <= min(room, _MOST_COPY_VALUES) else self.array()
 
     def matvec(self, w: Array, b: float = 0.0) -> Array:

@@ -78,7 +78,7 @@ def as_matrix(X: Any, pool: Pool) -> Design:
     table = as_table(X)
     matrix = as_design(table.split().numbers, pool)
     Origin(Encoding(matrix.d, table.names, {})).check(matrix, pool)
-    return matrix.on(should_compile(not is_small_job(matrix.n, matrix.stored)))
+    return matrix.on(should_compile(not is_small_job(matrix.n, matrix.d, matrix.stored)))
 
 
 def as_design(numbers: Any, pool: Pool) -> Design:

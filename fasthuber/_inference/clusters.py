@@ -54,19 +54,23 @@ class _Sums(NamedTuple):
         )
 
 
-def _sum_runs(codes: Array, lines: Array) -> tuple[Array, Array]:
-    """The sum of the lines of each run of equal codes."""
-    starts = np.flatnonzero(np.append(True, codes[1:] != codes[:-1]))
-    members = sp.csr_array(
-        (np.ones(len(codes)), np.arange(len(codes)), np.append(starts, len(codes)))
+def _runs(codes: Array) -> Array:
+    """The start of each run of equal codes, and the end of the last."""
+    return np.flatnonzero(np.concatenate([[True], codes[1:] != codes[:-1], [True]]))
+
+
+def _sum_runs(edges: Array, weights: Array, lines: Array) -> Array:
+    """The weighted sum of the lines of each run."""
+    return (
+        sp.csr_array((weights, np.arange(len(lines)), edges), (len(edges) - 1, len(lines))) @ lines
     )
-    return codes[starts], members @ lines
 
 
 def _merged(waiting: list[tuple[Array, Array]]) -> tuple[Array, Array]:
     codes, lines = map(np.concatenate, zip(*waiting, strict=True))
     order = np.argsort(codes, kind="stable")
-    return _sum_runs(codes[order], lines[order])
+    edges = _runs(codes[order])
+    return codes[order[edges[:-1]]], _sum_runs(edges, np.ones(len(codes)), lines[order])
 
 
 def _squared(lines: Array, width: int) -> tuple[Array, Array]:
@@ -91,19 +95,23 @@ def _sum_block(
     share_weights = block.weights * terms.h * unit_shares(block, size, is_survey)
     order = np.flatnonzero(block.weights)
     order = order[np.argsort(codes[order].astype(np.min_scalar_type(len(counts))), kind="stable")]
-    vectors = np.zeros((len(basis), 1 + width + responses.shape[1]))
-    vectors[:, 1:width], vectors[:, width + 1 :] = basis, responses
     gram = np.zeros((width, width))
     concentration = np.zeros(responses.shape[1])
     waiting = []
-    for part in block.X.chunks(vectors.shape[1], gram.size):
+    for part in block.X.chunks(width, gram.size):
         if not len(rows := order[part]):
             break
-        lines = block.X.take(rows).matmat(vectors)
-        lines[:, 0], lines[:, width] = 1.0, direct[rows]
-        lines[:, 1:width] *= scores[rows, None]
-        lines[:, width + 1 :] *= lines[:, width + 1 :] * share_weights[rows, None]
-        present, lines = _sum_runs(codes[rows], lines)
+        X, edges = block.X.take(rows), _runs(codes[rows])
+        present, squares = codes[rows[edges[:-1]]], X.matmat(responses)
+        squares *= squares
+        lines = np.column_stack(
+            [
+                np.diff(edges),
+                _sum_runs(edges, scores[rows], X.matmat(basis)),
+                np.add.reduceat(direct[rows], edges[:-1]),
+                _sum_runs(edges, share_weights[rows], squares),
+            ]
+        )
         complete = lines[:, 0] == counts[present]
         gram, concentration = add((gram, concentration), _squared(lines[complete], width))
         if not complete.all():
@@ -118,6 +126,7 @@ def cluster_sums(
     threshold as a last column; and `Σγ²` over the clusters, for each of the `responses`.
     """
     state = list(zip(influence.terms, clustering.codes, strict=True))
+    basis, responses = np.ascontiguousarray(basis), np.ascontiguousarray(responses)
     arguments = clustering.counts, basis, responses, model.size, model.is_survey
     gram, concentration, waiting = model.problem.scan(_sum_block, *arguments, state=state)
     if not waiting:

@@ -62,7 +62,12 @@ class Responses(NamedTuple):
             chosen = X if len(rows) == X.n else X.take(rows)
             actual = (block.weights * units * terms.h * potential)[rows]
             for part in chosen.chunks(len(concentration)):
-                squares = np.square(chosen[part].matmat(self.vectors))
-                largest[part] = squares.max(axis=1) * potential[rows[part]]
-                concentration += actual[part] @ np.square(squares)
+                squares = chosen[part].matmat(self.vectors)
+                squares *= squares
+                # The sum of a row's shares is a closer bound, and far cheaper than their maximum.
+                totals = squares @ np.ones(len(concentration)) * potential[rows[part]]
+                fair = np.flatnonzero(totals > _NEGLIGIBLE_SHARE)
+                squares, fair = squares[fair], part.start + fair
+                largest[fair] = squares.max(axis=1) * potential[rows[fair]]
+                concentration += actual[fair] @ np.square(squares)
         return rows, largest, concentration

@@ -15,10 +15,16 @@ _VARIABLE = "FASTHUBER_BACKEND"
 # compiling takes seconds.
 _SMALL_JOB_VALUES = 300_000
 _VALUES_PER_ROW = 4  # A row's residual costs NumPy as much as this many values of X do.
+# NumPy multiplies a dense copy faster than SciPy multiplies CSR, if the copy has at most this many
+# values for each stored value.
+COPY_VALUES_PER_STORED = 5
+_SPARSE_COST = 2  # A value of a sparser matrix costs SciPy as much as this many dense values do.
 
 
-def is_small_job(rows: int, stored_values: int) -> bool:
-    return stored_values + _VALUES_PER_ROW * rows <= _SMALL_JOB_VALUES
+def is_small_job(rows: int, columns: int, stored_values: int) -> bool:
+    is_sparse = rows * columns > COPY_VALUES_PER_STORED * stored_values
+    values = stored_values * (_SPARSE_COST if is_sparse else 1)
+    return values + _VALUES_PER_ROW * rows <= _SMALL_JOB_VALUES
 
 
 def should_compile(large_job: bool) -> bool:

@@ -65,7 +65,9 @@ class Elimination:
         ridge: float,
         factorise: bool = False,
     ) -> None:
-        """Say `factorise` if iteration on a like matrix has proved too slow."""
+        """It overwrites the `cross` of the `sums`, which can be large. Say `factorise` if iteration
+        on a like matrix has proved too slow.
+        """
         columns, levels, gram, cross, crosstab = sums
         gram, counts = np.triu(gram) + np.triu(gram, 1).T, cross[:, -1] + ridge
         if not hessian.intercept:  # Undo the centring, and drop the intercept.
@@ -80,18 +82,21 @@ class Elimination:
         crosstab = crosstab if len(others) == crosstab.shape[1] else crosstab[:, others]
         self._largest = slice(levels[0], levels[0] + size)
         self._rest = np.append(levels[size + others], columns)
-        self._inverse = np.divide(
-            1, counts[:size], out=np.zeros(size), where=usable[self._largest]
-        )[:, None]
+        # Each of the largest factor's levels is scaled so that its own entry becomes 1.
+        inverse = np.divide(1, counts[:size], out=np.zeros(size), where=usable[self._largest])
+        self._scales = np.sqrt(inverse)[:, None]
         self._sparse, self._dense = crosstab[:size], cross[:size]
+        self._sparse.data *= np.repeat(self._scales, np.diff(self._sparse.indptr))
+        self._dense *= self._scales
+        self._sparse_t = self._sparse.T
 
-        scaled, own = self._dense * self._inverse, crosstab[size + others]
+        pairs = crosstab[size + others]
         self.complement = Complement(
             counts[size + others],
-            own + own.T,
-            sp.diags_array(np.sqrt(self._inverse[:, 0])) @ self._sparse,
-            cross[size + others] - self._sparse.T @ scaled,
-            gram - self._dense.T @ scaled,
+            pairs + pairs.T,
+            self._sparse,
+            cross[size + others] - self._sparse_t @ self._dense if len(others) else cross[:0],
+            gram - self._dense.T @ self._dense,
             gram.diagonal(),
             factorise,
         )
@@ -99,13 +104,13 @@ class Elimination:
     def solve(self, rhs: Array, limits: Array, rtol: float = 0.0) -> Array:
         """For each column of `rhs`. See `Complement.solve` for the accuracy."""
         sparse_size = self._sparse.shape[1]
-        first = rhs[self._largest] * self._inverse
-        reduced = -np.vstack([self._sparse.T @ first, self._dense.T @ first])
+        first = rhs[self._largest] * self._scales
+        reduced = -np.vstack([self._sparse_t @ first, self._dense.T @ first])
         reduced[: len(self._rest)] += rhs[self._rest]  # The intercept's own entry is 0.
         rest = self.complement.solve(reduced, limits, rtol)
-        taken = self._dense @ rest[sparse_size:]
+        first -= self._dense @ rest[sparse_size:]
         if sparse_size:
-            taken += self._sparse @ rest[:sparse_size]
+            first -= self._sparse @ rest[:sparse_size]
         out = np.zeros(rhs.shape)
-        out[self._rest], out[self._largest] = rest[: len(self._rest)], first - taken * self._inverse
+        out[self._rest], out[self._largest] = rest[: len(self._rest)], first * self._scales
         return out
