@@ -6,6 +6,8 @@ rng = np.random.default_rng(0)
 X = rng.normal(size=({}, 5))
 y = X[:, 0] + rng.standard_t(3, len(X))
 table = pd.DataFrame(X, columns=list("abcde")).assign(g=pd.Categorical(np.arange(len(X)) % 7))
+columns = 1800 * np.arange(5) + rng.integers(1800, size=X.shape)
+wide = sp.csr_array((X.ravel(), columns.ravel(), np.arange(0, X.size + 1, 5)), (len(X), 9000))
 """
 EMPTY_CACHE = """
 import os, tempfile
@@ -14,7 +16,7 @@ os.environ["NUMBA_CACHE_DIR"] = folder.name
 """
 JOBS = {
     "dense": "FastHuberRegressor().fit(X, y).predict(X)",
-    "csr": "FastHuberRegressor(alpha=1e-3).fit(sp.random_array((len(y), 9000), density=1e-3), y)",
+    "csr": "FastHuberRegressor(alpha=1e-3).fit(wide, y)",
     "table and summary": "FastHuberRegressor().fit(table, y).summary(table, y)",
     "quantile": "FastQuantileRegressor().fit(table, y)",
     "MM": "FastMMRegressor().fit(table, y)",

@@ -32,7 +32,7 @@ class Descent:
     def resume(self, task: Task) -> None:
         """Turn to the same problem with another penalty. The solver keeps what it has learnt."""
         last, self.task = self.state, task
-        state = self._solver.resume(last, task.goal(last.delta, last))
+        state = self._solver.resume(task, last, task.goal(last.delta, last))
         self.state = self._judge(state, apply_rule=state.estimate < np.inf)
         delta = task.rule.first(task.problem, last.theta, 0.0 if last.at_floor else last.delta)
         self._search = self._search.restarted(delta)

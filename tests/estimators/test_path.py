@@ -6,6 +6,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit, TimeSeriesSplit
 
 from fasthuber import FastHuberRegressor, FastHuberRegressorCV, huber_path
+from fasthuber._solvers.methods.newton import Newton
 from tests import judge
 from tests.estimators.test_optimum import words
 from tests.reference import huber
@@ -146,3 +147,18 @@ def test_scorers_that_take_no_weights_or_use_the_scale():
 def test_a_lost_scale_is_reported():
     with pytest.warns(UserWarning, match="Over half"):
         huber_path(X[:, :2], y * (np.arange(150) % 4 == 0), alphas=[0.1])
+
+
+@pytest.mark.parametrize("l1_ratio", [0.0, 1.0])
+def test_a_path_on_tall_data_keeps_to_one_pass_a_step(l1_ratio, monkeypatch):
+    rng, take_overs, take_over = np.random.default_rng(0), [], Newton.take_over
+    monkeypatch.setattr(Newton, "take_over", lambda *args: take_overs.append(1) or take_over(*args))
+    tall = rng.normal(size=(100_000, 6))
+    targets = tall.sum(axis=1) + rng.standard_t(3, len(tall))
+    alphas = np.geomspace(0.1, 0.01, 6)
+    path = huber_path(tall, targets, alphas=alphas, l1_ratio=l1_ratio)
+    assert path.converged.all() and not take_overs
+    for k, alpha in enumerate(alphas):
+        model = FastHuberRegressor(alpha=alpha, l1_ratio=l1_ratio)
+        model.coef_, model.intercept_ = path.coefs[k], path.intercepts[k]
+        assert judge.excess(model, tall, targets, None, path.deltas[k]) <= 1e-6

@@ -21,7 +21,7 @@ from ..monitor import Patience
 from ..objective import Objective, Surrogate
 from ..point import Point
 from ..state import State
-from ..task import Goal
+from ..task import Goal, Task
 from .newton import CANCELLED
 from .solver import Solver
 
@@ -74,10 +74,10 @@ class JointNewton(Solver):
         self._gram: Any = 0.0
         self._peak: Any = 0.0
         self._last = self._read(theta, goal, _FIRST_WINDOW)
-        return self.resume(State(goal.objective, self._last.point), goal)
+        return self.resume(self.task, State(goal.objective, self._last.point), goal)
 
-    def resume(self, last: State, goal: Goal) -> State:
-        self._best, self._steps = np.inf, 0
+    def resume(self, task: Task, last: State, goal: Goal) -> State:
+        self.task, self._best, self._steps = task, np.inf, 0
         return self._assess(goal)
 
     def step(self, last: State, goal: Goal) -> State:

@@ -31,6 +31,7 @@ class Solver(ABC):
         """Spend more on a tighter bound for the latest state."""
         return state
 
-    def resume(self, last: State, goal: Goal) -> State:
-        """The latest point, as the start for another penalty."""
+    def resume(self, task: Task, last: State, goal: Goal) -> State:
+        """The latest point, as the start for a task that differs in its penalty alone."""
+        self.task = task
         return State(goal.objective, last.point)
