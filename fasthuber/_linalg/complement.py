@@ -18,6 +18,7 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from .._kernels.arrays import Array
 
 MOST_FACTOR_VALUES = 1 << 25  # The sparse block and its factor may each take about 270 MB.
+_PIECES = 4  # A typical piece of the sparse block has at most one part in this many of that bound.
 # One solve takes at most this many iterations. Its caller checks what they have reached.
 _MOST_ITERATIONS = 5000
 # Factors are collinear, so the diagonal is raised by these shares of what it was before the
@@ -130,10 +131,7 @@ class Complement:
         if self.is_factorised:
             return True
         size = len(self._counts)
-        if (
-            self._spent < _BUILDING_COST * self._terms
-            or min(self._terms, size**2) > MOST_FACTOR_VALUES
-        ):
+        if self._spent < _BUILDING_COST * self._terms or self._block is None:
             return False
         order, lower, bandwidth = self._ordered
         if (
@@ -156,11 +154,26 @@ class Complement:
         return True
 
     @cached_property
+    def _block(self) -> Any:
+        """The sparse block without its `counts`, or None if it has too many entries.
+
+        It can have far fewer entries than terms, so it is built and counted a few rows at a time.
+        """
+        links_t, pieces, entries = self._links_t.tocsr(), [], 0
+        rows = max(int(len(self._counts) * MOST_FACTOR_VALUES / (_PIECES * self._terms + 1)), 1)
+        for start in range(0, len(self._counts), rows):
+            part = slice(start, start + rows)
+            pieces.append(self._pairs[part] - links_t[part] @ self._links)
+            entries += pieces[-1].nnz
+            if entries > MOST_FACTOR_VALUES:
+                return None
+        return sp.vstack(pieces, format="csr")
+
+    @cached_property
     def _ordered(self) -> tuple[Array, Any, int]:
         """The order of the levels, the sparse block's lower triangle in it, and its bandwidth."""
-        block = (self._pairs - self._links_t @ self._links).tocsr()
-        order = reverse_cuthill_mckee(block, symmetric_mode=True)
-        places, block = np.argsort(order), block.tocoo()
+        order = reverse_cuthill_mckee(self._block, symmetric_mode=True)
+        places, block = np.argsort(order), self._block.tocoo()
         rows, columns = places[block.row], places[block.col]
         below = rows >= columns
         lower = sp.coo_array((block.data[below], (rows[below], columns[below])), block.shape)
