@@ -81,7 +81,8 @@ def test_svmlight_data_is_not_copied():
     dump_svmlight_file(np.ones((200, 1600)), np.ones(200), file)
     file.seek(0)
     given, targets = load_svmlight_file(file)
-    assert peak_bytes(lambda: fasthuber.sgd(given, targets)) < given.indices.nbytes / 4
+    # A copy of the indices would take 4 or 8 bytes a value, depending on SciPy's version.
+    assert peak_bytes(lambda: fasthuber.sgd(given, targets)) < 2 * given.nnz
     assert_close(given @ fasthuber.sgd(given, targets).coef, targets)
 
 

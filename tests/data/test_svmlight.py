@@ -162,6 +162,7 @@ def test_errors_name_the_line_and_the_word(line, message):
 def large(tmp_path_factory):
     path, rng = tmp_path_factory.mktemp("files") / "large.svm", np.random.default_rng(0)
     X = sp.random_array((20_000, 3000), density=0.003, format="csr", random_state=rng)
+    X.indices, X.indptr = X.indices.astype(np.int32), X.indptr.astype(np.int32)  # for the writer
     dump_svmlight_file(
         X, rng.normal(size=20_000), str(path), zero_based=False, query_id=np.arange(20_000) // 7
     )

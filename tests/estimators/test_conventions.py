@@ -7,6 +7,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import scipy.sparse as sp
+import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 from sklearn.exceptions import NotFittedError
@@ -43,6 +44,8 @@ X, y = basic()
     ]
 )
 def test_scikit_learns_checks(estimator, check):
+    if sklearn.__version__.startswith("1.6.") and "positive_only_tag" in check.func.__name__:
+        pytest.skip("In that version the check itself fails for any estimator of categories")
     check(estimator)
 
 
