@@ -12,8 +12,8 @@ from .blocks import Block, Shape
 # The dummies of a small factor are treated as numeric columns, whose dense products are quicker.
 _MOST_SMALL_LEVELS = 256  # A small factor has at most this many levels.
 _CELLS_PER_ROW = 2  # Its table against the largest factor has at most this many cells a row of X.
-# However few the rows, the table may have this many cells. Their products take about a millisecond,
-# which is less than the Python calls of a sparse solve.
+# However few the rows, the table may have this many cells. Their products take about 2 ms, which
+# is less than the Python calls of a sparse solve.
 _CHEAP_CELLS = 1 << 18
 
 

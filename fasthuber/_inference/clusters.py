@@ -61,9 +61,8 @@ def _runs(codes: Array) -> Array:
 
 def _sum_runs(edges: Array, weights: Array, lines: Array) -> Array:
     """The weighted sum of the lines of each run."""
-    return (
-        sp.csr_array((weights, np.arange(len(lines)), edges), (len(edges) - 1, len(lines))) @ lines
-    )
+    members = sp.csr_array((weights, np.arange(len(lines)), edges), (len(edges) - 1, len(lines)))
+    return members @ lines
 
 
 def _merged(waiting: list[tuple[Array, Array]]) -> tuple[Array, Array]:
@@ -104,6 +103,8 @@ def _sum_block(
         X, edges = block.X.take(rows), _runs(codes[rows])
         present, squares = codes[rows[edges[:-1]]], X.matmat(responses)
         squares *= squares
+        # Each cluster gets a line: its number of rows, its scores, its direct influence on the
+        # threshold, and its share in each coefficient's variance.
         lines = np.column_stack(
             [
                 np.diff(edges),

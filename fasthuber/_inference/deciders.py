@@ -64,10 +64,11 @@ class Responses(NamedTuple):
             for part in chosen.chunks(len(concentration)):
                 squares = chosen[part].matmat(self.vectors)
                 squares *= squares
-                # The sum of a row's shares is a closer bound, and far cheaper than their maximum.
+                # A row's largest share is at most the sum of its shares, which is far quicker to
+                # compute. Rows whose sum is negligible are left out.
                 totals = squares @ np.ones(len(concentration)) * potential[rows[part]]
-                fair = np.flatnonzero(totals > _NEGLIGIBLE_SHARE)
-                squares, fair = squares[fair], part.start + fair
-                largest[fair] = squares.max(axis=1) * potential[rows[fair]]
-                concentration += actual[fair] @ np.square(squares)
+                kept = np.flatnonzero(totals > _NEGLIGIBLE_SHARE)
+                squares, kept = squares[kept], part.start + kept
+                largest[kept] = squares.max(axis=1) * potential[rows[kept]]
+                concentration += actual[kept] @ np.square(squares)
         return rows, largest, concentration

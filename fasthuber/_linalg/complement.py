@@ -18,7 +18,9 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from .._kernels.arrays import Array
 
 MOST_FACTOR_VALUES = 1 << 25  # The sparse block and its factor may each take about 270 MB.
-_PIECES = 4  # A typical piece of the sparse block has at most one part in this many of that bound.
+# The sparse block is built in pieces whose mean size is at most that bound divided by this, so
+# that a block which is too large is given up soon after it passes the bound.
+_PIECES = 4
 # One solve takes at most this many iterations. Its caller checks what they have reached.
 _MOST_ITERATIONS = 5000
 # Factors are collinear, so the diagonal is raised by these shares of what it was before the
@@ -157,7 +159,8 @@ class Complement:
     def _block(self) -> Any:
         """The sparse block without its `counts`, or None if it has too many entries.
 
-        It can have far fewer entries than terms, so it is built and counted a few rows at a time.
+        Many products can add up to one entry, so the number of entries isn't known beforehand.
+        The block is therefore built and counted a few rows at a time.
         """
         links_t, pieces, entries = self._links_t.tocsr(), [], 0
         rows = max(int(len(self._counts) * MOST_FACTOR_VALUES / (_PIECES * self._terms + 1)), 1)

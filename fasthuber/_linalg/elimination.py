@@ -65,7 +65,7 @@ class Elimination:
         ridge: float,
         factorise: bool = False,
     ) -> None:
-        """It overwrites the `cross` of the `sums`, which can be large. Say `factorise` if iteration
+        """`sums.cross` is overwritten, because a copy could be large. Say `factorise` if iteration
         on a like matrix has proved too slow.
         """
         columns, levels, gram, cross, crosstab = sums
