@@ -11,7 +11,8 @@ With `NUMBA_DISABLE_JIT=1`, all that is defined through this module runs as plai
 """
 
 import contextlib
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numba
@@ -22,17 +23,34 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 IN_ORDER = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract"}}
 ANY_ORDER = {**IN_ORDER, "fastmath": {"contract", "reassoc", "nsz"}}
-_INTERNAL = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+_INTERNAL: dict[str, Any] = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+with contextlib.suppress(Exception):
+    from .linking import LinkingCompiler
+
+    _INTERNAL["pipeline_class"] = LinkingCompiler
 _INLINED = {**_INTERNAL, "forceinline": True}
 
 at = np.uint64  # an unsigned subscript saves the test for wrap-around
 signed: Any = np.int64  # in a kernel, int() would keep an unsigned type
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes so many objects that the collector would scan the whole program's, twice."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _compile(function: Any, options: dict[str, Any]) -> Any:
     if numba.config.DISABLE_JIT:
         return np.errstate(all="ignore")(function)  # Compiled arithmetic wraps in silence.
     dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
+    dispatcher.compile = _collector_paused()(dispatcher.compile)
     # The cache rests on Numba's private API and on source files, which a frozen program lacks.
     # Whatever goes wrong with it, the kernel can still be compiled in each process.
     with contextlib.suppress(Exception):
@@ -75,7 +93,7 @@ def _dispatch_on_first(choose: Callable[[type], Any], options: dict[str, Any]) -
     def dispatch(first: Any, *rest: Any) -> Any:
         return choose(type(first))(first, *rest)
 
-    @overload(dispatch, jit_options={**options, **_INLINED}, strict=False)
+    @overload(dispatch, jit_options={**_INLINED, **options}, strict=False)
     def typed(first: Any, *rest: Any) -> Any:
         return choose(first.instance_class)
 

@@ -4,11 +4,11 @@ import numpy as np
 
 from ..arrays import Array, frozen
 from ..layouts import Matrix, Rows
-from .jit import at, kernel
+from .jit import at, kernel, signed
 from .panels import DEPTH, SPARE
 from .rows import about, span, streamed
 from .scratch import TILE_ROWS, finish_gram, new_tile
-from .tiles import Tile, add_gram
+from .tiles import Tile, add_gram, load
 
 
 @kernel
@@ -34,6 +34,7 @@ def add_sandwich(
         rows[at(count)], kept[at(count)] = i, weights[i]
         count += weights[i] != 0.0
         if count == DEPTH or i == len(weights) - 1:
+            load(X, rows, signed(0), count, tile)
             add_gram(X, rows, kept, count, tile, places, out)
             count = 0
 

@@ -97,6 +97,7 @@ def _sweep(
             row = at(rows[at(p)])
             changes[at(p)] = s[row] if core[row] else -s[row]
         if waiting >= DEPTH // 2 or first + count == len(y):
+            load(X, rows, signed(0), waiting, tile)
             add_gram(X, rows, changes, waiting, tile, None, out.gram)
             waiting = 0
 

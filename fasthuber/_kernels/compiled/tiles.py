@@ -92,7 +92,8 @@ def _load_nothing(X: Rows, rows: Array, first: int, count: int, tile: Tile) -> N
 
 # Make `rows[first:][:count]` the tile's rows, or if `rows` is empty, `count` rows from `first` on.
 load = by_type(
-    {Dense: _load_by_rows, Columns: _load_by_columns, Csr: _load_nothing, Coded: _load_nothing}
+    {Dense: _load_by_rows, Columns: _load_by_columns, Csr: _load_nothing, Coded: _load_nothing},
+    {**IN_ORDER, "forceinline": False},  # A sweep calls it twice, and one copy compiles sooner.
 )
 
 
@@ -158,7 +159,7 @@ def _coded_sums(X: Coded, first: int, count: int, tile: Tile, out: Array) -> Non
 
 # out[:, :3] += A.T @ tile.vectors.T, over loaded rows. The vectors must be 0 in the padding, and
 # out has a spare fourth column.
-add_sums = _by_density(_dense_sums, _sparse_sums, _coded_sums)
+add_sums = _by_density(_dense_sums, _sparse_sums, _coded_sums, ANY_ORDER)
 
 
 def _dense_extents(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
@@ -196,7 +197,6 @@ def _add_entry(out: Array, places: Array | None, low: Any, high: Any, value: flo
 def _dense_gram(
     X: Rows, rows: Array, weights: Array, count: int, tile: Tile, places: None, out: Array
 ) -> None:
-    load(X, rows, signed(0), count, tile)
     for p in range(count, padded(count)):
         weights[p] = 0.0
     _add_tile_gram(tile.values, weights, padded(count), tile.vectors, out)
@@ -239,7 +239,8 @@ def _coded_gram(
                 _add_entry(out, places, j, other, weights[p])
 
 
-# Add rows[:count] to A.T @ diag(weights) @ A, and overwrite the tile's values. `finish_gram`
-# ends the sum. With no places, out is the upper triangle. Sparse layouts also take each column's
-# place in a lower triangle that is cut off on the right, where a last column takes the rest.
+# Add the loaded rows[:count] to A.T @ diag(weights) @ A, and overwrite the tile's values.
+# `finish_gram` ends the sum. With no places, out is the upper triangle. Sparse layouts also take
+# each column's place in a lower triangle that is cut off on the right, where a last column takes
+# the rest.
 add_gram = _by_density(_dense_gram, _sparse_gram, _coded_gram, ANY_ORDER)
