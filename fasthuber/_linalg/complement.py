@@ -44,6 +44,26 @@ def _with_enough_shift(factorise: Callable[[float], tuple[Array, int]], shift: f
     raise ValueError("The Hessian of the factors is not positive definite")
 
 
+class DenseComplement:
+    """A complement that has only the dense border, and is solved by its Cholesky factor."""
+
+    is_factorised = False  # There is no sparse block that could need it.
+
+    def __init__(self, border: Array, sizes: Array) -> None:
+        """`sizes` is the border's diagonal before the elimination."""
+
+        def factorise(shift: float) -> tuple[Array, int]:
+            shifted = border.copy()
+            np.fill_diagonal(shifted, border.diagonal() + shift * sizes)
+            return lapack.dpotrf(shifted.T, overwrite_a=True, clean=False)
+
+        self._factor = _with_enough_shift(factorise, _DENSE_SHIFT) if len(border) else border
+
+    def solve(self, rhs: Array, limits: Array | None = None, rtol: float = 0.0) -> Array:
+        """The result is exact, whatever the accuracy that is asked for."""
+        return lapack.dpotrs(self._factor, rhs)[0] if len(rhs) else rhs
+
+
 class Complement:
     """The matrix `[[diag(counts) + pairs − linksᵀ links, coupling], [couplingᵀ, border]]`."""
 
@@ -65,7 +85,7 @@ class Complement:
             np.maximum(counts - np.bincount(links.indices, links.data**2, len(counts)), 0.0)
             + _SPARSE_SHIFT * counts
         )
-        self._border_factor = self._factorise_border(border)
+        self._dense = DenseComplement(border, border_sizes)
         self._band: Array | None = None
         self._iteration_cost = 2 * links.nnz + pairs.nnz + coupling.size + _ITERATION_OVERHEAD
         self._terms = float(np.square(np.diff(links.indptr), dtype=np.float64).sum()) + pairs.nnz
@@ -80,13 +100,11 @@ class Complement:
         its limit, or has fallen to `rtol²` of its first value.
         """
         size = len(self._counts)
-        if not size:
-            return self._solve_border(rhs)
         limits = np.maximum(limits, rtol**2 * (self._weights @ np.square(rhs)))
         if not self._should_factorise() and (found := self._iterate(rhs, limits)) is not None:
             return found
         sparse = self._solve_sparse(rhs[:size])
-        dense = self._solve_border(rhs[size:] - self._coupling.T @ sparse)
+        dense = self._dense.solve(rhs[size:] - self._coupling.T @ sparse)
         return np.vstack([sparse - self._responses @ dense, dense])
 
     def _iterate(self, rhs: Array, limits: Array) -> Array | None:
@@ -104,7 +122,7 @@ class Complement:
             if self._should_factorise():
                 return None
             scaled = np.vstack(
-                [residual[:size] / self._diagonal[:, None], self._solve_border(residual[size:])]
+                [residual[:size] / self._diagonal[:, None], self._dense.solve(residual[size:])]
             )
             now = np.einsum("ij,ij->j", residual, scaled)
             search = scaled + search * np.divide(
@@ -150,8 +168,8 @@ class Complement:
 
         self._band = _with_enough_shift(factorise, _SPARSE_SHIFT)
         self._responses = self._solve_sparse(self._coupling)
-        self._border_factor = self._factorise_border(
-            self._border - self._coupling.T @ self._responses
+        self._dense = DenseComplement(
+            self._border - self._coupling.T @ self._responses, self._border_sizes
         )
         return True
 
@@ -187,12 +205,3 @@ class Complement:
         if rhs.size:
             out[order] = lapack.dpbtrs(self._band, rhs[order], lower=True)[0]
         return out
-
-    def _factorise_border(self, matrix: Array) -> Array:
-        if not len(matrix):
-            return matrix
-        sizes = np.diag(self._border_sizes)
-        return _with_enough_shift(lambda shift: lapack.dpotrf(matrix + shift * sizes), _DENSE_SHIFT)
-
-    def _solve_border(self, rhs: Array) -> Array:
-        return lapack.dpotrs(self._border_factor, rhs)[0] if len(rhs) else rhs

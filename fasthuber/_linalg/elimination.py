@@ -9,12 +9,11 @@ and the intercept.
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 
 from .._data.blocks import Shape
 from .._data.crosstab import large_factors
-from .._kernels.arrays import Array
-from .complement import Complement
+from .._kernels.arrays import Array, symmetric
+from .complement import Complement, DenseComplement
 from .matrix_free import MatrixFreeHessian, WeightedRows
 
 _MOST_BORDER = 1024  # With more columns in the border, its products would cost more than they save.
@@ -39,20 +38,20 @@ class FactorSums(NamedTuple):
     levels: Array  # the levels of the large factors, beginning with the largest
     gram: Array  # the upper triangle of the border's own block
     cross: Array  # the products of each level with the border
-    crosstab: Any  # the products of each level with those of later factors
+    crosstab: Any  # the products of each level with those of later factors, or None for one factor
 
     @classmethod
     def of(cls, rows: WeightedRows, columns: Array) -> "FactorSums":
         factors = large_factors(rows.problem.shape)
         levels = np.concatenate([np.arange(f.start, f.stop) for f in factors])
-        crosstab = rows.crosstab() if len(factors) > 1 else sp.csr_array((len(levels), 0))
+        crosstab = rows.crosstab() if len(factors) > 1 else None
         return cls(columns, levels, *rows.border(columns, levels), crosstab)
 
     def of_columns(self, columns: Array) -> Array | None:
         """`FullHessian.sums` of a few columns, if the border has them all."""
-        if not np.isin(columns, self.columns).all():
-            return None
         places = np.append(self.columns.searchsorted(columns), -1)
+        if not np.array_equal(np.append(self.columns, -1)[places[:-1]], columns):
+            return None
         return self.gram[places[:, None], places]
 
 
@@ -69,7 +68,7 @@ class Elimination:
         on a like matrix has proved too slow.
         """
         columns, levels, gram, cross, crosstab = sums
-        gram, counts = np.triu(gram) + np.triu(gram, 1).T, cross[:, -1] + ridge
+        gram, counts = symmetric(gram), cross[:, -1] + ridge
         if not hessian.intercept:  # Undo the centring, and drop the intercept.
             centre = hessian.rows.problem.centre[columns]
             half = np.outer(centre, gram[:-1, -1] + gram[-1, -1] / 2 * centre)
@@ -77,26 +76,33 @@ class Elimination:
             cross = cross[:, :-1] + cross[:, -1:] * centre
         gram[np.diag_indices(len(columns))] += ridge
 
-        size = len(levels) - crosstab.shape[1]
+        size = len(levels) - (0 if crosstab is None else crosstab.shape[1])
         others = np.flatnonzero(usable[levels[size:]])
-        crosstab = crosstab if len(others) == crosstab.shape[1] else crosstab[:, others]
         self._largest = slice(levels[0], levels[0] + size)
         self._rest = np.append(levels[size + others], columns)
         # Each of the largest factor's levels is scaled so that its own entry becomes 1.
         inverse = np.divide(1, counts[:size], out=np.zeros(size), where=usable[self._largest])
         self._scales = np.sqrt(inverse)[:, None]
-        self._sparse, self._dense = crosstab[:size], cross[:size]
-        self._sparse.data *= np.repeat(self._scales, np.diff(self._sparse.indptr))
+        self._dense = cross[:size]
         self._dense *= self._scales
-        self._sparse_t = self._sparse.T
+        border = gram - self._dense.T @ self._dense
+        self.complement: Complement | DenseComplement
+        if not len(others):
+            self._sparse: Any = np.empty((size, 0))
+            self._sparse_t = self._sparse.T
+            self.complement = DenseComplement(border, gram.diagonal())
+            return
 
-        pairs = crosstab[size + others]
+        crosstab = crosstab if len(others) == crosstab.shape[1] else crosstab[:, others]
+        self._sparse, pairs = crosstab[:size], crosstab[size + others]
+        self._sparse.data *= np.repeat(self._scales, np.diff(self._sparse.indptr))
+        self._sparse_t = self._sparse.T
         self.complement = Complement(
             counts[size + others],
             pairs + pairs.T,
             self._sparse,
-            cross[size + others] - self._sparse_t @ self._dense if len(others) else cross[:0],
-            gram - self._dense.T @ self._dense,
+            cross[size + others] - self._sparse_t @ self._dense,
+            border,
             gram.diagonal(),
             factorise,
         )
