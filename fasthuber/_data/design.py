@@ -170,6 +170,12 @@ class Design(ABC):
         """For each row, `Σⱼ scalesⱼ · (xⱼ − centreⱼ)²` over its stored values."""
         return self.kernels.squared_norms(self, centre, scales)
 
+    def projected_norms(self, thetas: Array) -> Array:
+        """The squared length of each row of `A @ thetas`. In a basis that whitens the Hessian, that
+        is the row's leverage for a unit weight.
+        """
+        return self.kernels.projected_norms(self, thetas)
+
     def presence(self, weights: Array) -> Array:
         """For each column, the weight of the rows that store it."""
         return self.kernels.presence(self, weights)

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._kernels.arrays import Array
-from .._linalg.direct import DirectSystem
+from .._linalg.direct import DirectSystem, whitening
 from .._linalg.elimination import Elimination, FactorSums, in_border
 from .._linalg.hessian import DiagonalHessian, FullHessian
-from .._linalg.leverage import whitening
 from .._linalg.matrix_free import MatrixFreeHessian, WeightedRows
 from .._linalg.numerics import ROUNDING
 from .._linalg.penalty import Penalty
@@ -99,7 +98,7 @@ def _less_effects(
         effects = elimination.solve(explained, _SOLVED / 100 * variances)
         rests[:-1] -= effects
         rests[-1] = -hessian.mean @ rests[:-1]
-        if not attempt and not sums.crosstab.shape[1]:  # Nothing was left to iteration.
+        if not attempt and sums.crosstab is None:  # Nothing was left to iteration.
             scatter = own.scatter - explained.T @ effects
             if (scatter.diagonal() > _CANCELLED * variances).all():
                 return rests, (scatter + scatter.T) / 2

@@ -6,12 +6,20 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._data.blocks import Block, RowState, add
+from .._data.design import Design
 from .._data.labels import as_labels
 from .._data.table import columns_of
 from .._kernels.arrays import Array
 from .._solvers.problem import Problem
+from .basis import Basis
+from .deciders import Responses
 from .influence import Influence, Terms
 from .model import Model, unit_shares
+
+# A cluster with this many rows in a block repays the Python calls of summing it by itself.
+_LONG_ROWS = 1500
+# With many columns it needs more: a row for this many entries of its Gram matrix.
+_GRAM_ENTRIES_PER_ROW = 8
 
 
 class Clustering(NamedTuple):
@@ -77,43 +85,78 @@ def _squared(lines: Array, width: int) -> tuple[Array, Array]:
     return scores.T @ scores, np.einsum("ij,ij->j", shares, shares)
 
 
-def _sum_block(
-    block: Block,
-    state: tuple[Terms, Array],
-    counts: Array,
-    basis: Array,
-    responses: Array,
-    size: float,
-    is_survey: bool,
-) -> _Sums:
-    (terms, codes), width = state, basis.shape[1] + 1
+class _Summing(NamedTuple):
+    """What a pass needs. It travels to Dask's workers."""
+
+    counts: Array  # see `Clustering`
+    basis: Array
+    responses: Responses
+    size: float
+    is_survey: bool
+    long_rows: float  # From this many rows in a block on, a cluster is summed by `_long_sums`.
+
+
+class _Weights(NamedTuple):
+    """For each row of a block, the factors of its whitened values and of its squared responses."""
+
+    scores: Array
+    shares: Array
+
+
+def _short_sums(
+    X: Design, rows: Array, edges: Array, weights: _Weights, given: _Summing
+) -> tuple[Array, Array]:
+    """The scores and the shares of several clusters, from a product for each of their rows."""
+    chosen = X.take(rows)
+    squares = chosen.matmat(given.responses.vectors)
+    squares *= squares
+    scores = _sum_runs(edges, weights.scores[rows], chosen.matmat(given.basis))
+    return scores, _sum_runs(edges, weights.shares[rows], squares)
+
+
+def _long_sums(
+    X: Design, rows: Array, edges: Array, weights: _Weights, given: _Summing
+) -> tuple[Array, Array]:
+    """The same for one cluster, from the sum and the Gram matrix of its rows."""
+    chosen = X.take(rows)
+    scores = chosen.rmatvec(weights.scores[rows]) @ given.basis
+    shares = given.responses.total_shares(chosen, weights.shares[rows])
+    return scores[None], shares[None]
+
+
+def _pieces(X: Design, codes: Array, rows: Array, given: _Summing) -> list[tuple[Array, Any]]:
+    """Sort the `rows` by cluster, and cut them into pieces, each with the function that sums it."""
+    rows = rows[
+        np.argsort(codes[rows].astype(np.min_scalar_type(len(given.counts))), kind="stable")
+    ]
+    edges = _runs(codes[rows])
+    lengths = np.diff(edges)
+    is_long = lengths >= given.long_rows
+    pieces = [(rows[edges[k] : edges[k + 1]], _long_sums) for k in np.flatnonzero(is_long)]
+    short, width = rows[np.repeat(~is_long, lengths)], given.basis.shape[1] + 1
+    chunks = [short[part] for part in X.chunks(width, width**2)]
+    return pieces + [(chunk, _short_sums) for chunk in chunks if len(chunk)]
+
+
+def _sum_block(block: Block, state: tuple[Terms, Array], given: _Summing) -> _Sums:
+    (terms, codes), width = state, given.basis.shape[1] + 1
+    gram, concentration = np.zeros((width, width)), np.zeros(given.responses.vectors.shape[1])
+    if not len(counted := np.flatnonzero(block.weights)):
+        return _Sums(gram, concentration, [])
     scores = terms.scores
     threshold_terms = terms.threshold_terms(scores)
     direct = block.weights * (threshold_terms[2] if threshold_terms else 0.0)
-    scores = block.weights * scores
-    share_weights = block.weights * terms.h * unit_shares(block, size, is_survey)
-    order = np.flatnonzero(block.weights)
-    order = order[np.argsort(codes[order].astype(np.min_scalar_type(len(counts))), kind="stable")]
-    gram = np.zeros((width, width))
-    concentration = np.zeros(responses.shape[1])
-    waiting = []
-    for part in block.X.chunks(width, gram.size):
-        if not len(rows := order[part]):
-            break
-        X, edges = block.X.take(rows), _runs(codes[rows])
-        present, squares = codes[rows[edges[:-1]]], X.matmat(responses)
-        squares *= squares
+    units = unit_shares(block, given.size, given.is_survey)
+    weights, waiting = _Weights(block.weights * scores, block.weights * terms.h * units), []
+    for rows, sums_of in _pieces(block.X, codes, counted, given):
+        edges = _runs(codes[rows])
+        present = codes[rows[edges[:-1]]]
         # Each cluster gets a line: its number of rows, its scores, its direct influence on the
         # threshold, and its share in each coefficient's variance.
-        lines = np.column_stack(
-            [
-                np.diff(edges),
-                _sum_runs(edges, scores[rows], X.matmat(basis)),
-                np.add.reduceat(direct[rows], edges[:-1]),
-                _sum_runs(edges, share_weights[rows], squares),
-            ]
-        )
-        complete = lines[:, 0] == counts[present]
+        whitened, shares = sums_of(block.X, rows, edges, weights, given)
+        on_threshold = np.add.reduceat(direct[rows], edges[:-1])
+        lines = np.column_stack([np.diff(edges), whitened, on_threshold, shares])
+        complete = lines[:, 0] == given.counts[present]
         gram, concentration = add((gram, concentration), _squared(lines[complete], width))
         if not complete.all():
             waiting.append((present[~complete], lines[~complete]))
@@ -121,15 +164,23 @@ def _sum_block(
 
 
 def cluster_sums(
-    model: Model, influence: Influence, clustering: Clustering, basis: Array, responses: Array
+    model: Model, influence: Influence, clustering: Clustering, basis: Basis, responses: Responses
 ) -> tuple[Array, Array]:
     """The Gram matrix of the clusters' whitened scores, with their direct influence on the
     threshold as a last column; and `Σγ²` over the clusters, for each of the `responses`.
     """
+    # A Gram matrix of the columns as they stand keeps enough digits only if the basis allows it.
+    long_rows = max(_LONG_ROWS, len(basis.vectors) ** 2 // _GRAM_ENTRIES_PER_ROW)
+    given = _Summing(
+        clustering.counts,
+        np.ascontiguousarray(basis.vectors),
+        responses,
+        model.size,
+        model.is_survey,
+        long_rows if basis.is_well_conditioned else np.inf,
+    )
     state = list(zip(influence.terms, clustering.codes, strict=True))
-    basis, responses = np.ascontiguousarray(basis), np.ascontiguousarray(responses)
-    arguments = clustering.counts, basis, responses, model.size, model.is_survey
-    gram, concentration, waiting = model.problem.scan(_sum_block, *arguments, state=state)
+    gram, concentration, waiting = model.problem.scan(_sum_block, given, state=state)
     if not waiting:
         return gram, concentration
     return add((gram, concentration), _squared(_merged(waiting)[1], len(gram)))

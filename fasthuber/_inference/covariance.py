@@ -13,7 +13,6 @@ import numpy as np
 from .._data.blocks import Block
 from .._kernels.arrays import Array, dot
 from .._kernels.row_variance import LEAST_FEEDBACK, missing_variance
-from .._linalg.leverage import leverages
 from .basis import Basis
 from .clusters import Clustering, cluster_sums
 from .deciders import FEW_CLUSTERS, FEW_ROWS, NO_DECIDERS, Responses
@@ -44,7 +43,9 @@ def _score_sums(block: Block, terms: Terms, scores: Array, vectors: Array) -> An
     """
     unscored, slack = terms.unscored, 0.0
     if len(unscored):
-        slack = dot(block.weights[unscored], np.sqrt(leverages(block.X.take(unscored), vectors)))
+        slack = dot(
+            block.weights[unscored], np.sqrt(block.X.take(unscored).projected_norms(vectors))
+        )
     return (
         block.X.rmatvec(block.weights * scores),
         dot(block.weights, terms.variances(scores)),
@@ -155,7 +156,7 @@ def sandwich_covariance(
         bread = (axes / np.maximum(values, _LEAST_CURVATURE)) @ axes.T @ bread
     matrix, by_clusters = bread @ meat @ bread.T, np.zeros(len(by_rows))
     if clusters:
-        clustered, by_clusters = _clustered(model, influence, clusters, vectors, responses, bread)
+        clustered, by_clusters = _clustered(model, influence, clusters, basis, responses, bread)
         matrix += clustered * (size - 1) / (size - p)
 
     def mask(of_reported: Array) -> Array:
@@ -177,20 +178,23 @@ def _clustered(
     model: Model,
     influence: Influence,
     clusters: list[Clustering],
-    vectors: Array,
+    basis: Basis,
     responses: Responses,
     bread: Array,
 ) -> tuple[Array, Array]:
     """The covariance, and each coefficient's largest `Σγ²` over the ways of clustering."""
-    ways = [cluster_sums(model, influence, way, vectors, responses.vectors) for way in clusters[:2]]
+    count = min(way.number for way in clusters[:2])
+    # With this few clusters, even equal shares would be too few, so the shares aren't needed.
+    wanted = responses.none() if count < FEW_CLUSTERS else responses
+    ways = [cluster_sums(model, influence, way, basis, wanted) for way in clusters[:2]]
     matrix = bread @ sum(gram for gram, _ in ways) @ bread.T
     if len(ways) == 2:
-        both = cluster_sums(model, influence, clusters[2], vectors, vectors[:, :0])[0]
+        both = cluster_sums(model, influence, clusters[2], basis, responses.none())[0]
         matrix = _two_way(matrix / 2, matrix - bread @ both @ bread.T)
-    count = min(way.number for way in clusters[:2])
-    return matrix * count / (count - 1), np.max(
-        [concentration for _, concentration in ways], axis=0
-    )
+    concentration = np.full(responses.vectors.shape[1], 1 / count)
+    if wanted is responses:
+        concentration = np.max([of_way for _, of_way in ways], axis=0)
+    return matrix * count / (count - 1), concentration
 
 
 def _two_way(one_way: Array, two_way: Array) -> Array:

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data.blocks import Block
-from .._kernels.arrays import Array
+from .._data.design import Design
+from .._kernels.arrays import Array, symmetric
 from .basis import Basis
 from .influence import Terms
-from .model import Model
+from .model import Model, about_centre
 
 # A variance is estimated with about as many degrees of freedom as it has deciders. With fewer than
 # these, 95% intervals cover less than 92%. Rows need fewer, since `missing_variance` helps them.
@@ -23,6 +24,8 @@ FEW_ROWS, FEW_CLUSTERS = 10, 13
 FEW_TAIL_ROWS = 4
 NO_DECIDERS = 1e-3  # With fewer deciders than this, a coefficient rests on outliers alone.
 _NEGLIGIBLE_SHARE = 0.01  # Rows below this add less than 1 / 100 to `Σγ²`, all together.
+# Up to this share of a block's rows, a copy of them in NumPy is quicker than a kernel on them all.
+_WORTH_COPYING = 0.25
 
 
 class Responses(NamedTuple):
@@ -43,32 +46,52 @@ class Responses(NamedTuple):
         else:
             variances = np.einsum("jk,jk->j", own @ design_gram, own)
         vectors = basis.vectors @ own.T / np.sqrt(np.where(variances > 0, variances, np.inf))
-        centred = np.vstack([vectors[:-1], vectors[-1] + centre @ vectors[:-1]])
-        return cls(vectors, np.square(centred).max(axis=1, initial=0.0), centre)
+        scales = np.square(about_centre(vectors, centre)).max(axis=1, initial=0.0)
+        return cls(vectors, scales, centre)
+
+    def none(self) -> "Responses":
+        """The responses of no coefficient, for sums whose deciders are not wanted."""
+        return self._replace(vectors=self.vectors[:, :0])
+
+    def total_shares(self, X: Design, weights: Array) -> Array:
+        """For each coefficient, the weighted sum of the rows' squared responses."""
+        if not self.vectors.size:
+            return np.zeros(0)
+        vectors = about_centre(self.vectors, self.centre)
+        gram = symmetric(X.sandwich(self.centre, weights))
+        return np.einsum("jk,jk->k", vectors, gram @ vectors)
 
     def row_shares(self, block: Block, terms: Terms, units: Any) -> tuple[Array, Array, Array]:
         """The rows that have a fair share in some coefficient, the largest share of each, and their
         part in each coefficient's `Σγ²`. A row's share is the one that it would have as an inlier.
         """
-        X = block.X
-        potential = np.broadcast_to(terms.inlier_curvatures * np.square(units), X.n)
-        # By Cauchy and Schwarz, a square of a sum is at most its length times the sum of squares.
-        bounds = X.squared_norms(self.centre, self.scales) + self.scales[-1]
-        rows = np.flatnonzero(bounds * potential > _NEGLIGIBLE_SHARE / (X.longest_row + 1))
-        rows = rows[block.weights[rows] > 0]
-        largest = np.zeros(len(rows))
-        concentration = np.zeros(self.vectors.shape[1])
-        if len(rows) and len(concentration):
-            chosen = X if len(rows) == X.n else X.take(rows)
-            actual = (block.weights * units * terms.h * potential)[rows]
-            for part in chosen.chunks(len(concentration)):
-                squares = chosen[part].matmat(self.vectors)
-                squares *= squares
-                # A row's largest share is at most the sum of its shares, which is far quicker to
-                # compute. Rows whose sum is negligible are left out.
-                totals = squares @ np.ones(len(concentration)) * potential[rows[part]]
-                kept = np.flatnonzero(totals > _NEGLIGIBLE_SHARE)
-                squares, kept = squares[kept], part.start + kept
-                largest[kept] = squares.max(axis=1) * potential[rows[kept]]
-                concentration += actual[kept] @ np.square(squares)
+        potential = terms.inlier_curvatures * np.square(units)
+        rows = self._rows_that_matter(block, potential)
+        largest, concentration = np.zeros(len(rows)), np.zeros(self.vectors.shape[1])
+        if not len(rows):
+            return rows, largest, concentration
+        chosen, potential = block.X.take(rows), np.broadcast_to(potential, block.X.n)[rows]
+        actual = (block.weights * units * terms.h)[rows] * potential
+        for part in chosen.chunks(len(concentration)):
+            squares = np.square(chosen[part].matmat(self.vectors))
+            largest[part] = squares.max(axis=1) * potential[part]
+            concentration += actual[part] @ np.square(squares)
         return rows, largest, concentration
+
+    def _rows_that_matter(self, block: Block, potential: Any) -> Array:
+        """Leave out the rows whose shares are negligible, by two bounds on the largest of them."""
+        X = block.X
+        # By Cauchy and Schwarz, a square of a sum is at most its length times the sum of squares.
+        bounds = X.squared_norms(self.centre, self.scales)
+        bounds += self.scales[-1]
+        bounds *= potential
+        rows = np.flatnonzero(bounds > _NEGLIGIBLE_SHARE / (X.longest_row + 1))
+        rows = rows[block.weights[rows] > 0]
+        if not len(rows):
+            return rows
+        # The sum of a row's shares is a closer bound, and a dearer one.
+        if len(rows) > _WORTH_COPYING * X.n:
+            totals = X.projected_norms(self.vectors)[rows]
+        else:
+            totals = X.take(rows).on(compiled=False).projected_norms(self.vectors)
+        return rows[totals * np.broadcast_to(potential, X.n)[rows] > _NEGLIGIBLE_SHARE]

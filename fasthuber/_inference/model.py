@@ -6,7 +6,7 @@ import numpy as np
 
 from .._data.blocks import Block
 from .._data.design import Design
-from .._kernels.arrays import Array
+from .._kernels.arrays import Array, symmetric
 from .._solvers.problem import Problem
 from .basis import Basis
 
@@ -48,6 +48,10 @@ def whitened_gram(X: Design, basis: Basis, centre: Array, weights: Array) -> Arr
 def whiten(gram: Array, basis: Basis, centre: Array) -> Array:
     if not basis.is_well_conditioned:
         return gram
-    vectors = basis.vectors.copy()
-    vectors[-1] += centre @ vectors[:-1]
-    return vectors.T @ (np.triu(gram) + np.triu(gram, 1).T) @ vectors
+    vectors = about_centre(basis.vectors, centre)
+    return vectors.T @ symmetric(gram) @ vectors
+
+
+def about_centre(thetas: Array, centre: Array) -> Array:
+    """The coefficients that give the same fitted values for the columns less their `centre`."""
+    return np.vstack([thetas[:-1], thetas[-1] + centre @ thetas[:-1]])

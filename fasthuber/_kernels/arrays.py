@@ -22,16 +22,25 @@ def dot(a: Array, b: Array) -> float:
     return float(a @ b if len(a) < _BLAS_THREADS_FROM else np.einsum("i,i", a, b))
 
 
+def symmetric(upper: Array) -> Array:
+    """The symmetric matrix that has this upper triangle."""
+    return np.where(np.tri(len(upper), dtype=bool), upper.T, upper)
+
+
 TIE = 1e-9  # A median averages two neighbours where the running weight is this near to one half.
 
 
 def weighted_quantiles(values: Array, weights: Array, shares: Sequence[float]) -> Array:
     """Two neighbours are averaged where the running weight meets a share. Weights are positive."""
-    order = np.argsort(values)
-    running = np.cumsum(weights[order])
+    if (weights == weights[0]).all():  # Sorting is several times quicker than finding the order.
+        values = np.sort(values)
+    else:
+        order = np.argsort(values)
+        values, weights = values[order], weights[order]
+    running = np.cumsum(weights)
     marks = np.array(shares)[:, None] + [-TIE, TIE]
     places = np.minimum(running.searchsorted(running[-1] * marks), len(values) - 1)
-    return values[order[places]].sum(axis=1) / 2
+    return values[places].sum(axis=1) / 2
 
 
 def weighted_median(values: Array, weights: Array | None) -> float:

@@ -51,6 +51,10 @@ class Matrix(Protocol):
     def d(self) -> int: ...
 
     @property
+    def stored(self) -> int:
+        """The number of values that a pass reads."""
+
+    @property
     def rows(self) -> Any:
         """One of the layouts above, which the compiled kernels read."""
 

@@ -200,3 +200,12 @@ def _varies_along(typical_rows: Design, directions: Array, variances: Array) -> 
     least = np.where(steps == 0, np.sqrt(variances[columns]), np.abs(steps)).min(axis=0)
     terms = _TYPICAL_CANCELLATION * (np.abs(steps) + least) + 4 * ROUNDING * sizes
     return bool((np.abs(steps @ directions) > terms @ np.abs(directions)).any())
+
+
+def whitening(system: DirectSystem, intercept: bool) -> Array:
+    """Combinations of the columns and the intercept that the Hessian makes orthonormal."""
+    hessian, root = system.hessian, system.inverse_root()
+    basis = np.vstack([root, -hessian.mean @ root])
+    level = np.zeros((len(basis), int(intercept)))
+    level[-1] = hessian.total**-0.5
+    return np.hstack([basis, level])

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.bounds
 rng = np.random.default_rng(3)
 S, CENTRE = frozen(WEIGHTS / WEIGHTS.sum()), np.where(np.isin(range(12), [0, 5]), 0.7, 0.0)
 R, Q = rng.standard_t(2, (2, N))
-LINE, MANY = Line(R, Q, rng.random(N)), rng.normal(size=(N, 3))
+LINE, BASIS = Line(R, Q, rng.random(N)), rng.normal(size=(13, 17))
 LOSSES = [Huber(-1.0, 1.0), Huber(-0.2, 1.7), Bisquare(2.0)]
 
 
@@ -64,6 +64,7 @@ OF_ROWS = {
     "border": border,
     "sandwich_diagonal": lambda k, X: k.sandwich_diagonal(X, CENTRE, S),
     "squared_norms": lambda k, X: (k.squared_norms(X), k.squared_norms(X, CENTRE, abs(TRUTH))),
+    "projected_norms": lambda k, X: tuple(k.projected_norms(X, BASIS[:, :w]) for w in (0, 3, 17)),
     "presence": lambda k, X: k.presence(X, S) if X.is_sparse else 0.0,
     "gradient_pass": lambda k, X: k.gradient_pass(X, Y, S, TRUTH, LOSSES[0]),
     "sweep": sweep,

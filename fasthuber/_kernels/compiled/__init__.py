@@ -15,6 +15,7 @@ from .passes import (
     rmatvec,
     squared_norms,
 )
+from .projections import projected_norms
 from .residuals import evaluate, follow, reweigh, smoothing_bias, total_difference, total_loss
 from .small import fit_small
 from .sweeps import sweep
@@ -34,6 +35,7 @@ __all__ = [
     "matvec",
     "normal_matvec",
     "presence",
+    "projected_norms",
     "reweigh",
     "rmatvec",
     "saga",

@@ -71,8 +71,7 @@ def _load_by_rows(X: Dense, rows: Array, first: int, count: int, tile: Tile) -> 
             if d > 2:
                 values[2, at(p)] = data[at(start + 2)] - centre[2]
         return
-    # Chosen rows have mostly just been read.
-    lead = 0 if len(rows) else _PREFETCH_VALUES + QUAD * X.stride
+    lead = _PREFETCH_VALUES + QUAD * X.stride
     for p in range(0, count, QUAD):
         starts = (  # Past the last row, an earlier one stands in.
             _row(rows, first, p) * X.stride,

@@ -9,9 +9,8 @@ from ..._data.blocks import Block
 from ..._data.inputs import Data
 from ..._kernels.arrays import Array, weighted_median
 from ..._kernels.loss import Loss
-from ..._linalg.direct import DirectSystem
+from ..._linalg.direct import DirectSystem, whitening
 from ..._linalg.hessian import DiagonalHessian, FullHessian
-from ..._linalg.leverage import leverages, whitening
 from ..._linalg.matrix_free import row_products
 from ..._linalg.penalty import Penalty
 from ..._solvers.problem import Problem
@@ -82,7 +81,7 @@ def band_about(task: Task, sample: Data, found: State, share: float) -> tuple[Ar
         r = X.matvec(theta[:-1], theta[-1]) - y
     # The covariance of the sample's fit is `H⁻¹ G H⁻¹`, where `root` gives H⁻¹ and `plain` G⁻¹.
     basis = root @ np.linalg.pinv(np.linalg.lstsq(root, plain)[0]).T
-    distances = np.sort(r / np.sqrt(np.maximum(leverages(X, basis), np.finfo(float).tiny)))
+    distances = np.sort(r / np.sqrt(np.maximum(X.projected_norms(basis), np.finfo(float).tiny)))
     zero, rows = int(distances.searchsorted(0.0)), int(share * X.n) + problem.d
     low, high = distances[max(zero - rows, 0)], distances[min(zero + rows, X.n - 1)]
     return theta, Band(basis, min(low, 0.0), max(high, 0.0))

@@ -15,7 +15,6 @@ from ..._data.inputs import Data
 from ..._data.layouts.dense import dense_design
 from ..._kernels.arrays import Array, frozen
 from ..._linalg.direct import SUM_ROUNDING, DirectSystem
-from ..._linalg.leverage import leverages
 from ..._linalg.penalty import Penalty
 from ..._solvers import select
 from ..._solvers.history import History
@@ -58,7 +57,7 @@ def _on(task: Task, data: Data, tol: float, size: float = 0.0) -> Task:
 
 
 def _split(block: Block, _: Any, theta: Array, band: Band, tie: float) -> Any:
-    r, roots = block.residuals(theta), np.sqrt(leverages(block.X, band.basis))
+    r, roots = block.residuals(theta), np.sqrt(block.X.projected_norms(band.basis))
     sides = (r > band.high * roots + tie).astype(np.int8) - (r < band.low * roots - tie)
     return None, sides
 

@@ -16,9 +16,8 @@ from ..._data.inputs import Data
 from ..._data.layouts.csr import trusted_csr
 from ..._data.layouts.dense import dense_design
 from ..._kernels.arrays import Array
-from ..._linalg.direct import DirectSystem
+from ..._linalg.direct import DirectSystem, whitening
 from ..._linalg.hessian import DiagonalHessian, FullHessian
-from ..._linalg.leverage import leverages, whitening
 from ..._solvers.scale.rule import FixedThreshold
 from ..._solvers.state import State
 from ..._solvers.task import Options
@@ -128,7 +127,7 @@ def _waiting(stream: Stream, state: State, data: Data) -> Array:
     hessian = hessian if problem.fit_intercept else hessian.without_intercept()
     system = DirectSystem(hessian, objective.penalty, hessian.varies)
     leverage = (
-        weights / problem.weight * leverages(data.X, whitening(system, problem.fit_intercept))
+        weights / problem.weight * data.X.projected_norms(whitening(system, problem.fit_intercept))
     )
     rows = np.flatnonzero(leverage > _SETTLED_LEVERAGE)
     waiting = np.zeros(len(weights), bool)
