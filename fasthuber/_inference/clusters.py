@@ -147,7 +147,10 @@ def _sum_block(block: Block, state: tuple[Terms, Array], given: _Summing) -> _Su
     threshold_terms = terms.threshold_terms(scores)
     direct = block.weights * (threshold_terms[2] if threshold_terms else 0.0)
     units = unit_shares(block, given.size, given.is_survey)
-    weights, waiting = _Weights(block.weights * scores, block.weights * terms.h * units), []
+    weights, waiting = (
+        _Weights(block.weights * scores, block.weights * terms.expected_h * units),
+        [],
+    )
     for rows, sums_of in _pieces(block.X, codes, counted, given):
         edges = _runs(codes[rows])
         present = codes[rows[edges[:-1]]]

@@ -119,8 +119,11 @@ def _curvature_gram(block: Block, terms: Terms, basis: Basis, centre: Array) -> 
     return whitened_gram(block.X, basis, centre, block.weights * terms.curvatures)
 
 
-def _survey_gram(block: Block, terms: Terms, basis: Basis, centre: Array) -> Array:
-    return whitened_gram(block.X, basis, centre, np.square(block.weights) * terms.h)
+def _share_gram(
+    block: Block, terms: Terms, basis: Basis, centre: Array, size: float, is_survey: bool
+) -> Array:
+    weights = block.weights * unit_shares(block, size, is_survey) * terms.expected_h
+    return whitened_gram(block.X, basis, centre, weights)
 
 
 def sandwich_covariance(
@@ -129,14 +132,14 @@ def sandwich_covariance(
     """`basis` is that of the terms' `h`. Two-way `clusters` have their intersection as a third."""
     problem, size, vectors, width = model.problem, model.size, basis.vectors, basis.vectors.shape[1]
 
-    def gram_of(function: Callable[..., Array]) -> Array:
-        return whiten(
-            problem.scan(function, basis, problem.centre, state=influence.terms),
-            basis,
-            problem.centre,
-        )
+    def gram_of(function: Callable[..., Array], *arguments: Any) -> Array:
+        gram = problem.scan(function, basis, problem.centre, *arguments, state=influence.terms)
+        return whiten(gram, basis, problem.centre)
 
-    responses = Responses.of(model, basis, gram_of(_survey_gram) if model.is_survey else None)
+    share_gram = np.eye(width) / size  # That is what the basis makes of `h`, with counts.
+    if model.is_survey or influence.has_noise_model:
+        share_gram = gram_of(_share_gram, size, model.is_survey)
+    responses = Responses.of(model, basis, share_gram)
     given = _Sandwich(
         basis, responses, size, model.is_survey, influence.typical, size / (size - p), not clusters
     )

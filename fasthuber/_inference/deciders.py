@@ -3,6 +3,10 @@
 A coefficient is a weighted sum of the rows' scores, so the design alone splits its variance into
 shares γ that add up to 1. With equal shares `1 / Σγ²` would be their number, so it is called the
 effective number (Carter, Schnepel and Steigerwald, 2017). Only rows with curvature have a share.
+
+For a quantile, those are the few rows near the fit, and their expected number is counted. Their
+actual number also sets the standard error, so a warning based on it would spare just the samples
+whose errors came out too small.
 """
 
 from typing import Any, NamedTuple
@@ -36,15 +40,10 @@ class Responses(NamedTuple):
     centre: Array
 
     @classmethod
-    def of(cls, model: Model, basis: Basis, design_gram: Array | None) -> "Responses":
-        """`design_gram` is that of the whitened rows under the weights that shares have. With
-        counts as weights it is the identity, and None stands for that.
-        """
+    def of(cls, model: Model, basis: Basis, share_gram: Array) -> "Responses":
+        """`share_gram` is the whitened rows' Gram matrix under the weights that shares have."""
         own, centre = basis.vectors[model.reported], model.problem.centre
-        if design_gram is None:
-            variances = np.einsum("jk,jk->j", own, own) / model.size
-        else:
-            variances = np.einsum("jk,jk->j", own @ design_gram, own)
+        variances = np.einsum("jk,jk->j", own @ share_gram, own)
         vectors = basis.vectors @ own.T / np.sqrt(np.where(variances > 0, variances, np.inf))
         scales = np.square(about_centre(vectors, centre)).max(axis=1, initial=0.0)
         return cls(vectors, scales, centre)
@@ -71,7 +70,7 @@ class Responses(NamedTuple):
         if not len(rows):
             return rows, largest, concentration
         chosen, potential = block.X.take(rows), np.broadcast_to(potential, block.X.n)[rows]
-        actual = (block.weights * units * terms.h)[rows] * potential
+        actual = (block.weights * units * terms.expected_h)[rows] * potential
         for part in chosen.chunks(len(concentration)):
             squares = np.square(chosen[part].matmat(self.vectors))
             largest[part] = squares.max(axis=1) * potential[part]

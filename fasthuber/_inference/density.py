@@ -75,6 +75,10 @@ class _QuantileTerms(NamedTuple):
         return h / self.scales
 
     @property
+    def expected_h(self) -> Array:
+        return self.density.mean / self.scales
+
+    @property
     def curvatures(self) -> Array:
         return self.h
 
@@ -175,4 +179,4 @@ def quantile_influence(
         _terms, bounds, density, state=list(zip(residuals, log_scales, strict=True))
     )[1]
     tail_rows = min(quantile, 1 - quantile) * size / max(parameters, 1)
-    return Influence(terms, 2 * reach, variance, tail_rows=tail_rows)
+    return Influence(terms, 2 * reach, variance, has_noise_model=True, tail_rows=tail_rows)

@@ -49,6 +49,10 @@ class Terms(Protocol):
         """ψ′, but positive for every row that has any say."""
 
     @property
+    def expected_h(self) -> Array:
+        """The mean of `h` at the row's columns, where a model of the noise gives it. Else `h`."""
+
+    @property
     def inlier_curvatures(self) -> Any:
         """What `h` would be if the row lay on the fit, or 0 if the row is rejected."""
 
@@ -70,6 +74,7 @@ class Influence(NamedTuple):
     unit: float  # the unit of the scores, in the units of y
     typical: float  # the variance that a row's score would show if the fit had not bent to it
     convex: bool = True  # whether `h` is as good as `curvatures`
+    has_noise_model: bool = False  # whether `expected_h` differs from `h`
     tail_rows: float = math.inf  # the rows on a quantile's thinner side, for each parameter
 
 
@@ -127,6 +132,8 @@ class _HuberTerms(NamedTuple):
         h = np.maximum(sizes, self.loss.high)
         np.divide(LEAST_CURVATURE * self.loss.high, h, out=h)
         return np.maximum(h, sizes <= self.loss.high, out=h)
+
+    expected_h = h
 
     @property
     def inlier_curvatures(self) -> Any:
@@ -196,6 +203,8 @@ class _BisquareTerms(NamedTuple):
     def h(self) -> Array:
         irls_weights = bisquare_root_weight(self.r, self.loss.c) ** 2
         return np.maximum(self.curvatures, _CONCAVE_CURVATURE * irls_weights)
+
+    expected_h = h
 
     @property
     def inlier_curvatures(self) -> Any:

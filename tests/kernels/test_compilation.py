@@ -1,6 +1,7 @@
 """The disk cache and the generated code, in new processes on a copy of the package."""
 
 import compileall
+import gc
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import fasthuber
+from fasthuber._kernels.compiled import jit
 
 pytestmark = pytest.mark.xdist_group("compilation")  # they share one slow fixture
 PROBE = Path(__file__).with_name("probe.py").read_text()
@@ -132,6 +134,30 @@ BREAK_ITS_CONSTRUCTOR = "from numba.core import caching; caching.FunctionCache._
 def test_a_change_in_numba_only_costs_the_cache(tmp_path, change):
     assert run(copy_package(tmp_path), change + ONE_KERNEL) == 2.5
     assert not list(tmp_path.rglob("*.nb?"))
+
+
+RENAME_A_LINKING_HOOK = """
+from numba.core import codegen
+
+codegen.JITCodeLibrary = type("Renamed", (), {})
+"""
+
+
+def test_a_change_in_numba_only_costs_the_quick_linking(tmp_path):
+    report = "import sys; print(int('fasthuber._kernels.compiled.linking' in sys.modules))"
+    script = f"import fasthuber; assert fasthuber.objective([[1.0]], [3.0], [0.0]) == 2.5; {report}"
+    assert run(copy_package(tmp_path / "usual"), script) == 1
+    assert run(copy_package(tmp_path / "changed"), RENAME_A_LINKING_HOOK + script) == 0
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_compiling_leaves_the_collector_as_it_was(enabled):
+    add_one = jit.kernel(lambda x: x + 1)
+    (gc.enable if enabled else gc.disable)()
+    try:
+        assert add_one(1) == 2 and gc.isenabled() == enabled
+    finally:
+        gc.enable()
 
 
 def test_a_frozen_program_has_no_source_files(tmp_path):

@@ -1,12 +1,11 @@
-"""A Numba pipeline for the functions that only kernels call, which compiles each of them once.
+"""A Numba pipeline for the functions that only kernels call.
 
 Left alone, Numba optimises every function and makes machine code of it, and then does both again
-inside each caller. It also starts afresh for each caller that has other compiler options. Only the
-kernel's copy ever runs, so this pipeline stops at LLVM's intermediate form and remembers it. That
-halves the wait for a first result.
+inside each caller. Only the kernel's copy ever runs, so this pipeline stops at LLVM's intermediate
+form. That saves about a third of the time of compiling.
 
-It rests on Numba's private API. If that has changed, importing this module raises, and `jit.py`
-takes Numba's usual pipeline.
+It rests on Numba's private API. If the methods that it replaces are gone, importing this module
+raises, and `jit.py` takes Numba's usual pipeline.
 """
 
 from typing import Any
