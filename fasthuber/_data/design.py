@@ -32,7 +32,8 @@ _TINY_COPY_VALUES = 1 << 15
 _MOST_COPY_VALUES = 1 << 21  # A dense copy may take 16 MB.
 # A block holds at least this many values for each column, since it returns sums for each.
 _COLUMN_COST = 8
-_LEVEL_COST = 64  # With factors, it returns a whole line of sums for each level.
+# With factors, a block returns a whole row of sums for each level, so it needs this many.
+_LEVEL_COST = 64
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,9 @@
-"""Groups of rows that may share noise, and the sums of their influence (Liang and Zeger, 1986)."""
+"""Sum the rows' influence within clusters, which may share noise (Liang and Zeger, 1986).
+
+Each cluster gets a record, which is a row of an array: its number of rows, its whitened scores, its
+direct influence on the threshold, and its share γ in each coefficient's variance. A record is
+squared as soon as it is complete, so memory is needed only for clusters that span several blocks.
+"""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +23,7 @@ from .model import Model, unit_shares
 
 # A cluster with this many rows in a block repays the Python calls of summing it by itself.
 _LONG_ROWS = 1500
-# With many columns it needs more: a row for this many entries of its Gram matrix.
+# With many columns, such a cluster also needs a row for this many entries of its Gram matrix.
 _GRAM_ENTRIES_PER_ROW = 8
 
 
@@ -40,7 +45,7 @@ def _count_rows(block: Block, codes: Array, number: int) -> Array:
 
 
 def crossed(first: Array, second: Array) -> Array:
-    """The codes of the pairs of labels that occur."""
+    """Give a code to each pair of labels that occurs."""
     return np.unique(
         first.astype(np.int64) * (int(second.max()) + 1) + second, return_inverse=True
     )[1]
@@ -51,7 +56,7 @@ class _Sums(NamedTuple):
 
     gram: Array
     concentration: Array  # `Σγ²`
-    waiting: list[tuple[Array, Array]]  # codes, and lines of a count of rows, scores and shares
+    waiting: list[tuple[Array, Array]]  # the codes and the records of incomplete clusters
 
     def __add__(self, other: Any) -> Any:
         waiting = self.waiting + other.waiting
@@ -63,25 +68,27 @@ class _Sums(NamedTuple):
 
 
 def _runs(codes: Array) -> Array:
-    """The start of each run of equal codes, and the end of the last."""
+    """Find the start of each run of equal codes, and the end of the last."""
     return np.flatnonzero(np.concatenate([[True], codes[1:] != codes[:-1], [True]]))
 
 
-def _sum_runs(edges: Array, weights: Array, lines: Array) -> Array:
-    """The weighted sum of the lines of each run."""
-    members = sp.csr_array((weights, np.arange(len(lines)), edges), (len(edges) - 1, len(lines)))
-    return members @ lines
+def _sum_runs(edges: Array, weights: Array, records: Array) -> Array:
+    """Sum the records within each run, with weights."""
+    members = sp.csr_array(
+        (weights, np.arange(len(records)), edges), (len(edges) - 1, len(records))
+    )
+    return members @ records
 
 
 def _merged(waiting: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-    codes, lines = map(np.concatenate, zip(*waiting, strict=True))
+    codes, records = map(np.concatenate, zip(*waiting, strict=True))
     order = np.argsort(codes, kind="stable")
     edges = _runs(codes[order])
-    return codes[order[edges[:-1]]], _sum_runs(edges, np.ones(len(codes)), lines[order])
+    return codes[order[edges[:-1]]], _sum_runs(edges, np.ones(len(codes)), records[order])
 
 
-def _squared(lines: Array, width: int) -> tuple[Array, Array]:
-    scores, shares = lines[:, 1 : width + 1], lines[:, width + 1 :]
+def _squared(records: Array, width: int) -> tuple[Array, Array]:
+    scores, shares = records[:, 1 : width + 1], records[:, width + 1 :]
     return scores.T @ scores, np.einsum("ij,ij->j", shares, shares)
 
 
@@ -106,7 +113,7 @@ class _Weights(NamedTuple):
 def _short_sums(
     X: Design, rows: Array, edges: Array, weights: _Weights, given: _Summing
 ) -> tuple[Array, Array]:
-    """The scores and the shares of several clusters, from a product for each of their rows."""
+    """Sum the scores and the shares of several clusters, from a product for each of their rows."""
     chosen = X.take(rows)
     squares = chosen.matmat(given.responses.vectors)
     squares *= squares
@@ -117,7 +124,7 @@ def _short_sums(
 def _long_sums(
     X: Design, rows: Array, edges: Array, weights: _Weights, given: _Summing
 ) -> tuple[Array, Array]:
-    """The same for one cluster, from the sum and the Gram matrix of its rows."""
+    """Sum the scores and the shares of one cluster, from its rows' sum and Gram matrix."""
     chosen = X.take(rows)
     scores = chosen.rmatvec(weights.scores[rows]) @ given.basis
     shares = given.responses.total_shares(chosen, weights.shares[rows])
@@ -143,33 +150,28 @@ def _sum_block(block: Block, state: tuple[Terms, Array], given: _Summing) -> _Su
     gram, concentration = np.zeros((width, width)), np.zeros(given.responses.vectors.shape[1])
     if not len(counted := np.flatnonzero(block.weights)):
         return _Sums(gram, concentration, [])
-    scores = terms.scores
-    threshold_terms = terms.threshold_terms(scores)
-    direct = block.weights * (threshold_terms[2] if threshold_terms else 0.0)
+    threshold_scores = terms.threshold_scores
+    direct = block.weights * (0.0 if threshold_scores is None else threshold_scores)
     units = unit_shares(block, given.size, given.is_survey)
-    weights, waiting = (
-        _Weights(block.weights * scores, block.weights * terms.expected_h * units),
-        [],
-    )
+    weights = _Weights(block.weights * terms.scores, block.weights * terms.expected_h * units)
+    waiting = []
     for rows, sums_of in _pieces(block.X, codes, counted, given):
         edges = _runs(codes[rows])
         present = codes[rows[edges[:-1]]]
-        # Each cluster gets a line: its number of rows, its scores, its direct influence on the
-        # threshold, and its share in each coefficient's variance.
         whitened, shares = sums_of(block.X, rows, edges, weights, given)
         on_threshold = np.add.reduceat(direct[rows], edges[:-1])
-        lines = np.column_stack([np.diff(edges), whitened, on_threshold, shares])
-        complete = lines[:, 0] == given.counts[present]
-        gram, concentration = add((gram, concentration), _squared(lines[complete], width))
+        records = np.column_stack([np.diff(edges), whitened, on_threshold, shares])
+        complete = records[:, 0] == given.counts[present]
+        gram, concentration = add((gram, concentration), _squared(records[complete], width))
         if not complete.all():
-            waiting.append((present[~complete], lines[~complete]))
+            waiting.append((present[~complete], records[~complete]))
     return _Sums(gram, concentration, waiting)
 
 
 def cluster_sums(
     model: Model, influence: Influence, clustering: Clustering, basis: Basis, responses: Responses
 ) -> tuple[Array, Array]:
-    """The Gram matrix of the clusters' whitened scores, with their direct influence on the
+    """Return the Gram matrix of the clusters' whitened scores, with their direct influence on the
     threshold as a last column; and `Σγ²` over the clusters, for each of the `responses`.
     """
     # A Gram matrix of the columns as they stand keeps enough digits only if the basis allows it.
@@ -190,7 +192,7 @@ def cluster_sums(
 
 
 def read_groups(groups: Any, total: int) -> list[Array]:
-    """The codes of each of its one or two columns, with −1 for a missing label."""
+    """Return the codes of each of its one or two columns, with −1 for a missing label."""
     columns = columns_of(groups, "groups")
     if len(columns) not in (1, 2):
         raise ValueError(f"groups must have one or two columns, got {len(columns)}")

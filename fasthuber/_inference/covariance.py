@@ -1,4 +1,4 @@
-"""The sampling covariance of an unpenalised fit, as sums over row blocks.
+"""Estimate the sampling covariance of an unpenalised fit, by sums over row blocks.
 
 The sandwich and the classic estimate are in Huber and Ronchetti (2009), section 7.6, and two-way
 clusters in Cameron, Gelbach and Miller (2011). `influence.py` has the terms. All sums are taken in
@@ -34,12 +34,12 @@ class Covariance(NamedTuple):
     undetermined: Array  # a flag for each coefficient, and the intercept
     too_few_rows: Array  # likewise
     too_few_clusters: Array
-    excess: float  # the excess of the fit on these rows, by Newton's estimate
+    excess: float  # Newton's estimate of how far the objective is above its minimum
 
 
 def _score_sums(block: Block, terms: Terms, scores: Array, vectors: Array) -> Any:
-    """The gradient; the scores' mean variance; and how far the unscored rows could move
-    the first.
+    """Sum the gradient, the scores' variances, and the most that the unscored rows could add to the
+    length of the whitened gradient.
     """
     unscored, slack = terms.unscored, 0.0
     if len(unscored):
@@ -54,6 +54,7 @@ def _score_sums(block: Block, terms: Terms, scores: Array, vectors: Array) -> An
 
 
 def _excess(vectors: Array, gradient: Array, variance: float, slack: float) -> float:
+    """Estimate how far the objective is above its minimum, relative to the scores' variance."""
     return max(float(np.linalg.norm(gradient @ vectors)) - slack, 0.0) ** 2 / (variance or 1.0)
 
 
@@ -93,7 +94,11 @@ class _Sandwich(NamedTuple):
 
 
 def _sandwich_sums(block: Block, terms: Terms, given: _Sandwich) -> Any:
-    X, scores, units = block.X, terms.scores, unit_shares(block, given.size, given.is_survey)
+    """Sum four things over a block: `_score_sums`; the Gram matrix of the scores; `u`, `v` and the
+    threshold's part of that matrix; and each coefficient's `Σγ²`, as in `deciders.py`.
+    """
+    X, scores = block.X, terms.scores
+    units = unit_shares(block, given.size, given.is_survey)
     variances = terms.variances(scores) * given.inflation if given.by_rows else np.zeros(X.n)
     rows, shares, concentration = given.responses.row_shares(block, terms, units)
     variances[rows] += missing_variance(variances[rows], given.typical, shares)
@@ -101,12 +106,13 @@ def _sandwich_sums(block: Block, terms: Terms, given: _Sandwich) -> Any:
     if given.by_rows or variances.any():
         gram = whitened_gram(X, given.basis, given.responses.centre, weights * variances)
     threshold_sums = None
-    if threshold_terms := terms.threshold_terms(scores):
-        u_terms, v_terms, direct = threshold_terms
-        weighted = weights * direct * (given.inflation if given.by_rows else 0.0)
-        u = X.rmatvec(block.weights * u_terms)
-        v = X.rmatvec(block.weights * v_terms)
-        threshold_sums = u, v, X.rmatvec(weighted * scores), dot(weighted, direct)
+    if (direct := terms.threshold_scores) is not None:
+        u, v = terms.threshold_slopes(block, scores)
+        threshold_sums = u, v, np.zeros_like(u), 0.0
+        if given.by_rows:
+            weighted = weights * direct
+            weighted *= given.inflation
+            threshold_sums = u, v, X.rmatvec(weighted * scores), dot(weighted, direct)
     return (
         _score_sums(block, terms, scores, given.basis.vectors),
         gram,
@@ -119,11 +125,8 @@ def _curvature_gram(block: Block, terms: Terms, basis: Basis, centre: Array) -> 
     return whitened_gram(block.X, basis, centre, block.weights * terms.curvatures)
 
 
-def _share_gram(
-    block: Block, terms: Terms, basis: Basis, centre: Array, size: float, is_survey: bool
-) -> Array:
-    weights = block.weights * unit_shares(block, size, is_survey) * terms.expected_h
-    return whitened_gram(block.X, basis, centre, weights)
+def _expected_gram(block: Block, terms: Terms, basis: Basis, centre: Array, power: int) -> Array:
+    return whitened_gram(block.X, basis, centre, block.weights**power * terms.expected_h)
 
 
 def sandwich_covariance(
@@ -136,21 +139,24 @@ def sandwich_covariance(
         gram = problem.scan(function, basis, problem.centre, *arguments, state=influence.terms)
         return whiten(gram, basis, problem.centre)
 
-    share_gram = np.eye(width) / size  # That is what the basis makes of `h`, with counts.
-    if model.is_survey or influence.has_noise_model:
-        share_gram = gram_of(_share_gram, size, model.is_survey)
-    responses = Responses.of(model, basis, share_gram)
+    hessian = gram_of(_expected_gram, 1) if influence.has_noise_model else None
+    survey_gram = gram_of(_expected_gram, 2) if model.is_survey else None
+    responses = Responses.of(model, basis, hessian, survey_gram)
     given = _Sandwich(
         basis, responses, size, model.is_survey, influence.typical, size / (size - p), not clusters
     )
     sums, gram, threshold_sums, by_rows = problem.scan(_sandwich_sums, given, state=influence.terms)
-    meat, u, v = np.zeros((width + 1, width + 1)), np.zeros(width), np.zeros(width)
+
+    # The meat is the covariance of the whitened scores, with the threshold's as a last coordinate.
+    meat = np.zeros((width + 1, width + 1))
+    u, v = np.zeros((2, width))
     if gram is not None:
         meat[:-1, :-1] = whiten(gram, basis, problem.centre)
     if threshold_sums:
         u, v, cross = np.array(threshold_sums[:3]) @ vectors
         meat[-1] = meat[:, -1] = np.append(cross, threshold_sums[3])
 
+    # The bread is `(I + u vᵀ)⁻¹ [I, u]`, by the formula of Sherman and Morrison.
     bread = np.column_stack([np.eye(width), np.zeros(width)])
     feedback = max(1 + dot(u, v), LEAST_FEEDBACK)
     bread += np.outer(u / feedback, np.append(-v, 1.0))
@@ -167,11 +173,10 @@ def sandwich_covariance(
         whole[model.reported] = of_reported
         return whole
 
-    own = vectors[model.reported]
-    shown = np.einsum("jk,jk->j", own @ matrix, own)
-    shows_nothing = shown <= _NO_VARIANCE * influence.typical / size * np.einsum(
-        "jk,jk->j", own, own
-    )
+    reported = vectors[model.reported]
+    variances = np.einsum("jk,jk->j", reported @ matrix, reported)
+    typical_variances = influence.typical / size * np.einsum("jk,jk->j", reported, reported)
+    shows_nothing = variances <= _NO_VARIANCE * typical_variances
     undetermined = basis.undetermined() | mask(shows_nothing | (by_rows > 1 / NO_DECIDERS))
     too_few = mask(by_rows > 1 / FEW_ROWS), mask(by_clusters > 1 / FEW_CLUSTERS)
     return Covariance(vectors, matrix, undetermined, *too_few, _excess(vectors, *sums))
@@ -185,7 +190,7 @@ def _clustered(
     responses: Responses,
     bread: Array,
 ) -> tuple[Array, Array]:
-    """The covariance, and each coefficient's largest `Σγ²` over the ways of clustering."""
+    """Return the covariance, and each coefficient's largest `Σγ²` over the ways of clustering."""
     count = min(way.number for way in clusters[:2])
     # With this few clusters, even equal shares would be too few, so the shares aren't needed.
     wanted = responses.none() if count < FEW_CLUSTERS else responses
@@ -201,7 +206,7 @@ def _clustered(
 
 
 def _two_way(one_way: Array, two_way: Array) -> Array:
-    """The two-way estimate, mended along each direction in which it is too small."""
+    """Replace the two-way estimate by the one-way one along directions where it is too small."""
     values, axes = np.linalg.eigh(one_way)
     seen = values > _NO_VARIANCE * values.max(initial=0.0)
     roots, axes = np.sqrt(values[seen]), axes[:, seen]

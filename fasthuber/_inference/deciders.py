@@ -1,4 +1,4 @@
-"""How many rows or clusters really decide each coefficient.
+"""Count how many rows or clusters really decide each coefficient.
 
 A coefficient is a weighted sum of the rows' scores, so the design alone splits its variance into
 shares γ that add up to 1. With equal shares `1 / Σγ²` would be their number, so it is called the
@@ -40,11 +40,19 @@ class Responses(NamedTuple):
     centre: Array
 
     @classmethod
-    def of(cls, model: Model, basis: Basis, share_gram: Array) -> "Responses":
-        """`share_gram` is the whitened rows' Gram matrix under the weights that shares have."""
-        own, centre = basis.vectors[model.reported], model.problem.centre
-        variances = np.einsum("jk,jk->j", own @ share_gram, own)
-        vectors = basis.vectors @ own.T / np.sqrt(np.where(variances > 0, variances, np.inf))
+    def of(
+        cls, model: Model, basis: Basis, hessian: Array | None, survey_gram: Array | None
+    ) -> "Responses":
+        """Both matrices are of the whitened rows. `hessian` is the expected one, or None if that is
+        the identity. `survey_gram` is the same with squared weights, or None if weights are counts.
+        """
+        reported, centre = basis.vectors[model.reported], model.problem.centre
+        solved = reported if hessian is None else reported @ np.linalg.pinv(hessian, hermitian=True)
+        if survey_gram is None:
+            variances = np.einsum("jk,jk->j", solved, reported) / model.size
+        else:
+            variances = np.einsum("jk,jk->j", solved @ survey_gram, solved)
+        vectors = basis.vectors @ solved.T / np.sqrt(np.where(variances > 0, variances, np.inf))
         scales = np.square(about_centre(vectors, centre)).max(axis=1, initial=0.0)
         return cls(vectors, scales, centre)
 
@@ -61,8 +69,9 @@ class Responses(NamedTuple):
         return np.einsum("jk,jk->k", vectors, gram @ vectors)
 
     def row_shares(self, block: Block, terms: Terms, units: Any) -> tuple[Array, Array, Array]:
-        """The rows that have a fair share in some coefficient, the largest share of each, and their
-        part in each coefficient's `Σγ²`. A row's share is the one that it would have as an inlier.
+        """Return the rows whose share in some coefficient is not negligible, the largest share of
+        each, and their part in each coefficient's `Σγ²`. A row's share is the one that it would
+        have as an inlier.
         """
         potential = terms.inlier_curvatures * np.square(units)
         rows = self._rows_that_matter(block, potential)

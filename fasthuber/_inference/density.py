@@ -1,4 +1,4 @@
-"""The influence function of a quantile fit, which needs the noise's density at the quantile.
+"""Compute the influence function of a quantile fit, from the noise's density at the quantile.
 
 That density differs between rows. A regression of `log |r|` on the columns gives each row a scale.
 The rows that lie within a few scales of the fit then show the density (Powell, 1991), and their
@@ -91,8 +91,12 @@ class _QuantileTerms(NamedTuple):
         variances[self.unscored] = quantile * (1 - quantile)
         return variances * self.density.kept
 
-    def threshold_terms(self, scores: Array) -> tuple[Array, Array, Array] | None:
+    @property
+    def threshold_scores(self) -> Array | None:
         return None
+
+    def threshold_slopes(self, block: Block, scores: Array) -> Array:
+        return np.zeros((2, block.X.d + 1))
 
 
 def _log_sizes(block: Block, r: Array, zero: float, least: float) -> tuple[Array, Curvatures]:

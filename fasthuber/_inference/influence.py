@@ -1,4 +1,4 @@
-"""The influence function of a Huber or an MM fit, with that of its estimated threshold.
+"""Compute the influence function of a Huber or an MM fit, with that of its estimated threshold.
 
 The fit solves `mean ψ(r) x = 0`, and its threshold δ solves an equation of its own. Stacking the
 two (Huber and Ronchetti, 2009, section 6.4) gives a row's influence on the coefficients:
@@ -32,21 +32,23 @@ _SAMPLE_ROWS = 100_000  # This many residuals give any quantile that is needed t
 
 
 class Terms(Protocol):
-    """What an estimator's equations make of one block's rows. It holds little but their residuals,
-    and computes the rest on demand. Scores are in the influence's unit.
+    """The terms of an estimator's equations, for the rows of one block.
+
+    It stores little but their residuals, and computes the rest on demand. Scores are in the
+    influence's unit.
     """
 
     @property
     def scores(self) -> Array:
-        """ψ."""
+        """Each row's ψ, the derivative of the loss at its residual."""
 
     @property
     def curvatures(self) -> Array:
-        """ψ′, which may be negative."""
+        """Each row's ψ′, which may be negative."""
 
     @property
     def h(self) -> Array:
-        """ψ′, but positive for every row that has any say."""
+        """Each row's weight in the Hessian: ψ′, but positive unless the fit rejects the row."""
 
     @property
     def expected_h(self) -> Array:
@@ -57,16 +59,18 @@ class Terms(Protocol):
         """What `h` would be if the row lay on the fit, or 0 if the row is rejected."""
 
     def variances(self, scores: Array) -> Array:
-        """Of these `scores`, before a correction for the degrees of freedom."""
+        """Estimate each score's variance, before a correction for the degrees of freedom."""
 
-    def threshold_terms(self, scores: Array) -> tuple[Array, Array, Array] | None:
-        """The row's part in `u` and in `v`, as multiples of x, and its `e`. None stands
-        for zeros.
-        """
+    @property
+    def threshold_scores(self) -> Array | None:
+        """Each row's `e`, or None if the threshold is not estimated."""
+
+    def threshold_slopes(self, block: Block, scores: Array) -> Array:
+        """Sum the block's parts of `u` and `v`, and return them as the two rows of an array."""
 
     @property
     def unscored(self) -> Array:
-        """The rows whose score may be anything up to 1 in size."""
+        """The rows that a quantile fit passes through. Their scores may be anything up to ±1."""
 
 
 class Influence(NamedTuple):
@@ -95,7 +99,7 @@ def residuals_of(problem: Problem, theta: Array, unit: float) -> RowState:
 
 
 def sample_of_values(problem: Problem, values: RowState) -> tuple[Array, Array]:
-    """Some of the blocks' values, or all if they are few, with weights that sum to 1."""
+    """Sample the blocks' values, or take all if they are few. The weights returned sum to 1."""
     sample, weights = np.hstack(problem.sum(_sample, _SAMPLE_ROWS / problem.count, state=values))
     return sample, weights / weights.sum()
 
@@ -105,7 +109,7 @@ def _typical(loss: Loss, r: Array, weights: Array) -> float:
 
 
 class _MedianWindow(NamedTuple):
-    """The sizes of residuals near their median."""
+    """An interval of `|r|` around its median, `middle`, which shows the density there."""
 
     low: float
     middle: float
@@ -128,12 +132,14 @@ class _HuberTerms(NamedTuple):
 
     @property
     def h(self) -> Array:
-        sizes = np.abs(self.r)
-        h = np.maximum(sizes, self.loss.high)
+        magnitudes = np.abs(self.r)
+        h = np.maximum(magnitudes, self.loss.high)
         np.divide(LEAST_CURVATURE * self.loss.high, h, out=h)
-        return np.maximum(h, sizes <= self.loss.high, out=h)
+        return np.maximum(h, magnitudes <= self.loss.high, out=h)
 
-    expected_h = h
+    @property
+    def expected_h(self) -> Array:
+        return self.h
 
     @property
     def inlier_curvatures(self) -> Any:
@@ -142,17 +148,30 @@ class _HuberTerms(NamedTuple):
     def variances(self, scores: Array) -> Array:
         return scores * scores
 
-    def threshold_terms(self, scores: Array) -> tuple[Array, Array, Array] | None:
+    @property
+    def threshold_scores(self) -> Array | None:
+        """A row moves the median of `|r|` towards its side, by less where the rows are dense."""
         if self.window is None:
             return None
         low, middle, high, share = self.window
-        sizes = np.abs(self.r)
-        near = np.flatnonzero((low <= sizes) & (sizes <= high))
-        median_slopes = np.zeros(len(sizes))
-        median_slopes[near] = np.where(self.r[near] > 0, 1.0, -1.0) / (share * middle)
-        direct = np.sign(sizes - middle)
-        direct *= (high - low) / (2 * share * middle)
-        return scores * (scores != self.r), median_slopes, direct
+        sides = np.abs(self.r)
+        sides -= middle
+        np.sign(sides, out=sides)
+        sides *= (high - low) / (2 * share * middle)
+        return sides
+
+    def threshold_slopes(self, block: Block, scores: Array) -> Array:
+        """Only the outliers' scores move with δ, and only the rows near the median move it."""
+        assert self.window
+        low, middle, high, share = self.window
+        u = block.X.rmatvec(block.weights * scores * (scores != self.r))
+        magnitudes = np.abs(self.r)
+        near = np.flatnonzero((low <= magnitudes) & (magnitudes <= high))
+        v = np.zeros_like(u)
+        if len(near):
+            signs = np.where(self.r[near] > 0, 1.0, -1.0)
+            v = block.X.take(near).rmatvec(block.weights[near] * signs / (share * middle))
+        return np.array([u, v])
 
     @property
     def unscored(self) -> Array:
@@ -166,8 +185,8 @@ def _huber_terms(_: Block, r: Array, loss: Huber, window: _MedianWindow | None) 
 def huber_influence(
     problem: Problem, theta: Array, delta: float, scale: float, estimated: bool, size: float
 ) -> Influence:
-    """`estimated` says whether the threshold came from the median residual. `size` is
-    the sample's.
+    """`estimated` says whether the threshold came from the median residual, and `size` is the
+    sample size.
     """
     unit = min(delta, scale)
     threshold = min(delta / unit, UNBOUNDED)
@@ -176,12 +195,12 @@ def huber_influence(
     window = None
     r, weights = sample_of_values(problem, residuals)
     if estimated:
-        half, sizes = median_window(min(size, _SAMPLE_ROWS)), np.abs(r)
-        low, middle, high = weighted_quantiles(sizes, weights, [0.5 - half, 0.5, 0.5 + half])
+        half = median_window(min(size, _SAMPLE_ROWS))
+        magnitudes = np.abs(r)
+        low, middle, high = weighted_quantiles(magnitudes, weights, [0.5 - half, 0.5, 0.5 + half])
         if middle > 0:
-            window = _MedianWindow(
-                low, middle, high, dot(weights, (low <= sizes) & (sizes <= high))
-            )
+            share = dot(weights, (low <= magnitudes) & (magnitudes <= high))
+            window = _MedianWindow(low, middle, high, share)
     terms = problem.map(_huber_terms, loss, window, state=residuals)[1]
     return Influence(terms, unit, _typical(loss, r, weights))
 
@@ -189,7 +208,7 @@ def huber_influence(
 class _BisquareTerms(NamedTuple):
     r: Array
     loss: Bisquare
-    scale_scores: Array  # `e`
+    threshold_scores: Array
 
     @property
     def scores(self) -> Array:
@@ -204,7 +223,9 @@ class _BisquareTerms(NamedTuple):
         irls_weights = bisquare_root_weight(self.r, self.loss.c) ** 2
         return np.maximum(self.curvatures, _CONCAVE_CURVATURE * irls_weights)
 
-    expected_h = h
+    @property
+    def expected_h(self) -> Array:
+        return self.h
 
     @property
     def inlier_curvatures(self) -> Any:
@@ -213,9 +234,10 @@ class _BisquareTerms(NamedTuple):
     def variances(self, scores: Array) -> Array:
         return scores * scores
 
-    def threshold_terms(self, scores: Array) -> tuple[Array, Array, Array] | None:
-        """The S-estimate minimises the scale, so that doesn't move with the coefficients."""
-        return scores - self.r * self.curvatures, np.zeros(len(scores)), self.scale_scores
+    def threshold_slopes(self, block: Block, scores: Array) -> Array:
+        """The S-estimate minimises the scale, so that doesn't move with it, and `v` is 0."""
+        u = block.X.rmatvec(block.weights * (scores - self.r * self.curvatures))
+        return np.array([u, np.zeros_like(u)])
 
     @property
     def unscored(self) -> Array:

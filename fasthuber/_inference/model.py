@@ -1,4 +1,4 @@
-"""What a covariance is computed for: the rows that count, and the coefficients to report."""
+"""Describe what a covariance is computed for, and sum Gram matrices in its whitened basis."""
 
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ def whitened_gram(X: Design, basis: Basis, centre: Array, weights: Array) -> Arr
 
 
 def whiten(gram: Array, basis: Basis, centre: Array) -> Array:
+    """Finish a sum of `whitened_gram` over the blocks."""
     if not basis.is_well_conditioned:
         return gram
     vectors = about_centre(basis.vectors, centre)

@@ -1,9 +1,9 @@
-"""Solves with the Gram matrix of a table that has factors, without reading its rows again.
+"""Solve with the Gram matrix of a table that has factors, without reading its rows again.
 
-A row has one level of a factor, so the largest factor's own block of the Gram matrix is diagonal,
-and it is eliminated exactly (Gaure, 2013; Correia, 2016). `complement.py` solves what is left: the
-other large factors, whose products are sparse, and a dense border of the numbers, the small factors
-and the intercept.
+A factor is a categorical column, and a row has one level of each. So the largest factor's own block
+of the Gram matrix is diagonal, and it is eliminated exactly (Gaure, 2013; Correia, 2016).
+`complement.py` solves what is left: the other large factors, whose products are sparse, and a dense
+border of the numbers, the small factors and the intercept.
 """
 
 from typing import Any, NamedTuple

@@ -1,10 +1,13 @@
 """Coefficients that too few rows or clusters decide are named, and ordinary ones are not."""
 
 import contextlib
+import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
 
 from fasthuber import FastHuberRegressor, FastMMRegressor, FastQuantileRegressor
 
@@ -19,6 +22,30 @@ def test_few_treated_clusters(treated, warns):
     model = FastHuberRegressor().fit(X, noise)
     with pytest.warns(match="decide 'treated'. That") if warns else contextlib.nullcontext():
         model.summary(X, noise, groups=UNIT, absorb=list(EFFECTS))
+
+
+def test_long_and_short_clusters_together():
+    """Clusters of 2,000 rows are summed in another way than those of 500."""
+    rng = np.random.default_rng(0)
+    groups = rng.permutation(np.repeat(np.arange(40), [2000] * 20 + [500] * 20))
+    X = pd.DataFrame({"x": rng.normal(3, 1, len(groups)), "few": (groups < 3) * 1.0})
+    X["few"] *= rng.choice([-1, 1], len(groups))
+    y = X["x"] + rng.normal(size=40)[groups] + rng.normal(size=len(groups))
+    with pytest.warns(match="clusters effectively decide 'few'. That"):
+        found = FastHuberRegressor(delta=np.inf).fit(X, y).summary(X, y, groups=groups)
+    right = sm.OLS(y, sm.add_constant(X)).fit(cov_type="cluster", cov_kwds={"groups": groups})
+    assert_allclose(found.bse, right.bse, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("rows", "warned"), [(40, 20), (65, 0)])
+def test_a_quantile_warning_follows_the_design_and_not_the_noise(rows, warned):
+    """About a fifth of the rows lie near the median, so these levels expect 8 and 13 of them."""
+    X = pd.DataFrame({"level": np.arange(1000) < rows})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for y in np.random.default_rng(0).normal(size=(20, 1000)):
+            FastQuantileRegressor().fit(X, y).summary(X, y)
+    assert len(caught) == warned
 
 
 def test_a_reported_factor_that_is_the_cluster():

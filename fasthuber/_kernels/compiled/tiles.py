@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     """Scratch space for one block's pass."""
 
     centre: Array
-    values: Array  # see `panels.py`; for coded rows, a line of a few factors for each
+    values: Array  # see `panels.py`; for coded rows, a short row of multipliers for each
     vectors: Array  # three rows
     products: Array  # for coded rows: the Gram matrix's columns for the numbers and the intercept
     no_rows: Array = np.empty(0, np.int64)  # what `load` takes for consecutive rows

@@ -1,4 +1,8 @@
-"""The band of rows that may yet change sides, after a quantile fit to a sample."""
+"""Find the band of rows that may yet change sides, after a quantile fit to a sample.
+
+A residual is judged against the standard error of the sample's fitted value at that row, as in
+Portnoy and Koenker (1997).
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,15 +22,13 @@ from ..._solvers.state import State
 from ..._solvers.task import Task
 
 _KERNEL_WIDTH = 0.3  # The density is smoothed over this share of the median residual.
-
-
 # This share of a column's square is added to the Hessian. A row with a direction that the sample
 # lacks then lies in the band.
 _RIDGE = 1e-6
 
 
 class Band(NamedTuple):
-    """Residuals over the root of their leverage are near the fit from `low` to `high`."""
+    """A row x is near the fit if its residual over `‖x @ basis‖` is between `low` and `high`."""
 
     basis: Array
     low: float
@@ -58,8 +60,8 @@ def _gradient(block: Block, _: Any, theta: Array, loss: Loss) -> Array:
 
 
 def band_about(task: Task, sample: Data, found: State, share: float) -> tuple[Array, Band]:
-    """A better fit than the sample's, and a band that holds about that `share` of the rows on each
-    side of it. The better fit is one Newton step on all rows.
+    """Return a better fit than the sample's, and a band that holds about that `share` of the rows
+    on each side of it. The better fit is one Newton step on all rows.
 
     Where the noise grows with a column, the rows far out in it are known far less well than their
     leverage says. So both use the Hessian of the exact loss, which weighs a row by its density.

@@ -1,4 +1,4 @@
-"""A quantile fit. On tall data, only the rows near it are solved (Portnoy and Koenker, 1997).
+"""Fit a quantile. On tall data, only the rows near it are solved (Portnoy and Koenker, 1997).
 
 A fit to a sample shows which rows lie surely above or below. Each of those two sets becomes one
 row, at its mean. By Jensen's inequality that can only lower the objective, and it changes nothing
@@ -26,7 +26,7 @@ from ..._solvers.task import Guess, Task
 from ..fit import Report
 from .band import Band, band_about, rows_hessian
 
-# The sample is fitted to this excess, which is well within its own sampling error.
+# The sample is fitted to this `tol`, which is well within its own sampling error.
 _SAMPLE_TOL = 1e-3
 _LEAST_ROWS = 10_000  # With fewer, the fit of a sample takes as long as that of all rows.
 # A row within this many standard errors of the sample's fit may yet change sides.
@@ -41,8 +41,9 @@ _ROUND_STEPS = 40
 _THRESHOLD_RISE = 8.0
 # From the sample's fit to the last, the median nonzero residual seldom falls below this share.
 _SIZE_MARGIN = 0.8
-# That median is checked to this share, and is expected within this factor of its guess.
-_SIZE_RTOL, _WINDOW = 0.02, 2.0
+# The median nonzero residual is only the unit of `tol`, so this relative accuracy is enough.
+_SIZE_RTOL = 0.02
+_WINDOW = 2.0  # The search for that median starts within this factor of its guess.
 
 
 def _solve(task: Task, history: History, start: Guess | None) -> State:
@@ -50,6 +51,7 @@ def _solve(task: Task, history: History, start: Guess | None) -> State:
 
 
 def _on(task: Task, data: Data, tol: float, size: float = 0.0) -> Task:
+    """Pose the same task on other rows. `size` stands in for the median nonzero residual."""
     assert isinstance(task.rule, Smoothing)
     problem = task.problem.on_rows(data, large=task.problem.blocks.compiled)
     rule = Smoothing(task.rule.quantile, tol, size)
@@ -57,13 +59,15 @@ def _on(task: Task, data: Data, tol: float, size: float = 0.0) -> Task:
 
 
 def _split(block: Block, _: Any, theta: Array, band: Band, tie: float) -> Any:
-    r, roots = block.residuals(theta), np.sqrt(block.X.projected_norms(band.basis))
+    """Give each row a side: 1 or −1 if its residual is beyond the band, and 0 if it is near."""
+    r = block.residuals(theta)
+    roots = np.sqrt(block.X.projected_norms(band.basis))
     sides = (r > band.high * roots + tie).astype(np.int8) - (r < band.low * roots - tie)
     return None, sides
 
 
 def _reduce(block: Block, sides: Array) -> Any:
-    """The near rows, and the sums of the others on each side."""
+    """Return the near rows, and for each side the other rows' sums of X, weights and y."""
     near = np.flatnonzero((sides == 0) & (block.weights > 0))
     shares = [block.weights * (sides == side) for side in (-1, 1)]
     sums = np.array([np.append(block.X.rmatvec(s), np.einsum("i,i", s, block.y)) for s in shares])
@@ -71,6 +75,9 @@ def _reduce(block: Block, sides: Array) -> Any:
 
 
 def _verify(block: Block, sides: Array, theta: Array, tie: float, *window: float) -> Any:
+    """Count the rows that have crossed the fit, and mark them as near. Also return a histogram of
+    the absolute residuals that are not ties.
+    """
     r = block.residuals(theta)
     crossed = (r * sides < 0) & (block.weights > 0)
     sizes = block.kernels.distribution(np.abs(r), block.weights * (np.abs(r) > tie), *window)
@@ -78,7 +85,10 @@ def _verify(block: Block, sides: Array, theta: Array, tie: float, *window: float
 
 
 def _on_span(problem: Problem, near: Data, means: Array) -> Array:
-    """A mean's rounding would set collinear columns apart, and the fit would follow that far."""
+    """Remove from the mean rows what rounding has put outside the span of the near rows.
+
+    Otherwise collinear columns would differ in those rows, and get huge coefficients.
+    """
     hessian = rows_hessian(problem, near)
     varies, sizes = hessian.varies, np.sqrt(hessian.diagonal + hessian.mean**2)
     null = DirectSystem(hessian, Penalty(), varies).null
@@ -93,6 +103,7 @@ def _on_span(problem: Problem, near: Data, means: Array) -> Array:
 
 
 def _reduced(problem: Problem, sides: RowState) -> Data:
+    """Build the smaller problem's rows: the near ones, and a weighted mean row for each side."""
     pieces, sums = problem.scan(_reduce, state=sides)
     near, sums = join(pieces), sums[sums[:, -2] > 0]
     if not len(sums):
@@ -103,7 +114,10 @@ def _reduced(problem: Problem, sides: RowState) -> Data:
 
 
 def _sizes(task: Task) -> tuple[int, float] | None:
-    """Rows for the sample and the band's share on each side, which balance their costs."""
+    """Choose the sample's rows and the band's share on each side, so that they cost about the same.
+
+    Return None if solving all rows is as quick.
+    """
     assert isinstance(task.rule, Smoothing)
     n, p, quantile = task.problem.count, task.problem.d + 1, task.rule.quantile
     error = _BAND_ERRORS * (p * quantile * (1 - quantile)) ** 0.5
@@ -118,6 +132,8 @@ def fit_quantile(task: Task, report: Report = None) -> State:
     history = History(problem, report)
     if not sizes:
         return _solve(task, history, None)
+
+    # A fit to a sample gives the band.
     problem.blocks.check()
     sample = problem.blocks.sample(sizes[0], task.options.seed | 1)
     first = _on(task, sample, max(tol, _SAMPLE_TOL))
@@ -126,6 +142,8 @@ def fit_quantile(task: Task, report: Report = None) -> State:
     sides = problem.scan_map(_split, theta, band, found.delta)[1]
     size = _SIZE_MARGIN * (found.unit / found.delta)
     guess = Guess(theta, found.delta, near=False)
+
+    # Solve the smaller problem, and add to it the rows that have crossed the fit, until none has.
     for _ in range(_ROUNDS):
         reduced = _on(task, _reduced(problem, sides), tol, size)
         most = min(history.iterations + _ROUND_STEPS, task.options.max_iter)
@@ -139,7 +157,7 @@ def fit_quantile(task: Task, report: Report = None) -> State:
             guess = Guess(found.theta, _THRESHOLD_RISE * found.delta, near=False)
         if crossed > _WORTHWHILE * problem.count or not (crossed or found.converged):
             break
-        if not crossed:
+        if not crossed:  # The gap was measured against `size`, which must not be too large.
             actual = histogram.median(lambda *window, v=verify: v(*window)[0][1], _SIZE_RTOL)
             if actual >= size:
                 return found
