@@ -1,1 +1,1 @@
-"""From what callers hold to checked arrays, row samplers and sums over row blocks."""
+"""Turns callers' data into checked arrays, samples its rows, and sums over blocks of rows."""

@@ -1,4 +1,8 @@
-"""Alias tables (Walker, 1977), which draw a row with given probabilities in constant time."""
+"""Draws rows with given probabilities, each in constant time, by Walker's (1977) alias method.
+
+The table has a slot for each row. A draw picks a slot uniformly, and a biased coin then chooses
+between the slot's own row and one other row, its alias.
+"""
 
 from typing import Any
 
@@ -41,11 +45,14 @@ class AliasTable:
     def _build(self, probabilities: Array) -> None:
         n = len(probabilities)
         self._probabilities = frozen(probabilities)
-        self._bits = n.bit_length()
+        self._bits = n.bit_length()  # A slot keeps its alias in this many low bits.
         self._slots = np.arange(n, dtype=np.uint64)
+        # Shares average 1. A slot whose share is below `full` is topped up from a donor's share.
         shares = probabilities * n
         full = min(1.0, float(shares.max()))  # Rounding may leave every share below 1.
         first = int(np.argmax(shares >= full))
+        # Between kernel calls, this holds the donor's slot, its remaining share, and where the
+        # search for the next donor resumes.
         donor = np.array([first, shares[first], first + 1])
         for start in range(0, n, ROWS_PER_CALL):
             stop = min(start + ROWS_PER_CALL, n)
@@ -82,7 +89,7 @@ class AliasTable:
 
 
 def table_of(probabilities: Array) -> AliasTable:
-    """Build a table from probabilities that need no check, and that it may keep."""
+    """Build a table without checking or copying the probabilities."""
     table = AliasTable.__new__(AliasTable)
     table._build(probabilities)
     return table
@@ -97,6 +104,7 @@ SAMPLINGS = ("importance", "uniform", "shuffle", "cyclic", "tiled")
 
 
 def check_sampling(sampling: Any, *also: str) -> Any:
+    """Check that `sampling` is an `AliasTable`, or a name in `SAMPLINGS` or in `also`."""
     if isinstance(sampling, AliasTable):
         return sampling
     if not isinstance(sampling, str) and hasattr(sampling, "__len__"):

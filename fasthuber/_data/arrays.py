@@ -1,4 +1,4 @@
-"""Lists and arrays of any dtype, as arrays of floats."""
+"""Converts lists and arrays of any dtype to arrays of floats, and refuses what isn't numeric."""
 
 import datetime
 import sys
@@ -18,8 +18,9 @@ TIME_HINT = (
 
 
 def is_dask(value: Any) -> bool:
-    """Whether a value is a lazy Dask collection. xarray's method returns None for data
-    in memory.
+    """Whether a value is a lazy Dask collection.
+
+    An xarray object in memory has `__dask_graph__` too, but there it returns None.
     """
     graph = getattr(value, "__dask_graph__", None)
     return graph is not None and graph() is not None
@@ -31,7 +32,7 @@ def is_missing(item: Any) -> bool:
 
 
 def float_array(value: Any, name: str) -> Array:
-    """Float32 or float64, with NaN for what is missing. Arrays of those types aren't copied."""
+    """Convert to float32 or float64, with NaN for missing values, and copy only if needed."""
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -57,14 +58,14 @@ def check_kind(dtype: Any, name: str) -> None:
 
 def _from_objects(array: Array, name: str) -> Array:
     out = np.empty(array.shape)
-    absent = getattr(sys.modules.get("pandas"), "NA", None)
+    pandas_na = getattr(sys.modules.get("pandas"), "NA", None)
     for place, item in np.ndenumerate(array):
         try:
             if isinstance(item, str | bytes):
                 raise ValueError(f"the text {item!r}; {ENCODE_HINT}")
             if isinstance(item, datetime.date | datetime.time | datetime.timedelta):
                 raise ValueError(f"{item!r}; {TIME_HINT}")
-            out[place] = np.nan if item is None or item is absent else float(item)
+            out[place] = np.nan if item is None or item is pandas_na else float(item)
         except (TypeError, ValueError, OverflowError) as error:
             where = ", ".join(f"{a} {k}" for a, k in zip(("row", "column"), place, strict=False))
             kind = TypeError if isinstance(error, TypeError) else ValueError

@@ -1,8 +1,8 @@
-"""A full pass is a sum over fixed row blocks, added in order.
+"""Computes each pass over the data as a sum over fixed blocks of rows, added in order.
 
-Solvers hand in a pure function of one block. Threads, memory maps and Dask differ only in who runs
-it, so results never depend on the thread count. What a pass leaves for each row, such as its
-residual, comes back as an opaque state, which a later pass may take.
+Solvers hand in a pure function of one block, whose result is called a summary. Threads, memory maps
+and Dask differ only in who runs it, so results never depend on the thread count. What a pass leaves
+for each row, such as its residual, comes back as an opaque state, which a later pass may take.
 """
 
 from abc import ABC, abstractmethod
@@ -20,8 +20,8 @@ from .layouts.stack import stack
 from .pool import Pool
 
 RowState = Sequence[Any]
-# A sample cycles through this many random offsets. It is a prime, so that no period in the rows
-# lines up with it.
+# A sample with seed 0 cycles through this many random offsets. The count is a prime, so that a
+# period in the rows is unlikely to line up with it.
 _JITTERS = 1021
 
 
@@ -44,6 +44,7 @@ class Block(NamedTuple):
         return self.X.kernels
 
     def residuals(self, theta: Array) -> Array:
+        """Return fitted values minus targets. `theta` has the coefficients, then the intercept."""
         w = theta[:-1]
         r = self.X.matvec(w, theta[-1]) if w.any() else np.full(self.X.n, theta[-1])
         r -= self.y
@@ -56,13 +57,13 @@ class Block(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """The facts about X by which a method is chosen. `Design` describes each."""
+    """Holds the facts about X, of `n` rows and `d` columns, by which a method is chosen."""
 
     n: int
     d: int
-    stored: int
-    gram_cost: float
-    factors: tuple[range, ...]
+    stored: int  # the number of values that a pass reads
+    gram_cost: float  # the cost of a weighted Gram matrix, as a multiple of that of `X @ w`
+    factors: tuple[range, ...]  # the columns of each categorical column's levels
 
     @classmethod
     def of(cls, X: Design) -> "Shape":
@@ -74,7 +75,7 @@ class Shape(NamedTuple):
 
 
 def add(total: Any, more: Any) -> Any:
-    """The sum of two summaries: anything with `+`, None, or plain tuples of those."""
+    """Add two summaries. Each is None, anything with `+`, or a plain tuple of those."""
     if type(total) is tuple:
         return tuple(map(add, total, more))
     if total is None or more is None:
@@ -85,7 +86,8 @@ def add(total: Any, more: Any) -> Any:
 def join(pieces: Sequence[Data]) -> Data:
     if len(pieces) == 1:
         return pieces[0]
-    y, weights = np.concatenate([piece.y for piece in pieces]), None
+    y = np.concatenate([piece.y for piece in pieces])
+    weights = None
     if any(piece.weights is not None for piece in pieces):
         each = [np.ones(len(p.y)) if p.weights is None else p.weights for p in pieces]
         weights = frozen(np.concatenate(each))
@@ -110,20 +112,20 @@ def sample_of(data: Data, size: int, seed: int = 0) -> Data:
     """Copy about `size` rows of positive weight."""
     if data.weights is None:
         return data if size >= len(data.y) else data.take(spread_rows(len(data.y), size, seed))
-    live = np.flatnonzero(data.weights)
-    return data.take(live[spread_rows(len(live), size, seed)])
+    weighted = np.flatnonzero(data.weights)
+    return data.take(weighted[spread_rows(len(weighted), size, seed)])
 
 
 def _take(block: Block, _: Any, rows: Array) -> list[Data]:
-    own = block.local(rows)
-    return [block.data.take(own)] if len(own) else []
+    local_rows = block.local(rows)
+    return [block.data.take(local_rows)] if len(local_rows) else []
 
 
 class Blocks(ABC):
     shape: Shape
     compiled: bool  # whether the blocks run compiled kernels
-    passes = 0  # over X so far
-    rounds: int | None = None  # trips to a cluster so far
+    passes = 0  # how many times X has been read so far
+    rounds: int | None = None  # the number of round trips to a cluster so far, if there is one
     local: Data | None = None  # all rows, where this process can read any of them
     pool = Pool()
 
@@ -135,42 +137,48 @@ class Blocks(ABC):
     def map(
         self, function: Callable[..., tuple[Any, Any]], *args: Any, state: RowState | None = None
     ) -> tuple[Any, RowState]:
-        """`sum` for a function that returns a summary and the block's new state."""
+        """Run `sum` for a function that returns a summary and the block's new state."""
 
     @abstractmethod
     def derive(self, function: Callable[..., Data], *args: Any) -> "Blocks":
-        """The blocks `function(block, *args)`, which has the same rows in another form."""
+        """Make new blocks from `function(block, *args)`, which gives its rows in another form."""
 
     @abstractmethod
     def sample(self, size: int, seed: int = 0) -> Data:
-        """About `size` rows of positive weight, from all over. Their values may be unchecked."""
+        """Take about `size` rows of positive weight from all over. Values may be unchecked."""
 
     @abstractmethod
     def check(self, extents: Array | None = None) -> Array:
-        """Refuse values of X that aren't finite. Returns a bound on each column's magnitudes.
+        """Refuse values of X that aren't finite, and return a bound on each column's magnitudes.
 
-        A pass that has seen every value may give its `extents`, which saves another.
+        A pass that has seen every value may give such bounds as `extents`, which saves another
+        pass.
         """
 
     def distribute(self, values: Array) -> RowState:
-        """Each block's part of a value for each row that was given, dropped ones included."""
+        """Split one value for each row given, dropped rows included, into each block's part."""
         raise NotImplementedError
 
     def take(self, rows: Array) -> Data:
-        """A copy of some rows, by rising number."""
+        """Copy some rows, whose numbers must be sorted."""
         return join(self.sum(_take, rows))
 
 
 class LocalBlocks(Blocks):
+    """Holds blocks that this process reads, from memory or from a memory map."""
+
     local: Data
 
     def __init__(
         self, data: Data, pool: Pool, origin: Origin | None = None, large: bool | None = None
     ) -> None:
-        """Without an `origin`, the values have been checked. Rows that are part of another job
-        may say whether to run as a `large` one; by default their own shape decides.
+        """`origin` names rows and columns in errors. Without it, the values count as checked.
+
+        `large` says whether the job is large enough for compiled kernels. By default the shape of
+        `data` decides, but rows that are part of another job may follow that job.
         """
-        self.pool, self.shape, self._origin = pool, Shape.of(data.X), origin
+        self.pool, self._origin = pool, origin
+        self.shape = Shape.of(data.X)
         self.compiled = should_compile(self.shape.is_large if large is None else large)
         self.local = data.on(self.compiled)
         self._extents: Array | None = None

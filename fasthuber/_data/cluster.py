@@ -1,7 +1,8 @@
-"""Row blocks that live on Dask workers.
+"""Reads Dask collections into blocks of rows that stay on the workers, and sums over those blocks.
 
-Blocks and their states are persisted, and each pass is one round: a task for each block, and a
-tree of sums in a fixed order. Tasks are pure, so the scheduler can redo what a lost worker held.
+Each pass over the rows is one round trip to the cluster: a task for each block, and a tree of sums
+in a fixed order. A block's state, which is what a pass leaves for each row, stays on the workers
+too. Tasks are pure, so the scheduler can redo what a lost worker held.
 """
 
 import re
@@ -37,7 +38,7 @@ def _pieces(value: Any, name: str) -> list[Any]:
     """Cut a collection into lazy pieces of whole rows."""
     value = value if hasattr(value, "to_delayed") else value.data  # xarray holds a Dask array
     if value.ndim not in ((2,) if name == "X" else (1, 2)):
-        raise ValueError(f"{name} must be {1 + (name == 'X')}-D, but is {value.ndim}-D")
+        raise ValueError(f"{name} must be {2 if name == 'X' else 1}-D, but is {value.ndim}-D")
     if isinstance(value, da.Array) and value.ndim == 2 and value.numblocks[1] > 1:
         value = value.rechunk({1: -1})
     return list(np.ravel(value.to_delayed()) if isinstance(value, da.Array) else value.to_delayed())
@@ -54,9 +55,12 @@ def _index_sums(piece: Any) -> tuple[int, int]:
 
 
 def _warn_of_indexes(sums: dict[str, Any], lengths: dict[str, list[int]]) -> None:
+    """Warn if the inputs' pandas indexes differ. `sums` has the `_index_sums` of their pieces."""
+
     def digest(name: str) -> int:
-        starts = accumulate(lengths.get(name, []), initial=0)
-        return sum(k * a + b for k, (a, b) in zip(starts, sums[name], strict=False)) % 2**64
+        # This is Σ row number × hash, which doesn't depend on how the rows are cut into pieces.
+        pieces = zip(accumulate(lengths.get(name, []), initial=0), sums[name], strict=False)
+        return sum(start * plain + weighted for start, (plain, weighted) in pieces) % 2**64
 
     for first, name in pairwise(sums):
         if digest(first) != digest(name):
@@ -64,7 +68,7 @@ def _warn_of_indexes(sums: dict[str, Any], lengths: dict[str, list[int]]) -> Non
 
 
 def _recut(value: Any, name: str, pieces: Any, lengths: Any, wanted: list[int]) -> list[Any]:
-    """A vector in pieces of the `wanted` lengths."""
+    """Cut y or the weights, now in `pieces` of these `lengths`, to the `wanted` lengths."""
     if value is None:
         return [None] * len(wanted)
     if not is_dask(value):
@@ -91,7 +95,7 @@ def _as_column(piece: Any, name: str) -> Array:
 
 @contextmanager
 def _counting_from(start: float) -> Iterator[None]:
-    """Make errors name a row's place among all rows, where that is known."""
+    """Add a block's `start` to the row numbers in errors. A start of NaN means it is unknown."""
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -103,10 +107,13 @@ def _counting_from(start: float) -> Iterator[None]:
 
 
 def _read(X: Any, y: Any, weights: Any, start: int, reader: Reader, encoding: Any) -> Any:
-    """A block, its shape and largest value, and which of the given rows it holds. The first two are
-    None if all of its rows are dropped.
+    """Read one piece of the input, and return `(data, (shape, largest magnitude), placement)`.
+
+    The placement holds the piece's first row number, its length, and the rows kept (None for all).
+    If every row is dropped, the result is `(None, None)`.
     """
-    with _counting_from(start):  # Indexes have been compared, so the vectors leave theirs behind.
+    with _counting_from(start):
+        # `read` has compared the pandas indexes. Arrays have none, so no block warns again.
         y = as_floats(y, "y")
         weights = None if weights is None else as_floats(weights, "weights")
         table = as_table(X)
@@ -127,21 +134,22 @@ def _derive(block: Block, call: "_Call") -> Any:
     return data, (Shape.of(data.X), data.X.largest())
 
 
-def _place(pair: Any, start: int, compiled: bool) -> Block:
-    X, y, weights = pair[0].on(compiled)
+def _place(result: Any, start: int, compiled: bool) -> Block:
+    X, y, weights = result[0].on(compiled)
     return Block(X, y, weights, start)
 
 
-def _own_values(place: tuple[int, int, Array | None], values: Array) -> Array:
-    return values if place[2] is None else values[place[2]]
+def _kept_values(placement: tuple[int, int, Array | None], values: Array) -> Array:
+    _, _, kept = placement
+    return values if kept is None else values[kept]
 
 
 def _sample(block: Block, _: Any, share: float, seed: int) -> list[Data]:
     size = int(share * len(block.y)) + 1
-    return [sample_of(block.data, size, seed)] if _live(block, None) else []
+    return [sample_of(block.data, size, seed)] if _count_weighted(block, None) else []
 
 
-def _live(block: Block, _: Any) -> int:
+def _count_weighted(block: Block, _: Any) -> int:
     return len(block.y) if block.weights is None else int(np.count_nonzero(block.weights))
 
 
@@ -154,7 +162,7 @@ def _add_all(*summaries: Any) -> Any:
 
 
 class _Call:
-    """Opaque to Dask, which would otherwise search the arguments for graphs."""
+    """Binds a function's last arguments, and hides them from Dask's search for graphs."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.function, self.args = function, args
@@ -185,9 +193,10 @@ def _encoding(X: Any, reader: Reader) -> Encoding | None:
 def read(
     X: Any, y: Any, weights: Any, reader: Reader, fitted: Encoding | None = None
 ) -> tuple["DaskBlocks", Encoding, int]:
-    """The blocks, their encoding, and the number of rows dropped."""
+    """Return the blocks, their encoding, and the number of rows dropped for missing values."""
     named = {"X": X, "y": require_targets(y), "sample_weight": weights}
     encoding = fitted or _encoding(X, reader)
+    # Evaluate the lazy inputs once, and fetch only each piece's length and index sums.
     lazy = {name: value for name, value in named.items() if is_dask(value)}
     held = dict(zip(lazy, persisted_together(*lazy.values()), strict=True))
     pieces = {name: _pieces(value, name) for name, value in held.items()}
@@ -201,7 +210,8 @@ def read(
     counts = lengths["X"]
     if not sum(counts):
         raise ValueError("X has no rows")
-    targets, shares = (
+    # Cut y and the weights as X is cut, and then read each piece on its worker.
+    targets, row_weights = (
         _recut(named[name], name, pieces.get(name), lengths.get(name), counts)
         for name in ("y", "sample_weight")
     )
@@ -209,7 +219,7 @@ def read(
     starts = np.cumsum([0, *counts]).tolist()
     call = dask.delayed(_Call(_read, (reader, encoding)), traverse=False)
     tasks = [
-        dask.delayed(_call)(call, pieces["X"][k], targets[k], shares[k], starts[k])
+        dask.delayed(_call)(call, pieces["X"][k], targets[k], row_weights[k], starts[k])
         for k in np.flatnonzero(counts)
     ]
     blocks = DaskBlocks(tasks, _Rounds())
@@ -228,23 +238,25 @@ def persisted_together(*values: Any) -> list[Any]:
 
 
 def computed_together(X: Any, y: Any, weights: Any, function: Callable[[Any], Any]) -> Any:
-    """`function(X)`, y and the weights, in memory."""
+    """Compute `function(X)`, y and the weights into memory, with their rows in the same order."""
     X, y, weights = persisted_together(X, y, weights)
     return [v.compute() if is_dask(v) else v for v in (function(X), y, weights)]
 
 
 class _Rounds:
-    count = 1
+    """Counts the round trips to the cluster, for some blocks and all those derived from them."""
+
+    count = 1  # `read` has made one, to find the lengths.
 
 
 class DaskBlocks(Blocks):
     def __init__(self, tasks: list[Any], rounds: _Rounds) -> None:
-        """Each task gives a block's data, and its shape and largest value."""
-        pairs = dask.persist(*tasks, optimize_graph=False)
-        facts = dask.compute(*(pair[1] for pair in pairs), optimize_graph=False)
+        """Run tasks of `_read` or of `_derive`, and keep the blocks that have rows."""
+        results = dask.persist(*tasks, optimize_graph=False)
+        facts = dask.compute(*(result[1] for result in results), optimize_graph=False)
         if not any(facts):
             raise ValueError("Every row has a missing value, so none is left to fit")
-        pairs = [pair for pair, found in zip(pairs, facts, strict=True) if found]
+        results = [result for result, found in zip(results, facts, strict=True) if found]
         shapes, largest = zip(*filter(None, facts), strict=True)
         lengths, widths, stored, costs, factors = zip(*shapes, strict=True)
         if len(set(widths)) > 1:
@@ -252,10 +264,10 @@ class DaskBlocks(Blocks):
         self.shape = Shape(sum(lengths), widths[0], sum(stored), max(costs), factors[0])
         self.compiled = should_compile(self.shape.is_large)
         place = dask.delayed(partial(_place, compiled=self.compiled))
-        placed = map(place, pairs, accumulate(lengths, initial=0))
+        placed = map(place, results, accumulate(lengths, initial=0))
         self._blocks = dask.persist(*placed, optimize_graph=False)
         self._largest, self._rounds = max(largest), rounds
-        self._read = pairs
+        self._read_results = results
         rounds.count += 1
 
     @property
@@ -293,17 +305,18 @@ class DaskBlocks(Blocks):
         return DaskBlocks([dask.delayed(_derive)(b, call) for b in self._blocks], self._rounds)
 
     def distribute(self, values: Array) -> RowState:
-        spans = dask.compute(*(read[2][:2] for read in self._read), optimize_graph=False)
+        placements = [result[2] for result in self._read_results]
+        spans = dask.compute(*(placement[:2] for placement in placements), optimize_graph=False)
         parts = (values[start : start + count] for start, count in spans)
-        tasks = map(dask.delayed(_own_values), (read[2] for read in self._read), parts)
+        tasks = map(dask.delayed(_kept_values), placements, parts)
         return dask.persist(*tasks, optimize_graph=False)
 
     @cached_property
-    def _live(self) -> int:
-        return self.sum(_live)
+    def _weighted_rows(self) -> int:
+        return self.sum(_count_weighted)
 
     def sample(self, size: int, seed: int = 0) -> Data:
-        return join(self.sum(_sample, size / self._live, seed))
+        return join(self.sum(_sample, size / self._weighted_rows, seed))
 
     def check(self, extents: Array | None = None) -> Array:
         return np.broadcast_to(self._largest, self.shape.d) if extents is None else extents
@@ -317,7 +330,7 @@ def _apply(function: Callable[[Any], Array], X: Any, start: float) -> Array:
 
 
 def map_rows(function: Callable[..., Array], X: Any) -> Any:
-    """A lazy array of one value for each row, with X's row blocks."""
+    """Apply `function` lazily to each piece of X, for a Dask array of one value a row."""
     pieces, shared = _pieces(X, "X"), dask.delayed(function, traverse=False)
     lengths = X.chunks[0] if header_of(X)[0] is None else [np.nan] * len(pieces)
     parts = [

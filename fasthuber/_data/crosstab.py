@@ -1,4 +1,9 @@
-"""Weighted contingency tables for pairs of factors that have many levels."""
+"""Builds sparse, weighted contingency tables for pairs of factors that have many levels.
+
+A factor is a categorical column. A cell is a pair of levels from two factors, and holds the total
+weight of the rows that have both. The cells are the off-diagonal entries of the weighted Gram
+matrix of the factors' dummy (0/1) columns.
+"""
 
 import itertools
 from typing import Any, NamedTuple
@@ -11,14 +16,15 @@ from .blocks import Block, Shape
 
 # The dummies of a small factor are treated as numeric columns, whose dense products are quicker.
 _MOST_SMALL_LEVELS = 256  # A small factor has at most this many levels.
-_CELLS_PER_ROW = 2  # Its table against the largest factor has at most this many cells a row of X.
-# However few the rows, the table may have this many cells. Their products take about 2 ms, which
-# is less than the Python calls of a sparse solve.
+# A small factor's table against the largest factor has at most this many cells for each row of X.
+_CELLS_PER_ROW = 2
+# However few the rows, a small factor's table may have this many cells. Their products take about
+# 2 ms, which is less than the Python calls of a sparse solve.
 _CHEAP_CELLS = 1 << 18
 
 
 def large_factors(shape: Shape) -> list[range]:
-    """List the factors that are eliminated as sparse blocks, the largest first."""
+    """List the largest factor, and the others that aren't small, by falling number of levels."""
     ordered = sorted(shape.factors, key=len, reverse=True)
     cells = max(_CELLS_PER_ROW * shape.n, _CHEAP_CELLS)
     return ordered[:1] + [
@@ -30,11 +36,13 @@ class Cells(NamedTuple):
     """The cells of a sparse table that a block's rows fall in. They never change during a fit."""
 
     of_rows: Array  # Entry `[k, i]` is the cell of row `i` for the `k`-th pair of factors.
+    # The other fields give the table's structure in CSR form, and its number of columns.
     indices: Array
     indptr: Array
     width: int
 
     def table(self, weights: Array) -> Any:
+        """Add up the rows' weights in each cell, as a CSR matrix."""
         sums = sum(np.bincount(cells, weights, len(self.indices)) for cells in self.of_rows)
         return sp.csr_array((sums, self.indices, self.indptr), (len(self.indptr) - 1, self.width))
 
@@ -44,8 +52,10 @@ def find_cells(block: Block, _: Any, factors: list[range]) -> tuple[None, Cells]
 
     The table's rows are the levels of all the factors. Its columns are those of all but the first.
     """
-    codes, starts = block.X.codes(), np.cumsum([0, *map(len, factors)])
+    codes = block.X.codes()
+    starts = np.cumsum([0, *map(len, factors)])
     height, width = int(starts[-1]), int(starts[-1] - starts[1])
+    # For each factor, find where each row's level lies among the table's rows.
     places = [
         codes[:, block.X.factors.index(factor)].astype(np.int64) + (start - factor.start)
         for factor, start in zip(factors, starts, strict=False)
@@ -57,13 +67,15 @@ def find_cells(block: Block, _: Any, factors: list[range]) -> tuple[None, Cells]
     cells, of_rows = np.unique(np.concatenate(keys), return_inverse=True)
     rows, columns = np.divmod(cells, width)
     indptr = np.append(0, np.cumsum(np.bincount(rows, minlength=height)))
-    kind = np.int32 if len(cells) < 2**31 else np.int64
+    index_type = np.int32 if len(cells) < 2**31 else np.int64
     return None, Cells(
-        of_rows.reshape(len(keys), -1), columns.astype(kind), indptr.astype(kind), width
+        of_rows.reshape(len(keys), -1), columns.astype(index_type), indptr.astype(index_type), width
     )
 
 
 def sum_of_tables(tables: list[Any]) -> Any:
     """Add up sparse tables by halves, since each addition copies all the cells so far."""
+    if len(tables) < 2:
+        return tables[0]
     half = len(tables) // 2
-    return sum_of_tables(tables[:half]) + sum_of_tables(tables[half:]) if half else tables[0]
+    return sum_of_tables(tables[:half]) + sum_of_tables(tables[half:])

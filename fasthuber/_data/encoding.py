@@ -1,5 +1,7 @@
-"""How a table's columns map to coefficients: one for a number, one for its gaps, and one
-a level.
+"""Maps the columns of a table to the coefficients of a model.
+
+A numeric column has one coefficient, and a second if its gaps (missing values) have a 0/1
+indicator. A factor, which is a categorical column, has one for each of its levels.
 """
 
 from collections import Counter
@@ -20,23 +22,25 @@ from .labels import Labels, in_order
 class Encoding:
     width: int  # the number of columns of the table
     names: Sequence[Any] | None
-    # Those of the categorical columns, by rising position. A last level of None stands for a gap.
+    # The levels of each factor, by rising position. A last level of None stands for a gap.
     levels: dict[int, list[Any]]
     means: Array | None = None  # the means of the numeric columns, if those stand in for gaps
     gaps: tuple[int, ...] = ()  # the numeric columns whose gaps have a coefficient
 
     @cached_property
-    def _sizes(self) -> Array:
+    def _coefficient_counts(self) -> Array:
         """The number of each column's coefficients."""
-        sizes = np.ones(self.width, int)
-        sizes[list(self.levels)] = [len(levels) for levels in self.levels.values()]
-        sizes[list(self.gaps)] = 2
-        return sizes
+        counts = np.ones(self.width, int)
+        counts[list(self.levels)] = [len(levels) for levels in self.levels.values()]
+        counts[list(self.gaps)] = 2
+        return counts
 
     @cached_property
     def factors(self) -> tuple[range, ...]:
         """The coefficients of each categorical column."""
-        stops = np.cumsum(self._sizes)[list(self.levels)].tolist() if self.levels else []
+        stops = (
+            np.cumsum(self._coefficient_counts)[list(self.levels)].tolist() if self.levels else []
+        )
         return tuple(
             range(stop - len(levels), stop)
             for stop, levels in zip(stops, self.levels.values(), strict=True)
@@ -44,6 +48,7 @@ class Encoding:
 
     @property
     def d(self) -> int:
+        """The number of coefficients, without the intercept."""
         return self.width + len(self.gaps) + sum(len(levels) - 1 for levels in self.levels.values())
 
     @property
@@ -52,17 +57,14 @@ class Encoding:
         return [j for j in range(self.width) if j not in self.levels]
 
     def sources(self) -> Array:
-        """The table's column that each coefficient belongs to."""
-        return np.repeat(np.arange(self.width), self._sizes)
+        """Return the table's column that each coefficient belongs to."""
+        return np.repeat(np.arange(self.width), self._coefficient_counts)
 
     def label(self, coefficient: int) -> str:
         """Name the column that a coefficient belongs to, for a message."""
-        return column_label(
-            self.names,
-            coefficient
-            if self.d == self.width and not self.levels
-            else self.sources()[coefficient],
-        )
+        if self.d == self.width and not self.levels:
+            return column_label(self.names, coefficient)
+        return column_label(self.names, self.sources()[coefficient])
 
     @cached_property
     def _places(self) -> dict[Any, dict[Any, int]]:
@@ -70,7 +72,10 @@ class Encoding:
         return {}
 
     def places_of(self, j: int, labels: Labels) -> list[int]:
-        """Where each of the labels' levels is among column `j`'s, or else the number of those."""
+        """Find where each of `labels.levels` lies among the levels of column `j`.
+
+        A level that the column lacks gets the place just past its last level.
+        """
         levels, value_of = self.levels[j], labels.value_of
         if labels.levels == levels:
             return list(range(len(levels)))
@@ -78,12 +83,13 @@ class Encoding:
             values = map(value_of, levels) if value_of else levels
             self._places[j, value_of] = dict(zip(values, range(len(levels)), strict=True))
         places = self._places[j, value_of]
-        own = map(value_of, labels.levels) if value_of else labels.levels
-        return [places.get(value, len(levels)) for value in own]
+        wanted = map(value_of, labels.levels) if value_of else labels.levels
+        return [places.get(value, len(levels)) for value in wanted]
 
     def with_levels_of(self, factors: dict[int, Labels]) -> tuple["Encoding", Array]:
-        """Add these labels' new levels, in the order that one fit of all rows would give them. It
-        also returns where the present coefficients are among the new ones.
+        """Add the new levels of `factors`, in the order that one fit of all rows would give them.
+
+        Return the new encoding, and the place in it of each present coefficient.
         """
         levels = dict(self.levels)
         for j, old in self.levels.items():
@@ -94,6 +100,7 @@ class Encoding:
                 if k == len(old)
             ]
             if new:
+                # Sorted levels stay sorted, and a dtype that lists them all gives its order.
                 levels[j] = old + new
                 if old == in_order(old) and labels.levels == in_order(labels.levels):
                     levels[j] = in_order(levels[j])
@@ -102,15 +109,15 @@ class Encoding:
         if levels == self.levels:
             return self, np.arange(self.d)
         grown = replace(self, levels=levels)
+        # The coefficients of numeric columns keep their order. Those of levels are looked up.
         places = np.flatnonzero(~np.isin(grown.sources(), list(levels)))
         moved = np.empty(self.d, np.intp)
         moved[~np.isin(self.sources(), list(levels))] = places
         for (j, old), before, after in zip(
             self.levels.items(), self.factors, grown.factors, strict=True
         ):
-            moved[before.start : before.stop] = np.add(
-                grown.places_of(j, Labels(places[:0], old)), after.start
-            )
+            old_labels = Labels(codes=places[:0], levels=old)  # Only the levels are read.
+            moved[before.start : before.stop] = np.add(grown.places_of(j, old_labels), after.start)
         return grown, moved
 
     def only(self, kept: Array) -> "Encoding":
@@ -122,7 +129,7 @@ class Encoding:
         return replace(self, levels=levels)
 
     def coefficient_names(self) -> list[str]:
-        """Such as `distance`, `distance[missing]` and `carrier[UA]`. They are all different."""
+        """Give unique names, such as `distance`, `distance[missing]` and `carrier[UA]`."""
         names, gaps = [], set(self.gaps)
         for j in range(self.width):
             name = f"x{j}" if self.names is None else str(self.names[j])
@@ -133,7 +140,10 @@ class Encoding:
         return distinct(names)
 
     def one_hots(self, numbers: Any, codes: Array) -> Any:
-        """Sparse numbers beside the one-hots of `codes`, as CSR."""
+        """Build a CSR design matrix from sparse `numbers` and a 0/1 column for each level.
+
+        `codes[i, k]` is the coefficient of row `i`'s level in factor `k`.
+        """
         numbers, n = sp.coo_array(numbers), len(codes)
         places = np.flatnonzero(~np.isin(self.sources(), list(self.levels)))
         rows = np.append(numbers.row, np.repeat(np.arange(n), codes.shape[1]))
@@ -143,7 +153,7 @@ class Encoding:
 
 
 def _texts(levels: list[Any]) -> list[str]:
-    """1 and "1" are different labels, so where texts clash they are shown as Python would."""
+    """Write levels as text. If two would look alike, as 1 and "1" do, all are written by `repr`."""
     texts = ["missing" if level is None else str(level) for level in levels]
     if len(set(texts)) == len(texts):
         return texts
@@ -151,7 +161,7 @@ def _texts(levels: list[Any]) -> list[str]:
 
 
 def distinct(names: list[str]) -> list[str]:
-    """A name that has been taken gets a number."""
+    """Make names unique by numbering the repeats: `a`, `a #2`, `a #3`."""
     taken = set(names)
     if len(taken) == len(names):
         return names

@@ -1,4 +1,8 @@
-"""The columns of a frame, of any library, as numbers or as labels."""
+"""Reads each column of a pandas, polars or Arrow frame as numbers or as category labels.
+
+Frames and series here are narwhals' wrappers, which give all those libraries one interface. A
+factor is a categorical column, and its levels are its distinct labels.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -12,10 +16,12 @@ from .._kernels.arrays import Array
 from .arrays import ENCODE_HINT, TIME_HINT, float_array
 from .labels import Labels, as_labels
 
-# A first letter that starts neither a number nor the text of bytes.
+# This matches text that can't be a number: it starts with a letter, but not with "nan", "inf" or
+# the "b'" that `str` puts before bytes.
 _WORD = re.compile(r"(?!nan|inf|b')[^\W\d]", re.IGNORECASE)
 _TEXT = (nw.String, nw.Binary)
-_PLAIN = (nw.Float64, nw.Float32, nw.Int64, nw.Int32)
+# NumPy converts these types itself. On a small table, narwhals' cast would take most of the time.
+_NEEDS_NO_CAST = (nw.Float64, nw.Float32, nw.Int64, nw.Int32)
 _CATEGORIES = (nw.Categorical, nw.Enum)
 
 
@@ -23,30 +29,31 @@ def column_label(names: Sequence[Any] | None, j: int) -> str:
     return f"column {j}" if names is None else f"column {names[j]!r}"
 
 
-def as_numbers(series: Any, label: str) -> Array:
+def as_numbers(series: Any, column_name: str) -> Array:
+    """Convert a series to floats, with NaN for missing values. Errors call it `column_name`."""
     dtype = series.dtype
     if dtype.is_numeric() or dtype == nw.Boolean:
-        plain = dtype in _PLAIN  # On a small table, narwhals' cast costs more than the values do.
-        values = (series if plain else series.cast(nw.Float64)).to_numpy()
+        values = (series if dtype in _NEEDS_NO_CAST else series.cast(nw.Float64)).to_numpy()
         return np.asarray(values, np.float32 if dtype == nw.Float32 else np.float64)
     if (
         dtype in (nw.Object, nw.Unknown)
         and not _is_period(series)
         and series.implementation.is_pandas_like()
     ):
-        return float_array(np.asarray(series.to_native()), label)
+        return float_array(np.asarray(series.to_native()), column_name)
     if series.is_null().all():  # A library can't tell the type of a column that has no value.
         return np.full(len(series), np.nan)
     hint = TIME_HINT if dtype.is_temporal() or _is_period(series) else ENCODE_HINT
-    raise ValueError(f"{label} is not numeric (dtype {dtype}): {hint}")
+    raise ValueError(f"{column_name} is not numeric (dtype {dtype}): {hint}")
 
 
 def _is_period(series: Any) -> bool:
+    """Whether a series holds pandas' periods, which narwhals doesn't count as times."""
     return hasattr(getattr(series.to_native(), "dtype", None), "freq")
 
 
 def _sparse_column(series: Any) -> Any:
-    """The rows and values of a pandas column that leaves out its zeros, or else None."""
+    """Return the rows and values that a sparse pandas column stores, or None for another column."""
     array: Any = getattr(series.to_native(), "array", None) if series.dtype == nw.Unknown else None
     if getattr(array, "fill_value", None) != 0 or array.dtype.kind not in "biuf":
         return None
@@ -59,7 +66,9 @@ def _is_text(series: Any) -> bool:
     return any(isinstance(item, str | bytes) for item in series.to_numpy())
 
 
-def _refuse_numbers_as_text(labels: Labels, label: str) -> None:
+def _refuse_numbers_as_text(labels: Labels, column_name: str) -> None:
+    """Raise if over half of the labels present read as numbers: the column was likely misparsed."""
+
     def is_number(level: Any) -> bool:
         try:
             float(level.replace(",", "") if isinstance(level, str) else level)
@@ -68,25 +77,36 @@ def _refuse_numbers_as_text(labels: Labels, label: str) -> None:
         return True
 
     levels = labels.levels
-    words = [*map(_WORD.match, map(str, levels))]  # Raising takes ten times as long.
+    # The pattern rules out most text ten times faster than a failed call of `float` does.
+    words = [*map(_WORD.match, map(str, levels))]
     if all(words):
         return
-    numeric = np.array(
-        [*(not w and is_number(v) for w, v in zip(words, levels, strict=True)), False]
-    )
+    numeric_levels = [
+        not word and is_number(level) for word, level in zip(words, levels, strict=True)
+    ]
+    # A missing label's code, −1, picks the last entry.
+    numeric = np.array([*numeric_levels, False])
     present = labels.codes >= 0
     if 2 * np.count_nonzero(numeric[labels.codes]) <= present.sum():
         return
     others = labels.codes[present & ~numeric[labels.codes]]
-    but = f" (but not {levels[others[0]]!r})" if len(others) else ""
+    aside = f" (but not {levels[others[0]]!r})" if len(others) else ""
     raise ValueError(
-        f"{label} is text whose values mostly read as numbers{but}. Convert it to numbers, or list "
-        "it in categorical_features to give each value an effect of its own"
+        f"{column_name} is text whose values mostly read as numbers{aside}. Convert it to "
+        "numbers, or list it in categorical_features to give each value an effect of its own"
     )
 
 
 def _sparse_numbers(numeric: list[Any], n: int) -> Any:
-    columns = [stored or (np.arange(n), as_numbers(*dense)) for *dense, stored in numeric]
+    """Join numeric columns into a CSR matrix of `n` rows.
+
+    Each entry of `numeric` is a series, its name for errors, and what `_sparse_column` gave for it.
+    """
+    columns = []
+    for series, column_name, stored in numeric:
+        if stored is None:  # A dense column stores every row.
+            stored = np.arange(n), as_numbers(series, column_name)
+        columns.append(stored)
     rows, values = zip(*columns, strict=True)
     starts = np.cumsum([0, *map(len, rows)])
     arrays = np.concatenate(values, dtype=np.float64), np.concatenate(rows), starts
@@ -101,34 +121,38 @@ def split_frame(
     from_dtype: bool,
     declared: bool,
 ) -> tuple[Any, dict[int, Labels]]:
-    """Part a frame's columns as `Table.split` describes. `name` is the frame's own, for
-    messages.
+    """Split a frame into a matrix of its numeric columns, and the others' labels by position.
+
+    The columns at the positions `listed` are categorical. With `from_dtype`, so are those of text
+    or of categories. With `declared`, a categorical dtype fixes the levels and their order. The
+    matrix is sparse if any numeric column is. Errors call the frame `name` and its columns `names`.
     """
     if not listed and set(frame.schema.values()) in ({nw.Float64}, {nw.Float32}):
         return float_array(frame.to_numpy(), name), {}  # This often makes no copy.
     factors, numeric = {}, []
     for j, series in enumerate(frame.iter_columns()):
-        label = f"{name}'s {column_label(names, j)}"
+        column_name = f"{name}'s {column_label(names, j)}"
         if j in listed or (from_dtype and series.dtype in _CATEGORIES):
-            factors[j] = as_labels(series, label, declared)
+            factors[j] = as_labels(series, column_name, declared)
         elif from_dtype and _is_text(series):
-            factors[j] = as_labels(series, label, declared)
-            _refuse_numbers_as_text(factors[j], label)
+            factors[j] = as_labels(series, column_name, declared)
+            _refuse_numbers_as_text(factors[j], column_name)
         else:
-            numeric.append((series, label, _sparse_column(series)))
+            numeric.append((series, column_name, _sparse_column(series)))
     if any(stored for *_, stored in numeric):
         return _sparse_numbers(numeric, len(frame)), factors
     numbers = np.empty((len(frame), len(numeric)), order="F")
-    for j, (series, label, _) in enumerate(numeric):
-        numbers[:, j] = as_numbers(series, label)
+    for j, (series, column_name, _) in enumerate(numeric):
+        numbers[:, j] = as_numbers(series, column_name)
     return numbers, factors
 
 
 def decoded(frame: Any) -> Any:
-    """The frame, with categories of numbers replaced by those numbers."""
+    """Replace each categorical column whose levels are numbers by those numbers."""
     for series in list(frame.iter_columns()):
         labels = as_labels(series, "X") if series.dtype == nw.Categorical else None
         if labels and not any(isinstance(level, str | bytes) for level in labels.levels):
+            # A missing label's code, −1, picks the last entry.
             values = np.array([*labels.levels, np.nan], np.float64)[labels.codes]
             frame = frame.with_columns(
                 nw.new_series(series.name, values, backend=frame.implementation)

@@ -1,4 +1,4 @@
-"""Checks of X, y and weights. Every value passes them before a kernel relies on it."""
+"""Checks X, y and the weights. Every value passes these checks before a kernel relies on it."""
 
 from typing import Any, NamedTuple
 
@@ -33,30 +33,30 @@ class Data(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Where a design's values came from, for messages."""
+    """Records where a design matrix's values came from, so that errors can point at them."""
 
     encoding: Encoding
-    rows: Array | None = None  # their numbers, if some were dropped
+    rows: Array | None = None  # the original numbers of the rows kept, if some were dropped
     hint: str = ""  # advice for missing values
     gaps: str = ""  # which column lacks the most values, if most rows were dropped
 
     def check(self, X: Design, pool: Pool) -> float:
         """Refuse values that aren't finite, or are too large. Returns the largest magnitude."""
         parts = X.parts()
-        sizes = list(pool.map(lambda part: X[part].largest(), parts))
-        for part, size in zip(parts, sizes, strict=True):
-            if not size <= LARGEST:
+        magnitudes = list(pool.map(lambda part: X[part].largest(), parts))
+        for part, magnitude in zip(parts, magnitudes, strict=True):
+            if not magnitude <= LARGEST:  # This form also catches NaN.
                 block = sp.coo_array(X[part].array())
                 k = int(np.argmax(~(np.abs(block.data, dtype=np.float64) <= LARGEST)))
                 row = part.start + block.row[k]
                 row = row if self.rows is None else self.rows[row]
                 where = f"row {row}, {self.encoding.label(block.col[k])}"
                 raise ValueError(describe("X", block.data[k], where, self.hint))
-        return max(sizes)
+        return max(magnitudes)
 
 
 def as_data(X: Any, y: Any, weights: Any, pool: Pool) -> Data:
-    """Numbers alone, checked at once. The estimators read tables through `reader.py`."""
+    """Convert purely numeric input, and check it at once. Estimators use `reader.py` instead."""
     matrix = as_matrix(X, pool)
     targets = as_targets(y, matrix.n)
     checked = None if weights is None else as_weights(weights, "sample_weight", matrix.n)
@@ -87,7 +87,7 @@ def as_design(numbers: Any, pool: Pool) -> Design:
 
 
 def as_column(value: Any, name: str, length: int | None, per: str = "row") -> Array:
-    """Float64 values, one for each row or column of X. They are not yet checked."""
+    """Convert to a float64 vector with a value `per` row or column of X. Values aren't checked."""
     if sp.issparse(value):
         raise TypeError(f"{name} must be dense, not a sparse matrix")
     vector = as_floats(value, name)
@@ -134,6 +134,7 @@ def as_weights(value: Any, name: str, length: int | None) -> Array:
 
 
 def describe(name: str, value: float, where: str, hint: str = "") -> str:
+    """Write the error message for a value that is too large, infinite or NaN."""
     if np.isfinite(value):
         return f"{name} contains {value:g} at {where}; the largest size allowed is {LARGEST:g}"
     if np.isnan(value):

@@ -1,7 +1,8 @@
-"""A pandas, polars, Arrow or NumPy column of labels, as integer codes and a list of levels.
+"""Converts a pandas, polars, Arrow or NumPy column of labels to integer codes and levels.
 
-Each library finds its own distinct values. `_tidy` then converts those to built-in types, merges
-equal ones and orders them, so that labels match by value across libraries.
+The levels are the distinct labels, and a row's code is the place of its label among them. Each
+library finds its own distinct values. `_tidy` then converts those to built-in types, merges equal
+ones and orders them, so that labels match by value across libraries.
 """
 
 import datetime
@@ -17,6 +18,7 @@ import numpy as np
 from .._kernels.arrays import Array
 from .arrays import is_missing
 
+# This captures a timestamp's digits past the microseconds, which Python's datetime can't hold.
 _NANOSECONDS = re.compile(r"\.\d{6}(\d*)")
 
 
@@ -24,7 +26,7 @@ class Labels(NamedTuple):
     codes: Array  # places in `levels`, or -1 where the label is missing
     levels: list[Any]  # built-in values, in the dtype's order or else sorted
     declared: bool = False  # whether the dtype fixes the levels and their order
-    # Times are kept as text, and one time has many spellings. This gives the value behind one.
+    # One time or decimal may have many spellings. This maps a level to the value to compare.
     value_of: Callable[[Any], Any] | None = None
 
 
@@ -55,7 +57,7 @@ def built_in(label: Any) -> Any:
 
 
 def in_order(levels: Iterable[Any]) -> list[Any]:
-    """Sorted, with numbers first if the types differ."""
+    """Sort levels. Mixed types are grouped by type, with numbers first."""
 
     def by_type(label: Any) -> tuple[str, Any]:
         return ("", label) if isinstance(label, numbers.Real) else (type(label).__name__, label)
@@ -65,13 +67,15 @@ def in_order(levels: Iterable[Any]) -> list[Any]:
 
 
 def _tidy(codes: Array, levels: list[Any], declared: bool = False) -> Labels:
-    """Drop missing labels, and merge and sort the others."""
+    """Give missing labels the code −1, merge equal levels, and sort them unless `declared`."""
     value_of: Any = None
-    if not (kinds := set(map(type, levels))) <= {str, int}:
+    kinds = set(map(type, levels))
+    if not kinds <= {str, int}:
         levels = [None if is_missing(label) else built_in(label) for label in levels]
         if any(issubclass(kind, datetime.date | np.datetime64 | _TimestampText) for kind in kinds):
             spellings: dict[Any, Any] = {}
             value_of = time_of
+            # Each time takes the first spelling that was seen for it.
             levels = [spellings.setdefault(time_of(level), level) for level in levels]
         elif decimal.Decimal in kinds:
             value_of = number_of
@@ -104,7 +108,9 @@ def _from_pandas(series: Any, declared: bool) -> Labels:
     native = series.to_native()
     if native.dtype.name == "category":
         codes, levels = native.array.codes.astype(np.int32), native.array.categories
-        if not declared and len(codes) < len(levels):  # A few rows mustn't pay for all levels.
+        if not declared and len(codes) < len(levels):
+            # Keep only the levels in use, so that a few rows are quick to read. The added −1 sorts
+            # first, so a missing label's code stays −1 after the subtraction.
             used, places = np.unique(np.append(-1, codes), return_inverse=True)
             codes, levels = (places[1:] - 1).astype(np.int32), levels[used[1:]]
         return _tidy(codes, levels.tolist(), declared)
@@ -127,7 +133,9 @@ def _from_arrow(column: Any, declared: bool) -> Labels:
 
 
 def _from_polars(series: Any, declared: bool) -> Labels:
-    """The categories of polars' Categorical are shared between columns, and have no order."""
+    """Read a polars series. Only an Enum can declare levels: the categories of a Categorical are
+    shared between columns, and have no order.
+    """
     if declared and series.dtype == nw.Enum:
         codes = series.to_native().to_physical().cast(int).fill_null(-1).to_numpy()
         return _tidy(codes.astype(np.int32), list(series.dtype.categories), True)
@@ -150,11 +158,12 @@ def _with_nanoseconds(time: datetime.datetime, nanoseconds: int) -> Any:
     if not nanoseconds:
         return time
     text = time.isoformat(" ", "microseconds")
-    return _TimestampText(f"{text[:26]}{nanoseconds:03}{text[26:]}")
+    end = len("2000-01-01 00:00:00.000000")  # A time zone may follow.
+    return _TimestampText(f"{text[:end]}{nanoseconds:03}{text[end:]}")
 
 
 class _TimestampText(str):
-    """The text of a time."""
+    """Marks a string as a timestamp, so that `_tidy` compares it as a time."""
 
 
 def _from_array(values: Any, name: str) -> Labels:
@@ -169,7 +178,7 @@ def _from_array(values: Any, name: str) -> Labels:
         codes = np.array([seen.setdefault(label, len(seen)) for label in array], np.int32)
         levels = list(seen)
     elif array.dtype.kind in "iu" and len(array) and 0 <= array.min() <= array.max() < len(array):
-        present = np.bincount(array.astype(np.intp, copy=False)) > 0  # This saves a sort.
+        present = np.bincount(array.astype(np.intp, copy=False)) > 0  # Counting saves a sort.
         codes = (np.cumsum(present) - 1)[array]
         levels = np.flatnonzero(present).tolist()
     else:
@@ -179,8 +188,10 @@ def _from_array(values: Any, name: str) -> Labels:
 
 
 def as_labels(values: Any, name: str, declared: bool = True) -> Labels:
-    """From a series, a 1-D array or a list. Without `declared`, a dtype's levels and their order
-    don't count, and levels that no row has may be left out.
+    """Find the codes and levels of a series, a 1-D array or a list. Errors call it `name`.
+
+    With `declared`, a categorical dtype fixes the levels and their order. Without it the levels are
+    sorted, and those that no row has may be left out.
     """
     series = nw.from_native(values, series_only=True, pass_through=True)
     try:

@@ -1,4 +1,4 @@
-"""Checks of scalar options, and warnings that point at the caller's line."""
+"""Checks scalar options, and issues warnings that point at the caller's line."""
 
 import math
 import numbers
@@ -17,7 +17,10 @@ _SURELY_FITTING_BYTES = 1 << 30
 def number(
     name: str, value: Any, *, zero: bool = False, low: float = 0.0, high: float = math.inf
 ) -> float:
-    """A finite real above `low` (or at it, with `zero`) and at most `high`."""
+    """Check for a finite number above `low` and at most `high`, and return it as a float.
+
+    With `zero`, the value may also equal `low`, whether or not `low` is 0.
+    """
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     try:
@@ -59,7 +62,7 @@ def columns(name: str, value: Any, default: str) -> tuple[Any, ...]:
 
 
 def check_memory(count: int, what: str, bytes_each: int) -> None:
-    """Refuse at once what would fill the machine's memory."""
+    """Refuse `count` items of `bytes_each` bytes if they exceed the machine's whole memory."""
     if count * bytes_each > _SURELY_FITTING_BYTES:
         import psutil
 
@@ -72,7 +75,7 @@ def check_memory(count: int, what: str, bytes_each: int) -> None:
 
 
 def seed(random_state: Any) -> int:
-    """The seed of a run. NumPy's global generator is never read or advanced."""
+    """Draw a run's seed from `random_state`. NumPy's global generator is never read or advanced."""
     if isinstance(random_state, np.random.RandomState):
         return int(random_state.randint(2**63, dtype=np.int64))
     if random_state is not None and not isinstance(random_state, np.random.Generator):
@@ -90,6 +93,6 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 def public(cls: type[T]) -> type[T]:
-    """Pickles name a class by its module, and private modules must stay free to move."""
+    """Make pickles name a class as `fasthuber.Name`, so that its private module can move."""
     cls.__module__ = "fasthuber"
     return cls

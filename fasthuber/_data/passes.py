@@ -1,4 +1,9 @@
-"""Passes over the rows with weights that sum to 1, and the facts about X that no fit changes."""
+"""Runs passes over the rows with weights scaled by their total, and caches facts about X.
+
+The facts, such as the columns' medians and moments, are those that no fit changes. A share is a
+row's weight over the total. A row "stores" a column unless sparse storage leaves that entry out. A
+factor is a categorical column, which X holds as one 0/1 column for each level.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -34,6 +39,7 @@ def _with_shares(block: Block, state: Any, total: float, function: Any, *args: A
 
 
 def _count_incomplete(block: Block, _: Any, columns: Array) -> Array:
+    """Give 1 for each of `columns` that some weighted row of the block doesn't store, else 0."""
     return 1 - block.X.always_stored(columns, block.weights)
 
 
@@ -52,7 +58,7 @@ class Passes:
     blocks: Blocks
     fit_intercept: bool
     pinned: Array = field(default_factory=lambda: np.empty(0, np.intp))  # columns held at 0
-    earlier_weight: float = 0.0  # the weight of a stream's rows that are gone
+    earlier_weight: float = 0.0  # the total weight of a stream's earlier rows, no longer held
 
     @property
     def shape(self) -> Shape:
@@ -84,20 +90,22 @@ class Passes:
         return self._weight_and_count[1]
 
     def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
-        """`Blocks.sum`, where a block's weights are shares of the whole."""
+        """Add up `function(block, its state, *args)`, with the block's weights as shares."""
         return self.blocks.sum(_with_shares, self.weight, function, *args, state=state)
 
     def map(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
+        """Run `sum` for a function that also returns the block's new state, and keep the states."""
         return self.blocks.map(_with_shares, self.weight, function, *args, state=state)
 
     def scan(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
-        """`sum`, for a function that reads X."""
+        """Run `sum` for a function that reads X, and count the pass."""
         self.blocks.passes += 1
         return self.sum(function, *args, state=state)
 
     def scan_map(
         self, function: Callable[..., Any], *args: Any, state: RowState | None = None
     ) -> Any:
+        """Run `map` for a function that reads X, and count the pass."""
         self.blocks.passes += 1
         return self.map(function, *args, state=state)
 
@@ -118,7 +126,7 @@ class Passes:
             return np.empty((rows.n, 0))
         values = (rows if len(columns) == self.d else rows.columns(columns)).toarray()
         if not largest_magnitude(values) <= LARGEST:
-            self.blocks.check()
+            self.blocks.check()  # This raises an error that names the row and the column.
         return np.sort(values.astype(np.float64), axis=0)
 
     @property
@@ -129,13 +137,15 @@ class Passes:
     @cached_property
     def column_deviations(self) -> Array:
         """A rough median absolute deviation of each of the `dense_columns`."""
-        sizes = np.abs(self._sorted_typical_values - self.column_medians)
-        return np.sort(sizes, axis=0)[len(sizes) // 2]
+        deviations = np.abs(self._sorted_typical_values - self.column_medians)
+        return np.sort(deviations, axis=0)[len(deviations) // 2]
 
     @cached_property
     def always_stored(self) -> Array:
         """A mask of the columns that every row stores. Only those can be centred row by row."""
-        rows, shape, mask = self.typical_rows, self.shape, np.zeros(self.d, bool)
+        rows, shape = self.typical_rows, self.shape
+        mask = np.zeros(self.d, bool)
+        # The typical rows give the candidates. Unless X is full, all rows must confirm them.
         candidates = self.dense_columns[rows.always_stored(self.dense_columns, np.ones(rows.n))]
         if len(candidates) and shape.stored < shape.n * shape.d:
             candidates = candidates[self.sum(_count_incomplete, candidates) == 0]
@@ -144,14 +154,21 @@ class Passes:
 
     @cached_property
     def centre(self) -> Array:
-        """Sums are taken about this point, so that a column with an offset keeps its digits."""
+        """The rough median of each column that every row stores, and 0 for the other columns.
+
+        Sums are taken about this point, so that a column with a large offset keeps its digits.
+        """
         centre = np.zeros(self.d)
         centre[self.dense_columns] = self.column_medians * self.always_stored[self.dense_columns]
         return centre
 
     @property
     def collinear(self) -> Array:
-        """Constant directions that are known beforehand: each factor's levels add up to 1."""
+        """Directions `v`, one a column, for which `X @ v` is known to be constant.
+
+        Each factor's columns add up to 1. Without an intercept the constant must be 0, so the
+        directions are the differences between factors.
+        """
         sums = np.zeros((self.d, len(self.shape.factors)))
         for k, factor in enumerate(self.shape.factors):
             sums[factor.start : factor.stop, k] = 1.0

@@ -1,4 +1,7 @@
-"""Threads. A pool lives for one public call, so it is safe after `fork` and inside other pools."""
+"""Runs tasks on threads.
+
+A pool lives for one public call, so it is safe after `fork` and inside other pools.
+"""
 
 import numbers
 import os
@@ -17,7 +20,10 @@ class Pool:
     """Runs tasks on `n_jobs` threads, started on first need, and yields their results in order."""
 
     def __init__(self, n_jobs: int | None = 1, within: "Pool | None" = None) -> None:
-        """A pool used by a task of the pool `within` gives up when that one does, as on Ctrl-C."""
+        """`within` is the pool whose task uses this one, if any.
+
+        Once `within` has closed, as on Ctrl-C, this pool's `map` raises `CancelledError`.
+        """
         if n_jobs is not None:
             if isinstance(n_jobs, bool) or not isinstance(n_jobs, numbers.Integral):
                 raise TypeError(f"n_jobs must be an integer or None, got {n_jobs!r}")
@@ -28,6 +34,10 @@ class Pool:
 
     @cached_property
     def threads(self) -> int:
+        """The number of threads. An `n_jobs` of −1 means all cores, −2 all but one, and so on.
+
+        None means all cores, up to the limit in `OMP_NUM_THREADS`.
+        """
         if self._n_jobs is not None and self._n_jobs > 0:
             return self._n_jobs
         from joblib import cpu_count  # knows affinity masks and container quotas
@@ -46,7 +56,8 @@ class Pool:
         if len(items) > 2 * self.threads:
             yield from self.stream(function, items, 2 * self.threads)
             return
-        size = -(-len(items) // self.threads)  # wake each thread once, and work here meanwhile
+        # Give each thread one run of items, so that it wakes once. This thread does the first run.
+        size = -(-len(items) // self.threads)
         runs = [map(function, items[k : k + size]) for k in range(0, len(items), size)]
         others: list[Future[list[T]]] = [self._started().submit(list, run) for run in runs[1:]]
         yield from runs[0]
@@ -56,7 +67,7 @@ class Pool:
     def stream(
         self, function: Callable[[Any], T], items: Iterable[Any], ahead: int = _ITEMS_AHEAD
     ) -> Iterator[T]:
-        """`map` that takes only `ahead` items in advance, since they or their results may be large.
+        """Run `map`, but take only `ahead` items in advance: they or their results may be large.
 
         If taking an item fails, the results of the earlier ones still come first.
         """

@@ -1,4 +1,4 @@
-"""One progress bar, drawn by tqdm, for callers who ask for it with `verbose`."""
+"""Draws a progress bar with tqdm, for callers who ask for one with `verbose`."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,7 +12,7 @@ class _NoBar:
 
 
 def progress_bar(verbose: Any, **settings: Any) -> AbstractContextManager[Any]:
-    """tqdm's, or one that shows nothing unless `verbose`."""
+    """Return a tqdm bar if `verbose` is true or positive, and else a bar that shows nothing."""
     if not (verbose if isinstance(verbose, bool) else options.count("verbose", verbose, 0)):
         return nullcontext(_NoBar())
     from tqdm.auto import tqdm

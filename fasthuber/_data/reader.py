@@ -1,4 +1,9 @@
-"""The estimators' input: raw tables with categories and missing values, as designs."""
+"""Turns an estimator's table, targets and weights into the design matrix and vectors of a fit.
+
+A factor is a categorical column, and its levels are its distinct labels. A gap is a missing value.
+The option `missing` refuses gaps, drops their rows, or fills them and adds a 0/1 indicator column.
+An `Encoding` records which coefficients each column of the table has.
+"""
 
 import numbers
 from collections.abc import Iterable, Sequence
@@ -38,12 +43,12 @@ _TARGET_HINT = '; an estimator with missing="drop" or "indicator" leaves out suc
 
 
 class Rows(NamedTuple):
-    """What was read. The values of X are not yet checked, since a fit may do so as it goes."""
+    """Holds the rows that were read. X's values aren't yet checked: a fit may do so as it goes."""
 
     data: Data  # without the dropped rows; X is None if that leaves none
     origin: Origin
-    total: int  # rows given
-    factors: dict[int, Labels]  # their own labels
+    total: int  # the number of rows given, dropped ones included
+    factors: dict[int, Labels]  # each factor's labels in the rows given, by column
     # For a prediction: masks of the rows whose level or gap the fit did not see, by column. Such a
     # level has been read as its column's first, and such a gap as its mean.
     unseen: dict[int, Array]
@@ -65,7 +70,7 @@ class Rows(NamedTuple):
         return out
 
     def unseen_label(self, j: int) -> str:
-        """The first of column `j`, for messages."""
+        """Describe, for a message, the first value in column `j` that the fit did not see."""
         code = (
             self.kept(self.factors[j].codes)[self.unseen[j].argmax()] if j in self.factors else -1
         )
@@ -103,7 +108,9 @@ def positions(
 
 
 class Reader(NamedTuple):
-    listed: tuple[Any, ...] = ()
+    """Holds an estimator's options for reading tables, and applies them."""
+
+    listed: tuple[Any, ...] = ()  # names or positions of columns to read as factors
     missing: str = "raise"
     categories: bool = True  # Otherwise categories of numbers are numbers, as in scikit-learn.
 
@@ -119,7 +126,7 @@ class Reader(NamedTuple):
     def split(
         self, table: Table, fitted: Encoding | None = None, declared: bool = True
     ) -> SplitTable:
-        """The columns by kind: as in the `fitted` encoding, or else as the options say."""
+        """Split the columns into numbers and factors, by the `fitted` encoding or the options."""
         if fitted and table.shape[1] != fitted.width:
             raise ValueError(
                 f"X has {table.shape[1]} features, but fasthuber is expecting {fitted.width} "
@@ -129,19 +136,18 @@ class Reader(NamedTuple):
             return table.decoded().split()
         if fitted:
             return table.split(fitted.levels, declared=declared)
-        return table.split(
-            positions(self.listed, table.names, table.shape[1], "categorical_features"), True
-        )
+        listed = positions(self.listed, table.names, table.shape[1], "categorical_features")
+        return table.split(listed, from_dtype=True)
 
     def learn(self, table: Table, y: Any, weights: Any, pool: Pool) -> Rows:
         """Read rows to fit, with the levels and gaps that they have."""
-        split, n = self.split(table), table.shape[0]
+        n = table.shape[0]
+        split = self.split(table)
         encoding = encoding_of(table, split)
         if self.missing == "indicator":
-            shares = as_weights(1.0 if weights is None else weights, "sample_weight", n)
-            encoding = with_indicators(
-                encoding, split, shares * ~np.isnan(as_column(require_targets(y), "y", n))
-            )
+            row_weights = as_weights(1.0 if weights is None else weights, "sample_weight", n)
+            has_target = ~np.isnan(as_column(require_targets(y), "y", n))
+            encoding = with_indicators(encoding, split, row_weights * has_target)
         options.check_memory(encoding.d, "columns of X", _COLUMN_BYTES)
         rows = self.encode(table, split, encoding, require_targets(y), weights, pool)
         rows.require_some()
@@ -156,13 +162,15 @@ class Reader(NamedTuple):
         pool: Pool,
         lenient: bool = False,
     ) -> Rows:
-        """Read rows with the levels of a fit. y may be None. Other levels are an error, unless it
-        is `lenient`.
+        """Read rows with the encoding of an earlier fit. y may be None.
+
+        A level or a gap that the fit did not see is an error, unless `lenient` is true.
         """
         rows = self.encode(
             table, self.split(table, encoding, declared=False), encoding, y, weights, pool
         )
-        for j in rows.unseen if not lenient else ():
+        if rows.unseen and not lenient:
+            j = next(iter(rows.unseen))
             raise ValueError(
                 f"X's {column_label(table.names, j)} has {rows.unseen_label(j)}, which the model "
                 "was not fitted with. Only predict takes such rows: leave them out"
@@ -170,7 +178,10 @@ class Reader(NamedTuple):
         return rows
 
     def complete(self, fitted: Array, y: Any, weights: Any) -> tuple[Array, Array, Array | None]:
-        """Targets, predictions and weights, without the rows that miss either of the first."""
+        """Return the targets, the predictions `fitted` and the weights.
+
+        Unless gaps are refused, rows whose target or prediction is NaN are left out.
+        """
         y = as_column(y, "y", len(fitted))
         kept = slice(None) if self.missing == "raise" else ~(np.isnan(fitted) | np.isnan(y))
         self._check_targets(y)
@@ -185,7 +196,10 @@ class Reader(NamedTuple):
     def encode(
         self, table: Table, split: SplitTable, encoding: Encoding, y: Any, weights: Any, pool: Pool
     ) -> Rows:
-        n, numbers, keeps_gaps = table.shape[0], split.numbers, encoding.means is not None
+        """Code the factors, refuse, fill or drop the gaps, and build the design matrix."""
+        n = table.shape[0]
+        numbers = split.numbers
+        keeps_gaps = encoding.means is not None
         codes, unseen = _codes(split, encoding, n)
         if self.missing == "raise" and (codes < 0).any():
             row, k = np.argwhere(codes < 0)[0]
@@ -195,31 +209,32 @@ class Reader(NamedTuple):
             numbers, unseen_gaps = filled(numbers, encoding)
             unseen |= unseen_gaps
         elif self.missing != "raise" and sp.issparse(numbers):
-            numbers = as_design(numbers, pool).array()
+            numbers = as_design(numbers, pool).array()  # The search for gaps needs valid CSR.
+
         targets = np.broadcast_to(0.0, n) if y is None else as_column(y, "y", n)
-        shares = None if weights is None else as_weights(weights, "sample_weight", n)
+        row_weights = None if weights is None else as_weights(weights, "sample_weight", n)
         if y is not None:
             self._check_targets(targets)
         warn_of_indexes(X=table, y=y, sample_weight=weights)
 
-        kept, gaps = None if self.missing == "raise" else complete_rows(numbers, codes, targets), ""
+        # Drop the rows that still have a gap. If most do, note the worst column for messages.
+        kept = None if self.missing == "raise" else complete_rows(numbers, codes, targets)
+        gaps = ""
         if kept is not None:
-            gaps = (
-                most_gaps(numbers, codes, targets, encoding)
-                if 2 * len(kept) < n and not keeps_gaps
-                else ""
-            )
+            if 2 * len(kept) < n and not keeps_gaps:
+                gaps = most_gaps(numbers, codes, targets, encoding)
             numbers, codes, targets = numbers[kept], codes[kept], frozen(targets[kept])
-            shares = None if shares is None else frozen(shares[kept])
+            row_weights = None if row_weights is None else frozen(row_weights[kept])
             unseen = {j: mask[kept] for j, mask in unseen.items()}
+        # An unseen level or gap matters only in a row of positive weight.
         unseen = {
             j: mask
             for j, mask in unseen.items()
-            if (mask if shares is None else mask & (shares > 0)).any()
+            if (mask if row_weights is None else mask & (row_weights > 0)).any()
         }
         design: Any = _design(numbers, codes, encoding, pool) if len(targets) else None
         return Rows(
-            Data(design, targets, shares),
+            Data(design, targets, row_weights),
             Origin(encoding, kept, _MISSING_HINT, gaps),
             n,
             split.factors,
@@ -234,22 +249,31 @@ def encoding_of(table: Table, split: SplitTable) -> Encoding:
 
 
 def _codes(split: SplitTable, encoding: Encoding, n: int) -> tuple[Array, dict[int, Array]]:
-    """Each row's coefficient in each factor, or −1 for a gap; and `Rows.unseen`."""
+    """Find the coefficient of each row's level in each factor, or −1 for a gap that isn't kept.
+
+    The second result has, by column, a mask of the rows whose level the encoding lacks. Those rows
+    get the factor's first level.
+    """
     codes, unseen = np.empty((n, len(encoding.levels)), np.int32), {}
     for k, ((j, levels), factor) in enumerate(
         zip(encoding.levels.items(), encoding.factors, strict=True)
     ):
-        labels, gap = split.factors[j], -1
+        # A place counts within the encoding's levels, and `len(levels)` marks an unseen level.
+        labels = split.factors[j]
+        gap = -1
         if encoding.means is not None:
             gap = len(levels) - 1 if levels[-1] is None else len(levels)
-        own = labels.codes
+        places = labels.codes
         if labels.levels is not levels or gap >= 0:
-            own = np.array([*encoding.places_of(j, labels), gap], np.int32).take(own)
-        if own.max() == len(levels):
-            unseen[j] = own == len(levels)
-            own = np.where(unseen[j], 0, own)
+            # A missing label's code, −1, picks the last entry.
+            places = np.array([*encoding.places_of(j, labels), gap], np.int32).take(places)
+        if places.max() == len(levels):
+            unseen[j] = places == len(levels)
+            places = np.where(unseen[j], 0, places)
         codes[:, k] = (
-            own + factor.start if own.min() >= 0 else np.where(own < 0, -1, own + factor.start)
+            places + factor.start
+            if places.min() >= 0
+            else np.where(places < 0, -1, places + factor.start)
         )
     return codes, unseen
 

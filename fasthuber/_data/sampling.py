@@ -1,4 +1,10 @@
-"""Which rows a stochastic method visits, and in what order."""
+"""Chooses which rows a stochastic method visits in each epoch, and in what order.
+
+A `Sampler` draws `n` rows an epoch with known chances, so that a gradient can be made unbiased.
+`Sweeps` visits every row that matters at least once. A row's importance is the number to which its
+chance should be proportional. A run is a stretch of neighbouring rows, which is quick to read, and
+a tile is a group of runs whose draws are shuffled together.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -12,18 +18,18 @@ from .design import Design
 from .pool import Pool
 
 _DRAWS_PER_THREAD = 1 << 15  # It takes this many draws to pay for waking a thread.
-_LEAST_CHANCE = 1e-290  # The reciprocal of a smaller probability would overflow.
+_LEAST_CHANCE = 1e-290  # The reciprocal of a much smaller probability would overflow.
 # A run of neighbouring rows takes two pages of memory, which the hardware reads ahead.
 _RUN_BYTES = 8 << 10
 _TILE_RUNS = 48  # A tile holds this many runs, which fit in a core's own cache.
 # Small data gets shorter runs, so that sorted rows still come in this many pieces.
 _LEAST_RUNS = 1024
-_SWEEP_RUN = 16  # A sweep visits this many neighbouring rows together.
-_MOST_VISITS = 64  # A sweep visits one row at most this often, however important it is.
+_SWEEP_RUN = 16  # `Sweeps` visits up to this many neighbouring rows together.
+_MOST_VISITS = 64  # `Sweeps` visits a row at most this often an epoch, however important it is.
 
 
 class RowOrder(ABC):
-    """The rows of each epoch. Any stretch of one can be asked for, from any thread."""
+    """Gives the `n` row numbers of each epoch. Any thread may ask for any stretch of them."""
 
     n: int
 
@@ -38,8 +44,9 @@ class Sampler(RowOrder):
     """A row order in which each row's expected count is known."""
 
     def __init__(self, n: int, seed: int, chances: Array | None = None) -> None:
-        """Without `chances`, all rows have the same."""
-        self.n, self._seed, self._first, self._chances = n, seed, -n, chances
+        """`chances` has each row's probability in one draw. By default they are all equal."""
+        self.n, self._seed, self._chances = n, seed, chances
+        self._first = -n  # The number of the epoch's first draw; the first `next_epoch` makes it 0.
 
     def next_epoch(self) -> None:
         self._first += self.n
@@ -53,12 +60,16 @@ class Sampler(RowOrder):
         return out
 
     def fill(self, start: int, out: Array, pool: Pool) -> None:
-        """Write the rows from `start` on into `out`."""
+        """Write the epoch's row numbers, from place `start` on, into `out`."""
         size = min(max(-(-len(out) // pool.threads), _DRAWS_PER_THREAD), ROWS_PER_CALL)
         list(pool.map(lambda k: self._draw(start + k, out[k : k + size]), range(0, len(out), size)))
 
     def factors(self, weights: Array | None = None, out: Array | None = None) -> Array:
-        """`weightᵢ / (n P(i))`, which makes a drawn gradient unbiased; 0 for rows never drawn."""
+        """Compute the multiplier that makes each row's drawn gradient unbiased.
+
+        It is `weightᵢ / (n P(i))`, where `P(i)` is the row's chance, or 0 if the row is never
+        drawn.
+        """
         out = np.empty(self.n) if out is None else out
         if self._chances is None:
             out[:] = 1.0 if weights is None else weights
@@ -84,7 +95,7 @@ class _Alias(Sampler):
 
 
 class _Cyclic(Sampler):
-    """An epoch's order is stored whole."""
+    """Visits the rows in their given order. Subclasses rewrite the stored order each epoch."""
 
     def __init__(self, n: int, seed: int, chances: Array | None = None) -> None:
         super().__init__(n, seed, chances)
@@ -107,22 +118,31 @@ class _Shuffle(_Cyclic):
 
 
 class _Tiled(_Cyclic):
-    """Runs of neighbouring rows come in random order. Systematic resampling gives each row its
-    share of the draws, and the draws of a few runs at a time are shuffled.
+    """Draws rows by their chances, but keeps nearby rows together so that reads are quick.
+
+    Runs come in random order. Systematic resampling gives each row its share of the draws, and the
+    draws are then shuffled within each tile.
     """
 
     def __init__(self, chances: Array, seed: int, row_bytes: float) -> None:
         super().__init__(len(chances), seed, chances)
         self._shares = chances
-        self._run = max(1, min(int(_RUN_BYTES / row_bytes), self.n // _LEAST_RUNS))
-        self._runs = _Shuffle(-(-self.n // self._run), seed ^ 1)
+        self._run_length = max(1, min(int(_RUN_BYTES / row_bytes), self.n // _LEAST_RUNS))
+        # `seed ^ 1` here, and `seed ^ 2` below, give random streams apart from the tiles' own.
+        self._runs = _Shuffle(-(-self.n // self._run_length), seed ^ 1)
 
     def next_epoch(self) -> None:
         super().next_epoch()
         self._runs.next_epoch()
-        run, order, tile = self._run, self._order, self._run * _TILE_RUNS
-        drawn, shuffled = compiled_kernels().draws.first_offset(self._seed ^ 2, self._first), 0
-        for first in range(0, self._runs.n, step := max(1, _DRAWS_PER_THREAD // run)):
+        run, order = self._run_length, self._order
+        tile = run * _TILE_RUNS
+        # `drawn` adds the rows' expected counts to a random offset. A row is drawn each time that
+        # this sum passes a whole number, so the whole part of `drawn` counts the draws so far.
+        drawn = compiled_kernels().draws.first_offset(self._seed ^ 2, self._first)
+        shuffled = 0
+        step = max(1, _DRAWS_PER_THREAD // run)
+        # Resample `step` runs at a time, and shuffle the tiles that they complete.
+        for first in range(0, self._runs.n, step):
             runs = self._runs.rows(first, first + step)
             drawn = compiled_kernels().draws.resample_runs(self._shares, runs, run, drawn, order)
             ready = min(int(drawn), self.n) // tile * tile
@@ -130,15 +150,17 @@ class _Tiled(_Cyclic):
                 order[shuffled:ready], tile, self._seed, self._first + shuffled
             )
             shuffled = ready
-        order[int(drawn) :] = order[min(int(drawn), self.n) - 1]  # if rounding lost the last draw
+        # If rounding lost the last draw, repeat the one before it.
+        order[int(drawn) :] = order[min(int(drawn), self.n) - 1]
         compiled_kernels().draws.shuffle_tiles(
             order[shuffled:], tile, self._seed, self._first + shuffled
         )
 
 
 def sampler_for(sampling: Any, importance: Array, seed: int, X: Design | None = None) -> Sampler:
-    """Make the sampler that an option names. "auto" tiles rows in a file, and draws others
-    independently.
+    """Make the sampler that the option `sampling` names.
+
+    "auto" is "tiled" for a memory-mapped X, and otherwise draws rows independently by importance.
     """
     n = len(importance)
     if isinstance(sampling, AliasTable):
@@ -156,21 +178,22 @@ def sampler_for(sampling: Any, importance: Array, seed: int, X: Design | None = 
 class Sweeps(RowOrder):
     """An epoch visits every row of positive importance, and the weightier ones several times.
 
-    Rows come in short runs of neighbours, in a new order each epoch. That costs memory far less
-    than single draws do. Only a method that needs no unbiased draws can use it.
+    Rows come in short runs of neighbours, in a new order each epoch. Runs are far quicker to
+    read than single rows. Only a method that needs no unbiased draws can use this order.
     """
 
     def __init__(self, importance: Array, seed: int) -> None:
         rows = np.flatnonzero(importance > 0).astype(np.min_scalar_type(-len(importance)))
         visits = importance[rows] * (len(rows) / importance.sum())
         visits = np.minimum(np.rint(visits), _MOST_VISITS)
-        sweeps = []
+        sweeps = []  # The first lists all these rows, and the k-th those with k visits or more.
         while len(rows):
             sweeps.append(rows)
             again = visits > len(sweeps)
             rows, visits = rows[again], visits[again]
         order = np.concatenate(sweeps)
         run = min(_SWEEP_RUN, len(order) // _LEAST_RUNS + 1)
+        # Each row of `_runs` is a run. The last is padded with the first rows of `order`.
         self._runs = np.resize(order, (-(-len(order) // run), run))
         self.n = self._runs.size
         self._order = _Shuffle(len(self._runs), seed)
@@ -185,6 +208,7 @@ class Sweeps(RowOrder):
 
 
 def _unbiased(table: AliasTable, importance: Array) -> AliasTable:
+    """Return a caller's table, after checking that it can draw each row of positive importance."""
     chances = table.probabilities
     if len(chances) != len(importance):
         raise ValueError(f"sampling has {len(chances)} weights for {len(importance)} rows")

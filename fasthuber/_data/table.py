@@ -1,5 +1,7 @@
-"""The one way in: whatever a caller holds becomes a `Table`, and nothing reads the
-original again.
+"""Wraps a caller's frame, array or sparse matrix as a `Table`, which all later code reads.
+
+A table splits into numeric columns and factors, which are categorical columns. Frames are read
+through narwhals, which gives pandas, polars and Arrow one interface.
 """
 
 from abc import ABC, abstractmethod
@@ -27,7 +29,7 @@ class SplitTable(NamedTuple):
     """A table's columns, parted by kind."""
 
     numbers: Any  # the numeric ones, as an array or a sparse matrix
-    factors: dict[int, Labels]  # the others, by position
+    factors: dict[int, Labels]  # the categorical ones, by position
 
 
 class Table(ABC):
@@ -39,19 +41,21 @@ class Table(ABC):
     def split(
         self, listed: Collection[int] = (), from_dtype: bool = False, declared: bool = True
     ) -> SplitTable:
-        """The columns `listed` are categorical, and with `from_dtype` so are those of text or of
-        categories. See `as_labels` for `declared`.
+        """Split the columns into numbers and factors.
+
+        The columns at the positions `listed` are factors. With `from_dtype`, so are those of text
+        or of categories. With `declared`, a categorical dtype fixes the levels and their order.
         """
 
     def decoded(self) -> "Table":
-        """With categories of numbers as those numbers, as scikit-learn reads them."""
+        """Replace categories of numbers by those numbers, which is how scikit-learn reads them."""
         return self
 
 
 @dataclass
 class _Frame(Table):
-    frame: Any  # narwhals'
-    name: str
+    frame: Any  # a narwhals frame
+    name: str  # what errors call the frame
     names: list[Any]
     index: Any
 
@@ -95,7 +99,7 @@ class _Matrix(Table):
 
 
 def index_of(value: Any) -> Any:
-    """A pandas object's index, or else None."""
+    """Return the pandas index of a frame, a series or a `Table`, or None if it has none."""
     if value is None or isinstance(value, np.ndarray):
         return None
     is_pandas = nw.dependencies.is_pandas_like_dataframe(
@@ -105,16 +109,20 @@ def index_of(value: Any) -> Any:
 
 
 def _wrapped(value: Any, name: str) -> Any:
-    """A `Table` for a frame, a narwhals series for a series, and else the value itself."""
+    """Wrap a frame as a `Table` and a series for narwhals. Return anything else as it is."""
     if isinstance(value, np.ndarray | Table):
         return value
-    names, index, arrow = None, index_of(value), nw.dependencies.get_pyarrow()
+    names = None
+    index = index_of(value)
+    arrow = nw.dependencies.get_pyarrow()
+    # narwhals refuses repeated column names, so the real names are kept apart from the frame.
     if arrow and isinstance(value, arrow.Table | arrow.RecordBatch):
-        names, columns = value.schema.names, [without_views(column) for column in value.columns]
+        names = value.schema.names
+        columns = [without_views(column) for column in value.columns]
         value = arrow.table(columns, names=list(map(str, range(len(names)))))
     elif nw.dependencies.is_pandas_like_dataframe(value):
         names = value.columns.tolist()
-        if not value.columns.is_unique:  # narwhals takes no name twice.
+        if not value.columns.is_unique:
             value = value.set_axis(range(len(names)), axis=1)
     wrapped = (
         value if is_dask(value) else nw.from_native(value, pass_through=True, allow_series=True)
@@ -135,7 +143,7 @@ def as_table(X: Any) -> Table:
     if is_records or (isinstance(X, Mapping) and not sp.issparse(X)):
         raise TypeError(_NO_TABLE.format("X", "list of dicts" if is_records else "dict"))
     if isinstance(table, nw.Series):
-        check_shape(table.shape)
+        check_shape(table.shape)  # This raises, with advice on reshaping.
     if not isinstance(table, Table):
         table = _Matrix(X if sp.issparse(X) or isinstance(X, np.ndarray) else _as_array(X))
     check_shape(table.shape)
@@ -156,7 +164,7 @@ def as_table_unless_lazy(X: Any) -> Any:
 
 
 def header_of(X: Any) -> tuple[list[Any] | None, int | None]:
-    """The names and the number of columns, of a `Table` or of a Dask collection, where known."""
+    """Return the column names and count of a `Table` or a Dask collection, where known."""
     if isinstance(X, Table):
         return X.names, X.shape[1]
     if hasattr(getattr(X, "_meta", None), "columns"):
@@ -172,7 +180,7 @@ def names_of(value: Any, name: str) -> list[Any] | None:
 
 
 def columns_of(value: Any, name: str) -> list[Any]:
-    """The columns of a frame or a 2-D array, or else the value as one column."""
+    """List the columns of a frame or a 2-D array. Any other value counts as one column."""
     if isinstance(table := _wrapped(value, name), _Frame):
         return [series.to_native() for series in table.frame.iter_columns()]
     nested = isinstance(value, list) and value and isinstance(value[0], list | tuple)
@@ -181,7 +189,7 @@ def columns_of(value: Any, name: str) -> list[Any]:
 
 
 def as_floats(value: Any, name: str) -> Array:
-    """Any array, series or frame of numbers, with NaN for what is missing."""
+    """Convert an array, a series or a frame of numbers to floats, with NaN for missing values."""
     wrapped = _wrapped(value, name)
     if isinstance(wrapped, nw.Series):
         return as_numbers(wrapped, name)
@@ -191,7 +199,7 @@ def as_floats(value: Any, name: str) -> Array:
     return float_array(value, name)
 
 
-MOST_COLUMNS = 2**31 - 1
+MOST_COLUMNS = 2**31 - 1  # A column's number must fit in a 32-bit integer.
 
 
 def check_shape(shape: tuple[int, ...]) -> None:
@@ -205,4 +213,4 @@ def check_shape(shape: tuple[int, ...]) -> None:
             raise ValueError(f"X has no {what} (shape={shape}) while a minimum of 1 is required.")
     if shape[1] > MOST_COLUMNS:
         raise ValueError(f"X has {shape[1]} columns; the most allowed is {MOST_COLUMNS}")
-    check_memory(shape[1], "columns of X", 8)
+    check_memory(shape[1], "columns of X", bytes_each=8)  # one float64 coefficient each
