@@ -1,4 +1,4 @@
-"""Fast robust (Huber-loss) linear regression for very large dense and sparse data."""
+"""Fit robust linear regressions (Huber, MM and quantile) to very large dense or sparse data."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -47,7 +47,8 @@ __all__ = [
     "sgd",
 ]
 
-# Each name loads on first use, so that a program imports Numba or scikit-learn only if it needs it.
+# This maps each public name to its module, which is imported on first use. So a program imports
+# Numba or scikit-learn only if it needs them.
 _LAZY = {
     "AliasTable": "._data.alias",
     "iter_svmlight": "._data.svmlight.load",

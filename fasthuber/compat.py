@@ -1,4 +1,8 @@
-"""scikit-learn's `HuberRegressor`, on fasthuber's solvers."""
+"""Fit the model of scikit-learn's `HuberRegressor` by Newton's method.
+
+Unlike `FastHuberRegressor`, it finds the scale by minimising one objective jointly with the
+coefficients. The excess of a fit is that objective's relative distance above its minimum.
+"""
 
 from typing import Any, Self
 
@@ -19,16 +23,19 @@ from ._solvers.task import Guess, Options, Task
 
 __all__ = ["HuberRegressor"]
 
-# `tol` is clipped to this range. Its square is the excess, which rounding limits.
+# `tol` is clipped to this range. Its square is the excess allowed, and rounding keeps a fit from
+# reaching an excess much below the square of the lower end.
 _FINEST_TOL, _LOOSEST_TOL = 1e-7, 0.1
-_GOOD_ENOUGH = 1e-6  # A fit that stalls within this excess had only rounding in its way.
+# A fit that stalls with no more excess than this was stopped only by rounding, so it doesn't warn.
+_HARMLESS_EXCESS = 1e-6
 
 
 class HuberRegressor(ScaledResiduals):
     """A drop-in for `sklearn.linear_model.HuberRegressor` that is right on unscaled data too.
 
     Over the coefficients and a scale `σ` together, it minimises
-    `Σ sᵢ (σ + 2σ h(rᵢ/σ)) + alpha ‖w‖²`, where `h` is Huber's loss at the threshold `epsilon`.
+    `Σ sᵢ (σ + 2σ h(rᵢ/σ)) + alpha ‖w‖²`, where `h` is Huber's loss at the threshold `epsilon`,
+    `sᵢ` and `rᵢ` are a row's weight and residual, and `w` holds the coefficients.
 
     Parameters
     ----------
@@ -43,7 +50,8 @@ class HuberRegressor(ScaledResiduals):
     fit_intercept : bool
         Whether to fit an intercept.
     tol : float
-        The relative error allowed in the scale. Its square bounds the excess.
+        The relative error allowed in the scale. Its square bounds the objective's relative
+        distance above its minimum.
 
     Attributes
     ----------
@@ -87,8 +95,8 @@ class HuberRegressor(ScaledResiduals):
         epsilon = options.number("epsilon", self.epsilon, zero=True, low=1.0, high=LARGEST)
         alpha = options.number("alpha", self.alpha, zero=True, high=LARGEST)
         tol = min(max(options.number("tol", self.tol, zero=True), _FINEST_TOL), _LOOSEST_TOL) ** 2
-        most = max(options.count("max_iter", self.max_iter, 0), 1)
-        settings = Options("newton", tol=tol, max_iter=most)
+        max_steps = max(options.count("max_iter", self.max_iter, 0), 1)
+        settings = Options("newton", tol=tol, max_iter=max_steps)
         intercept = options.flag("fit_intercept", self.fit_intercept)
         warm = options.flag("warm_start", self.warm_start)
         with self._pool() as pool:
@@ -97,16 +105,18 @@ class HuberRegressor(ScaledResiduals):
             data, encoding = rows.data, rows.origin.encoding
             draft = self._draft(X, y, encoding.width)
             problem = Problem(LocalBlocks(data, pool, rows.origin), intercept)
+            # The solver minimises a mean over the rows, and `alpha` is set against their sum.
             task = Task(problem, JointRule(epsilon), Penalty(alpha / problem.weight), settings)
             warm = warm and len(getattr(self, "coef_", ())) == data.X.d
-            state = descend(
-                task, None, Guess(self._theta(), epsilon * self.scale_) if warm else None
-            )
+            start = Guess(self._theta(), epsilon * self.scale_) if warm else None
+            state = descend(task, None, start)
             draft._set_theta(state.theta, encoding, np.empty(0))
             residuals = data.y - data.X.predict(draft.coef_, draft.intercept_, pool)
-        draft.scale_, draft.n_iter_ = state.delta / epsilon, state.n_iter
+        draft.scale_ = state.delta / epsilon
+        draft.n_iter_ = state.n_iter
         draft.outliers_ = np.abs(residuals) > state.delta
-        if state.n_iter == most or max(state.excess, state.mismatch**2) > _GOOD_ENOUGH:
+        # `mismatch` is the relative error of the scale, so its square compares with the excess.
+        if state.n_iter == max_steps or max(state.excess, state.mismatch**2) > _HARMLESS_EXCESS:
             warn_unless_converged(state, settings)
         return self._adopt(draft)
 

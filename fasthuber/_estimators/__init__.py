@@ -1,1 +1,1 @@
-"""The scikit-learn facade. It holds no numerics."""
+"""Give the fits their scikit-learn interface: options, fitted attributes, warnings and pickles."""

@@ -1,4 +1,12 @@
-"""What all estimators share: columns, prediction, pickles and all-or-nothing fits."""
+"""Give every estimator its record of X's columns, its predictions and its pickles.
+
+A fit writes its results to a draft, which is a copy of the estimator, and adopts the draft only at
+the end. So a fit that fails leaves the estimator as it was.
+
+An `Encoding` maps X's columns to coefficients, with one for every level of a categorical column (a
+factor). `theta` holds those coefficients and then the intercept. The public `coef_` leaves out the
+levels that had no weight.
+"""
 
 import copy
 from typing import Any, Self
@@ -22,7 +30,7 @@ from .names import are_text, check_names
 from .pickles import FORMAT, migrated
 from .predictor import Predictor
 
-# What a fit replaces. Any other attribute is a subclass's or the user's, and stays.
+# A fit replaces these attributes. Any other attribute is a subclass's or the user's, and stays.
 _FITTED = (
     *("coef_", "intercept_", "delta_", "scale_", "solver_", "n_iter_", "converged_", "excess_"),
     *("history_", "n_rounds_", "n_dropped_", "n_features_in_", "feature_names_in_", "outliers_"),
@@ -34,18 +42,19 @@ _FITTED = (
 )
 
 
-# For each model, its `_levels` and their look-up tables. Those are large, so no pickle holds them.
+# For each model, this caches its `_levels`, and the encoding and weights of the levels that had
+# weight. An encoding builds large look-up tables, so it is kept outside the model and its pickle.
 _LOOKUPS: "WeakKeyDictionary[Any, tuple[Any, Encoding, Array]]" = WeakKeyDictionary()
 
 
 class LinearModel(RegressorMixin, BaseEstimator):
     coef_: Array
     intercept_: float
-    # By a categorical column's position: all levels that its dtype declared, and their weights.
+    # This maps a factor's position in X to all levels that its dtype declared, and their weights.
     _levels: dict[int, tuple[list[Any], Array]] = {}
     _names: list[Any] | None = None  # the names of a frame's columns, where they are not all text
-    _means: Array | None = None  # See `Encoding` for this and the next.
-    _gaps: tuple[int, ...] = ()
+    _means: Array | None = None  # the numeric columns' means, if they stand in for missing values
+    _gaps: tuple[int, ...] = ()  # the numeric columns whose missing values have a coefficient
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -69,7 +78,7 @@ class LinearModel(RegressorMixin, BaseEstimator):
         return Reader()
 
     def _draft(self, X: Any, y: Any, width: int) -> Self:
-        """An unfitted copy that knows X's columns. Nothing changes until `_adopt` takes it."""
+        """Return an unfitted copy that knows X's columns, and warn if y is a column vector."""
         draft = copy.copy(self)
         for name in _FITTED:
             draft.__dict__.pop(name, None)
@@ -82,7 +91,7 @@ class LinearModel(RegressorMixin, BaseEstimator):
         return draft
 
     def _adopt(self, draft: Self) -> Self:
-        """The last thing that a fit does, since a warning may be raised as an error."""
+        """Take over the draft's attributes. Call this last: a warning may be raised as an error."""
         self.__dict__ = draft.__dict__
         return self
 
@@ -100,10 +109,12 @@ class LinearModel(RegressorMixin, BaseEstimator):
         )
 
     def _check_columns(self, X: Any) -> None:
-        """Compare the columns of a `Table` or a Dask collection with those of the fit. Wrong
-        columns explain more than their contents would, so this check comes first.
+        """Compare the columns of a `Table` or a Dask collection with those of the fit.
+
+        Call this before reading the values, since a wrong column is the more helpful error.
         """
-        (names, width), model = header_of(X), type(self).__name__
+        names, width = header_of(X)
+        model = type(self).__name__
         check_names(model, self._fitted_names(), names)
         if width is not None and width != getattr(self, "n_features_in_", width):
             raise ValueError(
@@ -120,15 +131,15 @@ class LinearModel(RegressorMixin, BaseEstimator):
         )
 
     def _weights(self) -> Array:
-        """For each of the encoding's coefficients: its level's weight, or 1."""
+        """Return a weight for each of the encoding's coefficients: its level's, or 1 if numeric."""
         encoding = self._encoding()
         weights = np.ones(encoding.d)
-        for factor, (_, own) in zip(encoding.factors, self._levels.values(), strict=True):
-            weights[factor.start : factor.stop] = own
+        for factor, (_, level_weights) in zip(encoding.factors, self._levels.values(), strict=True):
+            weights[factor.start : factor.stop] = level_weights
         return weights
 
     def _coef(self, count: int) -> Array:
-        """Users may have set `coef_` and `intercept_` themselves."""
+        """Return `coef_`, after checking its shape and the intercept's: users may have set them."""
         coef = np.asarray(self.coef_, np.float64)
         if coef.shape != (count,) or np.size(self.intercept_) != 1:
             raise ValueError(
@@ -138,15 +149,16 @@ class LinearModel(RegressorMixin, BaseEstimator):
         return coef
 
     def _theta(self) -> Array:
-        """The encoding's coefficients, and then the intercept."""
+        """Return the coefficients, with 0 for levels that had no weight, and then the intercept."""
         kept = self._weights() > 0
         theta = np.append(np.zeros(len(kept)), self.intercept_)
         theta[:-1][kept] = self._coef(int(kept.sum()))
         return theta
 
     def _set_theta(self, theta: Array, encoding: Encoding, weights: Array) -> None:
-        """`weights` are those of the levels."""
-        self.coef_, self.intercept_ = theta[:-1] + 0.0, float(theta[-1])
+        """Store `theta` as `coef_` and `intercept_`, with the levels and their `weights`."""
+        self.coef_ = theta[:-1] + 0.0  # Adding 0 makes a copy, and turns -0.0 into 0.0.
+        self.intercept_ = float(theta[-1])
         if encoding.means is not None:
             self._means, self._gaps = encoding.means, encoding.gaps
         if encoding.levels:
@@ -157,12 +169,13 @@ class LinearModel(RegressorMixin, BaseEstimator):
             self.coef_ = self.coef_[self._weights() > 0]
 
     def _predictor(self, X: Any) -> Predictor:
-        """Return the predictor for X. After the first call, its cost is the same for any levels."""
+        """Check X's columns, and return the predictor. Only the first call works through levels."""
         check_is_fitted(self)
         if not self._levels:
             encoding, weights = self._encoding(), np.empty(0)
         else:
-            if _LOOKUPS.get(self, [None])[0] is not self._levels:
+            cached = _LOOKUPS.get(self)
+            if cached is None or cached[0] is not self._levels:  # A new fit replaces `_levels`.
                 weights = self._weights()
                 _LOOKUPS[self] = (
                     self._levels,
@@ -177,7 +190,7 @@ class LinearModel(RegressorMixin, BaseEstimator):
         )
 
     def predict(self, X: Any) -> Any:
-        """The fitted values, as float64. For Dask input they are a lazy Dask array.
+        """Return the fitted values, as float64. For Dask input they are a lazy Dask array.
 
         Parameters
         ----------
@@ -194,7 +207,7 @@ class LinearModel(RegressorMixin, BaseEstimator):
             return predictor.predict(X, pool)
 
     def _scored(self, X: Any, y: Any, weights: Any) -> tuple[Array, Array, Array | None]:
-        """The targets, predictions and weights of the rows that have no missing value."""
+        """Return the targets, predictions and weights of the rows that have no missing value."""
         if any(map(is_dask, (X, require_targets(y), weights))):
             from .._data import cluster
 
@@ -202,7 +215,7 @@ class LinearModel(RegressorMixin, BaseEstimator):
         return self._reader().complete(self.predict(X), y, weights)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R², which is not robust: a few gross outliers in y decide it."""
+        """Return R², which is not robust: a few gross outliers in y decide it."""
         from sklearn.metrics import r2_score  # slow to import
 
         y, fitted, weights = self._scored(X, y, sample_weight)

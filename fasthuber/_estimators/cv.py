@@ -1,4 +1,8 @@
-"""Choosing the penalty by cross-validation."""
+"""Choose the penalty of a Huber regression by cross-validation.
+
+Each fold fits a path: one fit for each penalty, from the strongest to the weakest, each starting
+from the last. The penalty with the least mean held-out loss is then fitted to all rows.
+"""
 
 import copy
 from functools import partial
@@ -28,18 +32,21 @@ from .path import choose_alphas, fit_path
 from .plan import Plan
 from .source import Source
 
-_OWN = ("alphas", "cv", "scoring", "verbose")
-# Folds need only rank the penalties. Where steps are dear, they stop on an estimate of their
-# excess, once it is within this many times `tol`.
+# These options are not passed on to the final `FastHuberRegressor`.
+_CV_ONLY_OPTIONS = ("alphas", "cv", "scoring", "verbose")
+# Folds need only rank the penalties. So unless Newton's method has a Gram matrix, which makes steps
+# cheap, a fold stops once its objective is estimated to be within this many times `tol` of optimal.
 _FOLD_LOOSENING = 1000
-# Their tolerance is never looser than this, which is far below the differences between penalties.
+# That loosening stops at this tolerance, which is far below the differences between penalties.
 _FOLD_TOL = 1e-3
-_STILL_FALLING = 0.02  # Noise never lowers the held-out loss by this share in the grid's last step.
+# If the grid's last step lowers the held-out loss by more than this share, the fall is taken to be
+# more than noise, and `fit` warns that the grid ended too soon.
+_STILL_FALLING = 0.02
 
 
 @options.public
 class FastHuberRegressorCV(ScaledResiduals, TableModel):
-    """`FastHuberRegressor` with `alpha` chosen by cross-validation.
+    """Fit `FastHuberRegressor` with `alpha` chosen by cross-validation.
 
     Each fold fits a warm-started path, with the held-out rows at weight zero, so X is not copied.
     Folds run on `n_jobs` threads. The other arguments are those of `FastHuberRegressor`, and its
@@ -121,7 +128,7 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         return penalty_name(self.l1_ratio)
 
     def get_metadata_routing(self) -> Any:
-        """scikit-learn's description of what `fit` passes to the splitter and the scorer."""
+        """Tell scikit-learn what `fit` passes to the splitter and the scorer."""
         router = MetadataRouter(type(self).__name__).add_self_request(self)
         if hasattr(self.cv, "split"):  # `check_cv` would use up a generator of folds.
             router.add(
@@ -135,6 +142,7 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         return router
 
     def _scorer(self) -> Any:
+        """Return scikit-learn's scorer for `scoring`, or None for the default Huber loss."""
         if not (self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring)):
             raise TypeError(f"scoring must be one name or one callable, got {self.scoring!r}")
         return self.scoring and check_scoring(FastHuberRegressor(), self.scoring)
@@ -157,43 +165,49 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         **params
             With scikit-learn's metadata routing, what the splitter and the scorer ask for.
         """
-        plan, scorer = Plan.of(self.__dict__), self._scorer()
+        plan = Plan.of(self.__dict__)
+        scorer = self._scorer()
         best = FastHuberRegressor(
-            **{k: v for k, v in self.get_params(False).items() if k not in _OWN}
+            **{k: v for k, v in self.get_params(False).items() if k not in _CV_ONLY_OPTIONS}
         )
         for_splitter, for_scorer, weighted = route(self, scorer, groups, params)
         with self._pool() as pool:
             table = as_table(X)
             rows = self._reader().learn(table, y, sample_weight, pool)
             source = Source(LocalBlocks(rows.data, pool, rows.origin), rows.origin, rows.dropped)
-            draft, model = (
-                own._draft(table, v, rows.origin.encoding.width)
-                for own, v in ((self, y), (best, None))
-            )
+            width = rows.origin.encoding.width
+            draft = self._draft(table, y, width)
+            model = best._draft(table, None, width)  # Given y, it would repeat any warning about y.
+
+            # Fit a path on each fold. The path replaces the task's alpha of 1.
             task = plan.task(source.blocks, 1.0)
             splits = splits_of(self.cv, rows, for_splitter)
             source.blocks.check()
             alphas = choose_alphas(self.alphas, task, len(splits))[0]
             with progress_bar(self.verbose, total=len(alphas) * len(splits), unit="fit") as bar:
-                fold_of = partial(_fold, plan, rows.data, alphas, bool(scorer), pool, bar)
-                tried = list(pool.map(fold_of, splits))
-            folds = [fold for fold, _ in tried]
+                fit_fold = partial(_fit_fold, plan, rows.data, alphas, bool(scorer), pool, bar)
+                results = list(pool.map(fit_fold, splits))
+            folds = [fold for fold, _ in results]
+
+            # Compare the penalties on the held-out rows, and fit all rows with the best.
             if scorer:
                 scoring = Scoring(
                     scorer, copy.copy(model), X, rows, task.problem, for_scorer, weighted
                 )
-                losses = ranks = np.array([scoring.losses(fold, alphas) for fold in folds])
+                losses = criteria = np.array([scoring.losses(fold, alphas) for fold in folds])
             else:
-                losses, ranks = _huber_losses(task, folds)
-            if np.isnan(ranks).any(axis=0).all():
+                losses, criteria = _huber_losses(task, folds)
+            if np.isnan(criteria).any(axis=0).all():
                 raise ValueError("scoring gave NaN for every alpha")
-            chosen = int(np.nanargmin(ranks.mean(axis=0)))
+            chosen = int(np.nanargmin(criteria.mean(axis=0)))
             best.alpha = model.alpha = float(alphas[chosen])
-            best = best._fitted(model, best._plan(best.__dict__), source)
-        for failure in [failure for _, failure in tried if failure][:1]:
-            options.warn(failure, ConvergenceWarning)
-        if np.ndim(self.alphas) == 0 and 1 < chosen == len(alphas) - 1 and best.scale_:
+            best = best._fit_draft(model, best._plan(best.__dict__), source)
+        if failures := [failure for _, failure in results if failure]:
+            options.warn(failures[0], ConvergenceWarning)
+        grid_is_automatic = np.ndim(self.alphas) == 0
+        if grid_is_automatic and len(alphas) > 2 and chosen == len(alphas) - 1 and best.scale_:
             _warn_if_falling(losses.mean(axis=0), alphas)
+        # Repeat the fitted attributes of the best estimator on this one.
         fitted = {
             k: v
             for k, v in vars(best).items()
@@ -205,31 +219,42 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         return self._adopt(draft)
 
 
-def _fold(
+def _fit_fold(
     plan: Plan,
     data: Data,
     alphas: Array,
-    scales: bool,
+    with_scales: bool,
     pool: Pool,
     bar: Any,
     split: tuple[Array, Array],
 ) -> tuple[Fold, str]:
-    """A path on the training rows, and any warning about it."""
-    counts = np.bincount(split[0], minlength=data.X.n).astype(np.float64)
+    """Fit a path on the training rows. Return it, and any warning that it didn't converge."""
+    train, held_out = split
+    # Held-out rows get a weight of 0, so that X is not copied.
+    counts = np.bincount(train, minlength=data.X.n).astype(np.float64)
     weights = frozen(counts if data.weights is None else counts * data.weights)
     task = plan.task(LocalBlocks(data._replace(weights=weights), Pool(1, pool)), 1.0)
     if not select.is_narrow(task):
         tol = max(task.options.tol, min(_FOLD_LOOSENING * task.options.tol, _FOLD_TOL))
         task = task._replace(options=task.options._replace(tol=tol, certified=False))
-    fits, factors = fit_path(task, alphas, None, scales, bar), data.X.factors
-    for theta in fits.thetas if factors else ():
-        theta[:] = with_mean_effects(theta, factors, task.problem.level_weights)
-    return Fold(split[1], fits.thetas.T.copy(), fits.deltas, fits.scales), fits.failure
+    fits = fit_path(task, alphas, None, with_scales, bar)
+    if factors := data.X.factors:  # A level with no training rows gets its column's mean effect.
+        for theta in fits.thetas:
+            theta[:] = with_mean_effects(theta, factors, task.problem.level_weights)
+    return Fold(held_out, fits.thetas.T.copy(), fits.deltas, fits.scales), fits.failure
 
 
 def _huber_losses(task: Task, folds: list[Fold]) -> tuple[Array, Array]:
-    """At one threshold for all alphas; and their differences, which decide."""
-    problem, rule, theta = task.problem, task.rule, folds[0].thetas[:, -1]
+    """Return the held-out Huber losses, and their differences from that of the weakest penalty.
+
+    Both have a row for each fold and a column for each alpha, and all use one threshold. The
+    differences choose alpha, because they are taken row by row, and so a gross outlier can't round
+    them away.
+    """
+    problem, rule = task.problem, task.rule
+    theta = folds[0].thetas[:, -1]
+    # `ratio` is the threshold over the median absolute residual. It is 0 if the user gave `delta`,
+    # and `rule.first` then returns that threshold.
     delta = (rule.ratio or 0.0) * GAUSSIAN_MAD * shared_scale(problem, folds)
     loss = rule.loss(rule.first(problem, theta, problem.floored(delta, theta)))
     both = list(problem.blocks.pool.map(lambda fold: held_out_loss(problem, fold, loss), folds))

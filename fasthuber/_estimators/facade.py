@@ -1,4 +1,8 @@
-"""What the estimators of raw tables share: their common options, `fit` and `summary`."""
+"""Give the estimators their common options, and their `fit` and `summary` methods.
+
+These estimators take a table as the user holds it, with categorical columns and missing values. A
+subclass of `Regressor` supplies the loss and the fitting procedure.
+"""
 
 import inspect
 from typing import Any, Self
@@ -22,18 +26,20 @@ from .plan import Plan
 from .source import Source, open_source
 from .summarise import SummaryRequest, check_request, summarise
 
+# These two texts replace "{common options}" and "{common attributes}" in a subclass's docstring.
 _COMMON_OPTIONS = """fit_intercept : bool
     Whether to fit an intercept, which is never penalised.
 categorical_features : "from_dtype" or list of names or positions
     Text, category, enum and dictionary columns are categorical, and so are those listed.
 missing : {"raise", "drop", "indicator"}
     "drop" leaves out rows with a missing value in X or y; `predict` gives NaN for them.
-    "indicator" keeps rows with gaps in X, and gives each column's gaps a coefficient.
+    "indicator" keeps rows with missing values in X, and fits an effect of being missing in each
+    column that has any.
 max_iter : int
-    The most Newton steps, or epochs.
+    The limit on Newton steps, or on epochs (passes over the rows) of a stochastic solver.
 n_jobs : int or None
-    Threads. None uses the cores that the process may use, up to `OMP_NUM_THREADS`. It never
-    changes the result.
+    The number of threads, which never changes the result. None uses the cores that the process
+    may use, up to `OMP_NUM_THREADS`.
 random_state : int, Generator, RandomState or None
     The seed of any random draws. None takes fresh entropy.
 verbose : bool
@@ -55,7 +61,8 @@ n_iter_ : int
 converged_ : bool
     Whether the excess is within `tol`. If not, `fit` warns.
 excess_ : float
-    A bound on the excess; above 1, only an estimate.
+    A bound on the excess, which is the objective's relative distance above its minimum (see
+    `tol`). A value above 1 is only an estimate.
 history_ : list of dict
     Records of `epoch`, `n_accesses`, `objective`, `seconds`, `delta` and `excess`, which is an
     estimate until the last.
@@ -70,7 +77,7 @@ feature_names_in_ : ndarray of str
 
 
 class TableModel(LinearModel):
-    """A model of numeric and categorical columns."""
+    """This base class lets a model have categorical columns and missing values."""
 
     categorical_features: Any
     missing: str
@@ -104,10 +111,10 @@ class TableModel(LinearModel):
 
 
 class ScaledResiduals(LinearModel):
-    """The methods of models that estimate the noise's scale."""
+    """This base class adds standardised residuals to a model that estimates the noise's scale."""
 
     scale_: float
-    _least_scale: float  # stands in for a scale of 0
+    _least_scale: float  # the least threshold that a fit allows, which stands in for a scale of 0
 
     def _positive_scale(self) -> float:
         if not self.scale_:
@@ -117,10 +124,10 @@ class ScaledResiduals(LinearModel):
         return self.scale_
 
     def standardized_residuals(self, X: Any, y: Any) -> Array:
-        """`(y − predict(X)) / scale_`, on any rows: the way to flag outliers.
+        """Return `(y − predict(X)) / scale_` for any rows. Use it to flag outliers.
 
-        A size above 3 or 4 is unusual. Where `scale_` is 0, the divisor is the least threshold,
-        so results stay finite.
+        An absolute value above 3 or 4 is unusual. Where `scale_` is 0, the divisor is the least
+        threshold that a fit allows, so results stay finite.
 
         Parameters
         ----------
@@ -131,34 +138,40 @@ class ScaledResiduals(LinearModel):
         """
         if is_dask(X):
             raise TypeError("X is lazy: use (y - predict(X)) / scale_, which stays lazy")
-        predictor = self._predictor(X := as_table(X))
+        X = as_table(X)
+        predictor = self._predictor(X)
         with self._pool() as pool:
             rows, fitted = predictor.read(X, require_targets(y), pool)
         return rows.spread(rows.data.y - fitted) / (self.scale_ or self._least_scale)
 
 
 class Regressor(TableModel):
-    """A model that is one fit. A subclass gives its plan and its procedure, and stores its own
-    results.
-    """
+    """This base class runs one fit and summarises it. A subclass fills in the methods below."""
 
     verbose: Any
     history_: list[Record]
 
     def _plan(self, given: dict[str, Any]) -> Plan:
+        """Check the options, which `given` holds by name."""
         raise NotImplementedError
 
     def _procedure(self, source: Source) -> Procedure:
+        """Return the function that finds the fit."""
         raise NotImplementedError
 
     def _coefficients(self, problem: Problem, found: Fit) -> Array:
+        """Return the coefficients to store, with the intercept last."""
         return found.theta
 
     def _conclude(self, found: Fit, source: Source) -> None:
-        """Set the draft's own attributes, and warn."""
+        """Store the results that only this subclass has, and give its warnings.
+
+        It is called on the draft: the copy of the estimator that a fit fills in.
+        """
         raise NotImplementedError
 
     def _summary_request(self, plan: Plan) -> SummaryRequest:
+        """Return the estimator's part of a summary: its title and its influence function."""
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -173,25 +186,25 @@ class Regressor(TableModel):
         sample_weight : array-like of shape (n,), optional
             Frequencies of the rows: a weight of 2 is the row twice.
         """
-        plan, reader = self._plan(self.__dict__), self._reader()
+        plan = self._plan(self.__dict__)
+        reader = self._reader()
         X = as_table_unless_lazy(X)
         with self._pool() as pool:
             source = open_source(X, y, sample_weight, reader, pool)
-            return self._adopt(
-                self._fitted(self._draft(X, y, source.origin.encoding.width), plan, source)
-            )
+            draft = self._draft(X, y, source.origin.encoding.width)
+            return self._adopt(self._fit_draft(draft, plan, source))
 
-    def _fitted(self, draft: Self, plan: Plan, source: Source) -> Self:
-        task, encoding = plan.task(source.blocks), source.origin.encoding
+    def _fit_draft(self, draft: Self, plan: Plan, source: Source) -> Self:
+        """Fit the rows of `source`, and store the results in `draft`, an unfitted copy of self."""
+        task = plan.task(source.blocks)
+        encoding = source.origin.encoding
         with fit_progress(self.verbose, plan.settings.tol) as report:
             found = fit(task, self._procedure(source), report)
         problem, state = task.problem, found.state
         draft._set_theta(self._coefficients(problem, found), encoding, level_weights(problem))
-        draft.solver_, draft.n_iter_, draft.history_ = (
-            state.solver,
-            state.n_iter,
-            list(state.history),
-        )
+        draft.solver_ = state.solver
+        draft.n_iter_ = state.n_iter
+        draft.history_ = list(state.history)
         draft.converged_, draft.excess_ = state.converged, state.excess
         draft.n_dropped_ = source.dropped
         warn_unless_converged(state, plan.settings)
@@ -214,7 +227,7 @@ class Regressor(TableModel):
         feature_names: Any = None,
         weight_type: str | None = None,
     ) -> Summary:
-        """Standard errors, p-values and intervals of an unpenalised fit.
+        """Compute the standard errors, p-values and intervals of an unpenalised fit.
 
         Parameters
         ----------
@@ -240,12 +253,14 @@ class Regressor(TableModel):
             warning where the weights don't look like counts.
         """
         check_is_fitted(self)
+        # A fixed seed keeps the check of the options from drawing on the user's generator.
         request = self._summary_request(self._plan({**self.__dict__, "random_state": 0}))
         request = request._replace(
             cov=cov, groups=groups, absorb=absorb, names=feature_names, weight_type=weight_type
         )
         check_request(request, self._theta())
-        self._check_columns(X := as_table_unless_lazy(X))
+        X = as_table_unless_lazy(X)
+        self._check_columns(X)
         request = request._replace(table_names=header_of(X)[0])
         if is_dask(groups):
             from .._data import cluster

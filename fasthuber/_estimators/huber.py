@@ -1,4 +1,8 @@
-"""The Huber estimator (Huber, 1973), with the scale rule of R's `MASS::rlm`."""
+"""Fit Huber's M-estimator of regression (Huber, 1973), at once or from a stream of chunks.
+
+The loss is quadratic for residuals up to a threshold, and linear beyond it. By default the
+threshold is a multiple of the median absolute residual, as in R's `MASS::rlm`.
+"""
 
 from functools import partial
 from typing import Any, Self
@@ -31,6 +35,7 @@ from .summarise import SummaryRequest, allowed_excess
 
 
 def as_threshold(delta: float) -> float:
+    """Turn the solvers' finite stand-in for an infinite threshold back into infinity."""
     return np.inf if delta >= UNBOUNDED else float(delta)
 
 
@@ -59,12 +64,14 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         All minimise the same objective. "sdca" needs a pure L2 penalty. "sgd" gives a rough
         answer in few epochs, suits a loose `tol`, and takes neither `l1_ratio` nor `positive`.
     sampling : {"auto", "importance", "tiled", "uniform", "shuffle", "cyclic"} or AliasTable
-        How a stochastic solver draws rows, as in `sgd`. Setting it makes "auto" choose one.
+        How a stochastic solver draws rows, as in `sgd`. Setting it makes `solver="auto"` choose a
+        stochastic solver.
     batch_size : int
-        Rows a step, for "saga" and "sgd". Setting it makes "auto" choose "saga".
+        The rows in each step of "saga" and "sgd". Setting it makes `solver="auto"` choose "saga".
     tol : float
-        The most excess allowed: the objective's distance above its minimum, over half the mean
-        square of the clipped residuals. The automatic threshold is found to within `√tol`.
+        The largest excess allowed. The excess is the objective's distance above its minimum,
+        divided by half the mean square of the residuals clipped at the threshold. The automatic
+        threshold is found to within `√tol`.
     warm_start : bool
         Whether `fit` starts from the current coefficients, if X has the same columns and levels.
     {common options}
@@ -133,6 +140,7 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         return Plan.of(given)
 
     def _procedure(self, source: Source) -> Procedure:
+        """Start from the current fit if `warm_start` is set and the columns match, else afresh."""
         if not (self.warm_start and hasattr(self, "coef_")):
             return descend
         old, new = self._encoding(), source.origin.encoding
@@ -140,18 +148,23 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         if not same or len(self.coef_) != np.count_nonzero(self._weights()):
             return descend
         delta = getattr(self, "delta_", 0.0)
+        # A threshold of 0 tells the solver that there is no guess for it.
         return partial(descend, start=Guess(self._theta(), delta if delta < np.inf else 0.0))
 
     def _conclude(self, found: Fit, source: Source) -> None:
         scale = found.scale
         self._set_scales(found.state.delta, scale, 0.0 if scale else found.least_scale)
+        # Keep a summary of the rows, so that `partial_fit` can go on from this fit.
         self._memory = Memory.of_fit(found, scale or self._least_scale).to_state()
         if found.state.lost_scale:
             options.warn(ZERO_SCALE_WARNING)
         warn_of_leverage(found.task.problem, source.origin)
 
     def _set_scales(self, delta: float, scale: float, floor: float) -> None:
-        self.delta_, self.scale_, self._least_scale = as_threshold(delta), float(scale), floor
+        """Store the threshold, the scale, and the `floor` that stands in for a scale of 0."""
+        self.delta_ = as_threshold(delta)
+        self.scale_ = float(scale)
+        self._least_scale = floor
 
     def _summary_request(self, plan: Plan) -> SummaryRequest:
         title = f"Huber regression: n = {{}}, scale = {self._positive_scale():.4g}"
@@ -163,7 +176,7 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         )
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, decay: float = 1.0) -> Self:
-        """Learn from one chunk, in raw units.
+        """Update the fit with one chunk of rows, which need not be centred or scaled.
 
         It goes on from `fit` or from earlier chunks, and may keep up to 32 MB of their rows. Of
         the options, it uses those that define the objective and the input, and `n_jobs`. It
@@ -180,55 +193,66 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         decay : float
             From 0 to 1. It multiplies the weight of all earlier rows.
         """
-        plan, reader = Plan.of({**self.__dict__, "random_state": 0}), self._reader()
+        plan = Plan.of({**self.__dict__, "random_state": 0})
+        reader = self._reader()
         decay = options.number("decay", decay, zero=True, high=1.0)
         table = as_table(X)
         if reader.missing == "indicator" or self._means is not None:
             raise ValueError(INDICATOR_NEEDS.format("partial_fit"))
-        going_on = hasattr(self, "_memory")
-        if going_on:
+
+        # Read the chunk. Its new levels add coefficients, and the old ones move to `old_places`.
+        resuming = hasattr(self, "_memory")
+        if resuming:
             self._check_columns(table)
-        split = reader.split(table, self._encoding() if going_on else None)
-        encoding, moved = (
-            self._encoding() if going_on else encoding_of(table, split)
-        ).with_levels_of(split.factors)
+        split = reader.split(table, self._encoding() if resuming else None)
+        known = self._encoding() if resuming else encoding_of(table, split)
+        encoding, old_places = known.with_levels_of(split.factors)
         with self._pool() as pool:
             rows = reader.encode(table, split, encoding, require_targets(y), sample_weight, pool)
-            data, draft = rows.checked(pool), self._draft(table, y, encoding.width)
+            data = rows.checked(pool)
+            draft = self._draft(table, y, encoding.width)
             if not len(data.y) or (data.weights is not None and not data.weights.any()):
                 return self
+
+            # Set up the stream: this chunk's task, and a memory that summarises the earlier rows.
             task = plan.task(LocalBlocks(data, pool))
             stream = Stream(Memory.empty(encoding.d), 0.0, False, task)
             weights = level_weights(task.problem)
+            # These categorical columns get a reference level. Under a penalty none does.
             factors = () if task.penalty.shrinks else encoding.factors
-            if going_on:
+            if resuming:
                 memory = Memory.from_state(self._memory)
                 if encoding.levels:
+                    # Restore the levels whose only row `fit` set aside, and add the new levels.
                     memory = with_lone_levels(
                         memory, self._encoding().factors if factors else (), self._weights()
                     )
-                    memory = with_more_columns(memory, moved, encoding.d)
-                    weights[moved] += decay * self._weights()
+                    memory = with_more_columns(memory, old_places, encoding.d)
+                    weights[old_places] += decay * self._weights()
                 stream = Stream(
                     memory.decayed(decay), min(self.delta_, UNBOUNDED), not self.scale_, task
                 )
                 draft._name_columns(self._fitted_names(), encoding.width)
             if not task.penalty.smooth:
+                # Under a constraint the choice of reference changes the fit, so it is held at 0.
                 problem = task.problem.with_pinned(references(factors, weights, plan.fit_intercept))
                 stream = stream._replace(task=task._replace(problem=problem))
-            new = learn(stream, data)
-        theta = with_references(new.memory.past.theta, factors, weights, plan.fit_intercept)
+            update = learn(stream, data)
+
+        # Store the results.
+        theta = with_references(update.memory.past.theta, factors, weights, plan.fit_intercept)
         draft._set_theta(theta, encoding, weights)
-        draft._set_scales(new.delta, new.scale, new.floor)
-        draft._memory = new.memory.to_state()
-        draft.solver_, draft.n_iter_ = "newton", max(new.steps, 1)
-        draft.n_dropped_ = rows.dropped + (getattr(self, "n_dropped_", 0) if going_on else 0)
-        if new.inexact:
+        draft._set_scales(update.delta, update.scale, update.floor)
+        draft._memory = update.memory.to_state()
+        draft.solver_, draft.n_iter_ = "newton", max(update.steps, 1)
+        draft.n_dropped_ = rows.dropped + (getattr(self, "n_dropped_", 0) if resuming else 0)
+        if update.inexact:
             options.warn(ZERO_SCALE_WARNING)
-        if new.far:
+        if update.far:
             options.warn(FAR_STREAM_WARNING, ConvergenceWarning)
         return self._adopt(draft)
 
 
 def penalty_name(l1_ratio: float) -> str:
+    """Return scikit-learn's name for the penalty that has this share of L1."""
     return {0.0: "l2", 1.0: "l1"}.get(l1_ratio, "elasticnet")

@@ -1,4 +1,8 @@
-"""One independent fit for each group of rows, or for each target."""
+"""Fit a separate Huber regression to each group of rows, or to each column of y.
+
+One compiled kernel makes all the small fits by Newton's method. A fit that is too large for it, or
+that it can't prove optimal, is made by `FastHuberRegressor` instead.
+"""
 
 import contextlib
 import warnings
@@ -40,7 +44,7 @@ _HINT = '; with missing="drop", fit_many leaves out such rows'
 @options.public
 @dataclass(frozen=True, eq=False)
 class Fits:
-    """What `fit_many` returns: a row for each of `k` fits.
+    """This holds the results of `fit_many`, with a row for each of `k` fits.
 
     Attributes
     ----------
@@ -53,11 +57,12 @@ class Fits:
     scales : ndarray of shape (k,)
         As `scale_` of `FastHuberRegressor`.
     n_rows : ndarray of shape (k,)
-        The rows that have weight.
+        The number of rows that have weight.
     converged : ndarray of shape (k,)
         Whether each fit is within `tol`.
     bse : ndarray of shape (k, p)
-        The sandwich errors of `summary`, the intercept's first; NaN where that has none.
+        The sandwich standard errors of the `p` parameters, with any intercept's first. They are NaN
+        where `summary` would give none.
     """
 
     labels: Array
@@ -70,11 +75,13 @@ class Fits:
     _names: list[str] = field(repr=False)
 
     def to_frame(self) -> Any:
-        """A pandas frame, indexed by the labels. Errors have columns such as "se(x0)"."""
+        """Return a pandas frame indexed by the labels. "se(x0)" holds the standard error of x0."""
         import pandas
 
+        # `bse` has no column for an intercept that wasn't fitted, and `skip` is then 1.
         skip = 1 + len(self._names) - self.bse.shape[1]
-        names, values = ["intercept", *self._names][skip:], [self.intercepts, *self.coefs.T][skip:]
+        names = ["intercept", *self._names][skip:]
+        values = [self.intercepts, *self.coefs.T][skip:]
         heads = distinct(
             [*names, *(f"se({name})" for name in names), "scale", "n_rows", "converged"]
         )
@@ -82,13 +89,13 @@ class Fits:
         return pandas.DataFrame(dict(zip(heads, columns, strict=True)), index=self.labels)
 
 
-def _read(table: Table, weights: Any, drops: bool, pool: Pool) -> tuple[Design, Array]:
-    """X and the weights, which are 0 in the rows that are dropped."""
+def _read(table: Table, weights: Any, drop_missing: bool, pool: Pool) -> tuple[Design, Array]:
+    """Return the checked X and weights. A row that is dropped gets a weight of 0."""
     numbers = table.split().numbers
     if sp.issparse(numbers):
         raise TypeError("fit_many takes dense X: give X.toarray(), or loop over FastHuberRegressor")
     weights = as_weights(1.0 if weights is None else weights, "sample_weight", len(numbers))
-    if drops and (gaps := np.isnan(numbers)).any():
+    if drop_missing and (gaps := np.isnan(numbers)).any():
         numbers = np.where(gaps, 0, numbers)
         weights = frozen(weights * ~gaps.any(axis=1))
     matrix = as_design(numbers, pool)
@@ -96,64 +103,74 @@ def _read(table: Table, weights: Any, drops: bool, pool: Pool) -> tuple[Design, 
     return matrix, weights
 
 
-def _targets(y: Any, name: str, n: int, drops: bool) -> Array:
-    """Checked values, with NaN for those that are to be dropped."""
+def _targets(y: Any, name: str, n: int, drop_missing: bool) -> Array:
+    """Return one checked column of targets, with NaN for those that are to be dropped."""
     y = as_column(require_targets(y), name, n)
-    check_values(np.where(np.isnan(y), 0.0, y) if drops else y, name, hint=_HINT)
+    check_values(np.where(np.isnan(y), 0.0, y) if drop_missing else y, name, hint=_HINT)
     return y
 
 
-def _by_group(groups: Any, y: Any, weights: Array, drops: bool) -> tuple[list[Any], Groups]:
+def _by_group(groups: Any, y: Any, weights: Array, drop_missing: bool) -> tuple[list[Any], Groups]:
+    """Return the labels of the groups, and the rows of each group's fit."""
     n = len(weights)
     codes, levels, *_ = as_labels(groups, "groups", declared=False)
     if len(codes) != n:
         raise ValueError(f"groups must have one label for each of {n} rows, got {len(codes)}")
-    if codes.min() < 0 and not drops:
+    if codes.min() < 0 and not drop_missing:
         raise ValueError(f"groups is missing at row {codes.argmin()}")
     if np.ndim(y) == 2 and np.shape(y)[1] > 1:
         raise ValueError(
             "Give either groups or several columns of y: call fit_many for each column"
         )
-    y = _targets(y, "y", n, drops)
+    y = _targets(y, "y", n, drop_missing)
+    # Every label that occurs gets a fit. The code of a missing label, -1, is not counted.
     present = np.flatnonzero(np.bincount(codes + 1)[1:])
     rows = np.flatnonzero((weights > 0) & (codes >= 0) & ~np.isnan(y))
-    codes = codes[rows].astype(np.min_scalar_type(len(levels)))  # Short ones sort in linear time.
+    # Sort the usable rows by group. NumPy sorts short integers in linear time.
+    codes = codes[rows].astype(np.min_scalar_type(len(levels)))
     counts = np.bincount(codes, minlength=len(levels))[present]
-    stops, targets = np.cumsum(counts), np.zeros(len(present), np.int64)
+    stops = np.cumsum(counts)
+    targets = np.zeros(len(present), np.int64)  # Every fit uses the one column of y.
     rows = rows[np.argsort(codes, kind="stable")]
-    return [levels[k] for k in present], Groups(
-        rows, stops - counts, stops, targets, y[None], weights
-    )
+    labels = [levels[k] for k in present]
+    return labels, Groups(rows, stops - counts, stops, targets, y[None], weights)
 
 
-def _by_target(y: Any, weights: Array, drops: bool) -> tuple[list[Any], Groups]:
+def _by_target(y: Any, weights: Array, drop_missing: bool) -> tuple[list[Any], Groups]:
+    """Return the labels of y's columns, and the rows of each column's fit."""
     values = as_floats(require_targets(y), "y")
     columns = values.T if values.ndim == 2 and values.shape[1] else [values]
     labels = names_of(y, "y") or list(range(len(columns)))
     targets = np.array(
         [
-            _targets(c, f"y's column {label!r}", len(weights), drops)
+            _targets(c, f"y's column {label!r}", len(weights), drop_missing)
             for label, c in zip(labels, columns, strict=True)
         ]
     )
-    rows, k = np.flatnonzero(weights), len(labels)
+    rows = np.flatnonzero(weights)
+    k = len(labels)
     starts, stops = np.zeros(k, np.int64), np.full(k, len(rows))
-    if drops and np.isnan(targets).any():  # Each fit then needs its own list of rows.
+    if drop_missing and np.isnan(targets).any():  # Each fit then needs its own list of rows.
         kept = ~np.isnan(targets) & (weights > 0)
-        rows, stops = np.nonzero(kept)[1].copy(), np.cumsum(kept.sum(axis=1))
+        rows = np.nonzero(kept)[1].copy()
+        stops = np.cumsum(kept.sum(axis=1))
         starts = stops - kept.sum(axis=1)
     return labels, Groups(rows, starts, stops, np.arange(k), frozen(targets), weights)
 
 
 def _fit_one(model: FastHuberRegressor, X: Design, groups: Groups, k: int, out: Results) -> bool:
-    """Make fit `k` with the general solver, and return whether it converged."""
+    """Make fit `k` with the estimator, write it to `out`, and return whether it converged."""
     rows = groups.rows[groups.starts[k] : groups.stops[k]]
-    A, y, weights = X.take(rows).array(), groups.y[groups.targets[k], rows], groups.weights[rows]
+    A = X.take(rows).array()
+    y = groups.y[groups.targets[k], rows]
+    weights = groups.weights[rows]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model.fit(A, y, weights)
-        with contextlib.suppress(ValueError):  # a penalty, or no scale
+        # `summary` refuses a penalised fit or a scale of 0. The standard errors then stay NaN.
+        with contextlib.suppress(ValueError):
             errors = model.summary(A, y, sample_weight=weights).bse
+            # A summary has the intercept first, and `out` has it last.
             out.errors[k, : len(errors)] = np.roll(errors, -1) if model.fit_intercept else errors
     out.thetas[k] = np.append(model.coef_, model.intercept_)
     out.medians[k] = model.scale_ * GAUSSIAN_MAD
@@ -207,32 +224,44 @@ def fit_many(
     model = FastHuberRegressor(fit_intercept=fit_intercept, n_jobs=n_jobs, **shared)  # type: ignore[arg-type]
     with Pool(n_jobs) as pool:
         table = as_table(X)
-        drops = options.choice("missing", missing, ("raise", "drop")) == "drop"
-        matrix, weights = _read(table, sample_weight, drops, pool)
-        labels, items = (
-            _by_target(y, weights, drops)
+        drop_missing = options.choice("missing", missing, ("raise", "drop")) == "drop"
+        matrix, weights = _read(table, sample_weight, drop_missing, pool)
+        labels, subsets = (
+            _by_target(y, weights, drop_missing)
             if groups is None
-            else _by_group(groups, y, weights, drops)
+            else _by_group(groups, y, weights, drop_missing)
         )
         warn_of_indexes(X=table, y=y, groups=groups, sample_weight=sample_weight)
-        k, d, counts = len(labels), matrix.d, items.stops - items.starts
+
+        # Fit the subsets that have enough rows. Under a penalty one row is enough.
+        k, d = len(labels), matrix.d
+        parameters = d + 1 if fit_intercept else d
+        counts = subsets.stops - subsets.starts
         out = Results(np.full((k, d + 1), np.nan), np.full((k, d + 1), np.nan), np.full(k, np.nan))
-        converged = counts > (0 if alpha else d + fit_intercept)
+        converged = counts > (0 if alpha else parameters)
         enough = np.flatnonzero(converged)
-        rule = small_options(plan.rule, plan.alpha, tol, plan.settings.max_iter)
+        kernel_options = small_options(plan.rule, plan.alpha, tol, plan.settings.max_iter)
         with progress_bar(verbose, total=len(enough), unit="fit") as bar:
-            for done in fit_groups(matrix, items, enough, rule, fit_intercept, out, pool):
+            for done in fit_groups(
+                matrix, subsets, enough, kernel_options, fit_intercept, out, pool
+            ):
                 bar.update(done)
+            # The kernel leaves a median of NaN for each fit that it skipped or couldn't prove.
             for j in enough[np.isnan(out.medians[enough])]:
-                converged[j] = _fit_one(model, matrix, items, j, out)
+                converged[j] = _fit_one(model, matrix, subsets, j, out)
                 bar.update(1)
+
+    # Gather the results, with the intercept's standard error moved from last to first.
     names = Encoding(d, table.names, {}).coefficient_names()
-    bse = np.roll(out.errors, 1, axis=1)[:, int(not fit_intercept) :]
+    bse = np.roll(out.errors, 1, axis=1)
+    if not fit_intercept:
+        bse = bse[:, 1:]
+    # Text, tuples and labels of mixed types are kept as objects, so that NumPy can't convert them.
     plain = len(set(map(type, labels))) == 1 and not isinstance(labels[0], str | bytes | tuple)
-    found = np.array(labels) if plain else np.fromiter(labels, object)
+    label_array = np.array(labels) if plain else np.fromiter(labels, object)
     fits = Fits(
-        found,
-        out.thetas[:, :-1] + 0.0,
+        label_array,
+        out.thetas[:, :-1] + 0.0,  # Adding 0 makes a copy, and turns -0.0 into 0.0.
         out.thetas[:, -1].copy(),
         out.medians / GAUSSIAN_MAD,
         counts,
@@ -241,11 +270,12 @@ def fit_many(
         names,
     )
     like_a_survey = weights.sum() > MOST_MEAN_COUNT * np.count_nonzero(weights)
-    _warn(fits, d + fit_intercept, bool(alpha), like_a_survey)
+    _warn(fits, parameters, bool(alpha), like_a_survey)
     return fits
 
 
 def _warn(fits: Fits, parameters: int, penalised: bool, like_a_survey: bool) -> None:
+    """Give one warning that counts the fits with each kind of fault."""
     too_small = np.isnan(fits.scales)
     failed = ~fits.converged & ~too_small
     faults = {

@@ -1,4 +1,4 @@
-"""What users are told about a fit: warnings, and progress."""
+"""Warn users of a fit that can't be trusted, and show a fit's progress."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -60,11 +60,12 @@ def warn_unless_converged(state: State, settings: Options) -> None:
 def warn_if_underdetermined(problem: Problem, origin: Origin) -> None:
     """Warn if a fit with no penalty has more parameters than rows."""
     p = count_parameters(problem)
+    # Each factor is the range of a categorical column's coefficients, one for each level.
     widest = max(problem.shape.factors, key=len, default=range(0))
     if p <= problem.count:
         return
     advice = "Give alpha, or more rows"
-    if 2 * len(widest) > p:
+    if 2 * len(widest) > p:  # One column has most of the parameters.
         name = origin.encoding.label(widest.start)
         advice = f"X's {name} has {len(widest)} levels: leave it out, or give alpha"
     options.warn(
@@ -74,23 +75,25 @@ def warn_if_underdetermined(problem: Problem, origin: Origin) -> None:
 
 
 def warn_of_leverage(problem: Problem, origin: Origin) -> None:
-    lines = []
+    """Warn of the columns of X whose variation comes mostly from a few rows."""
+    findings = []
     for column, count, rows, share in find_leverage(problem)[:_MOST_FINDINGS]:
         listed = ", ".join(str(row if origin.rows is None else origin.rows[row]) for row in rows)
-        lines.append(
+        findings.append(
             f"{count} of {problem.count} rows ({listed}{', ...' if count > len(rows) else ''}) "
             f"hold {share:.1%} of the variation of X's {origin.encoding.label(column)}. "
         )
-    if lines:
+    if findings:
         advice = (
             "They decide its coefficient, since this loss resists outliers in y only. Check those "
             "rows, or use FastMMRegressor"
         )
-        options.warn("".join(lines) + advice, LeverageWarning)
+        options.warn("".join(findings) + advice, LeverageWarning)
 
 
 @contextmanager
 def fit_progress(verbose: Any, tol: float) -> Iterator[Callable[[Record], None] | None]:
+    """Yield a function that shows each record of a fit on a bar, or None if not `verbose`."""
     with progress_bar(verbose) as bar:
 
         def report(record: Record) -> None:

@@ -1,4 +1,9 @@
-"""The MM estimator (Yohai, 1987). `_models/mm/` has its method."""
+"""Fit the MM estimator (Yohai, 1987), which resists outliers in both X and y.
+
+A random search finds the S-estimate: the fit whose residuals have the least robust scale. That
+scale is then held fixed while the fit descends to a local minimum of Tukey's bisquare loss. This
+file chooses the bisquare's threshold and stores the results; `_models/mm/` does the fitting.
+"""
 
 from functools import cache
 from typing import Any
@@ -18,10 +23,11 @@ from .plan import Plan
 from .source import Source
 from .summarise import SummaryRequest, allowed_excess
 
-# The S-estimate itself has an efficiency of 0.287, and least squares has 1.
+# `efficiency` must lie between that of the S-estimate itself, 0.287, and that of least squares, 1.
 _LEAST_EFFICIENCY, _MOST_EFFICIENCY = 0.3, 0.9999
-_MOST_TUNING = 30.0  # The threshold for the highest efficiency is below this many scales.
-# Gauss and Legendre's rule gets this many nodes, far more than these smooth integrals need.
+# The search for a threshold ends at this many scales, which is more than any efficiency needs.
+_MOST_TUNING = 30.0
+# Gauss-Legendre quadrature uses this many nodes, far more than the efficiency's integrals need.
 _NODES = 200
 _EXACT_FIT = (
     "Over half of the rows fit exactly (counted by weight), so scale_ is 0 and the other rows are "
@@ -31,15 +37,21 @@ _EXACT_FIT = (
 
 @cache
 def _tuning_for(efficiency: float) -> float:
-    """The threshold, in scales, at which the fit has this efficiency under Gaussian noise."""
-    u, shares = np.polynomial.legendre.leggauss(_NODES)
+    """Find the bisquare threshold `c`, in scales, that has this efficiency under Gaussian noise.
 
-    def shortfall(c: float) -> float:
-        density = shares * c * np.exp(-((c * u) ** 2) / 2)
+    The loss has the derivative `ψ(z) = z (1 − (z/c)²)²` for `|z| < c`, and 0 elsewhere. For a
+    standard normal `z`, the efficiency is `E[ψ′(z)]² / E[ψ(z)²]`, and integration by parts gives
+    `E[ψ′(z)] = E[z ψ(z)]`. Both means are found by quadrature in `u = z/c`, from −1 to 1.
+    """
+    u, node_weights = np.polynomial.legendre.leggauss(_NODES)
+
+    def efficiency_above_goal(c: float) -> float:
+        # The normal density's constant, 1/√(2π), is left out here and applied to the ratio.
+        density = node_weights * c * np.exp(-((c * u) ** 2) / 2)
         psi = c * u * (1 - u * u) ** 2
         return (density @ (psi * c * u)) ** 2 / (density @ psi**2) / np.sqrt(2 * np.pi) - efficiency
 
-    return float(optimize.brentq(shortfall, TUNING, _MOST_TUNING))
+    return float(optimize.brentq(efficiency_above_goal, TUNING, _MOST_TUNING))
 
 
 @options.public
@@ -54,10 +66,11 @@ class FastMMRegressor(ScaledResiduals, Regressor):
     Parameters
     ----------
     efficiency : float
-        Against least squares under Gaussian noise, from 0.3 to 0.9999. A lower one has less bias
-        from outliers that lie near the other rows.
+        The efficiency relative to least squares under Gaussian noise, from 0.3 to 0.9999. A lower
+        one gives less bias from outliers that lie near the other rows.
     tol : float
-        The most excess allowed over the local minimum, as in `FastHuberRegressor`.
+        The largest excess allowed. The excess is the objective's relative distance above the local
+        minimum, measured as in `FastHuberRegressor`.
     {common options}
 
     Attributes
@@ -75,7 +88,7 @@ class FastMMRegressor(ScaledResiduals, Regressor):
     array([2.])
     """
 
-    _s_theta: Array | None = None
+    _s_theta: Array | None = None  # the S-estimate's coefficients, and then its intercept
 
     def __init__(
         self,
@@ -116,7 +129,7 @@ class FastMMRegressor(ScaledResiduals, Regressor):
             options.warn(_EXACT_FIT)
 
     def robustness_weights(self, X: Any, y: Any) -> Array:
-        """How much each row counts in the fit, from 0 (ignored) to 1.
+        """Return how much each row counts in the fit, from 0 (ignored) to 1.
 
         Parameters
         ----------
@@ -125,8 +138,9 @@ class FastMMRegressor(ScaledResiduals, Regressor):
         y : array-like of shape (m,)
             The targets.
         """
-        u = np.abs(self.standardized_residuals(X, y)) * (self.scale_ or self._least_scale)
-        return (1 - (np.minimum(u, self.delta_) / self.delta_) ** 2) ** 2
+        scale = self.scale_ or self._least_scale
+        abs_residuals = np.abs(self.standardized_residuals(X, y)) * scale
+        return (1 - (np.minimum(abs_residuals, self.delta_) / self.delta_) ** 2) ** 2
 
     def _summary_request(self, plan: Plan) -> SummaryRequest:
         title = f"MM regression: n = {{}}, scale = {self._positive_scale():.4g}"
@@ -135,6 +149,6 @@ class FastMMRegressor(ScaledResiduals, Regressor):
         )
 
     def _influence(self, model: Model, theta: Array) -> Influence:
-        """A model that was stored without its S-estimate has its own fit stand in for that."""
+        # If the model was stored without its S-estimate, the final fit stands in for it.
         s_theta = theta if self._s_theta is None else self._s_theta
         return mm_influence(model.problem, theta, s_theta, self.delta_, self.scale_)

@@ -1,4 +1,4 @@
-"""The check that X has the columns of the fit. Its messages are those that scikit-learn expects."""
+"""Check that X's columns are named as in the fit, with the messages that scikit-learn expects."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,12 +14,19 @@ def are_text(names: Sequence[Any] | None) -> bool:
 
 
 def _listed(title: str, names: set[str]) -> str:
+    if not names:
+        return ""
     lines = [title, *(f"- {name}" for name in sorted(names)[:_LISTED])]
-    return "\n".join(lines + (["- ..."] if len(names) > _LISTED else [])) + "\n" if names else ""
+    if len(names) > _LISTED:
+        lines.append("- ...")
+    return "\n".join(lines) + "\n"
 
 
 def check_names(model: str, fitted: list[Any] | None, given: list[Any] | None) -> None:
-    """`model` is the estimator's class name."""
+    """Compare the `given` names with the `fitted` ones. `model` is the estimator's class name.
+
+    A difference is an error if both are all text, and at most a warning otherwise.
+    """
     if fitted == given:
         return
     if fitted and given and are_text(fitted) and are_text(given):

@@ -1,4 +1,4 @@
-"""Fits along a grid of penalties."""
+"""Fit Huber regressions along a falling grid of penalties, each fit starting from the last."""
 
 import numbers
 from dataclasses import dataclass, field
@@ -23,13 +23,13 @@ from .messages import ZERO_SCALE_WARNING, convergence_message
 from .plan import Plan
 from .source import open_source
 
-MOST_ALPHAS = 100_000
+MOST_ALPHAS = 100_000  # A path has at most this many fits. It is only a generous guard.
 
 
 @options.public
 @dataclass(frozen=True, eq=False)
 class Path:
-    """What `huber_path` returns: `k` fits, from the strongest penalty to the weakest.
+    """This holds the `k` fits of `huber_path`, from the strongest penalty to the weakest.
 
     Attributes
     ----------
@@ -52,16 +52,21 @@ class Path:
     intercepts: Array
     deltas: Array
     converged: Array
-    _columns: Any = field(default=None, repr=False)  # the fields of their `Encoding`
+    _columns: Any = field(default=None, repr=False)  # the fields of the coefficients' `Encoding`
 
     @property
     def coef_names(self) -> Array:
-        encoding = Encoding(*self._columns or (self.coefs.shape[1], None, {}))
+        unnamed_numeric_columns = (self.coefs.shape[1], None, {})
+        encoding = Encoding(*(self._columns or unnamed_numeric_columns))
         return np.array(encoding.coefficient_names(), object)
 
 
 def choose_alphas(alphas: Any, task: Task, paths: int = 1) -> tuple[Array, Guess | None]:
-    """Falling penalties, and a start for the first. All `paths` must fit in memory."""
+    """Return the penalties in falling order, and a start for the first fit if one is known.
+
+    `alphas` is a list of penalties, or how many to take from the data. The coefficients of `paths`
+    such paths, at 8 bytes each, must fit in memory.
+    """
     if not isinstance(alphas, numbers.Integral) and np.ndim(alphas) == 0:
         raise TypeError(f"alphas must be a count, or a list such as [0.1, 1.0]; got {alphas!r}")
     given = None if isinstance(alphas, numbers.Integral) else as_weights(alphas, "alphas", None)
@@ -73,29 +78,47 @@ def choose_alphas(alphas: Any, task: Task, paths: int = 1) -> tuple[Array, Guess
 
 
 class PathFits(NamedTuple):
-    thetas: Array  # a row for each penalty
-    deltas: Array
+    thetas: Array  # a row for each penalty: the coefficients, and then the intercept
+    deltas: Array  # the thresholds
     scales: Array  # 0 unless they were asked for
     converged: Array
-    failure: str  # a warning about the fit that was farthest from converging, if any was
-    lost_scale: bool
+    failure: str  # a warning about the fit that was farthest from converging; empty if all did
+    lost_scale: bool  # whether any fit had a scale of 0
 
 
 def fit_path(
-    task: Task, alphas: Array, first: Guess | None = None, scales: bool = False, bar: Any = None
+    task: Task,
+    alphas: Array,
+    first: Guess | None = None,
+    with_scales: bool = False,
+    bar: Any = None,
 ) -> PathFits:
-    """Each fit advances the progress `bar`. Its scale is found only if `scales` asks for that."""
-    k, worst, lost = len(alphas), (-1.0, ""), False
+    """Fit each penalty in turn, starting from `first`, and advance the progress `bar`.
+
+    Each fit's scale is computed only if `with_scales` is set.
+    """
+    count = len(alphas)
+    # Of the fits that fail, keep the largest excess (the relative distance above the minimum) and
+    # that fit's warning. The warning has "{}" in place of the alphas, which are known only later.
+    worst = (-1.0, "")
+    lost_scale = False
     fits = PathFits(
-        np.empty((k, task.problem.d + 1)), np.empty(k), np.zeros(k), np.empty(k, bool), "", False
+        np.empty((count, task.problem.d + 1)),
+        np.empty(count),
+        np.zeros(count),
+        np.empty(count, bool),
+        "",
+        False,
     )
     for k, found in enumerate(follow_path(task, alphas, first)):
         state = found.state
-        fits.thetas[k], fits.deltas[k] = found.theta + 0.0, as_threshold(state.delta)
-        fits.converged[k], fits.scales[k] = state.converged, found.scale if scales else 0.0
+        fits.thetas[k] = found.theta + 0.0  # Adding 0 turns -0.0 into 0.0.
+        fits.deltas[k] = as_threshold(state.delta)
+        fits.converged[k] = state.converged
+        fits.scales[k] = found.scale if with_scales else 0.0
         if not state.converged:
             worst = max(worst, (state.excess, convergence_message(state, task.options, "{}")))
-        lost = lost or state.lost_scale
+        lost_scale = lost_scale or state.lost_scale
         if bar is not None:
             bar.update(1)
     failed = alphas[~fits.converged]
@@ -104,7 +127,7 @@ def fit_path(
         if len(failed)
         else ""
     )
-    return fits._replace(failure=worst[1].format(where), lost_scale=lost)
+    return fits._replace(failure=worst[1].format(where), lost_scale=lost_scale)
 
 
 def huber_path(
@@ -145,13 +168,16 @@ def huber_path(
     array([[0.],
            [2.]])
     """
-    plan, reader = Plan.of(locals()), Reader.of(categorical_features, missing)
+    plan = Plan.of(locals())
+    reader = Reader.of(categorical_features, missing)
     with Pool(n_jobs) as pool:
         source = open_source(as_table_unless_lazy(X), y, sample_weight, reader, pool)
-        task, encoding = plan.task(source.blocks, 1.0), source.origin.encoding
+        task = plan.task(source.blocks, 1.0)  # The path replaces this alpha of 1.
+        encoding = source.origin.encoding
         alphas, first = choose_alphas(alphas, task)
         with progress_bar(verbose, total=len(alphas), unit="fit") as bar:
             fits = fit_path(task, alphas, first, bar=bar)
+        # As in `coef_`, a categorical column's levels are reported only if they have weight.
         kept = np.ones(encoding.d, bool)
         for factor in encoding.factors:
             kept[factor.start : factor.stop] = (

@@ -1,4 +1,7 @@
-"""The format of pickled estimators. Read docs/architecture.md before changing what is stored."""
+"""Bring an estimator that an earlier version pickled up to the current format.
+
+Read "What must keep working" in docs/architecture.md before changing what is stored.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ FORMAT = 3
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
-    """An estimator's attributes, from a pickle of any format so far."""
+    """Return an estimator's attributes in the current format, from a pickle of any format."""
     state = dict(state)
     version = state.pop("format")
     if version > FORMAT:
@@ -16,10 +19,13 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Migrate format 1. It had no raw tables, and a stream kept a few targets but no rows."""
-    if "n_jobs" in state:  # not compat.HuberRegressor
+    """Add what format 1 lacked: the options for categories and missing values, and the rows that
+    `partial_fit` keeps. Format 1 kept a few targets instead, which are dropped.
+    """
+    if "n_jobs" in state:  # Only `compat.HuberRegressor` lacks it, and it takes neither option.
         state |= {"categorical_features": "from_dtype", "missing": "raise"}
-        state |= {"n_dropped_": 0} if "coef_" in state else {}
+        if "coef_" in state:
+            state["n_dropped_"] = 0
     if "_memory" in state:
         memory = {name: value for name, value in state["_memory"].items() if name != "latest"}
         state["_memory"] = {**memory, "reserve": None, "lag": 0.0}

@@ -1,4 +1,4 @@
-"""An estimator's options, checked."""
+"""Check an estimator's options, and turn them into the task that a solver is given."""
 
 from typing import Any, NamedTuple
 
@@ -15,21 +15,28 @@ from .._solvers.scale.rule import FixedThreshold, ScaleRule
 from .._solvers.select import SOLVERS
 from .._solvers.task import Options, Task
 
-_MOST_EPSILON = 1e15  # The product of this with any scale is still finite.
+# The threshold is `epsilon` times the scale. This generous limit keeps that product finite.
+_MOST_EPSILON = 1e15
+# A ridge penalty is in squared units of X, whose values may reach `LARGEST`. This generous limit,
+# 1e250, lies well above that square and well below overflow.
+_MOST_ALPHA = LARGEST**2.5
 
 
 class Plan(NamedTuple):
-    rule: ScaleRule
+    """A plan holds the checked options of a fit: all that it needs but the data."""
+
+    rule: ScaleRule  # gives the loss, and chooses its threshold
     alpha: float
     l1_ratio: float
     positive: bool
     fit_intercept: bool
-    settings: Options
+    settings: Options  # which solver runs, and when it stops
 
     @classmethod
     def of(cls, given: dict[str, Any], rule: ScaleRule | None = None) -> "Plan":
-        """Check the arguments of an estimator or a function, given by name. The default rule is
-        Huber's.
+        """Check the arguments of an estimator or a function, which `given` holds by name.
+
+        Without a `rule`, the loss is Huber's, and `delta` and `epsilon` set its threshold.
         """
         settings = Options(
             options.choice("solver", given.get("solver", "newton"), SOLVERS),
@@ -41,7 +48,7 @@ class Plan(NamedTuple):
         )
         return cls(
             rule or _huber_rule(given["delta"], given["epsilon"]),
-            options.number("alpha", given.get("alpha", 0.0), zero=True, high=LARGEST**2.5),
+            options.number("alpha", given.get("alpha", 0.0), zero=True, high=_MOST_ALPHA),
             options.number("l1_ratio", given.get("l1_ratio", 0.0), zero=True, high=1.0),
             options.flag("positive", given.get("positive", False)),
             options.flag("fit_intercept", given["fit_intercept"]),
@@ -49,11 +56,13 @@ class Plan(NamedTuple):
         )
 
     def task(self, blocks: Blocks, alpha: float | None = None) -> Task:
+        """Make the task of fitting these rows. A given `alpha` replaces the plan's."""
         penalty = Penalty.of(self.alpha if alpha is None else alpha, self.l1_ratio, self.positive)
         return Task(Problem(blocks, self.fit_intercept), self.rule, penalty, self.settings)
 
 
 def _huber_rule(delta: Any, epsilon: Any) -> ScaleRule:
+    """Fix the threshold at `delta`, or if that is None, let it be `epsilon` times the scale."""
     epsilon = options.number("epsilon", epsilon, high=_MOST_EPSILON)
     if delta is None:
         return MedianRule(epsilon)

@@ -1,4 +1,9 @@
-"""The quantile estimator (Koenker and Bassett, 1978). `_models/quantile/` has its method."""
+"""Fit a linear quantile regression (Koenker and Bassett, 1978).
+
+The loss has a kink at 0. So Newton's method minimises a smoothed loss, and the smoothing shrinks
+until the exact loss is within `tol` of its minimum. This file checks the options and stores the
+results; `_models/quantile/` does the fitting.
+"""
 
 from typing import Any
 
@@ -22,9 +27,11 @@ from .plan import Plan
 from .source import Source
 from .summarise import SummaryRequest
 
-# A more extreme quantile would leave the smoothed loss almost no inliers on one side.
+# The quantile must be at least this far from 0 and 1. A more extreme one would leave almost no rows
+# in the quadratic part of the smoothed loss on one side.
 _LEAST_TAIL = 1e-6
-# `summary` warns above this excess. Newton's estimate is rough for a loss with a kink.
+# `summary` warns if the objective's relative distance above its minimum seems larger than this. The
+# limit is loose, since a Newton step estimates that distance only roughly for a loss with a kink.
 _ALLOWED_EXCESS = 0.2
 
 
@@ -45,8 +52,8 @@ class FastQuantileRegressor(Regressor):
     l1_ratio : float
         The share of the penalty that is L1, which sets coefficients to exactly 0.
     tol : float
-        The most excess allowed: the objective's distance above its minimum, over the median
-        nonzero absolute residual.
+        The largest excess allowed. The excess is the objective's distance above its minimum,
+        divided by the median nonzero absolute residual.
     {common options}
 
     Attributes
@@ -115,7 +122,7 @@ class FastQuantileRegressor(Regressor):
         warn_of_leverage(found.task.problem, source.origin)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """D²: the share of the best constant's loss that the fit removes."""
+        """Return D²: the share of the best constant's loss that the fit removes."""
         from sklearn.metrics import d2_pinball_score  # slow to import
 
         y, fitted, weights = self._scored(X, y, sample_weight)
@@ -130,7 +137,8 @@ class FastQuantileRegressor(Regressor):
         )
 
     def _influence(self, model: Model, theta: Array) -> Influence:
-        problem, columns = model.problem, np.flatnonzero(model.reported[:-1])
+        problem = model.problem
+        columns = np.flatnonzero(model.reported[:-1])
         return quantile_influence(
             problem, theta, self._quantile(), count_parameters(problem), model.size, columns
         )

@@ -1,4 +1,4 @@
-"""Rows to fit or to summarise, from memory, a file or a cluster."""
+"""Read the rows to fit or to summarise into blocks, from memory, a memory map or Dask."""
 
 from typing import Any, NamedTuple
 
@@ -12,9 +12,9 @@ from .._data.reader import Reader
 
 class Source(NamedTuple):
     blocks: Blocks
-    origin: Origin
-    dropped: int  # rows with missing values
-    missing: str = "raise"  # what was done about them
+    origin: Origin  # the caller's columns and row numbers, for messages and names
+    dropped: int  # the number of rows left out for a missing value
+    missing: str = "raise"  # the estimator's option for missing values
 
     @property
     def total(self) -> int:
@@ -25,7 +25,10 @@ class Source(NamedTuple):
 def open_source(
     X: Any, y: Any, weights: Any, reader: Reader, pool: Pool, fitted: Encoding | None = None
 ) -> Source:
-    """X is a `Table` or a Dask collection. The rows get the `fitted` levels, or else their own."""
+    """Read X, which is a `Table` or a Dask collection, with its targets and weights.
+
+    Categorical columns get the levels of the `fitted` encoding, or without one, those found in X.
+    """
     if is_dask(X):
         from .._data import cluster
 

@@ -1,4 +1,12 @@
-"""`summary`: its checks, and the choice of the rows that count and the coefficients to report."""
+"""Build the table of estimates and standard errors that an estimator's `summary` returns.
+
+This file checks the request, chooses the rows that count and the coefficients to report, and warns.
+`_inference/` computes the sandwich or the classic covariance.
+
+A factor is a categorical column, with a coefficient for each level. An absorbed factor is allowed
+for in the errors but is not reported. `theta` holds all coefficients, and then the intercept. The
+excess of a fit is its objective's relative distance above the minimum.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -33,32 +41,36 @@ from .summary_warnings import (
 MOST_COLUMNS = 5000  # At most this many coefficients are reported. Their Hessian takes 200 MB.
 # A factor with more levels is absorbed by default, since nobody reads so long a table.
 _MOST_REPORTED_LEVELS = 100
-_ESTIMATE_ERROR = 100  # Newton's estimate of a converged fit's excess may be this many times tol.
-# An excess below this moves an estimate by a small share of its error, in all but huge data.
+# `summary` estimates the excess from one Newton step. That is rough, so a converged fit is allowed
+# this many times `tol`.
+_EXCESS_PER_TOL = 100
+# A smaller excess moves a coefficient by a small share of its standard error, unless n is huge.
 _HARMLESS_EXCESS = 1e-3
 
 
 class SummaryRequest(NamedTuple):
-    """The first fields come from the estimator, and the others from the caller."""
+    """The estimator fills in the fields up to `resists_leverage`, and `summary` the others."""
 
     plan: Plan
     title: str  # the heading, with a place for the sample size
-    influence_of: Callable[[Model, Array], Influence]  # from the model and theta
-    allowed_excess: float  # the allowed excess of these rows, by Newton's estimate
+    influence_of: Callable[[Model, Array], Influence]  # takes the model and theta
+    allowed_excess: float  # A larger excess on the given rows draws a warning.
     resists_leverage: bool = False
     cov: Any = "sandwich"
     groups: Any = None
     absorb: Any = "auto"
-    names: Any = None
+    names: Any = None  # the caller's `feature_names`
     weight_type: Any = None
-    table_names: Any = None  # those of X itself, which need not be text
+    table_names: Any = None  # the names of X's own columns, which need not be text
 
 
 def allowed_excess(plan: Plan) -> float:
-    return max(_ESTIMATE_ERROR * plan.settings.tol, _HARMLESS_EXCESS)
+    """Return the largest excess at which `summary` accepts a fit without a warning."""
+    return max(_EXCESS_PER_TOL * plan.settings.tol, _HARMLESS_EXCESS)
 
 
 def check_request(request: SummaryRequest, theta: Array) -> None:
+    """Raise if the fit has no valid standard errors, or if the options conflict."""
     plan = request.plan
     if theta[-1] and not plan.fit_intercept:
         raise ValueError("fit_intercept has changed since the fit: fit again")
@@ -77,6 +89,7 @@ def check_request(request: SummaryRequest, theta: Array) -> None:
 
 
 def _renamed(encoding: Encoding, given: Any) -> Encoding:
+    """Give the encoding the caller's names for the columns, if there are any."""
     if given is None:
         return encoding
     if isinstance(given, str):
@@ -90,7 +103,7 @@ def _renamed(encoding: Encoding, given: Any) -> Encoding:
 
 
 def _absorbed(absorb: Any, fitted: Encoding, weights: Array) -> set[int]:
-    """Positions in the table."""
+    """Return the positions in X of the factors to absorb. `weights` are those of the levels."""
     if isinstance(absorb, str) and absorb == "auto":
         counts = (np.count_nonzero(weights[f.start : f.stop]) for f in fitted.factors)
         return {
@@ -101,43 +114,53 @@ def _absorbed(absorb: Any, fitted: Encoding, weights: Array) -> set[int]:
     chosen = positions(
         options.columns("absorb", absorb, "auto"), fitted.names, fitted.width, "absorb"
     )
-    for j in sorted(chosen - set(fitted.levels)):
+    if numeric := chosen - set(fitted.levels):
+        j = min(numeric)
         name = j if fitted.names is None else fitted.names[j]
         raise ValueError(f"absorb has {name!r}, which is numeric: list it in categorical_features")
     return chosen
 
 
-def _first_missing(block: Block, codes: Array) -> list[int]:
-    return (-1 - codes[codes < 0][:1]).tolist()
+def _first_unlabelled_row(block: Block, marks: Array) -> list[int]:
+    """List the number of the block's first row with no group label, if it has such a row.
+
+    `marks` is `-1 - i` for row `i` if that has no label, and 0 for every other row.
+    """
+    return (-1 - marks[marks < 0][:1]).tolist()
 
 
 def _clusterings(groups: Any, source: Source, problem: Problem) -> list[Clustering]:
     """Make a clustering for each column of `groups`, and one for the intersection of two."""
-    columns, clusters = [] if groups is None else read_groups(groups, source.total), []
+    columns = [] if groups is None else read_groups(groups, source.total)
     if len(columns) == 2 and not source.blocks.local:
         raise ValueError(
             "With Dask input, groups may have only one column: compute() the data for two"
         )
     for codes in columns:
         if codes.min() < 0:  # A missing label matters only in a row that was kept.
-            marked = source.blocks.distribute(np.where(codes < 0, -1 - np.arange(len(codes)), 0))
-            for row in source.blocks.sum(_first_missing, state=marked)[:1]:
-                raise ValueError(f"groups is missing at row {row}")
-    for codes in (
-        [*columns, crossed(columns[0] + 1, columns[1] + 1)] if len(columns) == 2 else columns
-    ):
-        clusters.append(
-            Clustering.of(problem, source.blocks.distribute(codes), int(codes.max()) + 1)
-        )
+            marks = source.blocks.distribute(np.where(codes < 0, -1 - np.arange(len(codes)), 0))
+            # Summing the blocks' lists joins them, in the order of the rows.
+            if unlabelled := source.blocks.sum(_first_unlabelled_row, state=marks):
+                raise ValueError(f"groups is missing at row {unlabelled[0]}")
+    if len(columns) == 2:  # Adding 1 keeps the code of a missing label, -1, from being negative.
+        columns = [*columns, crossed(columns[0] + 1, columns[1] + 1)]
+    clusters = [
+        Clustering.of(problem, source.blocks.distribute(codes), int(codes.max()) + 1)
+        for codes in columns
+    ]
     if any(clustering.number == 1 for clustering in clusters):
         raise ValueError("groups must name at least 2 groups that have weight")
     return clusters
 
 
 def _problems(blocks: Blocks, intercept: bool) -> tuple[Problem, Problem]:
-    """Return the problem of all rows, and that without the rows that are alone in a level."""
+    """Return the problem of all rows, and the same without the rows that are alone in a level.
+
+    Such a row is fitted exactly, so it says nothing about the noise.
+    """
     blocks.check()
-    whole, alone = Problem(blocks, intercept), Singletons.of(blocks)
+    whole = Problem(blocks, intercept)
+    alone = Singletons.of(blocks)
     if alone.everything:
         raise ValueError("Every row is alone in a level, so none is left to show the noise")
     return whole, Problem(alone.left_out(blocks), intercept) if len(alone.rows) else whole
@@ -146,7 +169,14 @@ def _problems(blocks: Blocks, intercept: bool) -> tuple[Problem, Problem]:
 def summarise(
     source: Source, theta: Array, level_weights: Array, request: SummaryRequest
 ) -> Summary:
-    encoding, intercept = source.origin.encoding, request.plan.fit_intercept
+    """Summarise the fit `theta` on the rows of `source`.
+
+    `level_weights` has the weight that each level had in the fit, and 1 for a numeric column.
+    """
+    encoding = source.origin.encoding
+    intercept = request.plan.fit_intercept
+
+    # Choose what to report: all but absorbed factors, levels without weight and reference levels.
     absorbed_columns = _absorbed(
         request.absorb,
         replace(encoding, names=request.table_names or encoding.names),
@@ -158,21 +188,22 @@ def summarise(
         )
     absorbed = np.isin(encoding.sources(), list(absorbed_columns))
     reported = (level_weights > 0) & ~absorbed
-    firsts = references(encoding.factors, level_weights, intercept)
-    reported[firsts] = False
+    reference_levels = references(encoding.factors, level_weights, intercept)
+    reported[reference_levels] = False
     if reported.sum() > MOST_COLUMNS:
         raise ValueError(
             f"summary needs a d × d matrix, so it takes at most {MOST_COLUMNS} columns; the model "
             f"has {reported.sum()}. Those of categorical columns don't count if absorb lists them"
         )
     named = _renamed(encoding, request.names)
-    places = np.flatnonzero(reported)
+    places = np.flatnonzero(reported)  # for each row of the summary, its index in theta
     names = named.only(reported).coefficient_names()
     shows_intercept = intercept and not absorbed_columns
     if shows_intercept:
-        places, names = np.append(-1, places), distinct(["intercept", *names])
+        places = np.append(-1, places)
+        names = distinct(["intercept", *names])
 
-    # Effects span the constant.
+    # Compute the covariance. An absorbed factor's dummies sum to 1, so they imply an intercept.
     whole, problem = _problems(source.blocks, intercept or bool(absorbed_columns))
     model = Model(
         problem,
@@ -182,46 +213,59 @@ def summarise(
     )
     clusters = _clusterings(request.groups, source, problem)
     influence = request.influence_of(model, theta)
-    theta, left_out, found = errors_of(
+    theta, left_out, covariance = errors_of(
         model, whole, theta, influence, clusters if request.cov == "sandwich" else None
     )
 
+    # Warn of the results that can't be trusted. A column is left out if it is a combination of
+    # earlier ones; a coefficient is undetermined if it has an estimate but no standard error.
     is_left_out = np.isin(places, left_out)
-    has_no_error = found.undetermined[places] & ~is_left_out
-    lone = [k for k in firsts if not absorbed[k] and not problem.level_weights[k]]
+    is_undetermined = covariance.undetermined[places] & ~is_left_out
+    # A reference level has no weight left in `problem` if its only row was set aside.
+    lone_references = [
+        k for k in reference_levels if not absorbed[k] and not problem.level_weights[k]
+    ]
     if request.weight_type is None:
         warn_of_weights(problem)
-    warn_unless_optimal(found.excess, request.allowed_excess)
+    warn_unless_optimal(covariance.excess, request.allowed_excess)
     warn_of_left_out(_chosen(names, is_left_out))
     warn_of_undetermined(
-        _chosen(names, has_no_error), encoding.coefficient_names()[lone[0]] if lone else ""
+        _chosen(names, is_undetermined),
+        encoding.coefficient_names()[lone_references[0]] if lone_references else "",
     )
     warn_of_few_deciders(
-        _chosen(names, found.too_few_rows[places] & ~has_no_error),
-        _chosen(names, found.too_few_clusters[places] & ~has_no_error),
-        _chosen(names, ~found.undetermined[places]) if influence.tail_rows < FEW_TAIL_ROWS else [],
+        _chosen(names, covariance.too_few_rows[places] & ~is_undetermined),
+        _chosen(names, covariance.too_few_clusters[places] & ~is_undetermined),
+        _chosen(names, ~covariance.undetermined[places])
+        if influence.tail_rows < FEW_TAIL_ROWS
+        else [],
     )
     if not request.resists_leverage:
         warn_of_leverage(problem, source.origin)
 
-    counts = tuple(clustering.number for clustering in clusters[:2])
+    # Assemble the table. `joint` has what tests of several coefficients need. A third clustering
+    # is only the intersection of the first two, so it isn't counted.
+    cluster_counts = tuple(clustering.number for clustering in clusters[:2])
     joint = {
-        "vectors": np.where((is_left_out | has_no_error)[:, None], np.nan, found.basis[places]),
-        "matrix": found.matrix,
+        "vectors": np.where(
+            (is_left_out | is_undetermined)[:, None], np.nan, covariance.basis[places]
+        ),
+        "matrix": covariance.matrix,
         "unit": influence.unit,
         "nobs": model.size,
-        "n_clusters": counts,
+        "n_clusters": cluster_counts,
         "terms": _terms(named, places),
     }
-    title = _title(request, source, model.size, counts, absorbed_columns)
+    title = _title(request, source, model.size, cluster_counts, absorbed_columns)
     summary = Summary(
         np.where(is_left_out, np.nan, theta[places]),
         names,
         joint,
-        min(counts, default=np.inf) - 1,
+        min(cluster_counts, default=np.inf) - 1,  # the degrees of freedom
         title,
     )
     if not absorbed_columns:
+        # To give intervals for fitted values, the summary must read new rows as the fit did.
         reading = {
             "width": encoding.width,
             "names": encoding.names,
@@ -230,7 +274,7 @@ def summarise(
             "means": encoding.means,
             "gaps": encoding.gaps,
         }
-        summary._allow_fitted_intervals(reading, theta, found.basis)
+        summary._allow_fitted_intervals(reading, theta, covariance.basis)
     return summary
 
 
@@ -239,7 +283,10 @@ def _chosen(names: list[str], mask: Array) -> list[str]:
 
 
 def _terms(encoding: Encoding, places: Array) -> dict[Any, list[int]]:
-    """Where in the table each categorical column's levels are. None has all but the intercept."""
+    """Map each factor's name to the rows of the summary that hold its levels.
+
+    The key None maps to every row but the intercept's.
+    """
     terms: dict[Any, list[int]] = {None: np.flatnonzero(places >= 0).tolist()}
     for j, factor in zip(encoding.levels, encoding.factors, strict=True):
         if levels := np.flatnonzero((factor.start <= places) & (places < factor.stop)).tolist():
@@ -254,6 +301,7 @@ def _title(
     clusters: tuple[int, ...],
     absorbed: set[int],
 ) -> str:
+    """Write the summary's heading. `clusters` has the number of groups in each clustering."""
     errors = f"clustered in {' and '.join(map(str, clusters))} groups" if clusters else request.cov
     title = f"{request.title.format(f'{size:.15g}')}, errors {errors}"
     names = source.origin.encoding.names

@@ -1,4 +1,4 @@
-"""What `summary` says where its errors can't be taken at face value."""
+"""Warn where the standard errors of `summary` can't be taken at face value."""
 
 from typing import Any
 
@@ -10,7 +10,8 @@ from .._inference.deciders import FEW_CLUSTERS, FEW_ROWS, FEW_TAIL_ROWS
 from .._solvers.problem import Problem
 
 _LISTED = 20  # A warning lists at most this many names.
-MOST_MEAN_COUNT = 10  # Weights that average more are likelier a survey's than counts.
+# Weights that average more than this are more likely a survey's sampling weights than counts.
+MOST_MEAN_COUNT = 10
 
 
 def _listed(names: list[str]) -> str:
@@ -19,10 +20,12 @@ def _listed(names: list[str]) -> str:
 
 
 def _count_fractions(block: Block, _: Any) -> int:
+    """Count the block's weights that are not whole numbers."""
     return 0 if block.weights is None else int(np.count_nonzero(block.weights % 1))
 
 
 def warn_of_weights(problem: Problem) -> None:
+    """Warn if the weights, which are read as counts of rows, don't look like counts."""
     if problem.blocks.sum(_count_fractions):
         fault = "isn't all integers"
     elif problem.weight > MOST_MEAN_COUNT * problem.count:
@@ -36,6 +39,7 @@ def warn_of_weights(problem: Problem) -> None:
 
 
 def warn_unless_optimal(excess: float, allowed: float) -> None:
+    """Warn if `excess`, the objective's relative distance above its minimum, is too large."""
     if excess > allowed:
         options.warn(
             f"The model is not at the optimum of these rows (an excess of about {excess:.1g}): "
@@ -44,6 +48,7 @@ def warn_unless_optimal(excess: float, allowed: float) -> None:
 
 
 def warn_of_left_out(names: list[str]) -> None:
+    """Warn of the columns that were left out as constant or collinear."""
     if names:
         options.warn(
             f"The data can't determine {_listed(names)}, so their estimates and errors are NaN: "
@@ -53,6 +58,10 @@ def warn_of_left_out(names: list[str]) -> None:
 
 
 def warn_of_undetermined(names: list[str], lone_reference: str) -> None:
+    """Warn of the coefficients that have an estimate but no standard error.
+
+    `lone_reference` names a reference level that has only one row, or is empty if none has.
+    """
     cause = "they rest on outliers alone, or on a level with one row, or show no noise at all"
     if lone_reference:
         cause = (
@@ -66,8 +75,14 @@ def warn_of_undetermined(names: list[str], lone_reference: str) -> None:
 def warn_of_few_deciders(
     few_rows: list[str], few_clusters: list[str], thin_tail: list[str]
 ) -> None:
+    """Warn of the coefficients that rest on too little data for their standard errors to hold.
+
+    The lists name those that rest on too few rows, on too few clusters, and on too few rows beyond
+    a quantile.
+    """
     clustered = set(few_clusters)
-    few_rows, findings = [name for name in few_rows if name not in clustered], []
+    few_rows = [name for name in few_rows if name not in clustered]
+    findings = []
     if few_clusters:
         findings.append(
             f"Fewer than {FEW_CLUSTERS} clusters effectively decide {_listed(few_clusters)}"
