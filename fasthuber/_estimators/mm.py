@@ -138,8 +138,8 @@ class FastMMRegressor(ScaledResiduals, Regressor):
         y : array-like of shape (m,)
             The targets.
         """
-        scale = self.scale_ or self._least_scale
-        abs_residuals = np.abs(self.standardized_residuals(X, y)) * scale
+        standardized = self.standardized_residuals(X, y)
+        abs_residuals = np.abs(standardized) * (self.scale_ or self._least_scale)
         return (1 - (np.minimum(abs_residuals, self.delta_) / self.delta_) ** 2) ** 2
 
     def _summary_request(self, plan: Plan) -> SummaryRequest:

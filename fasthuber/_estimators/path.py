@@ -56,8 +56,8 @@ class Path:
 
     @property
     def coef_names(self) -> Array:
-        unnamed_numeric_columns = (self.coefs.shape[1], None, {})
-        encoding = Encoding(*(self._columns or unnamed_numeric_columns))
+        # If the columns were not stored, they are taken to be numeric and unnamed.
+        encoding = Encoding(*(self._columns or (self.coefs.shape[1], None, {})))
         return np.array(encoding.coefficient_names(), object)
 
 
