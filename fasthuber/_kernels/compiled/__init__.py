@@ -1,7 +1,7 @@
-"""The operations of `reference/` in Numba, and the loops that work row by row.
+"""Implement the operations of `reference/` in Numba, along with the loops that work row by row.
 
-This is the only folder that imports Numba. A function that has the name of one in `reference/` has
-its contract too: it lays out the scratch arrays, and calls a kernel.
+This is the only folder that imports Numba. A function that has the name of one in `reference/`
+takes and returns the same things. It lays out the scratch arrays, and calls a compiled kernel.
 """
 
 from . import batches, coordinates, draws, finite_sum, many, saga, sdca, sgd, svmlight, turns

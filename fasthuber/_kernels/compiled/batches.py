@@ -1,4 +1,4 @@
-"""SGD on large batches, which any number of threads run together.
+"""Take SGD steps on large batches, with any number of threads working together.
 
 Each step has two phases. Both are split into tasks, called turns, that any thread may claim (see
 `turns.py`). First, each slice of the batch, called a share, sums its gradient into its own vector.
@@ -33,6 +33,7 @@ class Shared(NamedTuple):
 
 @helper
 def _sum_share(X: Rows, targets: Array, rows: Array, rule: Rule, theta: Array, out: Array) -> None:
+    """Write the summed gradient of `rows` to `out`, with the intercept's after the others."""
     d = len(theta) - 1
     for j in range(0, d, _LINE_VALUES):
         prefetch(theta, j)  # Other cores wrote `theta`, and reading it in order is far faster.
@@ -51,7 +52,7 @@ def _sum_share(X: Rows, targets: Array, rows: Array, rule: Rule, theta: Array, o
 
 @helper
 def _move(shared: Shared, start: int, stop: int, rate: float, shrink: float, average: bool) -> None:
-    """Update `theta[start:stop]` from the shares' gradients.
+    """Set `theta[start:stop]` to `shrink · theta + rate · gradient`; don't shrink the intercept.
 
     The gradients are not cleared here, since that would invalidate other cores' cache lines.
     """
@@ -61,7 +62,7 @@ def _move(shared: Shared, start: int, stop: int, rate: float, shrink: float, ave
         for j in range(start, stop):
             kept = theta[at(j)] * (shrink if j < d else 1.0)
             theta[at(j)] = kept + rate * (one[at(j)] + other[at(j)])
-        shrink = 1.0
+        shrink = 1.0  # Only the first pair of shares applies the penalty.
     if average:
         for j in range(start, stop):
             shared.total[at(j)] += theta[at(j)]
@@ -91,7 +92,8 @@ def take_turns(
             share = rows[first + size * task // shares : first + size * (task + 1) // shares]
             _sum_share(X, targets, share, rule, shared.theta, shared.sums[task])
         else:
-            part, rate = task - shares, steps[step]
+            part = task - shares
+            rate = steps[step]
             low = width * part // shared.ranges
             high = width * (part + 1) // shared.ranges
             _move(shared, low, high, -rate / size, 1.0 - rate * rule.alpha, rule.average)

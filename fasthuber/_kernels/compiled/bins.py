@@ -1,4 +1,4 @@
-"""Weighted histograms of the values in a window `[low, high]`.
+"""Build weighted histograms of the values in a window `[low, high]`.
 
 Bins are equally spaced in a float's bit pattern, so their scale is roughly logarithmic. Each row of
 `bins` holds a bin's total weight, minimum and maximum. The first row holds only the weight below
@@ -17,7 +17,7 @@ STRETCH = 2048
 
 @helper
 def _sort_key(value: float) -> np.uint64:
-    """An integer that rises with the value."""
+    """Return an integer that rises with the value."""
     bits = float_bits(value + 0.0)  # turns -0.0 into 0.0
     # Flip all the bits of a negative float, and only the sign bit of any other.
     return at(bits) ^ (at(bits >> 63) | (at(1) << at(63)))
@@ -34,17 +34,20 @@ def add_to_bins(
         above += weights[i] if values[i] > high else 0.0
     bins[0, 0] += below
     bins[-1, 0] += above
-    first, width, count = _sort_key(low), _sort_key(high) - _sort_key(low), 0
-    for i in range(len(values)):  # This collects those indices without a branch.
+    first_key = _sort_key(low)
+    key_range = _sort_key(high) - first_key
+    count = 0
+    for i in range(len(values)):  # This collects the indices inside the window without a branch.
         chosen[at(count)] = i
         count += (low <= values[i]) & (values[i] <= high)
+    # A bin spans `2**shift` keys, the fewest with which the bins cover the window.
     shift = at(0)
-    while width >> shift >= at(len(bins) - 2):
+    while key_range >> shift >= at(len(bins) - 2):
         shift += at(1)
     for k in range(count):
         value, weight = values[at(chosen[k])], weights[at(chosen[k])]
         if weight > 0.0:
-            place = ((_sort_key(value) - first) >> shift) + at(1)
+            place = ((_sort_key(value) - first_key) >> shift) + at(1)
             bins[place, 0] += weight
             least, greatest = bins[place, 1], bins[place, 2]
             bins[place, 1] = value if value < least else least

@@ -1,4 +1,4 @@
-"""Numba's disk cache, made safe against damage, full disks and processes that compile at once.
+"""Cache kernels on disk, safely despite damage, full disks and processes that compile at once.
 
 Numba keeps an index of a function's signatures, which two processes can overwrite so that a
 signature points to another's code. Here each signature has a file of its own, which is written in
@@ -32,9 +32,9 @@ def _sources(folder: Any) -> Iterator[bytes]:
 
 @cache
 def _fingerprint() -> str:
-    """A hash of all of `_kernels/`.
+    """Hash all the source of `_kernels/`, with Numba's version and its switch for bounds checks.
 
-    Numba's own key misses an edit to a helper in another file, and the switch for bounds checks.
+    Numba's own key misses an edit to a helper in another file, and that switch.
     """
     sources = b"".join(_sources(resources.files(__name__.rsplit(".", 2)[0])))
     if not sources:

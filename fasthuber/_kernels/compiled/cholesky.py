@@ -1,4 +1,4 @@
-"""Cholesky's method for the small systems that kernels solve. LAPACK serves everyone else."""
+"""Solve the small systems inside kernels by Cholesky's method. Other code calls LAPACK."""
 
 from ..arrays import Array
 from ..reference.small import WEAK_PIVOT
@@ -6,14 +6,15 @@ from .jit import at, routine
 
 
 @routine
-def factorise(gram: Array, ridge: float, spare: Array, out: Array) -> int:
-    """The lower factor of the upper triangle `gram`, with reciprocals on its diagonal.
+def factorise(gram: Array, ridge: float, spare_pivots: Array, out: Array) -> int:
+    """Write the lower Cholesky factor of `gram` plus a ridge to `out`, with its diagonal inverted.
 
-    The last column, the intercept's, gets no `ridge`. Column `j` gets the pivot `spare[j]` in
-    place of a weak one; if that is 0 too, the column is constant, and is left out. Returns the
-    number of weak pivots of columns that aren't.
+    Only the upper triangle of `gram` is read. The last column, the intercept's, gets no `ridge`. A
+    pivot is weak if it is at most `WEAK_PIVOT` times its diagonal entry, and `spare_pivots[j]` then
+    replaces it. If that is 0 too, the column is constant and is left out. Return the number of weak
+    pivots, not counting those of constant columns.
     """
-    size, weak = len(spare), 0
+    size, weak = len(spare_pivots), 0
     for j in range(size):
         for i in range(j + 1):
             rest = gram[at(i), at(j)]
@@ -22,16 +23,17 @@ def factorise(gram: Array, ridge: float, spare: Array, out: Array) -> int:
             if i < j:
                 out[at(j), at(i)] = rest * out[at(i), at(i)]
                 continue
-            rest += ridge * (j < size - 1)
+            rest += ridge * (j < size - 1)  # The test is 0 for the intercept.
             if not rest > WEAK_PIVOT * gram[at(j), at(j)]:
-                weak, rest = weak + (spare[j] > 0.0), spare[j]
+                weak += spare_pivots[j] > 0.0
+                rest = spare_pivots[j]
             out[at(j), at(j)] = rest**-0.5 if rest > 0.0 else 0.0
     return weak
 
 
 @routine
 def solve(factor: Array, x: Array) -> float:
-    """Replace `x` by `H⁻¹x`. Returns `xᵀH⁻¹x`."""
+    """Replace `x` by `H⁻¹x`, where `factor` is `factorise`'s output for H. Return `xᵀH⁻¹x`."""
     size, total = len(x), 0.0
     for j in range(size):
         rest = x[j]

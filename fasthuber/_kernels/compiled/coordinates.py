@@ -1,8 +1,9 @@
-"""An epoch of coordinate descent on a quadratic plus a penalty (Friedman and others, 2010).
+"""Run coordinate descent on a quadratic plus a penalty (Friedman and others, 2010).
 
-The quadratic is `gradient · m + (‖V m‖² − (means · m)²) / 2` for a move `m`, where the columns of V
-are sparse. A step gives one coefficient its best value for the others as they stand. `fitted`
-always equals `V m`, with `means · m` in its last place.
+The quadratic is `gradient · m + (‖V m‖² − (means · m)²) / 2` for a move `m` of the coefficients.
+V is the weighted design, with sparse columns; the term in `means` centres them without filling them
+in. A step gives one coefficient its best value for the others as they stand. The array `fitted`
+always equals `V m`, followed by `means · m` in one extra place.
 """
 
 from typing import NamedTuple
@@ -26,8 +27,13 @@ class WeightedColumns(NamedTuple):
 
 @kernel
 def run_epoch(V: WeightedColumns, penalty: Prox, w: Array, fitted: Array) -> float:
-    """Returns the sum of each step's square times its curvature, which is about twice the gain."""
-    data, indices, level, total = V.data, V.indices, fitted[-1], 0.0
+    """Update each coefficient of `w` once, and `fitted` with it.
+
+    Return the sum of each change's square times its curvature, which is about twice the decrease.
+    """
+    data, indices = V.data, V.indices
+    level = fitted[-1]  # means · m
+    total = 0.0
     for j in range(len(w)):
         start, stop = signed(V.indptr[j]), signed(V.indptr[j + 1])
         even = odd = 0.0  # Two sums hide the latency of an addition.
@@ -36,7 +42,8 @@ def run_epoch(V: WeightedColumns, penalty: Prox, w: Array, fitted: Array) -> flo
             odd += data[at(k + 1)] * fitted[indices[at(k + 1)]]
         if (stop - start) & 1:
             even += data[at(stop - 1)] * fitted[indices[at(stop - 1)]]
-        slope, step = V.gradient[j] + (even + odd) - V.means[j] * level, V.inverse_curvatures[j]
+        slope = V.gradient[j] + (even + odd) - V.means[j] * level
+        step = V.inverse_curvatures[j]
         new = prox(penalty, w[j] - step * slope, step)
         change = new - w[j]
         if change != 0.0:

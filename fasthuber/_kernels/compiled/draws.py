@@ -1,10 +1,11 @@
-"""Random rows. Draw `k` is a pure function of the seed and `k`, whoever computes it.
+"""Draw random rows. Draw `k` depends only on the seed and `k`, whichever thread computes it.
 
-The bits are SplitMix64's (Steele, Lea and Flood, 2014). Their product with `n` gives a slot in
-its upper word and a coin in its lower one.
+The random bits are SplitMix64's (Steele, Lea and Flood, 2014). Their 128-bit product with `n` gives
+a uniform index below `n` in its upper word, and a uniform fraction in its lower one.
 
-An alias table (Walker, 1977) is one word a slot, so a draw misses the cache once: the low bits
-hold the alias, and the others the chance of keeping the slot's own row.
+Weighted draws use an alias table (Walker, 1977). A draw picks a slot uniformly, and then either
+keeps the row of that number or takes the slot's alias, another row. A slot is one 64-bit word, so a
+draw misses the cache once: the low `bits` bits hold the alias, and the rest the chance to keep.
 """
 
 import math
@@ -16,7 +17,8 @@ from .intrinsics import multiply_high, prefetch
 from .jit import at, helper, kernel, signed
 
 _DRAWS_AHEAD = 32  # Prefetching this many draws ahead covers the wait for memory.
-_UNROLLED = 8  # Few rows are drawn more often than this in an epoch.
+# Resampling writes this many copies of a row at once. Few rows are drawn more often in an epoch.
+_UNROLLED = 8
 
 
 @helper
@@ -29,7 +31,7 @@ def _random(seed: int, k: int) -> np.uint64:
 
 @helper
 def _slot(chance: float, alias: int, bits: int) -> np.uint64:
-    """Round the chance up, so that only a weight of zero is never drawn."""
+    """Pack a slot. The chance is rounded up, so that only a weight of zero is never drawn."""
     levels = 1 << min(64 - bits, 52)
     level = min(math.ceil(max(chance, 0.0) * levels), levels - 1)
     return (at(level) << at(max(bits, 12))) | at(alias)
@@ -39,10 +41,12 @@ def _slot(chance: float, alias: int, bits: int) -> np.uint64:
 def fill_slots(
     shares: Array, full: float, bits: int, start: int, stop: int, donor: Array, table: Array
 ) -> None:
-    """Top up the slots in `start:stop` whose share is below `full`, from the ones above.
+    """Build the slots `start:stop` of an alias table.
 
-    Shares average 1, and `table` starts as `arange(n)`: each slot its own alias. `donor` carries
-    the giving slot, what it has left and the place of the search for the next one between calls.
+    `shares` holds the rows' weights, scaled to average 1, and `table` starts as `arange(n)`. A slot
+    whose share is below `full` is topped up to 1 by a donor, which becomes its alias. A donor that
+    falls below 1 is topped up by the next. Between calls, `donor` carries the current donor, the
+    share that it has left, and where the search for the next one goes on.
     """
     j, left, following = int(donor[0]), donor[1], int(donor[2])
     for i in range(start, stop):
@@ -60,14 +64,15 @@ def fill_slots(
 
 @kernel
 def draw_alias(table: Array, bits: int, seed: int, first: int, out: Array) -> None:
+    """Fill `out` with weighted draws from an alias table, numbered from `first` on."""
     n, mask = at(len(table)), at((1 << bits) - 1)
     for k in range(len(out)):
         prefetch(table, signed(multiply_high(_random(seed, first + k + _DRAWS_AHEAD), n)))
         word = _random(seed, first + k)
-        own = multiply_high(word, n)
-        slot = table[own]
+        row = multiply_high(word, n)
+        slot = table[row]
         keep = at(0) - at(word * n < (slot & ~mask))  # All ones or none: a branch would mispredict.
-        out[k] = (own & keep) | (slot & mask & ~keep)
+        out[k] = (row & keep) | (slot & mask & ~keep)
 
 
 @kernel
@@ -91,15 +96,16 @@ def shuffle(order: Array, seed: int, first: int, start: int, stop: int) -> None:
 
 @kernel
 def first_offset(seed: int, k: int) -> float:
-    """Uniform in [0, 1)."""
+    """Return draw `k` as a float in [0, 1), at which systematic resampling can start."""
     return np.float64(_random(seed, k) >> at(11)) * 2.0**-53
 
 
 @kernel
 def resample_runs(chances: Array, runs: Array, length: int, drawn: float, out: Array) -> float:
-    """Systematic resampling (Kitagawa, 1996) of `len(out)` draws, over some runs of rows.
+    """Continue systematic resampling (Kitagawa, 1996) over some runs of `length` consecutive rows.
 
-    A row is drawn each time that the running sum `drawn` passes a whole number. Returns that sum.
+    `out` has a place for each of the `n` rows. Each row adds `n` times its chance to the running
+    sum `drawn`, and is drawn once for each whole number that the sum passes. Return that sum.
     """
     n, place = len(out), min(signed(drawn), len(out))
     for k in range(len(runs)):
@@ -109,7 +115,8 @@ def resample_runs(chances: Array, runs: Array, length: int, drawn: float, out: A
             prefetch(chances, following + i - first)
             drawn += chances[at(i)] * n
             end = min(signed(drawn), n)
-            if end - place <= _UNROLLED <= n - place:  # A loop's exit would mispredict.
+            # A fixed number of copies avoids a mispredicted exit. Later rows overwrite the extras.
+            if end - place <= _UNROLLED <= n - place:
                 for ahead in range(_UNROLLED):
                     out[at(place + ahead)] = i
             else:
@@ -121,7 +128,7 @@ def resample_runs(chances: Array, runs: Array, length: int, drawn: float, out: A
 
 @kernel
 def shuffle_tiles(order: Array, tile: int, seed: int, first: int) -> None:
-    """Shuffle each `tile` of neighbouring places, with draws from `first` on."""
+    """Shuffle each stretch of `tile` places within itself, with draws from `first` on."""
     for start in range(0, len(order), tile):
         for k in range(start + 1, min(start + tile, len(order))):
             other = at(start) + multiply_high(_random(seed, first + k), at(k - start + 1))

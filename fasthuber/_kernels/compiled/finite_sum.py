@@ -1,4 +1,7 @@
-"""SGD on any finite sum. It takes the caller's function, so it is never cached on disk."""
+"""Take mini-batch SGD steps on any finite sum, given a function for the gradient of a term.
+
+The loop is compiled for the caller's function, so it is never cached on disk.
+"""
 
 from collections.abc import Callable
 
@@ -14,6 +17,10 @@ Gradient = Callable[[Array, int], Array]
 def _steps(
     gradient: Gradient, factors: Array, rows: Array, steps: Array, batch: int, w: Array
 ) -> int:
+    """Update `w` once for each batch of `rows`, weighting term `i`'s gradient by `factors[i]`.
+
+    Return the first term whose gradient has a wrong length, or -1 if there is none.
+    """
     total = np.empty_like(w)
     for m in range(len(steps)):
         chosen = rows[m * batch : (m + 1) * batch]
@@ -33,5 +40,5 @@ _compiled_steps = numba.njit(nogil=True)(_steps)
 
 
 def loop_for(gradient: Gradient) -> Callable[..., int]:
-    """The loop that suits `gradient`. It returns the first term of a wrong length, or -1."""
+    """Return the compiled `_steps` if `gradient` is compiled by Numba, or else the plain one."""
     return _compiled_steps if is_jitted(gradient) else _steps

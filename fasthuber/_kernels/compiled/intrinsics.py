@@ -1,4 +1,8 @@
-"""Scalar operations that Numba has no words for, in portable LLVM IR."""
+"""Give kernels the scalar operations that Numba lacks, in portable LLVM IR.
+
+Each operation comes as a pair. The private function declares its types and emits its IR. The public
+one says in Python what it does, and runs only when compilation is turned off.
+"""
 
 import sys
 import threading
@@ -17,6 +21,7 @@ _LOCK = threading.Lock()  # In plain Python, this lock stands in for atomic inst
 
 
 def address_of(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
+    """Emit the address of `array.flat[offset]`, for a C-ordered array of the Numba type `kind`."""
     return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
 
 
@@ -135,7 +140,7 @@ def _read_shared(_: Any, counts: Any, k: Any) -> Any:
 
 @in_llvm(_read_shared)
 def read_shared(counts: Array, k: int) -> int:
-    """`counts[k]`, afresh, and with it all that was written before it was last changed."""
+    """Read `counts[k]` atomically. All writes made before its last change are then visible."""
     return int(counts[k])
 
 
@@ -149,6 +154,7 @@ def _add_shared(_: Any, counts: Any, k: Any, more: Any) -> Any:
 
 @in_llvm(_add_shared)
 def add_shared(counts: Array, k: int, more: int) -> None:
+    """Add to `counts[k]` atomically, and publish this thread's earlier writes."""
     with _LOCK:
         counts[k] += more
 
@@ -163,7 +169,7 @@ def _swap_shared(_: Any, counts: Any, k: Any, old: Any, new: Any) -> Any:
 
 @in_llvm(_swap_shared)
 def swap_shared(counts: Array, k: int, old: int, new: int) -> bool:
-    """Whether `counts[k]` was `old`; if so it has become `new`, in the same step."""
+    """Set `counts[k]` to `new` if it is `old`, in one atomic step. Return whether it was."""
     with _LOCK:
         found = counts[k] == old
         counts[k] = new if found else counts[k]

@@ -1,4 +1,4 @@
-"""The methods of any loss in `_kernels/loss.py`, as functions that kernels can call.
+"""Let kernels call the methods of any loss in `_kernels/loss.py`, as in `value(loss, r)`.
 
 Numba picks the code by the loss's type, at no cost at run time.
 """
@@ -13,7 +13,8 @@ def _clip(value: float, low: float, high: float) -> float:
     return high if high < value else value
 
 
-# These avoid the built-in `min` and `max`, each use of which Numba compiles as a function.
+# The losses call these array functions, and kernels get a scalar version of each. The versions
+# avoid the built-in `min` and `max`, each use of which Numba compiles as a function.
 compile_as(elementwise.minimum, lambda a, b: b if b < a else a)
 compile_as(elementwise.maximum, lambda a, b: b if b > a else a)
 compile_as(elementwise.clip, _clip)

@@ -1,4 +1,11 @@
-"""Many small Huber fits, with their sandwich errors, in one call."""
+"""Fit many small Huber regressions, with their sandwich standard errors, in one call.
+
+Each group of rows is centred, copied into a tile (`tile[j, i]` is column `j` of row `i`), and
+fitted by Newton's method in the coefficients and the threshold together (`small.py`). A fit whose
+convergence isn't proved is left for the caller's general solver.
+
+`s` holds a group's weights, scaled to sum to 1, and `r` its residuals. ψ is the loss's derivative.
+"""
 
 import numpy as np
 
@@ -20,87 +27,134 @@ helper(median_window)
 helper(missing_variance)
 helper(typical_variance)
 
-# A fit whose threshold is below this share of its terms is near rounding, and goes to the general
-# solver.
-_DIGITS = 1e-9
+# A fit goes to the general solver if its median absolute residual is below this share of the terms
+# that add up to its intercept. Such residuals are too near their rounding error.
+_LEAST_RELATIVE_MEDIAN = 1e-9
 
 
 @routine
-def _threshold_terms(data: Packed, size: float, work: Work, scores: Array, pulls: Array) -> None:
-    """Each row's influence on the logarithm of the threshold: directly, in `scores`, and through
-    the coefficients for each unit of its ψ, in `pulls`.
+def _threshold_terms(
+    data: Packed, weight_sum: float, work: Work, direct: Array, indirect: Array
+) -> None:
+    """Compute each row's influence on the logarithm of the estimated threshold.
+
+    The threshold is a multiple of the median `|r|`. Row `i` moves its logarithm by `direct[i]`,
+    through the side on which it lies, and by `-indirect[i] · ψᵢ`, through the coefficients. Both
+    depend on the density of `|r|` at the median, which is estimated from the rows in a window
+    around it.
     """
     tile, s, n = data.tile, data.s, len(data.s)
-    r, slope, middle = work.lines[0], work.moves[0], work.result[MEDIAN]
-    sizes, window, inside = scores[:n], median_window(size), 0.0
+    r = work.per_row[0]
+    slope = work.moves[0]
+    median = work.result[MEDIAN]
+    absolute = direct[:n]  # Each value is read for the last time just before it is overwritten.
+    window = median_window(weight_sum)
+    window_weight = 0.0
     for i in range(n):
-        sizes[i] = abs(r[i])
-    low = weighted_quantile(sizes, s, 0.5 - window, middle, work.kept)
-    high = weighted_quantile(sizes, s, 0.5 + window, middle, work.kept)
-    middle = weighted_quantile(sizes, s, 0.5, middle, work.kept)
+        absolute[i] = abs(r[i])
+    low = weighted_quantile(absolute, s, 0.5 - window, median, work.kept)
+    high = weighted_quantile(absolute, s, 0.5 + window, median, work.kept)
+    median = weighted_quantile(absolute, s, 0.5, median, work.kept)
+    # The slope of the log median in the coefficients is the mean signed row in the window, over the
+    # median. For now, `indirect` holds the signed weights of those rows, and 0 for the others.
     for i in range(n):
-        near = s[i] * ((low <= sizes[i]) & (sizes[i] <= high))
-        inside, pulls[i] = inside + near, near if r[i] > 0.0 else -near
+        near = s[i] * ((low <= absolute[i]) & (absolute[i] <= high))
+        window_weight += near
+        indirect[i] = near if r[i] > 0.0 else -near
     for j in range(len(slope)):
         total = 0.0
         for i in range(n):
-            total += pulls[i] * tile[at(j), at(i)]
-        slope[j] = total / (inside * middle)
+            total += indirect[i] * tile[at(j), at(i)]
+        slope[j] = total / (window_weight * median)
     solve(work.factor, slope)
-    multiply_tile(tile, slope, n, pulls)
-    half_step = (high - low) / (2 * inside * middle)
-    for i in range(n):
-        scores[i] = half_step * (1.0 * (sizes[i] > middle) - 1.0 * (sizes[i] < middle))
+    multiply_tile(tile, slope, n, indirect)
+    half_step = (high - low) / (2 * window_weight * median)
+    for i in range(n):  # The difference of the two tests is a sign, without a branch.
+        direct[i] = half_step * (1.0 * (absolute[i] > median) - 1.0 * (absolute[i] < median))
 
 
 @routine
 def _errors(
-    data: Packed, centre: Array, size: float, estimated: bool, work: Work, lines: Array, out: Array
+    data: Packed,
+    centre: Array,
+    weight_sum: float,
+    threshold_is_estimated: bool,
+    work: Work,
+    sensitivities: Array,
+    out: Array,
 ) -> None:
-    """As `_inference/covariance.py` finds them. `size` is the weights' sum, and `estimated` says
-    whether the threshold is.
+    """Write the sandwich standard errors to `out`, with the intercept's last.
+
+    This is the estimate of `_inference/covariance.py`. A parameter's squared error is
+
+        Σ sᵢ · (inflation · influenceᵢ² + missingᵢ · per_scoreᵢ²) / weight_sum, where
+        influenceᵢ = per_scoreᵢ · ψᵢ + per_threshold · directᵢ
+        per_scoreᵢ = sensitivityᵢ − per_threshold · indirectᵢ
+
+    Up to a common sign, `sensitivityᵢ` is how far the parameter moves for a unit of row `i`'s ψ at
+    a fixed threshold, and `per_threshold` how far it moves for a unit of the log threshold.
+    `direct` and `indirect` come from `_threshold_terms`, and are 0 for a fixed threshold.
+    `inflation` corrects for the degrees of freedom. `missingᵢ` is the variance that ψᵢ fails to
+    show where the fit bends to row `i`. An error that can't be estimated is left as it is in `out`.
     """
     tile, s, d, n = data.tile, data.s, len(centre), len(data.s)
-    r, added, scores, pulls = work.lines[0], work.lines[1], work.lines[2], work.lines[3]
-    loss, p = Huber(-work.result[DELTA], work.result[DELTA]), d + tile[d, 0]
+    r, missing, direct, indirect = (
+        work.per_row[0],
+        work.per_row[1],
+        work.per_row[2],
+        work.per_row[3],
+    )
+    loss = Huber(-work.result[DELTA], work.result[DELTA])
+    parameters = d + tile[d, 0]  # The intercept's column holds 1, or 0 if none is fitted.
     squares = inliers = 0.0
     for i in range(n):
         squares += s[i] * derivative(loss, r[i]) ** 2
         inliers += s[i] * curvature(loss, r[i])
-        added[i] = scores[i] = pulls[i] = 0.0
-    if estimated:
-        _threshold_terms(data, size, work, scores, pulls)
-    response = work.moves[0]
+        missing[i] = direct[i] = indirect[i] = 0.0
+    if threshold_is_estimated:
+        _threshold_terms(data, weight_sum, work, direct, indirect)
+
+    # Parameter `j` is `contrast · theta` for the centred columns. Its sensitivity to a row `a` is
+    # `contrast · H⁻¹a`, where H is the inliers' Gram matrix.
+    contrast = work.moves[0]
     for j in range(d + 1):
         for k in range(d):
-            response[k] = -centre[k] if j == d else 1.0 * (j == k)
-        response[d] = j == d
-        variance = solve(work.factor, response) * size
-        multiply_tile(tile, response, n, lines[j])
-        for i in range(n if variance > 0 else 0):  # For now, `added` is a row's largest share.
-            added[i] = max(added[i], lines[at(j), at(i)] ** 2 * (1.0 / variance))
+            contrast[k] = -centre[k] if j == d else 1.0 * (j == k)
+        contrast[d] = j == d
+        variance = solve(work.factor, contrast) * weight_sum
+        multiply_tile(tile, contrast, n, sensitivities[j])
+        if variance > 0:
+            # For now, `missing` holds a row's largest share in any parameter's variance.
+            for i in range(n):
+                missing[i] = max(missing[i], sensitivities[at(j), at(i)] ** 2 * (1.0 / variance))
         if j < d and variance == 0:  # A constant column is left out.
-            p = p - 1
+            parameters = parameters - 1
+
+    # The threshold moves the coefficients, which move it in turn; `feedback` accounts for that.
     typical = typical_variance(squares, inliers)
-    inflation = size / (size - p)
+    inflation = weight_sum / (weight_sum - parameters)
     feedback = 1.0
     for i in range(n):
         psi = derivative(loss, r[i])
-        added[i] = missing_variance(psi * psi * inflation, typical, added[i])
-        feedback += s[i] * pulls[i] * psi * (1.0 - curvature(loss, r[i]))
+        missing[i] = missing_variance(psi * psi * inflation, typical, missing[i])
+        feedback += s[i] * indirect[i] * psi * (1.0 - curvature(loss, r[i]))
+
     for j in range(d + 1):
         per_threshold = total = 0.0
         for i in range(n):
             per_threshold += (
-                s[i] * lines[at(j), at(i)] * derivative(loss, r[i]) * (1.0 - curvature(loss, r[i]))
+                s[i]
+                * sensitivities[at(j), at(i)]
+                * derivative(loss, r[i])
+                * (1.0 - curvature(loss, r[i]))
             )
         per_threshold /= max(feedback, LEAST_FEEDBACK)
         for i in range(n):
-            per_score = lines[at(j), at(i)] - per_threshold * pulls[i]
-            influence = per_score * derivative(loss, r[i]) + per_threshold * scores[i]
-            total += s[i] * (inflation * influence**2 + added[i] * per_score**2)
-        if total > 0 and size > p:
-            out[j] = (total / size) ** 0.5
+            per_score = sensitivities[at(j), at(i)] - per_threshold * indirect[i]
+            influence = per_score * derivative(loss, r[i]) + per_threshold * direct[i]
+            total += s[i] * (inflation * influence**2 + missing[i] * per_score**2)
+        if total > 0 and weight_sum > parameters:
+            out[j] = (total / weight_sum) ** 0.5
 
 
 @summing_kernel
@@ -109,51 +163,65 @@ def _fit_groups(
     groups: Groups,
     options: SmallOptions,
     tile: Tile,
-    lines: Array,
+    scratch: Array,
     work: Work,
     out: Results,
 ) -> None:
-    """`lines` has a row for each parameter and two more, as long as the tile's."""
+    """Fit each group in turn.
+
+    `scratch` has a vector for each parameter's sensitivities, then one for y and one for `s`.
+    """
     centre, d = tile.centre, len(tile.centre)
-    intercept = tile.values[d, 0]
+    intercept = tile.values[d, 0]  # 1 or 0; without an intercept, nothing may be centred
     for k in range(len(groups.starts)):
         first, count = groups.starts[k], groups.stops[k] - groups.starts[k]
-        y = lines[d + 1][: padded(count)]
-        s = lines[d + 2][: padded(count)]
-        size = 0.0
+        y = scratch[d + 1][: padded(count)]
+        s = scratch[d + 2][: padded(count)]
+        # Gather the targets and weights. The padding repeats the last row, with a weight of 0.
+        weight_sum = 0.0
         for p in range(len(s)):
             i = groups.rows[first + min(p, count - 1)]
             y[p], s[p] = groups.y[groups.targets[k], i], groups.weights[i] * (p < count)
-            size += s[p]
+            weight_sum += s[p]
         for p in range(len(s)):
-            s[p] *= 1.0 / size
+            s[p] *= 1.0 / weight_sum
+
+        # Centre y on its median, and the columns on the group's middle row, which saves digits.
         level = weighted_quantile(y, s, 0.5, y[0], work.kept) * intercept
         for p in range(len(s)):
             y[p] -= level
-        start, theta = span(X, groups.rows[first + count // 2])[0], out.thetas[k]
+        start = span(X, groups.rows[first + count // 2])[0]
+        theta = out.thetas[k]
         for j in range(d):
             centre[j], theta[j] = entry(X, start, j)[1] * intercept, 0.0
         theta[d] = 0.0
         load(X, groups.rows, first, count, tile)
         data = Packed(tile.values, y, s)
         fit_huber(data, options, work, theta)
+
+        # Undo the centring in the intercept.
         theta[d] += level
-        terms = abs(theta[d])
+        magnitude = abs(theta[d])
         for j in range(d):
             theta[d] -= centre[j] * theta[j]
-            terms += abs(centre[j] * theta[j])
-        if work.result[STATUS] == PROVED and work.result[MEDIAN] > _DIGITS * terms:
+            magnitude += abs(centre[j] * theta[j])
+        if (
+            work.result[STATUS] == PROVED
+            and work.result[MEDIAN] > _LEAST_RELATIVE_MEDIAN * magnitude
+        ):
             out.medians[k] = work.result[MEDIAN]
             if options.ridge == 0:
-                _errors(data, centre, size, options.ratio > 0, work, lines, out.errors[k])
+                _errors(data, centre, weight_sum, options.ratio > 0, work, scratch, out.errors[k])
 
 
 def fit_groups(
     X: Matrix, groups: Groups, options: SmallOptions, intercept: bool, out: Results
 ) -> None:
-    """Fill in a row of `out` for each fit that can be proved."""
-    size, width = X.d + 1, padded(int((groups.stops - groups.starts).max()))
-    values, work = np.zeros((size + SPARE, width)), new_work(width, size)
+    """Fit each group. A fit counts as proved only if its entry of `out.medians` is written."""
+    size = X.d + 1
+    width = padded(int((groups.stops - groups.starts).max()))
+    values = np.zeros((size + SPARE, width))
+    work = new_work(width, size)
     values[X.d] = intercept
     tile = Tile(np.zeros(X.d), values, work.vectors, np.empty((0, 0)))
     _fit_groups(X.rows, groups, options, tile, np.zeros((size + 2, width)), work, out)

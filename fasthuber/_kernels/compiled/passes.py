@@ -1,4 +1,8 @@
-"""Sequential passes over a block of rows. Sums are float64 whatever X holds."""
+"""Compute products and sums in one sequential pass over a block of rows.
+
+Sums are float64 whatever X holds. `A` is X with a last column of ones, and `theta` holds the
+coefficients and then the intercept. `s` holds the rows' weights, and ψ is the loss's derivative.
+"""
 
 import numpy as np
 
@@ -20,7 +24,8 @@ def multiply(X: Rows, w: Array, b: float, out: Array) -> None:
 @kernel
 def add_rows(X: Rows, factors: Array, out: Array) -> None:
     """`out += X.T @ factors`."""
-    for i in range(add_in_fours(X, factors, out), len(factors)):
+    done = add_in_fours(X, factors, out)
+    for i in range(done, len(factors)):
         if factors[i] != 0.0:
             start, count = span(X, i)
             factor = factors[i]
@@ -33,7 +38,7 @@ def add_rows(X: Rows, factors: Array, out: Array) -> None:
 def add_gradient(
     X: Rows, y: Array, s: Array, theta: Array, loss: Loss, r: Array, out: Array
 ) -> float:
-    """The residuals `r`, and `out += X.T @ (s * ψ(r))`. Returns the sum of `s * ψ(r)`."""
+    """Write the residuals to `r`, and add `X.T @ (s * ψ(r))` to `out`. Return `Σ s * ψ(r)`."""
     total, b = 0.0, theta[-1]
     for i in range(len(y)):
         r[i] = residual = row_dot(X, i, theta) + b - y[i]
@@ -45,6 +50,7 @@ def add_gradient(
 
 @kernel
 def plain_norms(X: Rows, out: Array) -> None:
+    """`out[i] = ‖X[i]‖²`."""
     for i in range(len(out)):
         out[i] = row_square(X, i)
 
@@ -84,11 +90,12 @@ def add_presence(X: Rows, weights: Array, out: Array) -> None:
 
 
 def _transposed(X: Matrix) -> Dense:
-    """Products read a column-major matrix as the rows of its transpose."""
+    """View a column-major matrix as the rows of its transpose, which products read in order."""
     return Dense(X.rows.data, X.rows.stride, X.n)
 
 
 def matvec(X: Matrix, w: Array, b: float) -> Array:
+    """Return `X @ w + b`."""
     if isinstance(X.rows, Columns):
         out = np.zeros(X.n)
         add_rows(_transposed(X), frozen(w), out)
@@ -100,6 +107,7 @@ def matvec(X: Matrix, w: Array, b: float) -> Array:
 
 
 def rmatvec(X: Matrix, v: Array) -> Array:
+    """Return `A.T @ v`."""
     out = np.zeros(X.d + 1)
     if isinstance(X.rows, Columns):
         multiply(_transposed(X), frozen(v), 0.0, out[:-1])
@@ -110,6 +118,7 @@ def rmatvec(X: Matrix, v: Array) -> Array:
 
 
 def normal_matvec(X: Matrix, s: Array, theta: Array) -> Array:
+    """Return `A.T @ diag(s) @ A @ theta`."""
     if isinstance(X.rows, Columns):
         return rmatvec(X, s * matvec(X, theta[:-1], theta[-1]))
     out = np.zeros(X.d + 1)
@@ -118,12 +127,14 @@ def normal_matvec(X: Matrix, s: Array, theta: Array) -> Array:
 
 
 def gradient_pass(X: Matrix, y: Array, s: Array, theta: Array, loss: Loss) -> tuple[Array, Array]:
+    """Return the gradient of the weighted loss at `theta`, and the residuals."""
     gradient, r = np.zeros(X.d + 1), np.empty(X.n)
     gradient[-1] = add_gradient(X.rows, frozen(y), frozen(s), frozen(theta), loss, r, gradient)
     return gradient, r
 
 
 def squared_norms(X: Matrix, centre: Array | None = None, scales: Array | None = None) -> Array:
+    """Return `Σⱼ scalesⱼ · (xⱼ − centreⱼ)²` for each row. By default that is `‖x‖²`."""
     out = np.empty(X.n)
     if centre is None and scales is None:
         plain_norms(X.rows, out)
@@ -133,6 +144,7 @@ def squared_norms(X: Matrix, centre: Array | None = None, scales: Array | None =
 
 
 def presence(X: Matrix, s: Array) -> Array:
+    """Return, for each column, the weight of the rows that store it."""
     out = np.zeros(X.d)
     add_presence(X.rows, frozen(s), out)
     return out

@@ -1,4 +1,7 @@
-"""The row interface. With `tiles.py`, it is all that kernels know of how a matrix is stored.
+"""Read the rows of a matrix in any layout. Only this file and `tiles.py` know how X is stored.
+
+The layouts are `Dense` (row-major), `Columns` (column-major), `Csr` (sparse), and `Coded`, whose
+rows hold numeric columns and a level's code for each of `X.factors` categorical columns.
 
 A kernel walks row `i` of any layout the same way, and Numba picks the code at compile time:
 
@@ -6,7 +9,7 @@ A kernel walks row `i` of any layout the same way, and Numba picks the code at c
     for k in range(count):
         j, x = entry(X, start, k)
 
-Offsets are 64-bit.
+Here `j` is a column and `x` the value stored there. Offsets are 64-bit.
 """
 
 from typing import Any
@@ -54,7 +57,8 @@ entry = _by_layout(
 _is_sparse = _by_layout(lambda X: False, lambda X: False, lambda X: True, lambda X: True)
 
 _PREFETCH_VALUES = 512  # A pass in storage order prefetches this many values ahead.
-# Random draws prefetch coefficients, rows and row pointers, this many draws ahead.
+# With random draws, coefficients are prefetched `_SOON` draws ahead, rows `NEAR`, and row pointers
+# `FAR`. Each must have arrived before the address of the one before it can be found.
 _SOON, NEAR, FAR = 4, 12, 24
 # Coefficients of up to this size stay in the cache, so prefetching them would only cost time.
 _CACHED_BYTES = 2 << 20
@@ -75,6 +79,8 @@ def _locate_coded(X: Coded, i: int) -> None:
     prefetch(X.codes, i * X.factors)
 
 
+# `_fetch` prefetches the values at an offset, and `_fetch_stream` does so only for CSR.
+# `_locate` prefetches a CSR row's pointer, or the start of a coded row.
 _fetch = _by_layout(lambda X, offset: prefetch(X.data, offset), _nothing, _fetch_csr, _nothing)
 _fetch_stream = _by_layout(_nothing, _nothing, _fetch_csr, _nothing)
 _locate = _by_layout(_nothing, _nothing, lambda X, i: prefetch(X.indptr, i), _locate_coded)
@@ -82,14 +88,14 @@ _locate = _by_layout(_nothing, _nothing, lambda X, i: prefetch(X.indptr, i), _lo
 
 @helper
 def streamed(X: Rows, start: int, k: int) -> tuple[Any, float]:
-    """`entry` for a pass in storage order, where the hardware alone doesn't keep up with CSR."""
+    """Return `entry`, and prefetch: in a pass over CSR, the hardware alone doesn't keep up."""
     _fetch_stream(X, start + k + _PREFETCH_VALUES)
     return entry(X, start, k)
 
 
 @helper
 def about(x: float, centre: Array | None, j: Any) -> float:
-    """`x - centre[j]`. With None, the compiled code doesn't even look."""
+    """Return `x - centre[j]`, or `x` if `centre` is None. The test is made at compile time."""
     if centre is None:
         return x
     return x - centre[j]
@@ -102,7 +108,7 @@ def _term(X: Rows, start: int, k: int, w: Array, centre: Array | None) -> float:
 
 
 def _dot_in_fours(X: Rows, i: int, w: Array, centre: Array | None, ahead: int) -> float:
-    """Four sums by hand: left to reorder them, LLVM emits gathers, which are slower."""
+    """Keep four sums by hand. If LLVM may reorder one sum, it emits gathers, which are slower."""
     start, count = span(X, i)
     a = b = c = d = 0.0
     for k in range(0, count - 3, 4):
@@ -126,8 +132,9 @@ def _dot_in_lanes(X: Dense, i: int, w: Array, centre: Array | None, ahead: int) 
 
 
 def _dot_coded(X: Coded, i: int, w: Array, centre: Array | None, ahead: int) -> float:
-    """A level's column is never centred."""
-    width, numbers, levels = len(X.numeric), 0.0, 0.0
+    """Centre only the numeric columns, since a level's column is never centred."""
+    width = len(X.numeric)
+    numbers = levels = 0.0
     for k in range(width):
         j = at(X.numeric[k])
         numbers += about(X.data[at(i * width + k)], centre, j) * w[j]
@@ -136,7 +143,8 @@ def _dot_coded(X: Coded, i: int, w: Array, centre: Array | None, ahead: int) -> 
     return numbers + levels
 
 
-# (X[i] - centre) @ w. Meanwhile it starts loading as many values from the offset `ahead` on.
+# `centred_dot(X, i, w, centre, ahead)` returns `(X[i] - centre) @ w` over the stored values.
+# Meanwhile it prefetches as many values of X from the offset `ahead` on.
 centred_dot = _by_layout(_dot_in_lanes, _dot_in_fours, _dot_in_fours, _dot_coded)
 
 
@@ -181,7 +189,7 @@ def _axpy_coded(X: Coded, i: int, factor: float, w: Array) -> None:
         w[X.codes[at(i * X.factors + k)]] += factor
 
 
-# `w += factor * X[i]`, for a row that has just been read.
+# `row_axpy(X, i, factor, w)` does `w += factor * X[i]`, for a row that has just been read.
 row_axpy = _by_layout(_axpy_in_lanes, _axpy, _axpy, _axpy_coded)
 
 
@@ -204,9 +212,11 @@ def _add_none(X: Rows, factors: Array, out: Array) -> int:
     return 0
 
 
-# `out += factors[i] * X[i]` for as many leading rows as share their columns. Returns how many.
+# `add_in_fours(X, factors, out)` does `out += factors[i] * X[i]` for four rows at a time, and
+# returns how many rows it has added. That is 0 unless X is row-major; the caller adds the rest.
 add_in_fours = _by_layout(_add_in_fours, _add_none, _add_none, _add_none)
 
+# This gives the number of draws by which a row's values are prefetched.
 _lead = _by_layout(
     lambda X: min(_FAR_BYTES // (X.width * X.data.itemsize) + 1, NEAR),
     lambda X: 0,
@@ -224,7 +234,10 @@ def _prefetch_coefficients(X: Rows, i: int, w: Array) -> None:
 
 @helper
 def look_ahead(X: Rows, rows: Array, p: int, records: Array, w: Array) -> int:
-    """Start loading what comes after `rows[p]`. Returns where `centred_dot` goes on loading."""
+    """Prefetch for the draws after `rows[p]`: their rows of X and of `records`, and parts of `w`.
+
+    Return the offset from which `centred_dot` should go on prefetching.
+    """
     last = len(rows) - 1
     far = rows[at(min(p + FAR, last))]
     prefetch(records, far * records.shape[1])

@@ -1,6 +1,10 @@
-"""Proximal SAGA (Defazio, Bach and Lacoste-Julien, 2014), with a step for each column.
+"""Take steps of proximal SAGA (Defazio, Bach and Lacoste-Julien, 2014).
 
     w ← prox(w − η · (factorᵢ · (ψᵢ − memoryᵢ) · xᵢ + mean)),    mean = Σ sᵢ · memoryᵢ · xᵢ
+
+Row `i` is the one drawn. `ψᵢ` is the loss's derivative at its residual, `memoryᵢ` the ψ of its last
+draw, `sᵢ` its weight, and `factorᵢ` that weight over its chance of being drawn. The step size η is
+multiplied by `scales[j]` for column `j`.
 
 A step touches only the columns that its row stores. To make up for that, the mean gradient and the
 penalty are multiplied by `rarity`, one over the chance that a draw stores the column (Pedregosa,
@@ -19,7 +23,7 @@ from .loss import derivative
 from .prox import prox
 from .rows import about, centred_dot, entry, look_ahead, span
 
-TARGET, WEIGHT, FACTOR, MEMORY = range(4)  # These are the places in a row's line of `table`.
+TARGET, WEIGHT, FACTOR, MEMORY = range(4)  # These are the columns of `table`.
 
 
 class Rule(NamedTuple):
@@ -27,7 +31,7 @@ class Rule(NamedTuple):
     loss: Loss
     penalty: Prox
     batch: int
-    remember: float  # 1 or 0
+    remember: float  # 1 for SAGA, or 0 for SGD, which keeps the memory and the mean at 0
 
 
 class Iterate(NamedTuple):
@@ -42,9 +46,10 @@ class Iterate(NamedTuple):
 
 @kernel
 def take_steps(
-    X: Rows, centre: Array | None, table: Array, rows: Array, rule: Rule, now: Iterate
+    X: Rows, centre: Array | None, table: Array, rows: Array, rule: Rule, iterate: Iterate
 ) -> None:
-    w, mean, scales, rarity, psi = now
+    """Step through `rows`. All residuals of a batch are computed before any of its updates."""
+    w, mean, scales, rarity, psi = iterate
     step = rule.step / rule.batch
     for first in range(0, len(rows), rule.batch):
         size = min(rule.batch, len(rows) - first)
@@ -57,16 +62,16 @@ def take_steps(
             i = rows[at(first + p)]
             change = psi[p] - table[at(i), MEMORY]
             table[at(i), MEMORY] = psi[p] * rule.remember
-            drawn = change * table[at(i), FACTOR]
-            kept = change * table[at(i), WEIGHT] * rule.remember
+            sampled_change = change * table[at(i), FACTOR]
+            mean_change = change * table[at(i), WEIGHT] * rule.remember
             start, count = span(X, i)
             for k in range(count):
                 j, x = entry(X, start, k)
                 x = about(x, centre, j)
-                own = step * scales[j]
-                shared = own * rarity[j]
-                moved = w[j] - own * drawn * x - shared * mean[j]
-                w[j] = prox(rule.penalty, moved, shared)
-                mean[j] += kept * x
-            w[-1] -= step * scales[-1] * (drawn + mean[-1])
-            mean[-1] += kept
+                column_step = step * scales[j]
+                rare_step = column_step * rarity[j]
+                moved = w[j] - column_step * sampled_change * x - rare_step * mean[j]
+                w[j] = prox(rule.penalty, moved, rare_step)
+                mean[j] += mean_change * x
+            w[-1] -= step * scales[-1] * (sampled_change + mean[-1])
+            mean[-1] += mean_change

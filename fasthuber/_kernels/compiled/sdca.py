@@ -1,9 +1,12 @@
-"""Stochastic dual coordinate ascent (Shalev-Shwartz and Zhang, 2013).
+"""Take steps of stochastic dual coordinate ascent (Shalev-Shwartz and Zhang, 2013).
 
-Each row has a dual value `ν` in the range of ψ, and `w = constant − scales · Σ sᵢ νᵢ xᵢ`.
-A step gives one row the best `ν` for the others as they stand:
+Row `i` has the values `xᵢ`, the weight `sᵢ`, the residual `rᵢ`, and a dual value `νᵢ` in the range
+of ψ, the loss's derivative. The coefficients are `w = constant − scales · Σ sᵢ νᵢ xᵢ`. A step gives
+one row the best dual value for the others as they stand:
 
-    ν ← ψ(ν + (r − ν) / (1 + s · Σ scalesⱼ xⱼ²))
+    νᵢ ← ψ(νᵢ + rateᵢ · (rᵢ − νᵢ)),    rateᵢ = 1 / (1 + sᵢ · Σ scalesⱼ xᵢⱼ²)
+
+The caller supplies the rates, and lengthens them a little (over-relaxation).
 """
 
 from ..arrays import Array
@@ -13,14 +16,14 @@ from .jit import at, kernel
 from .loss import derivative
 from .rows import about, centred_dot, entry, look_ahead, span
 
-TARGET, WEIGHT, RATE, DUAL = range(4)  # These are the places in a row's line of `table`.
+TARGET, WEIGHT, RATE, DUAL = range(4)  # These are the columns of `table`.
 
 
 @kernel
 def take_steps(
     X: Rows, centre: Array | None, scales: Array, table: Array, rows: Array, loss: Loss, w: Array
 ) -> None:
-    """The last places of `w` and `scales` belong to the intercept."""
+    """Take a step for each of `rows`. The intercept is last in `w` and in `scales`."""
     b, b_scales = w[-1], scales[-1]
     for p in range(len(rows)):
         ahead = look_ahead(X, rows, p, table, w)

@@ -1,11 +1,14 @@
-"""Mini-batch SGD on the Huber loss (Robbins and Monro, 1951).
+"""Take steps of mini-batch SGD on the Huber loss (Robbins and Monro, 1951).
 
     w ← (1 − η·alpha) w − η/|B| Σ factorᵢ ψ(rᵢ) xᵢ
 
+η is the step size, `alpha` the ridge penalty, and the sum runs over the batch B. ψ is the loss's
+derivative, `rᵢ` a row's residual, and `factorᵢ` weights its gradient.
+
 A step costs O(stored values of its rows). The penalty acts through `w = scale · v`, so that it
 changes one number. For the mean of the iterates, a change made at step `m` is added to `total`
-at once for all the iterates of the block that it will be part of: `tails[m]` times. Unlike a
-running sum of scales, this subtracts nothing and stays accurate under a strong penalty.
+at once for all the iterates of the block of steps that it will be part of: `tails[m]` times. Unlike
+a running sum of scales, this subtracts nothing and stays accurate under a strong penalty.
 """
 
 from typing import NamedTuple
@@ -17,7 +20,7 @@ from .jit import at, kernel
 from .loss import derivative
 from .rows import centred_dot, look_ahead, row_axpy
 
-SCALE, INTERCEPT, INTERCEPT_TOTAL = range(3)
+SCALE, INTERCEPT, INTERCEPT_TOTAL = range(3)  # These are the places in `Iterate.scalars`.
 # Outside this range of the scale, `v` could overflow or lose its updates.
 _LEAST_SCALE, _MOST_SCALE = 1e-150, 1e10
 
@@ -25,21 +28,24 @@ _LEAST_SCALE, _MOST_SCALE = 1e-150, 1e10
 class Rule(NamedTuple):
     loss: Loss
     alpha: float
-    intercept: float  # its column: 1 or 0
+    intercept: float  # 1 if an intercept is fitted, or else 0
     batch: int
     average: bool
 
 
 class Iterate(NamedTuple):
-    v: Array
-    total: Array
+    v: Array  # the coefficients, divided by the scale
+    total: Array  # the sum of the iterates, if they are averaged
     scalars: Array
     slopes: Array  # scratch, one for each row of a batch
 
 
 @kernel
 def fill_tails(steps: Array, alpha: float, tails: Array) -> None:
-    """`tails[m]`: the sum of what is left of a unit at step `m` and after each later one."""
+    """Set `tails[m]` to the weight that a change at step `m` has in the sum of the iterates.
+
+    That is 1 for its own step, plus what the penalty has left of it after each later one.
+    """
     tail = 1.0
     for m in range(len(steps) - 1, -1, -1):
         tails[m] = tail
@@ -48,22 +54,24 @@ def fill_tails(steps: Array, alpha: float, tails: Array) -> None:
 
 @kernel
 def take_steps(
-    X: Rows, targets: Array, rows: Array, steps: Array, tails: Array, rule: Rule, now: Iterate
+    X: Rows, targets: Array, rows: Array, steps: Array, tails: Array, rule: Rule, iterate: Iterate
 ) -> None:
-    """One step for each batch of `rows`. A line of `targets` is `(yᵢ, factorᵢ)`."""
-    v, slopes = now.v, now.slopes
-    scale, b, b_total = now.scalars[SCALE], now.scalars[INTERCEPT], now.scalars[INTERCEPT_TOTAL]
+    """Take a step for each batch of `rows`. Row `i` of `targets` is `(yᵢ, factorᵢ)`."""
+    v, slopes = iterate.v, iterate.slopes
+    scale = iterate.scalars[SCALE]
+    b, b_total = iterate.scalars[INTERCEPT], iterate.scalars[INTERCEPT_TOTAL]
     for m in range(len(steps)):
         first = m * rule.batch
         size = min(rule.batch, len(rows) - first)
-        rate, after = -steps[m] / size, scale * (1.0 - steps[m] * rule.alpha)
-        inverse = 1.0 / after
+        rate = -steps[m] / size
+        next_scale = scale * (1.0 - steps[m] * rule.alpha)
+        inverse = 1.0 / next_scale
         for p in range(size):
             ahead = look_ahead(X, rows, first + p, targets, v)
             i = rows[at(first + p)]
             residual = scale * centred_dot(X, i, v, None, ahead) + (b - targets[at(i), 0])
             slopes[p] = derivative(rule.loss, residual)
-        scale = after
+        scale = next_scale
         if not _LEAST_SCALE < abs(scale) < _MOST_SCALE:
             for j in range(len(v)):
                 v[j] *= scale
@@ -74,6 +82,7 @@ def take_steps(
             row_axpy(X, i, slopes[p] * (length * inverse), v)
             b += slopes[p] * (length * rule.intercept)
             if rule.average:
-                row_axpy(X, i, slopes[p] * (length * tails[m]), now.total)
+                row_axpy(X, i, slopes[p] * (length * tails[m]), iterate.total)
         b_total += b
-    now.scalars[SCALE], now.scalars[INTERCEPT], now.scalars[INTERCEPT_TOTAL] = scale, b, b_total
+    iterate.scalars[SCALE] = scale
+    iterate.scalars[INTERCEPT], iterate.scalars[INTERCEPT_TOTAL] = b, b_total

@@ -1,4 +1,13 @@
-"""A whole Huber fit in one call. `reference/small.py` states the method."""
+"""Run a whole Huber fit in one call, for rows that fit in the cache.
+
+Each step is Newton's, in the coefficients `theta` and the threshold `delta` together. With the
+inliers held fixed, the residuals after a step are linear in the threshold, and a secant step finds
+the threshold that equals `options.ratio` times their median absolute value. A line search guards
+the step. `reference/small.py` has the same method in NumPy, and explains its constants.
+
+`s` holds the rows' weights, `r` their residuals (fitted value minus target), and `q` the change of
+the residuals along a step. ψ is the loss's derivative. The intercept is last in `theta`.
+"""
 
 from typing import NamedTuple
 
@@ -24,12 +33,13 @@ from .tiles import padded
 from .vectors import PANEL_COLUMNS
 
 DELTA, MEDIAN, GAP, STATUS = range(4)  # These are the places in `Work.result`.
-# A fit ends in one of these states. A rough one is still a good start for another solver.
+# A fit is LOST if its threshold collapses, and PROVED if it is shown to be within the tolerance.
+# Otherwise it is ROUGH, which is still a good start for another solver.
 LOST, ROUGH, PROVED = 0.0, 1.0, 2.0
 
 
 class Packed(NamedTuple):
-    """Rows as one tile of `panels.py`, with weights that sum to 1 and targets about a level."""
+    """One fit's rows. `tile[j, i]` is centred column `j` of row `i`, and the weights sum to 1."""
 
     tile: Array
     y: Array
@@ -37,13 +47,15 @@ class Packed(NamedTuple):
 
 
 class Work(NamedTuple):
-    lines: Array  # 4 rows as long as the tile's
-    vectors: Array  # 3 more
-    kept: Array  # 2 more
-    gram: Array  # at the end, that of the inliers
-    factor: Array
-    products: Array
-    moves: Array  # 3 rows as long as theta
+    """The scratch arrays of a fit. Some of them also hold its results at the end."""
+
+    per_row: Array  # 4 vectors with a value for each row; the first holds the residuals
+    vectors: Array  # 3 such vectors, to be multiplied with the tile
+    kept: Array  # 2 such vectors, for `weighted_quantile`
+    gram: Array  # the Gram matrix of the inliers
+    factor: Array  # the Cholesky factor of `gram` with the penalty added
+    products: Array  # the columns' products with `vectors`; the first is the loss's gradient
+    moves: Array  # 3 vectors as long as theta
     result: Array
 
 
@@ -57,15 +69,15 @@ def clear(matrix: Array) -> None:
 @routine
 def median_size(r: Array, q: Array, t: float, s: Array, guess: float, work: Work) -> float:
     """Find the weighted median of `|r + t · q|`."""
-    sizes = work.lines[3]
+    absolute = work.per_row[3]
     for i in range(len(s)):
-        sizes[i] = abs(r[i] + t * q[i])
-    return weighted_quantile(sizes[: len(s)], s, 0.5, guess, work.kept)
+        absolute[i] = abs(r[i] + t * q[i])
+    return weighted_quantile(absolute[: len(s)], s, 0.5, guess, work.kept)
 
 
 @routine
-def prepare(data: Packed, theta: Array, r: Array, spare: Array) -> None:
-    """The residuals, and the pivots that stand in for weak ones."""
+def prepare(data: Packed, theta: Array, r: Array, spare_pivots: Array) -> None:
+    """Compute the residuals, and the Cholesky pivots that will stand in for weak ones."""
     tile, y, s = data
     multiply_tile(tile, theta, len(s), r)
     for i in range(len(s)):
@@ -74,25 +86,29 @@ def prepare(data: Packed, theta: Array, r: Array, spare: Array) -> None:
         total = 0.0
         for i in range(len(s)):
             total += s[i] * tile[j, i] * tile[j, i]
-        spare[j] = SPARE_CURVATURE * total
+        spare_pivots[j] = SPARE_CURVATURE * total
 
 
 @routine
 def _step_length(loss: Huber, s: Array, r: Array, q: Array, slope: float, second: float) -> float:
-    """Where the slope has mostly gone. The penalty adds `slope + t · second` to the loss's."""
-    low = high = t = first = at_low = at_high = 0.0
+    """Find a length `t` at which the objective's slope along the step has mostly gone.
+
+    The penalty adds `slope + t · second` to the loss's slope. The length grows until the slope
+    turns positive, and from then on `low` and `high` bracket the slope's zero.
+    """
+    low = high = t = at_zero = at_low = at_high = 0.0
     for trial in range(TRIALS):
-        now = slope + t * second
+        at_t = slope + t * second
         for i in range(len(s)):
-            now += s[i] * derivative(loss, r[i] + t * q[i]) * q[i]
+            at_t += s[i] * derivative(loss, r[i] + t * q[i]) * q[i]
         if trial == 0:
-            first = now
-        if first >= 0.0 or abs(now) <= -SLOPE_LEFT * first:
+            at_zero = at_t
+        if at_zero >= 0.0 or abs(at_t) <= -SLOPE_LEFT * at_zero:
             return t
-        if now < 0.0:
-            low, at_low = t, now
+        if at_t < 0.0:
+            low, at_low = t, at_t
         else:
-            high, at_high = t, now
+            high, at_high = t, at_t
         share = min(max(at_low / (at_low - at_high), 0.1), 0.9)  # safeguarded false position
         t = low + share * (high - low) if high else max(3.0 * t, 1.0)
     return low
@@ -100,19 +116,23 @@ def _step_length(loss: Huber, s: Array, r: Array, q: Array, slope: float, second
 
 @summing_kernel
 def fit_huber(data: Packed, options: SmallOptions, work: Work, theta: Array) -> int:
-    """Improve `theta`, and return the number of steps. The residuals end in `work.lines[0]`."""
+    """Improve `theta`, and return the number of steps. The residuals end in `work.per_row[0]`."""
     tile, s, size, n = data.tile, data.s, len(theta), len(data.s)
-    r, q, per_delta, h = work.lines[0], work.lines[1], work.lines[2], work.lines[3]
-    move, move_per_delta, spare = work.moves[0], work.moves[1], work.moves[2]
+    r, q, r_per_delta, h = work.per_row[0], work.per_row[1], work.per_row[2], work.per_row[3]
+    move, move_per_delta, spare_pivots = work.moves[0], work.moves[1], work.moves[2]
     vectors, result = work.vectors, work.result
-    prepare(data, theta, r, spare)
-    delta = first = options.delta or options.ratio * median_size(r, r, 0.0, s, 0.0, work)
+    prepare(data, theta, r, spare_pivots)
+    # Without a first threshold (`options.delta` is 0), the starting residuals give one.
+    delta = first_delta = options.delta or options.ratio * median_size(r, r, 0.0, s, 0.0, work)
     result[STATUS] = LOST
     for step in range(options.max_steps + 1):
-        if not delta > COLLAPSE * first:
+        if not delta > COLLAPSE * first_delta:
             result[STATUS] = LOST
             return step
-        loss, squares = Huber(-delta, delta), 0.0
+
+        # Sum the inliers' Gram matrix, and the columns' products with ψ and with the outliers' ψ.
+        loss = Huber(-delta, delta)
+        squares = 0.0
         for i in range(n):
             h[i] = s[i] * curvature(loss, r[i])
         clear(work.gram)
@@ -123,16 +143,21 @@ def fit_huber(data: Packed, options: SmallOptions, work: Work, theta: Array) -> 
             squares += s[i] * psi * psi
         clear(work.products)
         add_products(tile, size, vectors, 0, n, work.products, 0)
-        weak = factorise(work.gram, options.ridge, spare, work.factor)
+
+        # Solve for Newton's move. The factor `j < size - 1` spares the intercept the penalty.
+        weak_pivots = factorise(work.gram, options.ridge, spare_pivots, work.factor)
         for j in range(size):
             move[j] = -work.products[j, 0] - options.ridge * theta[j] * (j < size - 1)
             move_per_delta[j] = -work.products[j, 1] / delta
-        gap = 0.5 * solve(work.factor, move)
+        gap = 0.5 * solve(work.factor, move)  # the predicted decrease of the objective
         multiply_tile(tile, move, n, q)
+
+        # Test for convergence. The gap is a proof if no pivot is weak and the move turns no inlier
+        # into an outlier.
         leaving = 0
         for i in range(n):
             leaving += (h[i] > 0.0) & (abs(r[i] + q[i]) > delta)
-        guess = delta / options.ratio if options.ratio else delta
+        guess = delta / options.ratio if options.ratio else delta  # of the median |r|
         result[DELTA], result[GAP], result[STATUS] = delta, gap, ROUGH
         if gap <= 0.25 * options.tol * squares:
             result[MEDIAN] = median_size(r, q, 0.0, s, guess, work)
@@ -140,29 +165,40 @@ def fit_huber(data: Packed, options: SmallOptions, work: Work, theta: Array) -> 
                 not options.ratio
                 or abs(delta - options.ratio * result[MEDIAN]) <= options.threshold_rtol * delta
             )
-            if settled and (weak or not leaving):
-                result[STATUS] = ROUGH if weak else PROVED
+            if settled and (weak_pivots or not leaving):
+                result[STATUS] = ROUGH if weak_pivots else PROVED
                 return step
         if step == options.max_steps:
             break
+
+        # Take a secant step in the threshold. A shortfall is how far a threshold lies below the
+        # one that its residuals ask for. Meanwhile `q` holds the residuals after Newton's move.
         for i in range(n):
             q[i] += r[i]
         change = 0.0
         if options.ratio:
             solve(work.factor, move_per_delta)
-            multiply_tile(tile, move_per_delta, n, per_delta)
-            short = options.ratio * median_size(q, q, 0.0, s, guess, work) - delta
-            guess += short / options.ratio
-            then = options.ratio * median_size(q, per_delta, short, s, guess, work) - delta - short
-            change = short * short / (short - then) if short * (short - then) > 0.0 else short
+            multiply_tile(tile, move_per_delta, n, r_per_delta)
+            shortfall = options.ratio * median_size(q, q, 0.0, s, guess, work) - delta
+            guess += shortfall / options.ratio
+            next_shortfall = (
+                options.ratio * median_size(q, r_per_delta, shortfall, s, guess, work)
+                - delta
+                - shortfall
+            )
+            drop = shortfall - next_shortfall
+            change = shortfall * shortfall / drop if shortfall * drop > 0.0 else shortfall
             change = (
                 min(
-                    max(delta + change, (delta + short) / SECANT_REACH),
-                    (delta + short) * SECANT_REACH,
+                    max(delta + change, (delta + shortfall) / SECANT_REACH),
+                    (delta + shortfall) * SECANT_REACH,
                 )
                 - delta
             )
+            # Late in a fit, two changes of every three are halved, which ends cycles.
             change *= 1.0 if step < UNDAMPED_STEPS or step % 3 == 2 else 0.5
+
+        # Adjust the move to the new threshold, and search along it.
         slope = second = 0.0
         for j in range(size):
             move[j] += change * move_per_delta[j]
@@ -179,13 +215,16 @@ def fit_huber(data: Packed, options: SmallOptions, work: Work, theta: Array) -> 
 
 
 def new_work(padded_rows: int, size: int) -> Work:
-    """Scratch space for a fit of `size` parameters."""
-    lines, (gram, factor) = np.zeros((9, padded_rows)), np.zeros((2, size + SPARE, size + SPARE))
-    products, moves = np.zeros((size + SPARE, PANEL_COLUMNS)), np.zeros((3, size))
-    return Work(lines[:4], lines[4:7], lines[7:], gram, factor, products, moves, np.zeros(4))
+    """Allocate the scratch arrays for a fit of `size` parameters."""
+    rows = np.zeros((9, padded_rows))
+    gram, factor = np.zeros((2, size + SPARE, size + SPARE))
+    products = np.zeros((size + SPARE, PANEL_COLUMNS))
+    moves = np.zeros((3, size))
+    return Work(rows[:4], rows[4:7], rows[7:], gram, factor, products, moves, np.zeros(4))
 
 
 def fit_small(columns: Array, y: Array, s: Array, options: SmallOptions, theta: Array) -> SmallFit:
+    """Improve a copy of `theta`. `columns` is the centred design, transposed; `s` sums to 1."""
     size, n = columns.shape
     block = np.zeros((size + SPARE + 2, padded(n)))
     work = new_work(padded(n), size)
@@ -196,4 +235,4 @@ def fit_small(columns: Array, y: Array, s: Array, options: SmallOptions, theta: 
     gap = np.inf if status == LOST else gap
     gradient = work.products[:size, 0]
     gram = work.gram[:size, :size]
-    return SmallFit(theta, delta, steps, gap, status == PROVED, work.lines[0, :n], gradient, gram)
+    return SmallFit(theta, delta, steps, gap, status == PROVED, work.per_row[0, :n], gradient, gram)

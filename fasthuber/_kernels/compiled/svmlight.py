@@ -1,9 +1,11 @@
-"""A parser of svmlight lines: `target [qid:N] index:value ... [# comment]`.
+"""Parse svmlight lines: `target [qid:N] index:value ... [# comment]`.
 
-It reads untrusted bytes with no bounds checks, and is safe by two invariants. The text ends with a
-line feed and `WORD_BYTES` blanks, and no loop passes a line end without testing the length. Each
-row that is written has its own line end and each value its own colon, and the outputs have room for
-as many as the text holds.
+The parser reads untrusted bytes with no bounds checks, and is safe for two reasons:
+
+- The text ends with a line feed and `WORD_BYTES` blanks, and no loop passes a line end without
+  testing the length.
+- Each row that is written has its own line end and each value its own colon, and the outputs have
+  room for as many of those as the text holds.
 """
 
 from typing import NamedTuple
@@ -22,34 +24,35 @@ _MOST_QUERY = 2**63 - 1
 # Counts over this many bytes fit in a byte themselves, and so fill the vector lanes.
 _RUN_BYTES = 128
 
-# The places of `Parsed.counts`.
+# `Parsed.counts` holds the numbers of rows, of values, of values left to Python and of indices that
+# don't exceed the one before; the least and greatest index; and the position of a faulty word.
 ROWS, VALUES, DEFERRED, UNSORTED, LEAST, GREATEST, FAULT_AT = range(7)
-# What `parse` returns.
+# `parse` returns one of these: `SOUND`, or the kind of the first fault.
 SOUND, BAD_PAIR, INDEX_TOO_HIGH, INDEX_TOO_LOW, BAD_QUERY, NO_QUERY = range(6)
 
 
 class Limits(NamedTuple):
-    lowest: int  # index
-    highest: int
+    lowest: int  # the lowest index allowed
+    highest: int  # the highest index allowed
     needs_query: bool
 
 
 class Parsed(NamedTuple):
-    """A number that is NaN was left to Python, and starts at its place in `offsets`."""
+    """The parser's output. A NaN is a number left to Python, which finds it by its offset."""
 
     targets: Array
     queries: Array
     ends: Array  # the end of each row's values
-    row_offsets: Array
+    row_offsets: Array  # the position of each target in the text
     indices: Array
     values: Array
-    offsets: Array  # the position of each value's word
+    offsets: Array  # the position of each `index:value` in the text
     counts: Array
 
 
 @kernel
 def count_bytes(text: Array, counts: Array) -> None:
-    """The line ends, of which a return and a feed are one; and the colons."""
+    """Count the line ends and the colons. A return followed by a feed is one line end."""
     counts[0] = counts[1] = 0
     for start in range(0, len(text) - WORD_BYTES, _RUN_BYTES):
         lines = colons = np.uint8(0)
@@ -80,7 +83,7 @@ def _after_blanks(text: Array, i: int) -> int:
 
 @helper
 def _number(text: Array, i: int, powers: Array) -> tuple[float, int]:
-    """The word at `i`, which is NaN unless all of it is a plain number."""
+    """Return the word at `i` as a number, or NaN if it isn't a plain one, and where it ends."""
     number, i = read_number(text, i, powers)
     while text[at(i)] != _SPACE and not (_is_blank(text[at(i)]) | _ends_row(text[at(i)])):
         number, i = np.nan, i + 1
@@ -89,11 +92,12 @@ def _number(text: Array, i: int, powers: Array) -> tuple[float, int]:
 
 @helper
 def _whole(text: Array, i: int, most: int) -> tuple[int, int]:
-    """The digits at `i`, or -1 if they exceed `most`, and where they end."""
+    """Return the whole number at `i`, or -1 if it exceeds `most`, and where it ends."""
     first, count = read_digits(text, i)
     number, i = signed(first), i + count
     while count == WORD_BYTES and digit(text, i) <= at(9):
         last = signed(digit(text, i))
+        # Only a number above 2⁵⁹ could overflow with one more digit, so only it needs the division.
         fits = (number >= 0) & (number <= (most - last) // 10 if number > 1 << 59 else True)
         number, i = number * 10 + last if fits else -1, i + 1
     return number if number <= most else -1, i
@@ -101,7 +105,7 @@ def _whole(text: Array, i: int, most: int) -> tuple[int, int]:
 
 @helper
 def _query(text: Array, i: int, out: Array, row: int) -> int:
-    """Read what follows "qid:". Returns where it ends, or -1."""
+    """Read the number after "qid:" into `out[row]`. Return where it ends, or -1 if it is bad."""
     sign = -1 if text[at(i)] == _MINUS else 1
     start = i + int((sign < 0) | (text[at(i)] == _PLUS))
     query, i = _whole(text, start, _MOST_QUERY)
@@ -111,25 +115,33 @@ def _query(text: Array, i: int, out: Array, row: int) -> int:
 
 @kernel
 def parse(text: Array, limits: Limits, powers: Array, out: Parsed) -> int:
-    """On a fault, the rows before it and its own row's earlier values are written."""
+    """Parse `text` into `out`. Return `SOUND`, or the kind of the first fault.
+
+    On a fault, the rows before it and the earlier values of its own row have been written.
+    """
     i = rows = stored = deferred = unsorted = 0
-    least, greatest, fault, word = limits.highest, -1, SOUND, 0
+    least, greatest = limits.highest, -1
+    fault, word_start = SOUND, 0
     while i < len(text) - WORD_BYTES and not fault:
         if text[at(i)] == _MARK[0] and text[at(i + 1)] == _MARK[1] and text[at(i + 2)] == _MARK[2]:
             i += 3
-        word = i = _after_blanks(text, i)
+        word_start = i = _after_blanks(text, i)
         if not _ends_row(text[at(i)]):
+            # Read the target, and the query if there is one.
             out.row_offsets[rows] = i
             out.targets[rows], i = _number(text, i, powers)
-            start, i, last = word, _after_blanks(text, i), -1
+            start = word_start
+            i = _after_blanks(text, i)
+            previous_index = -1
             if text[at(i)] == _Q and text[at(i + 1)] == _I and text[at(i + 2)] == _D:
-                word = i
+                word_start = i
                 i = _query(text, i + 4, out.queries, rows) if text[at(i + 3)] == _COLON else -1
                 fault = BAD_QUERY if i < 0 else SOUND
             elif limits.needs_query:
-                fault, word = NO_QUERY, start
+                fault, word_start = NO_QUERY, start
+            # Read the pairs of an index and a value.
             while not fault:
-                word = i = _after_blanks(text, i)
+                word_start = i = _after_blanks(text, i)
                 if _ends_row(text[at(i)]):
                     break
                 start = i + int(text[at(i)] == _PLUS)
@@ -141,12 +153,19 @@ def parse(text: Array, limits: Limits, powers: Array, out: Parsed) -> int:
                 else:
                     value, i = _number(text, i + 1, powers)
                     place = at(stored)
-                    out.indices[place], out.values[place], out.offsets[place] = index, value, word
-                    stored, deferred = stored + 1, deferred + int(value != value)
-                    unsorted, last = unsorted + int(index <= last), index
+                    out.indices[place], out.values[place], out.offsets[place] = (
+                        index,
+                        value,
+                        word_start,
+                    )
+                    stored += 1
+                    deferred += int(value != value)  # Only NaN differs from itself.
+                    unsorted += int(index <= previous_index)
+                    previous_index = index
                     least, greatest = min(least, index), max(greatest, index)
             rows += 1
             out.ends[rows] = stored
+        # Skip any comment, up to the line end.
         while not fault and text[at(i)] != _FEED and text[at(i)] != _RETURN:
             i += 1
         i += 1
@@ -155,5 +174,5 @@ def parse(text: Array, limits: Limits, powers: Array, out: Parsed) -> int:
     counts[VALUES] = stored
     counts[DEFERRED] = deferred
     counts[UNSORTED] = unsorted
-    counts[LEAST], counts[GREATEST], counts[FAULT_AT] = least, greatest, word
+    counts[LEAST], counts[GREATEST], counts[FAULT_AT] = least, greatest, word_start
     return fault

@@ -1,7 +1,11 @@
-"""All that a Newton step on narrow data needs, from one read of each tile of X.
+"""Sum all that a Newton step on narrow data needs, from one read of each tile of X.
 
-Rows well within the threshold form the core. The Gram matrix is theirs, and only rows that have
-entered or left the core change it. docs/derivations.md shows how it proves convergence.
+A tile is a few hundred consecutive rows. Rows well within the threshold form the core. The Gram
+matrix is theirs, so only rows that have entered or left the core change it. docs/derivations.md
+shows how that matrix proves convergence.
+
+`s` holds the rows' weights, and ψ is the loss's derivative. The window, from `query.low` to
+`query.high`, is where the median absolute residual is expected.
 """
 
 from typing import NamedTuple
@@ -22,39 +26,44 @@ from .vectors import PANEL_COLUMNS, QUAD
 
 
 class Sums(NamedTuple):
-    gram: Array  # its change
+    gram: Array  # the change in the core's Gram matrix
     # the products of the columns with ψ, with the outliers' ψ, and with signs in the window
     products: Array
-    totals: Array
-    bins: Array
-    extents: Array
+    totals: Array  # the weighted sums of the loss, ψ² and ψ · r, and the outliers' weight
+    bins: Array  # the histogram of the absolute residuals
+    extents: Array  # each centred column's largest magnitude
 
 
 class Scratch(NamedTuple):
-    r: Array
-    chosen: Array
-    rows: Array  # that wait to be added to the Gram matrix
-    changes: Array  # their weights
+    r: Array  # a tile's fitted values, and then its absolute residuals
+    chosen: Array  # for `add_to_bins`
+    rows: Array  # the rows that have entered or left the core, and are not yet in `Sums.gram`
+    changes: Array  # the weights of those rows, negative for one that has left
 
 
 @routine
 def _classify(
     query: SweepQuery, s: Array, y: Array, r: Array, core: Array, tile: Tile, totals: Array
 ) -> None:
-    """Turn fitted values `r` into the sizes of residuals, and fill in the tile's vectors."""
+    """Turn the fitted values `r` into absolute residuals, and mark the core rows.
+
+    Also add to `totals`, and fill in the three vectors that the tile's columns are multiplied with.
+    """
     vectors = tile.vectors
     total = squares = outlying = 0.0
     for p in range(len(y)):
-        now = r[p] - (y[p] - query.offset)
-        psi, size = derivative(query.loss, now), abs(now)
-        outside = s[p] * (1.0 - curvature(query.loss, now))
-        signed = s[p] if now > 0.0 else -s[p]
+        residual = r[p] - (y[p] - query.offset)
+        psi, absolute = derivative(query.loss, residual), abs(residual)
+        outside = s[p] * (1.0 - curvature(query.loss, residual))
+        signed_weight = s[p] if residual > 0.0 else -s[p]
         vectors[GRADIENT, p], vectors[THRESHOLD_SLOPE, p] = s[p] * psi, outside * psi
-        vectors[MEDIAN_SLOPE, p] = signed if (query.low <= size) & (size <= query.high) else 0.0
-        total += s[p] * value(query.loss, now)
+        vectors[MEDIAN_SLOPE, p] = (
+            signed_weight if (query.low <= absolute) & (absolute <= query.high) else 0.0
+        )
+        total += s[p] * value(query.loss, residual)
         squares += s[p] * psi * psi
         outlying += outside
-        r[p] = now
+        r[p] = residual
     for p in range(len(y)):
         core[p] = curvature(query.core_loss, r[p]) > 0.0
         r[p] = abs(r[p])
@@ -89,6 +98,8 @@ def _sweep(
         _classify(query, s[part], y[part], work.r, core[part], tile, out.totals)
         add_sums(X, first, count, tile, out.products)
         add_to_bins(work.r[:count], s[part], query.low, query.high, work.chosen, out.bins)
+        # Queue the rows that have entered or left the core. Every row is written, but the count
+        # rises only for those, which avoids a branch.
         before = waiting
         for i in range(first, first + count):
             rows[at(waiting)] = i
@@ -105,10 +116,13 @@ def _sweep(
 def sweep(
     X: Matrix, y: Array, s: Array, centre: Array, was_core: Array, query: SweepQuery
 ) -> SweepSums:
-    size, tile = X.d + 1 + SPARE, new_tile(X.rows, centre)
-    core, sizes = np.empty(X.n, np.uint8), Histogram.empty(query.low, query.high)
+    """Read the block at `query.theta`. `was_core` marks the rows in the Gram matrix so far."""
+    size = X.d + 1 + SPARE
+    tile = new_tile(X.rows, centre)
+    core = np.empty(X.n, np.uint8)
+    histogram = Histogram.empty(query.low, query.high)
     out = Sums(
-        np.zeros((size, size)), np.zeros((size, QUAD)), np.zeros(4), sizes.bins, np.zeros(X.d)
+        np.zeros((size, size)), np.zeros((size, QUAD)), np.zeros(4), histogram.bins, np.zeros(X.d)
     )
     floats, integers = np.empty((2, TILE_ROWS)), np.empty((2, TILE_ROWS), np.int64)
     work = Scratch(floats[0], integers[0], integers[1], floats[1])
@@ -116,4 +130,4 @@ def sweep(
     _sweep(X.rows, frozen(y), frozen(s), frozen(was_core), core, query, tile, work, out)
     gram = finish_gram(X.rows, tile, out.gram)[:-SPARE, :-SPARE]
     products = out.products[:-SPARE, :PANEL_COLUMNS]
-    return SweepSums(gram, products, out.totals, sizes.inside, sizes, out.extents, core)
+    return SweepSums(gram, products, out.totals, histogram.inside, histogram, out.extents, core)

@@ -1,4 +1,9 @@
-"""Inner loops that LLVM won't vectorise well by itself, in portable LLVM IR."""
+"""Write out, in portable LLVM IR, the inner loops that LLVM won't vectorise well by itself.
+
+Each loop comes as a pair. The private function declares its types and emits its IR. The public one
+says in NumPy what it does, and runs only when compilation is turned off. A lane is one number's
+place in a vector register, and a panel is a small block of a matrix product.
+"""
 
 from typing import Any
 
@@ -17,7 +22,7 @@ QUAD = 4  # A square with this side is transposed in registers.
 
 
 class _Emitter:
-    """Vector loads, stores and sums over an intrinsic's array arguments."""
+    """Emits vector loads, stores and sums. `which` is an array's position among the arguments."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, args: Any, lanes: int) -> None:
         self.context, self.builder, self.kinds, self.args = context, builder, signature.args, args
@@ -69,9 +74,10 @@ class _Emitter:
 
     def sum(self, total: Any) -> Any:
         vector, lanes = self.builder.load(total), self.type.count
-        for half in [half for half in (4, 2, 1) if half < lanes]:
-            swapped = self.shuffle(vector, vector, [k ^ half for k in range(lanes)])
-            vector = self.builder.fadd(vector, swapped)
+        for half in (4, 2, 1):  # Adding halves to each other leaves the total in every lane.
+            if half < lanes:
+                swapped = self.shuffle(vector, vector, [k ^ half for k in range(lanes)])
+                vector = self.builder.fadd(vector, swapped)
         return self.builder.extract_element(vector, I32(0))
 
 
@@ -97,7 +103,7 @@ def _lane_dot(_: Any, data: Any, start: Any, groups: Any, w: Any, centre: Any, a
 def lane_dot(
     data: Array, start: int, groups: int, w: Array, centre: Array | None, ahead: int
 ) -> float:
-    """A dot product that prefetches from `data[ahead]` on.
+    """Return a dot product over `groups · LANES` values, and prefetch from `data[ahead]` on.
 
     LLVM won't vectorise a loop that prefetches, and a burst of prefetches before it stalls.
     """
@@ -121,12 +127,15 @@ def _lane_axpy(_: Any, data: Any, start: Any, groups: Any, factor: Any, w: Any) 
 
 @in_llvm(_lane_axpy)
 def lane_axpy(data: Array, start: int, groups: int, factor: float, w: Array) -> None:
-    """The stores are as wide as `lane_dot`'s loads, or each of those would wait for the cache."""
+    """Add `factor` times the `groups · LANES` values from `data[start]` on to `w`.
+
+    The stores are as wide as `lane_dot`'s loads, or each of those would wait for the cache.
+    """
     w[: groups * LANES] += factor * data[start : start + groups * LANES].astype(float)
 
 
 def short_axpy(lanes: int) -> Any:
-    """A function that adds a multiple of a number of `values` to `out`, at flat offsets."""
+    """Build a function that adds a multiple of `lanes` values to `out`, at flat offsets."""
 
     def typer(_: Any, values: Any, start: Any, factor: Any, out: Any, place: Any) -> Any:
         assert values.layout == out.layout == "C"
@@ -152,6 +161,7 @@ def _transpose_quad(_: Any, data: Any, starts: Any, centre: Any, tile: Any, j: A
             builder.fsub(emit.load(0, builder.add(start, column)), middle)
             for start in cgutils.unpack_tuple(builder, args[1])
         )
+        # Interleave the rows in pairs, and then join halves of those: each result is a column.
         for odd in 0, 1:
             pairs = [odd, odd + 4, odd + 2, odd + 6]
             upper, lower = emit.shuffle(a, b, pairs), emit.shuffle(c, d, pairs)
