@@ -1,4 +1,4 @@
-"""The table of estimates, errors, p-values and intervals."""
+"""Presents a fit's estimates with their standard errors, p-values, intervals and Wald tests."""
 
 import html
 from collections.abc import Mapping
@@ -45,10 +45,14 @@ class Summary:
         self, params: Array, names: list[str], joint: dict[str, Any], freedom: float, title: str
     ) -> None:
         """The covariance of `params` is `unit² · vectors @ matrix @ vectors.T`, whose parts `joint`
-        holds. A line of NaN among its `vectors` marks a coefficient that has no error.
+        holds. A row of NaN in `vectors` marks a coefficient that has no standard error. `freedom`
+        is the degrees of freedom.
         """
         self.params: Array = params
-        self._names, self._joint, self._freedom, self._title = names, joint, freedom, title
+        self._names = names
+        self._joint = joint
+        self._freedom = freedom
+        self._title = title
         self._matrix, self._unit = joint["matrix"], joint["unit"]
         variances = np.einsum("ij,ij->i", joint["vectors"] @ self._matrix, joint["vectors"])
         self.bse: Array = self._unit * np.sqrt(np.where(variances > 0, variances, np.nan))
@@ -59,10 +63,16 @@ class Summary:
         self._basis: Array | None = None
 
     def _allow_fitted_intervals(self, reading: dict[str, Any], theta: Array, basis: Array) -> None:
-        """`reading` says how to read new rows."""
+        """Keep what `fitted_interval` needs.
+
+        `reading` holds the arguments of the fit's `Encoding`, and under "missing" its rule for
+        missing values: new rows are encoded by those. `theta` holds all coefficients, with the
+        intercept last, and `basis` their rows of the covariance's `vectors`.
+        """
         self._reading, self._theta, self._basis = reading, theta, basis
 
     def _stored(self, name: str) -> Any:
+        """Return an entry of `joint`, which a Summary pickled before version 0.3.0 doesn't have."""
         if not hasattr(self, "_joint"):
             raise ValueError(
                 "This Summary was stored before version 0.3.0, which lacked that: call summary "
@@ -87,25 +97,28 @@ class Summary:
         return self._freedom
 
     def cov_params(self) -> Array:
-        """The covariance matrix of `params`, with NaN for those that have no error."""
+        """Return the covariance matrix of `params`, with NaN for those without a standard error."""
         vectors = self._unit * self._stored("vectors")
         matrix = vectors @ self._matrix @ vectors.T
         return (matrix + matrix.T) / 2
 
     def contrast(self, weights: Any) -> "Summary":
-        """Linear combinations of the coefficients, with their errors and tests.
+        """Estimate linear combinations of the coefficients, with their standard errors and tests.
 
         Parameters
         ----------
         weights : dict, or array-like of shape (p,) or (k, p)
-            A weight for each of some names; or a line of weights for each combination.
+            A weight for each of some names; or a row of weights for each combination.
         """
-        vectors, lines = self._stored("vectors"), as_contrasts(weights, self._names)
-        used = np.flatnonzero(lines.any(axis=0))
+        vectors = self._stored("vectors")
+        contrasts = as_contrasts(weights, self._names)
+        used = np.flatnonzero(contrasts.any(axis=0))
         self._require_errors(used)
-        joint = {**self._joint, "vectors": lines[:, used] @ vectors[used], "terms": {}}
-        names = distinct([contrast_name(line, self._names) for line in lines])
-        return Summary(lines[:, used] @ self.params[used], names, joint, self._freedom, self._title)
+        joint = {**self._joint, "vectors": contrasts[:, used] @ vectors[used], "terms": {}}
+        names = distinct([contrast_name(row, self._names) for row in contrasts])
+        return Summary(
+            contrasts[:, used] @ self.params[used], names, joint, self._freedom, self._title
+        )
 
     def wald_test(self, terms: Any = None) -> WaldTest:
         """Test that several coefficients are all 0.
@@ -120,6 +133,7 @@ class Summary:
             raise TypeError("wald_test takes a list of names: give weights to contrast")
         vectors, groups = self._stored("vectors"), self._stored("terms")
         if terms is None:
+            # The key None, where present, lists all coefficients but the intercept.
             places = groups.get(None, range(len(self._names)))
         else:
             places = [
@@ -134,21 +148,26 @@ class Summary:
         )
 
     def _require_errors(self, places: Array) -> None:
-        for k in places[np.isnan(self.bse[places])][:1]:
+        lacking = places[np.isnan(self.bse[places])]
+        if len(lacking):
+            k = lacking[0]
             raise ValueError(f"{self._names[k]!r} has no standard error, so it can't be tested")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore a pickle, and convert what the older formats 1 and 2 stored."""
         if "_centre" in state:  # Format 1 had a matrix over centred columns.
             centre, names = state.pop("_centre"), state.pop("_columns")
             state["_basis"] = np.eye(len(centre) + 1)
             state["_basis"][-1, :-1] = -centre
             names = None if names is None else list(names)
             state["_reading"] = {"width": len(centre), "names": names, "levels": {}, "drop": False}
-        if state["_reading"] and "drop" in state["_reading"]:  # Formats 1 and 2 had no indicators.
+        # Formats 1 and 2 could only drop or refuse rows with missing values, so they kept a flag.
+        if state["_reading"] and "drop" in state["_reading"]:
             state["_reading"]["missing"] = "drop" if state["_reading"].pop("drop") else "raise"
         self.__dict__.update(state)
 
-    def _around(self, middle: Array, errors: Array, level: float) -> Array:
+    def _intervals(self, middle: Array, errors: Array, level: float) -> Array:
+        """Return two-sided confidence intervals about `middle`, for the standard errors `errors`."""
         if options.number("level", level, high=1.0) == 1:
             raise ValueError("level must be below 1")
         half = -special.stdtrit(self._freedom, (1 - level) / 2) * errors
@@ -156,7 +175,7 @@ class Summary:
 
     def conf_int(self, *, level: float = 0.95) -> Array:
         """Confidence intervals of `params`, of shape (p, 2)."""
-        return self._around(self.params, self.bse, level)
+        return self._intervals(self.params, self.bse, level)
 
     def fitted_interval(self, X: Any, *, level: float = 0.95) -> Array:
         """Confidence intervals of `predict(X)`, of shape (m, 2). They don't cover new targets."""
@@ -165,18 +184,20 @@ class Summary:
                 "fitted_interval needs all of a fit's coefficients, which a contrast and absorbed "
                 "effects lack: call summary with absorb=[]"
             )
-        table, reading = as_table(X), dict(self._reading)
+        table = as_table(X)
+        reading = dict(self._reading)
         reader = Reader(missing=reading.pop("missing"))
         if not (table.names is None or reading["names"] in (None, table.names)):
             raise ValueError("X's column names must be those of the fit, in the same order")
         rows = reader.read(table, Encoding(**reading), None, None, Pool())
-        matrix, out = rows.checked(Pool()).X, np.empty((len(rows.data.y), 2))
+        matrix = rows.checked(Pool()).X
+        out = np.empty((len(rows.data.y), 2))  # each row's fitted value, and its variance / unit²
         for part in matrix.chunks(len(self._matrix)) if len(out) else ():
             whitened = matrix[part].matmat(self._basis)
             out[part, 0] = matrix[part].predict(self._theta[:-1], self._theta[-1], Pool())
             out[part, 1] = np.einsum("ij,ij->i", whitened @ self._matrix, whitened)
         fitted, variances = rows.spread(out).T
-        return self._around(fitted, self._unit * np.sqrt(np.maximum(variances, 0.0)), level)
+        return self._intervals(fitted, self._unit * np.sqrt(np.maximum(variances, 0.0)), level)
 
     def _table(self) -> dict[str, Array]:
         low, high = self.conf_int().T
@@ -192,7 +213,8 @@ class Summary:
 
     def __str__(self) -> str:
         names = [name if name.isprintable() else repr(name) for name in self._names]
-        width, table = max(map(len, names), default=0), self._table()
+        width = max(map(len, names), default=0)
+        table = self._table()
         lines = [self._title, " " * width + "".join(f"{head:>12}" for head in table)]
         for k, name in enumerate(names):
             lines.append(name.ljust(width) + "".join(f"{v[k]:12.4g}" for v in table.values()))
@@ -207,5 +229,6 @@ class Summary:
             cells = "".join(f"<td>{values[k]:.4g}</td>" for values in table.values())
             lines.append(f"<tr><th>{html.escape(name)}</th>{cells}</tr>")
         caption = html.escape(self._title).replace("\n", "<br>")
-        classes = "tex2jax_ignore mathjax_ignore"  # or a notebook would typeset a name with $ signs
+        # Without these classes, a notebook would typeset a name with $ signs as mathematics.
+        classes = "tex2jax_ignore mathjax_ignore"
         return f'<table class="{classes}"><caption>{caption}</caption>{"".join(lines)}</table>'

@@ -1,1 +1,1 @@
-"""Hessians, and the minimum of a quadratic plus a penalty, which is one step of Newton's method."""
+"""Builds Hessians, and minimises a quadratic plus a penalty, which is one step of Newton's method."""

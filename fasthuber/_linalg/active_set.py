@@ -1,9 +1,13 @@
-"""The minimum of a quadratic plus a penalty with kinks at 0, by an active-set method.
+"""Minimises a quadratic plus a penalty with kinks at 0, by an active-set method.
 
-It guesses the coefficients' signs, solves the linear system for those signs, and sets to 0 the
-coefficients that change sign, as in the feature-sign search of Lee and others (2006). Doing so for
-all at once is quick, but can raise the objective. If it does, a direct system tries again with one
-coefficient at a time, and an iterative system with more damping.
+The method guesses the coefficients' signs, solves the linear system for those signs, and drops
+(sets to 0) the coefficients that change sign, as in the feature-sign search of Lee and others
+(2006). Dropping all at once is quick, but can raise the objective. If it does, a direct system
+tries again with one coefficient at a time, and an iterative system with more damping, which is a
+ridge on the move.
+
+A gain is a decrease of the objective. Once the total gain exceeds `Accuracy.exact_below`, this
+Newton step won't be the last, so the solve may be rough: it ends as soon as progress is slow.
 """
 
 from typing import NamedTuple
@@ -27,7 +31,7 @@ _DIRECT = _Effort(guesses=100, drops=20, damping=0.0, least_gain=1e-4)
 _ITERATIVE = _Effort(guesses=30, drops=2, damping=1e-3, least_gain=1.0)
 # For one guess of the signs, at most this many columns are dropped one at a time.
 _SINGLE_DROPS = 200
-# The damping rises by this factor after a failure, and falls by it after a success.
+# The damping is multiplied by this after a failed guess, and divided by it after a success.
 _DAMPING_STEP = 30
 _LEAST_RETRY_DAMPING = 1e-4  # Less damping than this would not change a failed step.
 _MOST_DAMPING = 1e12  # More damping than this leaves no move at all.
@@ -41,9 +45,13 @@ _ROUNDING_LOSS = 1e-6
 def minimise_with_kinks(
     system: System, w: Array, gradient: Array, accuracy: Accuracy
 ) -> tuple[Array, Array]:
-    """The move from `w`, and the quadratic's gradient after it."""
-    effort, penalty = _DIRECT if system.exact else _ITERATIVE, system.penalty
-    current, gained, damping, one_at_a_time = w, 0.0, effort.damping, False
+    """Return the move from `w` to the minimum, and the quadratic's gradient after that move."""
+    effort = _DIRECT if system.exact else _ITERATIVE
+    penalty = system.penalty
+    current = w
+    gained = 0.0
+    damping = effort.damping
+    one_at_a_time = False
     for _ in range(effort.guesses):
         gap = penalty.gap(current, gradient, system.convexity)
         if gap <= accuracy.of_subproblem or damping > _MOST_DAMPING:
@@ -55,6 +63,7 @@ def minimise_with_kinks(
         product = system.matvec(move)
         gain = -dot(move, gradient + product / 2) - penalty.difference(current, move)
         if gain <= -_ROUNDING_LOSS * accuracy.goal:
+            # The objective rose, so discard the move and try a more careful one.
             if one_at_a_time or not system.exact:
                 damping = max(damping * _DAMPING_STEP, _LEAST_RETRY_DAMPING)
             one_at_a_time = system.exact
@@ -69,7 +78,7 @@ def minimise_with_kinks(
 
 
 def _guess_signs(system: System, w: Array, gradient: Array, one_at_a_time: bool) -> Array:
-    """Keep the signs of `w`, and add the columns that most violate their KKT condition."""
+    """Keep the signs of `w`, and add the columns that most violate their optimality condition."""
     violation = system.penalty.violation(gradient)
     entering = np.flatnonzero((w == 0) & (violation > 0) & system.usable)
     room = max(_LEAST_ENTERING, int(np.count_nonzero(w))) // (
@@ -94,28 +103,35 @@ def _solve_signs(
     drops: int,
     one_at_a_time: bool,
 ) -> Array:
-    """A move that keeps to `signs`."""
-    total, free = np.zeros_like(w), signs != 0
+    """Find a move from `w` after which each coefficient has its sign in `signs`, or is 0.
+
+    Coefficients that cross 0 are held there, and the rest are solved again, up to `drops` times.
+    """
+    total = np.zeros_like(w)
+    free = signs != 0
     subsystem = system.subsystem(np.flatnonzero(free))
     if subsystem:
+        # The columns are few enough for a direct system, so minimise over them alone.
         finer = accuracy._replace(goal=accuracy.of_solve)
         total[free] = minimise_with_kinks(subsystem, w[free], gradient[free], finer)[0]
         return total
-    for left in range(drops, -1, -1):
+    for drops_left in range(drops, -1, -1):
         trial = w + total
         rhs = -gradient - system.penalty.gradient(trial, signs)
         rhs = (rhs - damping * system.damping_units * total) * free
         move, product = system.solve(rhs, free, damping, accuracy)
         crossed = (trial + move) * signs < 0
         if one_at_a_time and crossed.any():
+            # Stop where the first coefficient reaches 0, and drop only that one.
             lengths = -trial[crossed] / move[crossed]
             crossed[crossed] = lengths == lengths.min()
             move, product = move * lengths.min(), product * lengths.min()
         overshoot = (trial + move) * crossed
         total = np.where(crossed, -w, total + move)
-        if not (left and crossed.any()):
+        if not (drops_left and crossed.any()):
             break
-        gradient, free = gradient + product, free & ~crossed
+        gradient = gradient + product
+        free = free & ~crossed
         if not one_at_a_time:
             gradient -= system.matvec(overshoot)
     return total

@@ -1,9 +1,14 @@
-"""The Schur complement that is left once the largest factor has been eliminated.
+"""Solves the linear system that is left once the largest categorical column has been eliminated.
 
-With two factors, its sparse block is the Laplacian of a graph, such as firms joined by the workers
+Here a factor is a categorical column, and a Cholesky factor is always called so. The system's
+matrix is a Schur complement. It has a sparse block for the levels of the other large factors, and a
+dense border for the numeric columns, the small factors and the intercept.
+
+With two factors, the sparse block is the Laplacian of a graph, such as firms joined by the workers
 who move between them. Conjugate gradients are quick where that graph mixes well. Where it is a
-chain they are slow, but then its bandwidth is small, and so is a banded Cholesky factor. So they
-run until they have cost as much as the factor would, and then that is computed.
+chain they are slow, but then its bandwidth is small, and a banded Cholesky factorisation is cheap.
+So conjugate gradients run until they have cost as much as the factorisation would, and then the
+factorisation takes over.
 """
 
 from collections.abc import Callable
@@ -17,29 +22,35 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from .._kernels.arrays import Array
 
-MOST_FACTOR_VALUES = 1 << 25  # The sparse block and its factor may each take about 270 MB.
-# The sparse block is built in pieces whose mean size is at most that bound divided by this, so
-# that a block which is too large is given up soon after it passes the bound.
+# The sparse block and its Cholesky factor may each hold this many values, or about 270 MB.
+MOST_FACTOR_VALUES = 1 << 25
+# The sparse block is built in pieces whose mean size is at most `MOST_FACTOR_VALUES` divided by
+# this, so that a block which is too large is given up soon after it passes that bound.
 _PIECES = 4
-# One solve takes at most this many iterations. Its caller checks what they have reached.
+# One solve takes at most this many conjugate-gradient iterations. This is only a generous guard:
+# the caller checks the accuracy of the result.
 _MOST_ITERATIONS = 5000
-# Factors are collinear, so the diagonal is raised by these shares of what it was before the
-# elimination. They lie above the rounding of the sparse block and of the dense one.
-_SPARSE_SHIFT, _DENSE_SHIFT = 1e-13, 1e-11
-_SHIFT_GROWTH = 100  # If a factorisation fails, the shift grows by this factor.
+# Factors are collinear, so each diagonal entry is raised by a share of what it was before the
+# elimination. The shares lie above the rounding errors of the sparse block and of the border.
+_SPARSE_SHIFT = 1e-13
+_DENSE_SHIFT = 1e-11
+# A failed factorisation is tried again with its shift multiplied by this. The step is large so that
+# few trials are needed.
+_SHIFT_GROWTH = 100
 _SHIFT_TRIALS = 9  # After this many trials the shift is larger than the diagonal itself.
-# Costs are counted in values of a sparse matrix-vector product, which take about a nanosecond each.
-# This is the cost of an iteration's Python calls.
-_ITERATION_OVERHEAD = 100_000
+# The three costs below are in units of the time that a sparse matrix-vector product spends on one
+# value, which is about a nanosecond.
+_ITERATION_OVERHEAD = 100_000  # The Python calls of one iteration cost this much.
 _BUILDING_COST = 15  # Each term of the sparse block costs this much to compute and to order.
 _FACTORISING_COST = 0.05  # Each of LAPACK's operations costs this much.
 
 
 def _with_enough_shift(factorise: Callable[[float], tuple[Array, int]], shift: float) -> Array:
+    """Return a Cholesky factor, raising the diagonal's `shift` until `factorise` succeeds."""
     for _ in range(_SHIFT_TRIALS):
-        factor, failed = factorise(shift)
+        cholesky, failed = factorise(shift)
         if not failed:
-            return factor
+            return cholesky
         shift *= _SHIFT_GROWTH
     raise ValueError("The Hessian of the factors is not positive definite")
 
@@ -49,23 +60,30 @@ class DenseComplement:
 
     is_factorised = False  # There is no sparse block that could need it.
 
-    def __init__(self, border: Array, sizes: Array) -> None:
-        """`sizes` is the border's diagonal before the elimination."""
+    def __init__(self, border: Array, original_diagonal: Array) -> None:
+        """Factorise `border`, whose diagonal before the elimination was `original_diagonal`."""
 
         def factorise(shift: float) -> tuple[Array, int]:
             shifted = border.copy()
-            np.fill_diagonal(shifted, border.diagonal() + shift * sizes)
+            np.fill_diagonal(shifted, border.diagonal() + shift * original_diagonal)
             return lapack.dpotrf(shifted.T, overwrite_a=True, clean=False)
 
-        self._factor = _with_enough_shift(factorise, _DENSE_SHIFT) if len(border) else border
+        self._cholesky = _with_enough_shift(factorise, _DENSE_SHIFT) if len(border) else border
 
     def solve(self, rhs: Array, limits: Array | None = None, rtol: float = 0.0) -> Array:
-        """The result is exact, whatever the accuracy that is asked for."""
-        return lapack.dpotrs(self._factor, rhs)[0] if len(rhs) else rhs
+        """Solve directly, so that `limits` and `rtol` play no part."""
+        return lapack.dpotrs(self._cholesky, rhs)[0] if len(rhs) else rhs
 
 
 class Complement:
-    """The matrix `[[diag(counts) + pairs − linksᵀ links, coupling], [couplingᵀ, border]]`."""
+    """Solves with `[[diag(counts) + pairs − linksᵀ links, coupling], [couplingᵀ, border]]`.
+
+    The top left is the sparse block, with a row for each level of the remaining large factors.
+    `counts` holds each level's total weight plus the ridge penalty, and `pairs` the weight that
+    levels of two such factors share. `links` holds the weight that they share with each eliminated
+    level, divided by the root of that level's count. `border` is the dense columns' block, and
+    `coupling` their products with the levels, both after the elimination.
+    """
 
     def __init__(
         self,
@@ -74,21 +92,30 @@ class Complement:
         links: Any,
         coupling: Array,
         border: Array,
-        border_sizes: Array,
+        original_diagonal: Array,
         factorise: bool,
     ) -> None:
-        """`border_sizes` is the border's diagonal before the elimination."""
-        self._counts, self._pairs, self._links, self._links_t = counts, pairs, links, links.T
-        self._coupling, self._border, self._border_sizes = coupling, border, border_sizes
-        self._weights = 1 / np.append(counts, border_sizes)
+        """`original_diagonal` is the border's diagonal before the elimination. With `factorise`,
+        the sparse block is factorised at the first solve, if it is small enough.
+        """
+        self._counts = counts
+        self._pairs = pairs
+        self._links, self._links_t = links, links.T
+        self._coupling = coupling
+        self._border = border
+        self._original_diagonal = original_diagonal
+        self._residual_weights = 1 / np.append(counts, original_diagonal)
+        # The sparse block's diagonal is its preconditioner.
         self._diagonal = (
             np.maximum(counts - np.bincount(links.indices, links.data**2, len(counts)), 0.0)
             + _SPARSE_SHIFT * counts
         )
-        self._dense = DenseComplement(border, border_sizes)
+        self._dense = DenseComplement(border, original_diagonal)
         self._band: Array | None = None
         self._iteration_cost = 2 * links.nnz + pairs.nnz + coupling.size + _ITERATION_OVERHEAD
+        # Building the sparse block takes this many terms.
         self._terms = float(np.square(np.diff(links.indptr), dtype=np.float64).sum()) + pairs.nnz
+        # This is the cost of all iterations so far. Infinity makes any factorisation worthwhile.
         self._spent = np.inf if factorise else 0.0
 
     @property
@@ -96,58 +123,70 @@ class Complement:
         return self._band is not None
 
     def solve(self, rhs: Array, limits: Array, rtol: float) -> Array:
-        """All columns of `rhs` together. A column is done when `Σ residual² / diagonal` is within
-        its limit, or has fallen to `rtol²` of its first value.
+        """Solve for all columns of `rhs` together.
+
+        A column is done when `Σ residual² / diagonal`, for the diagonal before the elimination, is
+        within its entry of `limits`, or has fallen to `rtol²` of its first value.
         """
         size = len(self._counts)
-        limits = np.maximum(limits, rtol**2 * (self._weights @ np.square(rhs)))
-        if not self._should_factorise() and (found := self._iterate(rhs, limits)) is not None:
-            return found
+        limits = np.maximum(limits, rtol**2 * (self._residual_weights @ np.square(rhs)))
+        if not self._factorise_if_worthwhile():
+            found = self._iterate(rhs, limits)
+            if found is not None:
+                return found
+        # The sparse block is factorised: eliminate it, solve for the border, and substitute back.
         sparse = self._solve_sparse(rhs[:size])
         dense = self._dense.solve(rhs[size:] - self._coupling.T @ sparse)
         return np.vstack([sparse - self._responses @ dense, dense])
 
     def _iterate(self, rhs: Array, limits: Array) -> Array | None:
-        """Conjugate gradients for each column. They give None once a factorisation has paid."""
+        """Run preconditioned conjugate gradients for each column of `rhs`.
+
+        Return None if the sparse block was factorised on the way: the caller then solves directly.
+        """
         size = len(self._counts)
         found = np.zeros(rhs.shape)
         residual = rhs.copy()
         search = np.zeros(rhs.shape)
-        before = np.ones(rhs.shape[1])
+        last_descent = np.ones(rhs.shape[1])
         for _ in range(_MOST_ITERATIONS):
-            unfinished = self._weights @ np.square(residual) > limits
+            unfinished = self._residual_weights @ np.square(residual) > limits
             if not unfinished.any():
                 break
             self._spent += self._iteration_cost * rhs.shape[1]
-            if self._should_factorise():
+            if self._factorise_if_worthwhile():
                 return None
             scaled = np.vstack(
                 [residual[:size] / self._diagonal[:, None], self._dense.solve(residual[size:])]
             )
-            now = np.einsum("ij,ij->j", residual, scaled)
+            descent = np.einsum("ij,ij->j", residual, scaled)
             search = scaled + search * np.divide(
-                now, before, out=np.zeros(len(now)), where=before > 0
+                descent, last_descent, out=np.zeros(len(descent)), where=last_descent > 0
             )
             product = self._times(search)
             curvature = np.einsum("ij,ij->j", search, product)
             moving = unfinished & (curvature > 0)
             if not moving.any():
                 break
-            length = np.divide(now, curvature, out=np.zeros(len(now)), where=moving)
+            length = np.divide(descent, curvature, out=np.zeros(len(descent)), where=moving)
             found += length * search
             residual -= length * product
-            before = now * moving
+            last_descent = descent * moving
         return found
 
     def _times(self, vectors: Array) -> Array:
+        """Multiply `vectors` by the complement, with its diagonal shifted."""
         sparse, dense = vectors[: len(self._counts)], vectors[len(self._counts) :]
         top = ((1 + _SPARSE_SHIFT) * self._counts)[:, None] * sparse + self._coupling @ dense
         top += self._pairs @ sparse - self._links_t @ (self._links @ sparse)
         bottom = self._coupling.T @ sparse + self._border @ dense
-        return np.vstack([top, bottom + _DENSE_SHIFT * self._border_sizes[:, None] * dense])
+        return np.vstack([top, bottom + _DENSE_SHIFT * self._original_diagonal[:, None] * dense])
 
-    def _should_factorise(self) -> bool:
-        """Factorise once the iterations have cost as much. Return whether there is a factor."""
+    def _factorise_if_worthwhile(self) -> bool:
+        """Factorise the sparse block if the iterations have cost as much as that would.
+
+        Return whether it is now factorised.
+        """
         if self.is_factorised:
             return True
         size = len(self._counts)
@@ -167,9 +206,10 @@ class Complement:
             return lapack.dpbtrf(band, lower=True, overwrite_ab=True)
 
         self._band = _with_enough_shift(factorise, _SPARSE_SHIFT)
+        # Eliminate the sparse block from the border too.
         self._responses = self._solve_sparse(self._coupling)
         self._dense = DenseComplement(
-            self._border - self._coupling.T @ self._responses, self._border_sizes
+            self._border - self._coupling.T @ self._responses, self._original_diagonal
         )
         return True
 
@@ -180,7 +220,9 @@ class Complement:
         Many products can add up to one entry, so the number of entries isn't known beforehand.
         The block is therefore built and counted a few rows at a time.
         """
-        links_t, pieces, entries = self._links_t.tocsr(), [], 0
+        links_t = self._links_t.tocsr()
+        pieces = []
+        entries = 0
         rows = max(int(len(self._counts) * MOST_FACTOR_VALUES / (_PIECES * self._terms + 1)), 1)
         for start in range(0, len(self._counts), rows):
             part = slice(start, start + rows)
@@ -192,7 +234,10 @@ class Complement:
 
     @cached_property
     def _ordered(self) -> tuple[Array, Any, int]:
-        """The order of the levels, the sparse block's lower triangle in it, and its bandwidth."""
+        """Order the levels for a small bandwidth, by the reverse Cuthill–McKee method.
+
+        Return the order, the sparse block's lower triangle in that order, and its bandwidth.
+        """
         order = reverse_cuthill_mckee(self._block, symmetric_mode=True)
         places, block = np.argsort(order), self._block.tocoo()
         rows, columns = places[block.row], places[block.col]
@@ -201,7 +246,9 @@ class Complement:
         return order, lower, int((lower.row - lower.col).max(initial=0)) + 1
 
     def _solve_sparse(self, rhs: Array) -> Array:
-        order, out = self._ordered[0], np.empty(rhs.shape)
+        """Solve with the sparse block alone, by its banded Cholesky factor."""
+        order = self._ordered[0]
+        out = np.empty(rhs.shape)
         if rhs.size:
             out[order] = lapack.dpbtrs(self._band, rhs[order], lower=True)[0]
         return out

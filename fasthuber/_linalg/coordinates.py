@@ -1,8 +1,12 @@
-"""The minimum of a quadratic plus an L1 penalty on wide sparse data, by coordinate descent.
+"""Minimises a quadratic plus an L1 penalty on wide sparse data, by coordinate descent.
 
-It runs on a working set of columns, which doubles until no other column violates its optimality
-condition, and every few epochs it tries Anderson's extrapolation. Both ideas are those of celer and
-skglm (Massias and others, 2018; Bertrand and Massias, 2021). The working set's columns are copied.
+The descent runs on a copy of a working set of columns, which doubles until no other column violates
+its optimality condition. An epoch updates each of those columns once, and every few epochs
+Anderson's extrapolation is tried. Both ideas are those of celer and skglm (Massias and others,
+2018; Bertrand and Massias, 2021).
+
+A gain is a decrease of the objective. Once the total gain exceeds `Accuracy.exact_below`, this
+Newton step won't be the last, so the solve may be rough: it ends as soon as progress is slow.
 """
 
 from typing import Any, NamedTuple
@@ -18,12 +22,18 @@ from .system import Accuracy, System
 
 # At least this many columns may enter a working set, since each set costs a pass.
 _LEAST_COLUMNS = 200
-_MOST_SETS = 12  # Each doubles the last, so these are enough for 400,000 columns.
-_HISTORY = 5  # Anderson's extrapolation combines this many epochs.
+# A solve tries at most this many working sets. Each doubles the last, up to 400,000 columns.
+_MOST_SETS = 12
+# Anderson's extrapolation combines this many epochs, as in Bertrand and Massias's paper.
+_ANDERSON_EPOCHS = 5
 # Past this many epochs, the columns are so nearly collinear that the active-set method wins.
 _MOST_EPOCHS = 1500
-_ROUGH = 0.02  # A rough solve ends when an epoch gains this share of the mean epoch's gain.
-_ROUGH_SET = 0.05  # It takes no larger set once the columns outside could add only this share.
+# A rough solve leaves a working set when an epoch gains at most this share of the mean epoch's
+# gain. The value trades epochs against Newton steps, and doesn't decide the fit's accuracy.
+_SLOW_EPOCH_SHARE = 0.02
+# A rough solve takes no larger working set once the columns outside it promise at most this share
+# of the gain so far. This too affects only the speed.
+_OUTSIDE_GAIN_SHARE = 0.05
 
 
 def suits_coordinates(hessian: MatrixFreeHessian) -> bool:
@@ -49,49 +59,65 @@ class CoordinateDescent:
         """The `earlier` step's working set is kept if it holds all the columns that are wanted."""
         self._system, self._hessian, self.working_set = system, hessian, earlier
         problem, curvatures = hessian.rows
-        self._roots = np.sqrt(np.concatenate(problem.sum(_curvatures, state=curvatures)))
+        self._root_weights = np.sqrt(np.concatenate(problem.sum(_curvatures, state=curvatures)))
 
     def minimise(self, w: Array, gradient: Array, accuracy: Accuracy) -> tuple[Array, Array, bool]:
-        """The move from `w`, the quadratic's gradient after it, and whether that is accurate
-        enough.
+        """Return the move from `w`, the quadratic's gradient after it, and whether the move is as
+        accurate as was asked.
         """
-        system, penalty, now, gained = self._system, self._system.penalty, w, 0.0
+        system, penalty = self._system, self._system.penalty
+        current = w
+        gained = 0.0
         for attempt in range(_MOST_SETS):
-            outside = np.flatnonzero((penalty.violation(gradient) > 0) & (now == 0) & system.usable)
+            # Find the columns at 0 that should move, and estimate what each would gain alone.
+            outside = np.flatnonzero(
+                (penalty.violation(gradient) > 0) & (current == 0) & system.usable
+            )
             gains = penalty.violation(gradient[outside]) ** 2 / (
                 2 * self._hessian.diagonal[outside]
             )
-            if attempt and gained > accuracy.exact_below and gains.sum() <= _ROUGH_SET * gained:
-                return now - w, gradient, True
-            columns, matrix = self._choose(np.flatnonzero(now), outside, gains)
+            if (
+                attempt
+                and gained > accuracy.exact_below
+                and gains.sum() <= _OUTSIDE_GAIN_SHARE * gained
+            ):
+                return current - w, gradient, True
+            # Minimise over a working set, and then update the gradient of all columns.
+            columns, matrix = self._choose(np.flatnonzero(current), outside, gains)
             move = np.zeros(len(w))
-            own, finished = self._descend(
+            descended, finished = self._descend(
                 columns,
                 matrix,
-                now[columns],
+                current[columns],
                 gradient[columns],
                 accuracy._replace(exact_below=accuracy.exact_below - gained),
             )
-            move[columns] = own - now[columns]
+            move[columns] = descended - current[columns]
             product = system.matvec(move)
             gained -= dot(move, gradient + product / 2) + penalty.difference(
-                now[columns], move[columns]
+                current[columns], move[columns]
             )
-            now, gradient = now + move, gradient + product
+            current = current + move
+            gradient = gradient + product
             if not finished:
                 break
             if (
                 gained <= accuracy.exact_below
-                and penalty.gap(now, gradient, system.convexity) <= accuracy.of_subproblem
+                and penalty.gap(current, gradient, system.convexity) <= accuracy.of_subproblem
             ):
-                return now - w, gradient, True
-        return now - w, gradient, False
+                return current - w, gradient, True
+        return current - w, gradient, False
 
     def _choose(self, active: Array, violators: Array, gains: Array) -> WorkingSet:
+        """Choose a working set of the `active` columns and the `violators` of largest gain.
+
+        The last set is extended, which saves copying, unless it has grown too large.
+        """
         room = max(len(active), _LEAST_COLUMNS)
         if len(violators) > room:
             violators = violators[np.argpartition(gains, -room)[-room:]]
-        wanted, kept = np.append(active, violators), self.working_set
+        wanted = np.append(active, violators)
+        kept = self.working_set
         if kept and len(kept.columns) <= 2 * (len(active) + room):
             missing = np.setdiff1d(wanted, kept.columns, assume_unique=True)
             if len(missing):
@@ -112,11 +138,18 @@ class CoordinateDescent:
     def _descend(
         self, columns: Array, matrix: Any, w: Array, gradient: Array, accuracy: Accuracy
     ) -> tuple[Array, bool]:
-        """The best coefficients for these columns, and whether it got as near as was asked."""
-        hessian, system, kernels = self._hessian, self._system, compiled_kernels().coordinates
+        """Return the best coefficients for `columns`, and whether they are as accurate as was
+        asked.
+
+        The quadratic is `gradient · m + (‖V m‖² − (V.means · m)²) / 2` for a move `m`, where V
+        holds the columns with each row scaled by the root of its weight. An iterate is one vector:
+        the coefficients, then `V m`, and last `V.means · m`.
+        """
+        hessian, system = self._hessian, self._system
+        kernels = compiled_kernels().coordinates
         usable, diagonal = system.usable[columns], hessian.diagonal[columns]
         V = kernels.WeightedColumns(
-            matrix.data * self._roots.take(matrix.indices),
+            matrix.data * self._root_weights.take(matrix.indices),
             matrix.indices.view(f"u{matrix.indices.itemsize}"),
             matrix.indptr,
             hessian.mean[columns] * hessian.total**0.5,
@@ -124,41 +157,50 @@ class CoordinateDescent:
             np.divide(1, diagonal, out=np.zeros(len(w)), where=usable),
         )
         # A step's square, times its curvature, adds at most this much to the duality gap.
-        weight = float(np.max(diagonal / system.convexity[columns], initial=0.0)) / 2
+        gap_per_square = float(np.max(diagonal / system.convexity[columns], initial=0.0)) / 2
 
-        def objective(line: Array) -> float:
-            move, fitted = line[: len(w)] - w, line[len(w) :]
+        def objective(iterate: Array) -> float:
+            move = iterate[: len(w)] - w
+            fitted = iterate[len(w) :]
+            # `fitted` ends with `V.means · m`, so the dot product adds half of that entry's square.
+            # Subtracting the whole square leaves minus a half, as the quadratic requires.
             return (
                 dot(gradient, move)
                 + (dot(fitted, fitted) / 2 - fitted[-1] ** 2)
                 + system.penalty.difference(w, move)
             )
 
-        # Each line holds the coefficients, and then `fitted`.
-        lines = np.zeros((_HISTORY + 1, len(w) + len(self._roots) + 1))
-        line, gained = np.append(w, lines[0, len(w) :]), 0.0
+        # Each row holds one of the latest iterates.
+        iterates = np.zeros((_ANDERSON_EPOCHS + 1, len(w) + len(self._root_weights) + 1))
+        iterate = np.append(w, iterates[0, len(w) :])
+        gained = 0.0
         for epoch in range(_MOST_EPOCHS):
-            lines[epoch % _HISTORY] = line
-            squares = kernels.run_epoch(V, system.penalty.prox, line[: len(w)], line[len(w) :])
+            iterates[epoch % _ANDERSON_EPOCHS] = iterate
+            # The epoch updates `iterate` in place, and returns about twice its gain.
+            squares = kernels.run_epoch(
+                V, system.penalty.prox, iterate[: len(w)], iterate[len(w) :]
+            )
             gained += squares / 2
             is_rough = (
-                gained > accuracy.exact_below and (epoch + 1) * squares / 2 <= _ROUGH * gained
+                gained > accuracy.exact_below
+                and (epoch + 1) * squares / 2 <= _SLOW_EPOCH_SHARE * gained
             )
-            if is_rough or squares * weight <= accuracy.of_inner_solve:
-                return line[: len(w)], True
-            if epoch % _HISTORY == _HISTORY - 1:
-                lines[-1] = line
-                extrapolated = _anderson(lines, len(w), diagonal)
+            if is_rough or squares * gap_per_square <= accuracy.of_inner_solve:
+                return iterate[: len(w)], True
+            if epoch % _ANDERSON_EPOCHS == _ANDERSON_EPOCHS - 1:
+                iterates[-1] = iterate
+                extrapolated = _anderson(iterates, len(w), diagonal)
                 is_feasible = not system.penalty.positive or extrapolated[: len(w)].min() >= 0
-                if is_feasible and objective(extrapolated) < objective(line):
-                    line = extrapolated
-        return line[: len(w)], False
+                if is_feasible and objective(extrapolated) < objective(iterate):
+                    iterate = extrapolated
+        return iterate[: len(w)], False
 
 
-def _anderson(lines: Array, size: int, diagonal: Array) -> Array:
-    """The combination of the iterates whose combined step is least. The first `size`
-    values count.
+def _anderson(iterates: Array, n_coefficients: int, diagonal: Array) -> Array:
+    """Return the combination of the `iterates`, with shares that sum to 1, whose step is shortest.
+
+    A step is measured on an iterate's first `n_coefficients` values, weighted by `diagonal`.
     """
-    steps = np.diff(lines[:, :size], axis=0)
+    steps = np.diff(iterates[:, :n_coefficients], axis=0)
     shares = np.linalg.lstsq((steps * diagonal) @ steps.T, np.ones(len(steps)))[0]
-    return lines[-1] + shares / (shares.sum() or 1.0) @ (lines[1:] - lines[-1])
+    return iterates[-1] + shares / (shares.sum() or 1.0) @ (iterates[1:] - iterates[-1])

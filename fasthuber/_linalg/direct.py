@@ -1,4 +1,10 @@
-"""Systems solved by Cholesky's method, or by QR where the Gram matrix has lost too many digits."""
+"""Solves Newton systems by Cholesky's method, or by QR if the Gram matrix has lost too many digits.
+
+The matrix is the scatter, which is the weighted Gram matrix of the centred columns, scaled to a
+unit diagonal. A constant (or null) direction is a combination of columns that is the same in every
+row. The gap is the duality gap, which bounds the objective's distance from its minimum. It assumes
+a least curvature in every direction, called the convexity.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -16,23 +22,29 @@ from .system import Accuracy, System
 
 # Under a penalty, constant directions are given this curvature, which is just above rounding.
 _NULL_CURVATURE = 1e-13
-# The gap assumes so little curvature along them that any gradient above rounding denies
-# convergence.
+# If there are constant directions, the gap assumes only this share of a column's variance as
+# curvature. That is so little that any gradient above rounding error denies convergence.
 _NULL_CONVEXITY = 1e-18
-# The gap assumes this share of the least eigenvalue. The rows' own gap has used the rest.
+# The gap assumes this share of the least eigenvalue. The rows' part of the gap has used the rest.
 _EIGENVALUE_SHARE = 1e-4
-# A direction is still constant if its product is within this, the Gram matrix's own rounding.
+# A direction is still constant if its product with the scaled matrix is within this, which is that
+# matrix's rounding error.
 _STILL_NULL = 1e-10
 SUM_ROUNDING = 1e-10  # A gradient's rounding error is at most this share of the size of its terms.
 # Along a direction that is truly constant, each row's terms cancel to far below this share.
 _TYPICAL_CANCELLATION = 1e-3
 _MOST_DAMPING = 1e40  # Only NaN makes a factorisation fail beyond this.
-# A solve is refined at most this often. Each time gains the digits that the condition number
-# leaves.
+# A solve is refined at most this often. Each refinement gains as many digits as the first solve
+# had.
 _REFINEMENTS = 4
 
 
 class DirectSystem(System):
+    """Solves with a stored Hessian, whose columns may be collinear.
+
+    `least` estimates the scaled matrix's least eigenvalue, apart from the constant directions.
+    """
+
     exact = True
 
     def __init__(
@@ -43,8 +55,8 @@ class DirectSystem(System):
         null: Array | None = None,
         typical_rows: Design | None = None,
     ) -> None:
-        """`null` are directions that were constant before, and `typical_rows` show whether new ones
-        truly are.
+        """`null` holds the directions that were constant in an earlier system, as columns.
+        `typical_rows` is a sample of X, which shows whether the directions found now truly are.
         """
         super().__init__(hessian, penalty, usable)
         self._columns = np.flatnonzero(usable)
@@ -52,10 +64,11 @@ class DirectSystem(System):
         self._units = np.sqrt(restricted.diagonal)
         self._scaled = restricted.scatter / self._units / self._units[:, None]
         self._null = np.empty((len(self._units), 0))
+        # A square root of the scaled matrix is kept only where Cholesky's method would lose digits.
         self._root: Array | None = None
-        self._whole, self.least = self._cholesky(slice(None), 0.0)
-        if self.least < RESOLVED and not self._recognise(null):
-            self._reveal(restricted)
+        self._whole_factor, self.least = self._cholesky(slice(None), 0.0)
+        if self.least < RESOLVED and not self._reuse_null(null):
+            self._find_null(restricted)
         if typical_rows is not None and self._null.size:
             self.unresolved = _varies_along(typical_rows, self.null, hessian.diagonal)
         self._assume_convexity(
@@ -69,47 +82,58 @@ class DirectSystem(System):
         raw[self._columns] = self._null / self._units[:, None]
         return raw
 
-    def _recognise(self, null: Array | None) -> bool:
-        """Whether those directions are still constant, and all others are well resolved."""
+    def _reuse_null(self, null: Array | None) -> bool:
+        """Adopt the directions `null` if they are still constant, and all others are well resolved.
+
+        Return whether they were adopted.
+        """
         if null is None or not null.any() or null[~self.usable].any():
             return False
         null = null[:, null.any(axis=0)]
         basis = np.linalg.qr(null[self._columns] * self._units[:, None])[0]
         if np.abs(self._scaled @ basis).max() > _STILL_NULL:
             return False
-        least = self._least_beside(basis)
+        least = self._least_outside(basis)
         if least >= RESOLVED:
-            self._adopt(basis, least)
+            self._set_null(basis, least)
         return least >= RESOLVED
 
-    def _least_beside(self, null: Array) -> float:
+    def _least_outside(self, null: Array) -> float:
+        """Estimate the least eigenvalue among the directions that are orthogonal to `null`."""
         factor, failed = lapack.dpotrf(self._scaled + null @ null.T)
         return 0.0 if failed else least_eigenvalue(factor)
 
-    def _adopt(self, null: Array, least: float) -> None:
-        """Take the Gram matrix's rounding out of the constant directions."""
-        self._null, self.least, self._whole = null, least, None
+    def _set_null(self, null: Array, least: float) -> None:
+        """Record the constant directions, and remove the matrix's rounding error along them."""
+        self._null, self.least, self._whole_factor = null, least, None
         self._scaled -= self._scaled @ null @ null.T
         self._scaled -= null @ (null.T @ self._scaled)
 
-    def _reveal(self, restricted: FullHessian) -> None:
+    def _find_null(self, restricted: FullHessian) -> None:
         root = reveal_rank(restricted, self._scaled)
-        self._adopt(root.null, root.least)
+        self._set_null(root.null, root.least)
         self._root = root.rows if root.least < RESOLVED else None
 
-    def _diagonal(self, free: Array | slice, damping: float) -> Array:
+    def _ridge(self, free: Array | slice, damping: float) -> Array:
+        """Return what the penalty and the damping add to the scaled matrix's diagonal."""
         ridge = self.penalty.curvature / self._units[free] ** 2
         return ridge + damping * min(self.least / RESOLVED, 1.0) if damping else ridge
 
     @property
     def _null_curvature(self) -> float:
-        """Without a penalty any will do, since a move along such a direction changes nothing."""
+        """The curvature that constant directions are given, so that the matrix can be factorised.
+
+        Without a penalty any will do, since a move along such a direction changes nothing.
+        """
         return 1.0 if self.penalty == Penalty() else _NULL_CURVATURE * len(self._units) ** 0.5
 
     def _cholesky(self, free: Array | slice, damping: float) -> tuple[Array | None, float]:
-        """The factor, if there is one, and the least eigenvalue once the ridge is scaled too."""
+        """Return the Cholesky factor for the `free` columns, or None if the factorisation fails.
+
+        Also return the least eigenvalue, once the matrix with its ridge has a unit diagonal.
+        """
         matrix, null = self._scaled[free][:, free].copy(), self._null[free]
-        ridge = self._diagonal(free, damping)
+        ridge = self._ridge(free, damping)
         matrix.flat[:: len(matrix) + 1] += ridge
         if null.size:
             matrix += self._null_curvature * null @ null.T
@@ -119,25 +143,30 @@ class DirectSystem(System):
         return (None, 0.0) if failed else (factor, least_eigenvalue(factor / np.sqrt(1 + ridge)))
 
     def _factor(self, free: Array, damping: float) -> Array:
+        """Return a triangular factor for the `free` columns.
+
+        It comes from QR if a square root was kept, and otherwise from Cholesky's method, with more
+        damping after each failure. The factor of all columns without damping is cached.
+        """
         whole = not damping and free.all()
-        factor = self._whole if whole else None
+        factor = self._whole_factor if whole else None
         while factor is None and self._root is None:
             if not damping < _MOST_DAMPING:
                 raise ValueError("The Hessian is not positive definite")
             factor = self._cholesky(free, damping)[0]
             damping = max(100 * damping, _NULL_CURVATURE)
         if factor is None and self._root is not None:
-            ridge = np.diag(np.sqrt(self._diagonal(free, damping)))
+            ridge = np.diag(np.sqrt(self._ridge(free, damping)))
             null = self._null_curvature**0.5 * self._null[free].T
             factor = np.asarray(np.linalg.qr(np.vstack([self._root[:, free], null, ridge]), "r"))
-        self._whole = factor if whole else self._whole
+        self._whole_factor = factor if whole else self._whole_factor
         return factor  # type: ignore[return-value]
 
     def inverse(self, free: Array, damping: float = 0.0) -> Callable[[Array], Array]:
-        """Multiplies a vector, or a matrix's columns, by the inverse on the `free` columns."""
-        own = free[self._columns]
-        columns, units = self._columns[own], self._units[own]
-        factor = self._factor(own, damping) if len(columns) else None
+        """Return a function that multiplies a vector or matrix by the `free` columns' inverse."""
+        is_free = free[self._columns]
+        columns, units = self._columns[is_free], self._units[is_free]
+        factor = self._factor(is_free, damping) if len(columns) else None
 
         def apply(rhs: Array) -> Array:
             out = np.zeros(rhs.shape)
@@ -148,7 +177,7 @@ class DirectSystem(System):
         return apply
 
     def inverse_root(self) -> Array:
-        """A matrix whose product with its transpose is the inverse."""
+        """Return a matrix whose product with its transpose is the inverse."""
         root = np.zeros((len(self.usable), len(self._columns)))
         if len(self._columns):
             factor = self._factor(np.ones(len(self._columns), bool), 0.0)
@@ -156,7 +185,8 @@ class DirectSystem(System):
         return root
 
     def matvec(self, w: Array) -> Array:
-        scaled, out = w[self._columns] * self._units, np.zeros(len(w))
+        scaled = w[self._columns] * self._units
+        out = np.zeros(len(w))
         if self._root is None:
             out[self._columns] = self._units * np.einsum("ij,j", self._scaled, scaled)
         else:
@@ -166,20 +196,24 @@ class DirectSystem(System):
     def without_null_rounding(self, gradient: Array, size: float) -> Array:
         if not self._null.size:
             return gradient
-        hessian, along = self.hessian, gradient @ self.null
+        hessian = self.hessian
+        along = gradient @ self.null
         terms = np.sqrt(hessian.diagonal / hessian.total) + ROUNDING / SUM_ROUNDING * abs(
             hessian.mean
         )
+        # Remove the slope along a constant direction only if rounding error can explain it.
         along *= np.abs(along) <= SUM_ROUNDING * size * (terms @ np.abs(self.null))
         return gradient - hessian.diagonal * (self.null @ along)
 
     def solve(
         self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
     ) -> tuple[Array, Array]:
-        inverse, ridge = self.inverse(free, damping), self.penalty.curvature
+        inverse = self.inverse(free, damping)
+        ridge = self.penalty.curvature
         move = inverse(rhs)
         product = self.matvec(move)
         residual = (rhs - product - ridge * move) * free
+        # Iterative refinement recovers the digits that the factorisation lost.
         for _ in range(0 if damping or not self.penalty.smooth else _REFINEMENTS):
             if self.gap(residual) <= accuracy.of_solve:
                 break
@@ -191,19 +225,25 @@ class DirectSystem(System):
 
 
 def _varies_along(typical_rows: Design, directions: Array, variances: Array) -> bool:
-    """Where some rows are huge, their rounding can hide all that the others say."""
+    """Say whether `typical_rows` vary along any of the `directions`, which seemed constant.
+
+    Where some rows are huge, their rounding error can hide the variation of all the others. So
+    differences between successive typical rows are tested: along a constant direction they cancel.
+    """
     columns = np.flatnonzero(directions.any(axis=1))
     if not len(columns) or typical_rows.n < 2:
         return False
-    rows, directions = typical_rows.toarray()[:, columns].astype(np.float64), directions[columns]
-    steps, sizes = np.diff(rows, axis=0), np.abs(rows[1:]) + np.abs(rows[:-1])
-    least = np.where(steps == 0, np.sqrt(variances[columns]), np.abs(steps)).min(axis=0)
-    terms = _TYPICAL_CANCELLATION * (np.abs(steps) + least) + 4 * ROUNDING * sizes
-    return bool((np.abs(steps @ directions) > terms @ np.abs(directions)).any())
+    rows = typical_rows.toarray()[:, columns].astype(np.float64)
+    directions = directions[columns]
+    steps = np.diff(rows, axis=0)
+    magnitudes = np.abs(rows[1:]) + np.abs(rows[:-1])
+    least_steps = np.where(steps == 0, np.sqrt(variances[columns]), np.abs(steps)).min(axis=0)
+    tolerances = _TYPICAL_CANCELLATION * (np.abs(steps) + least_steps) + 4 * ROUNDING * magnitudes
+    return bool((np.abs(steps @ directions) > tolerances @ np.abs(directions)).any())
 
 
 def whitening(system: DirectSystem, intercept: bool) -> Array:
-    """Combinations of the columns and the intercept that the Hessian makes orthonormal."""
+    """Return combinations of the columns and the intercept that are orthonormal in the Hessian."""
     hessian, root = system.hessian, system.inverse_root()
     basis = np.vstack([root, -hessian.mean @ root])
     level = np.zeros((len(basis), int(intercept)))

@@ -1,7 +1,8 @@
-"""The duality gap: a bound on `f − f*` from any dual values. See docs/derivations.md.
+"""Computes the duality gap, which bounds how far the objective is above its minimum.
 
-It is the sum of three Fenchel gaps (the rows', the penalty's and the surrogates') and of what
-rounding hides.
+The gap is the sum of three Fenchel gaps and of what rounding hides. The three are those of the
+rows' loss, of the penalty, and of the surrogates (quadratics that stand for rows no longer held).
+Any dual values, one for each row, give a bound. docs/derivations.md has the proof.
 """
 
 from typing import NamedTuple
@@ -17,8 +18,11 @@ _LEAST_INLIERS = 1e-3
 
 
 def rows_gap(fenchel: float, infeasibility: float, outlying: float) -> float:
-    """A dual value beyond its bound costs as much as its residual may yet grow. That is taken to
-    be the threshold where most rows are inliers, and far more where few are.
+    """Return the rows' part of the gap: their Fenchel gap, plus a charge for `infeasibility`.
+
+    A dual value beyond its bound costs as much as its residual may yet grow. That growth is taken
+    to be the loss's threshold where most rows are inliers, and far more where few are. `outlying`
+    is the share of rows that are not inliers.
     """
     return fenchel + infeasibility / max(1 - outlying, _LEAST_INLIERS) ** 2
 
@@ -26,11 +30,12 @@ def rows_gap(fenchel: float, infeasibility: float, outlying: float) -> float:
 class DualPoint(NamedTuple):
     """What the gap needs of dual values `ν` that sum to 0, if there is an intercept."""
 
-    gradient: Array  # `Σ sᵢ νᵢ xᵢ`, and that of the surrogates
+    gradient: Array  # `Σ sᵢ νᵢ xᵢ` for row weights `s`, plus the surrogates' gradient
     convexity: Array  # the least curvature that each column is counted on to have
     diagonal: Array  # the diagonal of the Hessian
 
     def gap(self, penalty: Penalty, w: Array, rows: float) -> float:
+        """Return the whole gap at the coefficients `w`, given the part that is due to the `rows`."""
         rounding = (ROUNDING / 4 * term_size(self.diagonal, w)) ** 2 / 2
         return rows + penalty.gap(w, self.gradient, self.convexity) + rounding
 

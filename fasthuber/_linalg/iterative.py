@@ -1,7 +1,11 @@
-"""Newton systems solved by products with X itself.
+"""Solves Newton systems by products with X itself, without forming the Gram matrix.
 
 The method is preconditioned conjugate gradients (Hestenes and Stiefel, 1952). A table with
 categorical columns is instead solved by eliminating the largest of them: see `elimination.py`.
+
+The gap is the duality gap, which bounds the objective's distance from its minimum, and a gain is a
+decrease of the objective. Once the total gain exceeds `Accuracy.exact_below`, this Newton step
+won't be the last, so the solve may be rough: it ends as soon as progress is slow.
 """
 
 from collections.abc import Callable
@@ -20,25 +24,30 @@ Preconditioner = Callable[[Array], Array]
 # The gap assumes that no combination of sparse columns has less than this share of their variance,
 # unless it is constant.
 _CONVEXITY = 1e-12
-# It assumes less where the dense columns are nearly collinear: this share of their least
-# eigenvalue.
+# Where the dense columns are nearly collinear, the gap assumes this share of their least eigenvalue
+# instead, if that is less than `_CONVEXITY`.
 _DENSE_SHARE = 0.01
 # The preconditioner inverts a block of this many dense columns, which costs next to nothing.
 _BLOCK_COLUMNS = 64
 # A column with this many times the median variance is in other units than the rest, and counts as
 # dense.
-_HEAVY = 1e6
+_HEAVY_VARIANCE_RATIO = 1e6
 _MOST_GRAM_COLUMNS = 800  # Up to this many active columns, an L1 step forms their Gram matrix.
-_ROUGH = 0.1  # A rough solve ends when its latest iteration gains this share of the mean gain.
-# With collinear columns, conjugate gradients diverge once they have reached rounding. A gap that
-# has fallen to this share of its first value may be there.
-_FLOOR = 1e-18
-_REBOUND = 100  # The solve ends if such a gap then rises by this factor.
+# A rough solve ends when its latest iteration gains at most this share of the mean iteration's
+# gain.
+_SLOW_GAIN_SHARE = 0.1
+# With collinear columns, conjugate gradients diverge once only rounding error is left. That may be
+# so when the gap has fallen to this share of its first value.
+_ROUNDED_GAP_SHARE = 1e-18
+# A solve ends if its gap has fallen to `_ROUNDED_GAP_SHARE`, and then grows this many times larger.
+_REBOUND = 100
 MOST_PRODUCTS = 5000  # One solve takes at most this many products with X.
 # An elimination's result is refined at most this often. It nearly always needs 1 or 2.
 _MOST_REFINEMENTS = 30
-_STALLED = 0.8  # A refinement that leaves more of the gap has reached the level of rounding.
-# For a step that is not the last, an elimination may leave this share of the residual.
+# A refinement that leaves more than this share of the gap has reached the level of rounding error.
+_STALLED_GAP_SHARE = 0.8
+# An elimination's first solve may leave this share of the residual, which is enough for a rough
+# one.
 _ROUGH_RTOL = 1e-3
 
 
@@ -69,7 +78,8 @@ class IterativeSystem(System):
         """
         super().__init__(hessian, penalty, usable)
         self._problem, self._most_products = hessian.rows.problem, most_products
-        shape, sums = self._problem.shape, None
+        shape = self._problem.shape
+        sums = None
         if penalty.smooth and not hessian.others and can_eliminate(shape):
             sums = FactorSums.of(hessian.rows, np.flatnonzero(in_border(shape) & usable))
         self._columns, self._block = (
@@ -90,16 +100,20 @@ class IterativeSystem(System):
         return bool(self._elimination and self._elimination.complement.is_factorised)
 
     def _dense_block(self, sums: FactorSums | None) -> tuple[Array, DirectSystem | None]:
+        """Choose the preconditioner's dense columns, and return them with their direct system."""
         diagonal = self.hessian.diagonal * self.usable
         varying = diagonal[self.usable] if diagonal.any() else np.ones(1)
-        dense = diagonal > _HEAVY * np.partition(varying, len(varying) // 2)[len(varying) // 2]
+        dense = (
+            diagonal
+            > _HEAVY_VARIANCE_RATIO * np.partition(varying, len(varying) // 2)[len(varying) // 2]
+        )
         dense[self._problem.dense_columns] = True
         columns = np.flatnonzero(dense & self.usable)
         if len(columns) < 2:
             return columns[:0], None
         columns = np.sort(columns[np.argsort(diagonal[columns])[-_BLOCK_COLUMNS:]])
-        own_sums = sums.of_columns(columns) if sums else None
-        return columns, self._direct(columns, Penalty(self.penalty.curvature), own_sums)
+        block_sums = sums.of_columns(columns) if sums else None
+        return columns, self._direct(columns, Penalty(self.penalty.curvature), block_sums)
 
     def _direct(self, columns: Array, penalty: Penalty, sums: Array | None = None) -> DirectSystem:
         hessian = self.hessian.restrict(columns, sums)
@@ -123,6 +137,7 @@ class IterativeSystem(System):
         return gradient
 
     def _jacobi(self, free: Array, ridge: Array, damping: float) -> Preconditioner:
+        """Return the preconditioner, which inverts the dense block and the rest's diagonal."""
         scales = np.divide(1, self.hessian.diagonal + ridge, out=np.zeros(len(free)), where=free)
         if not self._block:
             return lambda rhs: scales * rhs
@@ -145,57 +160,69 @@ class IterativeSystem(System):
     def _refine(
         self, elimination: Elimination, rhs: Array, accuracy: Accuracy
     ) -> tuple[Array, Array]:
-        """Iterative refinement. Rounding along collinear directions would mislead a line search."""
+        """Solve by the elimination, and correct the result by iterative refinement.
+
+        Each correction is taken whole, since rounding error along collinear directions would
+        mislead a line search.
+        """
         move = np.zeros_like(rhs)
-        total = np.zeros_like(rhs)
+        move_product = np.zeros_like(rhs)
         residual = rhs
-        lowest = np.inf
+        lowest_gap = np.inf
         limits = np.array([accuracy.of_inner_solve * self._least_share])
         for count in range(_MOST_REFINEMENTS):
             more = elimination.solve(
-                residual[:, None], limits, _FLOOR**0.5 if count else _ROUGH_RTOL
+                residual[:, None], limits, _ROUNDED_GAP_SHARE**0.5 if count else _ROUGH_RTOL
             )[:, 0]
-            move, total = move + more, total + self.matvec(more)
-            residual = (rhs - total - self.penalty.curvature * move) * self.usable
+            move, move_product = move + more, move_product + self.matvec(more)
+            residual = (rhs - move_product - self.penalty.curvature * move) * self.usable
             gap = self.gap(residual)
             if (
                 gap <= accuracy.of_solve
-                or gap > _STALLED * lowest
+                or gap > _STALLED_GAP_SHARE * lowest_gap
                 or dot(move, rhs) / 2 > accuracy.exact_below
             ):
                 break
-            lowest = gap
-        return move, total
+            lowest_gap = gap
+        return move, move_product
 
     def _conjugate_gradients(
         self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
     ) -> tuple[Array, Array]:
-        """Hestenes and Stiefel's method."""
+        """Solve by preconditioned conjugate gradients, with one product with X for each iteration."""
         ridge = self.penalty.curvature + damping * self.damping_units
         precondition = self._jacobi(free, ridge, damping)
-        move, total, residual = np.zeros_like(rhs), np.zeros_like(rhs), rhs.copy()
-        search, least = precondition(residual), np.where(free, self.convexity, 0.0)
-        lowest, gained, must_be_exact = self.gap(residual), 0.0, False
-        floor = _FLOOR * lowest
+        move = np.zeros_like(rhs)
+        move_product = np.zeros_like(rhs)  # the scatter times `move`
+        residual = rhs.copy()
+        search = precondition(residual)
+        least_curvatures = np.where(free, self.convexity, 0.0)
+        lowest_gap = self.gap(residual)
+        gained = 0.0
+        must_be_exact = False
+        floor = _ROUNDED_GAP_SHARE * lowest_gap
         for count in range(1, self._most_products + 1):
             product = self.matvec(search)
             change = (product + ridge * search) * free
             descent, curvature = dot(residual, search), dot(search, change)
-            if not (descent > 0 and 2 * curvature > dot(search, search * least)):
+            if not (descent > 0 and 2 * curvature > dot(search, search * least_curvatures)):
                 break  # The curvature along this direction is only rounding error.
             length = descent / curvature
             move += length * search
-            total += length * product
+            move_product += length * product
             residual -= length * change
-            gain, gap = length * descent / 2, self.gap(residual)
-            gained, lowest = gained + gain, min(lowest, gap)
-            if gap <= accuracy.of_solve or (lowest <= floor and gap > _REBOUND * lowest):
+            gain = length * descent / 2
+            gap = self.gap(residual)
+            gained = gained + gain
+            lowest_gap = min(lowest_gap, gap)
+            if gap <= accuracy.of_solve or (lowest_gap <= floor and gap > _REBOUND * lowest_gap):
                 break
-            if not must_be_exact and count * gain <= _ROUGH * gained:
+            if not must_be_exact and count * gain <= _SLOW_GAIN_SHARE * gained:
+                # Progress is slow. Stop, unless this step may have to prove convergence.
                 must_be_exact = gained <= accuracy.exact_below
                 if not must_be_exact:
                     break
             scaled = precondition(residual)
             search *= dot(residual, scaled) / descent
             search += scaled
-        return move, total
+        return move, move_product

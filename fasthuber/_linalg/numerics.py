@@ -1,4 +1,4 @@
-"""What all solvers assume of floating point."""
+"""Defines the floating-point rounding error that all solvers allow for."""
 
 import numpy as np
 

@@ -1,8 +1,10 @@
-"""The interface for the linear systems of one Newton step, `(S + ridge) · move = rhs`.
+"""Defines the interface for the linear systems of one Newton step, `(S + ridge) · move = rhs`.
 
-The scatter matrix `S` is the weighted Gram matrix of the centred columns. Only the coefficients in
-a mask `free` may move. A constant direction is a null vector of `S`: a combination of columns that
-is the same in every row. Subclasses solve directly or by iteration.
+The scatter matrix `S` is the weighted Gram matrix of the centred columns. The mask `usable` marks
+the columns that may ever move, and the mask `free` those that may move in one solve. A constant
+direction is a null vector of `S`: a combination of columns that is the same in every row. The
+duality gap bounds the objective's distance from its minimum. Subclasses solve directly or by
+iteration.
 """
 
 from abc import ABC, abstractmethod
@@ -40,7 +42,7 @@ class System(ABC):
     exact: bool  # whether solves are direct, so that many of them cost little
     convexity: Array  # the least curvature that the duality gap assumes, for each column
     damping_units: Array  # what a damping of 1 adds to the diagonal
-    unresolved = False  # whether it took a direction as constant along which typical rows vary
+    unresolved = False  # whether typical rows vary along a direction that was taken as constant
 
     def __init__(self, hessian: Hessian, penalty: Penalty, usable: Array) -> None:
         self.hessian, self.penalty, self.usable = hessian, penalty, usable
@@ -54,7 +56,7 @@ class System(ABC):
 
     @property
     def null(self) -> Array:
-        """The constant directions that it found, as columns of coefficients."""
+        """The constant directions that were found, as columns of coefficients."""
         return np.empty((len(self.usable), 0))
 
     @property
@@ -70,8 +72,9 @@ class System(ABC):
         return self.hessian.scatter_times(w)
 
     def without_null_rounding(self, gradient: Array, size: float) -> Array:
-        """Remove the gradient's rounding along constant directions. `size` is that of the rows'
-        derivatives.
+        """Remove the gradient's rounding error along constant directions.
+
+        `size` is the typical magnitude of the loss's derivative in a row.
         """
         return gradient
 
@@ -83,4 +86,7 @@ class System(ABC):
     def solve(
         self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
     ) -> tuple[Array, Array]:
-        """The move, and the scatter times it. `rhs` is 0 outside the mask `free`."""
+        """Return the move, and the scatter times the move. `rhs` is 0 outside the mask `free`.
+
+        `damping` adds a ridge that shortens the move.
+        """
