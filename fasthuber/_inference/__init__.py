@@ -1,1 +1,1 @@
-"""Standard errors, and what users are told about the influence of rows."""
+"""Computes standard errors and tests, and finds the rows that have too much influence on a fit."""

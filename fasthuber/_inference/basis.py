@@ -1,7 +1,12 @@
-"""The inverse Hessian of the reported coefficients, as a whitening basis.
+"""Computes the inverse Hessian of the reported coefficients, in the form of a whitening basis.
 
-Absorbed effects are partialled out of the reported columns first (Frisch, Waugh and Lovell), by the
-solver's own elimination. So time and memory grow with the rows plus the levels.
+That is a matrix B with `Bᵀ H B = I` for the Hessian H, so that `B Bᵀ` is the inverse. A null (or
+constant) direction is a change of coefficients that changes no fitted value, and the scatter is the
+weighted Gram matrix of the centred columns.
+
+Absorbed effects are those of categorical columns (factors) that are fitted but not reported. They
+are partialled out of the reported columns first (Frisch, Waugh and Lovell), by the solver's own
+elimination. So time and memory grow with the rows plus the levels.
 """
 
 from typing import Any, NamedTuple
@@ -18,40 +23,49 @@ from .._linalg.penalty import Penalty
 
 # Partialling must leave less than this share of a column's variance to the absorbed effects, as
 # their diagonal measures it.
-_SOLVED = 1e-19
-# The partialled column is then exact to this share of its spread, unless the factors are linked
-# more weakly than in any data that has been tried.
+_UNSOLVED_SHARE = 1e-19
+# A partialled column is taken as exact to this share of its spread. That holds unless the factors
+# are linked more weakly than in any data that has been tried.
 _PRECISION = 1e-7
 _REFINEMENTS = 4  # Partialling is refined at most this often. Once is nearly always enough.
-_CANCELLED = 1e-6  # Below this share of a column's variance, what is left is summed from the rows.
-_INVOLVED = 1e-5  # A column with a smaller part in a constant direction has it by rounding.
+# If partialling leaves less than this share of a column's variance, subtraction has lost too many
+# digits, and the remainder's variance is summed from the rows instead.
+_CANCELLED = 1e-6
+# A column whose part in a null direction of length 1 is below this has it only by rounding error.
+_INVOLVED = 1e-5
 _WELL_CONDITIONED = 1e-6  # Above this least eigenvalue, a Gram matrix can be whitened afterwards.
 
 
 class Basis(NamedTuple):
-    """Vectors are columns of coefficients, with the intercept last."""
+    """A whitening basis, and the null directions that it can't determine.
+
+    Each column of `vectors` and of `null` holds coefficients, with the intercept last.
+    """
 
     vectors: Array  # orthonormal in the Hessian
     null: Array  # the directions that change no fitted value, with each constant column among them
-    # the sizes of the columns, by which a coefficient's part in such a direction is judged
+    # Each column's spread, or 1 if it has none. Coefficients in `null` are compared in these units.
     sizes: Array
     rank: int  # without the absorbed effects
     is_well_conditioned: bool
 
     @property
     def scaled_null(self) -> Array:
-        """An orthonormal basis of `null`, for columns of size 1 and without the intercept."""
+        """An orthonormal basis of `null`, for columns of spread 1 and without the intercept."""
         return np.linalg.qr(self.null[:-1] * self.sizes[:, None])[0]
 
     def undetermined(self) -> Array:
-        """A mask of the coefficients that take part in `null`."""
+        """Mark the coefficients that take part in a null direction."""
         terms = self.sizes @ np.abs(self.null[:-1])
         shifts_intercept = (np.abs(self.null[-1]) > _INVOLVED * terms).any()
         return np.append(np.linalg.norm(self.scaled_null, axis=1) > _INVOLVED, shifts_intercept)
 
 
 def basis_of(rows: WeightedRows, reported: Array, absorbed: Array) -> Basis:
-    """`reported` and `absorbed` are masks of columns. Those in neither are held at 0."""
+    """Compute the whitening basis for the Hessian of `rows`.
+
+    `reported` and `absorbed` are masks of columns. Those in neither are held at 0.
+    """
     if absorbed.any():
         return _partialled(rows, np.flatnonzero(reported), absorbed)
     intercept = rows.problem.fit_intercept
@@ -72,6 +86,7 @@ def basis_of(rows: WeightedRows, reported: Array, absorbed: Array) -> Basis:
 
 
 def _with_constant_columns(system: DirectSystem, reported: Array) -> Array:
+    """Return the system's null directions, and one more for each constant reported column."""
     constant = np.flatnonzero(reported & ~system.usable)
     units = np.zeros((len(reported), len(constant)))
     units[constant, np.arange(len(constant))] = 1.0
@@ -81,32 +96,39 @@ def _with_constant_columns(system: DirectSystem, reported: Array) -> Array:
 def _less_effects(
     hessian: MatrixFreeHessian, columns: Array, absorbed: Array
 ) -> tuple[Array, Array]:
-    """What the absorbed effects leave of each of `columns`, as coefficients, and its scatter."""
-    rows, levels = hessian.rows, np.flatnonzero(absorbed)
-    usable, variances = absorbed & hessian.varies, hessian.diagonal[columns]
+    """Regress each of `columns` on the absorbed effects.
+
+    Return the coefficients whose fitted values are the remainders, and the remainders' scatter.
+    """
+    rows = hessian.rows
+    levels = np.flatnonzero(absorbed)
+    usable = absorbed & hessian.varies
+    variances = hessian.diagonal[columns]
     sums = FactorSums.of(rows, np.flatnonzero(in_border(rows.problem.shape) & usable))
     elimination = Elimination(hessian, sums, usable, 0.0)
     gram, cross = rows.border(columns, levels)
-    own = FullHessian.of(gram, rows.problem.centre[columns])
+    unpartialled = FullHessian.of(gram, rows.problem.centre[columns])
+    # The right-hand sides are the levels' products with the centred columns.
     explained = np.zeros((len(usable), len(columns)))
     explained[levels] = cross[:, :-1] - cross[:, -1:] * (gram[:-1, -1] / gram[-1, -1])
     explained[~usable] = 0.0
 
-    rests = np.zeros((len(usable) + 1, len(columns)))
-    rests[columns, np.arange(len(columns))] = 1.0
+    # Start from the columns themselves, and subtract effects until those explain no more.
+    remainders = np.zeros((len(usable) + 1, len(columns)))
+    remainders[columns, np.arange(len(columns))] = 1.0
     for attempt in range(_REFINEMENTS):
-        effects = elimination.solve(explained, _SOLVED / 100 * variances)
-        rests[:-1] -= effects
-        rests[-1] = -hessian.mean @ rests[:-1]
-        if not attempt and sums.crosstab is None:  # Nothing was left to iteration.
-            scatter = own.scatter - explained.T @ effects
+        effects = elimination.solve(explained, _UNSOLVED_SHARE / 100 * variances)
+        remainders[:-1] -= effects
+        remainders[-1] = -hessian.mean @ remainders[:-1]
+        if not attempt and sums.crosstab is None:  # With one large factor, the solve is direct.
+            scatter = unpartialled.scatter - explained.T @ effects
             if (scatter.diagonal() > _CANCELLED * variances).all():
-                return rests, (scatter + scatter.T) / 2
-        product, scatter = hessian.products(rests)
+                return remainders, (scatter + scatter.T) / 2
+        product, scatter = hessian.products(remainders)
         explained = (product[:-1] - np.outer(hessian.mean, product[-1])) * usable[:, None]
-        left = (1 / hessian.diagonal[usable]) @ np.square(explained[usable])
-        if (left <= _SOLVED * variances + _rounding(hessian, columns)).all():
-            return rests, scatter
+        unsolved = (1 / hessian.diagonal[usable]) @ np.square(explained[usable])
+        if (unsolved <= _UNSOLVED_SHARE * variances + _rounding(hessian, columns)).all():
+            return remainders, scatter
     raise ValueError(
         "The absorbed effects could not be partialled out to enough digits, so there are no "
         "standard errors. Their factors are too weakly linked: absorb fewer, or use coarser ones"
@@ -114,43 +136,49 @@ def _less_effects(
 
 
 def _rounding(hessian: MatrixFreeHessian, columns: Array) -> Array:
-    """The variance that rounding adds to a column with a large offset."""
+    """Return the variance that rounding adds to each column, which grows with its mean."""
     return hessian.total * np.square(ROUNDING * hessian.mean[columns])
 
 
 def _partialled(rows: WeightedRows, columns: Array, absorbed: Array) -> Basis:
+    """Compute the whitening basis of `columns`, with the absorbed effects partialled out."""
     hessian: Any = rows.hessian(DiagonalHessian, rows.sums(DiagonalHessian))
-    rests, scatter = _less_effects(hessian, columns, absorbed)
+    remainders, scatter = _less_effects(hessian, columns, absorbed)
 
     def products(thetas: Array) -> tuple[Array, Array]:
-        product, form = hessian.products(rests @ thetas[:-1])
-        return np.vstack([rests.T @ product, np.zeros(thetas.shape[1])]), form
+        product, form = hessian.products(remainders @ thetas[:-1])
+        return np.vstack([remainders.T @ product, np.zeros(thetas.shape[1])]), form
 
     precision = _PRECISION * np.sqrt(hessian.diagonal[columns]) + np.sqrt(
         _rounding(hessian, columns)
     )
     diagonal = np.maximum(scatter.diagonal(), 0.0)
-    left = FullHessian(
+    partialled = FullHessian(
         hessian.total, np.zeros(len(columns)), diagonal, scatter, products, precision
     )
     system = DirectSystem(
-        left, Penalty(), (np.sqrt(diagonal) > precision) & hessian.varies[columns]
+        partialled, Penalty(), (np.sqrt(diagonal) > precision) & hessian.varies[columns]
     )
-    own_null = _with_constant_columns(system, np.ones(len(columns), bool))
+    reported_null = _with_constant_columns(system, np.ones(len(columns), bool))
     sizes = np.ones(len(absorbed))
-    null = np.zeros((len(rests), own_null.shape[1]))
-    constant = np.zeros((len(rests), 1))
-    null[columns], constant[-1] = own_null, hessian.total**-0.5
+    null = np.zeros((len(remainders), reported_null.shape[1]))
+    constant = np.zeros((len(remainders), 1))
+    null[columns] = reported_null
+    constant[-1] = hessian.total**-0.5
     sizes[columns] = np.where(system.usable, np.sqrt(diagonal), 1.0)
     root = system.inverse_root()
-    # The constant stands for the effects' part in the threshold's influence.
-    vectors = np.hstack([rests @ root, constant])
+    # The loss's threshold is estimated too, and its influence depends on the absorbed effects. The
+    # constant vector stands in for them.
+    vectors = np.hstack([remainders @ root, constant])
     return Basis(vectors, null, sizes, root.shape[1] - system.null.shape[1], False)
 
 
 def left_out_columns(basis: Basis) -> Array:
-    """The columns that are combinations of earlier ones, as R finds them."""
-    null, chosen = basis.scaled_null, []
+    """Find the columns that are combinations of earlier ones, which R's `lm` also leaves out."""
+    null = basis.scaled_null
+    chosen = []
+    # From the last column backwards, leave out each that has a part in a null direction, and keep
+    # only the directions in which it has none.
     for j in np.flatnonzero(np.linalg.norm(null, axis=1) > _INVOLVED)[::-1]:
         if (size := np.linalg.norm(null[j])) > _INVOLVED:
             chosen.append(j)
@@ -159,6 +187,6 @@ def left_out_columns(basis: Basis) -> Array:
 
 
 def without_columns(theta: Array, basis: Basis, columns: Array) -> Array:
-    """The same fit, with 0 for the `left_out_columns`."""
+    """Return coefficients with the same fitted values as `theta`, and 0 for left-out `columns`."""
     scaled = basis.null[columns] * basis.sizes[columns, None]
     return theta - basis.null @ np.linalg.lstsq(scaled, theta[columns] * basis.sizes[columns])[0]

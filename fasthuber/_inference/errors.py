@@ -1,4 +1,9 @@
-"""From an estimator's influence to the covariance of its reported coefficients."""
+"""Computes the covariance of a fit's reported coefficients, by the classic or sandwich estimate.
+
+The estimator supplies its `Influence`, with each row's derivatives of the loss. Columns that are
+combinations of earlier ones are left out first. Absorbed effects, which are those of categorical
+columns (factors) that are fitted but not reported, count against the degrees of freedom.
+"""
 
 from typing import NamedTuple
 
@@ -27,15 +32,21 @@ def errors_of(
     influence: Influence,
     clusters: list[Clustering] | None,
 ) -> Errors:
-    """`whole` also has the rows that are alone in a level. None for `clusters` asks for the classic
-    estimate, and an empty list for the sandwich of independent rows.
+    """Compute the covariance of the coefficients `theta`.
+
+    `whole` is the model's problem together with the rows that are alone in a level of a factor.
+    None for `clusters` asks for the classic estimate, and an empty list for the sandwich estimate
+    with independent rows.
     """
-    problem, left_out = model.problem, np.empty(0, np.intp)
+    problem = model.problem
+    left_out = np.empty(0, np.intp)
     rows = (
         WeightedRows.equal(problem) if clusters is None else WeightedRows(problem, influence.terms)
     )
     basis = basis_of(rows, model.reported[:-1], model.absorbed)
-    if basis.null.size:  # That may come from the design, or from rows that have no say.
+    # The Hessian is singular if columns are collinear, but also if only rows with no weight in it
+    # tell them apart. Columns are left out only if they are collinear in all rows.
+    if basis.null.size:
         design = basis_of(WeightedRows.equal(whole), model.reported[:-1], model.absorbed)
         left_out = left_out_columns(design)
     if len(left_out):
@@ -44,6 +55,7 @@ def errors_of(
         reported[left_out] = False
         model = model._replace(reported=reported)
         basis = basis_of(rows, reported[:-1], model.absorbed)
+    # Count the parameters. The first two clusterings are those of the columns of `groups`.
     p = basis.rank + _absorbed_rank(model, (clusters or [])[:2])
     if model.size <= p:
         raise ValueError(
@@ -55,7 +67,11 @@ def errors_of(
 
 
 def _absorbed_rank(model: Model, clusters: list[Clustering]) -> int:
-    """Levels within clusters cost those nothing, nor does a factor that a finer one contains."""
+    """Count the degrees of freedom that the absorbed effects use, with the intercept.
+
+    A factor uses one for each level but the first. It uses none if its levels are nested in
+    clusters, or if a finer factor is nested in it.
+    """
     if not model.absorbed.any():
         return 0
     assert model.problem.blocks.local
@@ -70,8 +86,8 @@ def _absorbed_rank(model: Model, clusters: list[Clustering]) -> int:
     groups = [np.concatenate(clustering.codes)[live] for clustering in clusters]
     rank = 1
     for k, factor in enumerate(factors):
-        is_free = any(_is_nested(finer, factor) for finer in factors[k + 1 :])
-        if not (is_free or any(_is_nested(factor, codes) for codes in groups)):
+        has_finer = any(_is_nested(finer, factor) for finer in factors[k + 1 :])
+        if not (has_finer or any(_is_nested(factor, codes) for codes in groups)):
             rank += int(np.count_nonzero(np.bincount(factor))) - 1
     return rank
 

@@ -1,7 +1,8 @@
-"""Columns whose variation lies in a tiny share of the rows, as after a slip of units.
+"""Finds columns whose variation lies in a tiny share of the rows, as after a slip of units.
 
-The fit has found a bound on each column's values. Only a column where that is far beyond its
-typical values is looked at again: first in a sample, and then in all rows.
+A value's deviation is its distance from the column's median, and the variation is the sum of
+squared deviations. The fit has already found a bound on each column's values. A column is examined
+only if that bound is far beyond its typical deviation: first in a sample, and then in all rows.
 """
 
 from typing import Any, NamedTuple
@@ -13,15 +14,16 @@ from .._data.blocks import Block
 from .._kernels.arrays import Array
 from .._solvers.problem import Problem
 
-# A value is far out at this many times the 95th percentile of its column's deviations. A long tail
-# raises that limit.
+# A value is far out at this many times the 95th percentile of its column's deviations. In a long
+# tail, the multiple is instead the squared ratio of that percentile to the median deviation, if
+# that is larger.
 _FAR = 30
-_SAMPLE_ROWS = 400  # This many rows give that percentile to about 10%.
-_TAIL = 0.95
+_TAIL = 0.95  # This quantile of the deviations stands for a column's tail.
+_SAMPLE_ROWS = 400  # This many rows give the tail's quantile to about 10%.
 # A warning needs the far values to lie in at most this share of the rows. More would be a group of
 # their own.
 _TINY_SHARE = 0.05
-# They must also hold this share of the column's variation, and so decide its coefficient.
+# The far values must also hold this share of the column's variation, and so decide its coefficient.
 _NEARLY_ALL = 0.9
 _LISTED = 5  # A finding lists at most this many rows.
 
@@ -38,42 +40,55 @@ class Finding(NamedTuple):
     share: float  # the share of the variation
 
 
-def _count_far(block: Block, _: Any, columns: Array, middles: Array, limits: Array) -> Array:
+def _count_far(block: Block, _: Any, columns: Array, medians: Array, limits: Array) -> Array:
+    """Return 1 for each column that has a far value in this block, and 0 for the others."""
     values = np.ascontiguousarray(block.X.columns(columns).toarray().T)
-    return 1 * (np.maximum(values.max(axis=1) - middles, middles - values.min(axis=1)) > limits)
+    largest = np.maximum(values.max(axis=1) - medians, medians - values.min(axis=1))
+    return (largest > limits).astype(int)
 
 
-def _far_rows(block: Block, _: Any, columns: Array, middles: Array, limits: Array) -> Any:
-    sizes = np.abs(block.X.columns(columns).toarray() - middles) / limits
-    far = (sizes > 1) & (block.weights > 0)[:, None]
-    sums = [block.weights @ terms for terms in (far, far * sizes**2, sizes**2)]
+def _far_rows(block: Block, _: Any, columns: Array, medians: Array, limits: Array) -> Any:
+    """Return four sums for each column, and the numbers of its first far rows.
+
+    The sums are the far rows' weight, their variation, all rows' variation, and the far rows'
+    count.
+    """
+    deviations = np.abs(block.X.columns(columns).toarray() - medians) / limits
+    far = (deviations > 1) & (block.weights > 0)[:, None]
+    sums = [block.weights @ terms for terms in (far, far * deviations**2, deviations**2)]
     rows = tuple((np.flatnonzero(column)[:_LISTED] + block.start).tolist() for column in far.T)
     return np.array([*sums, far.sum(axis=0)]), rows
 
 
 def find_leverage(problem: Problem) -> list[Finding]:
+    """Return a finding for each column whose variation lies in a few far rows."""
+    # Screen the columns by the bound on their values, which costs no pass.
     beyond = problem.blocks.check()[problem.dense_columns] - np.abs(problem.column_medians)
     columns = np.flatnonzero(
         (problem.column_deviations > 0) & (beyond > 2 * _FAR * problem.column_deviations)
     )
     if not len(columns):
         return []
+    # Estimate from a sample at what deviation a value is far out.
     values = problem.blocks.sample(_SAMPLE_ROWS).X.columns(problem.dense_columns[columns]).toarray()
     values = np.sort(values.T.astype(np.float64))
-    middles = values[:, values.shape[1] // 2]
-    sizes = np.sort(np.abs(values - middles[:, None]))
-    median = sizes[:, sizes.shape[1] // 2]
-    tail = sizes[:, int((sizes.shape[1] - 1) * _TAIL)]
-    limits = tail * np.maximum(_FAR, np.square(tail / np.where(median > 0, median, np.inf)))
-    kept = (median > 0) & (beyond[columns] > limits)
+    medians = values[:, values.shape[1] // 2]
+    deviations = np.sort(np.abs(values - medians[:, None]))
+    median_deviation = deviations[:, deviations.shape[1] // 2]
+    tail = deviations[:, int((deviations.shape[1] - 1) * _TAIL)]
+    limits = tail * np.maximum(
+        _FAR, np.square(tail / np.where(median_deviation > 0, median_deviation, np.inf))
+    )
+    kept = (median_deviation > 0) & (beyond[columns] > limits)
     if kept.any():
-        arguments = problem.dense_columns[columns[kept]], middles[kept], limits[kept]
+        arguments = problem.dense_columns[columns[kept]], medians[kept], limits[kept]
         kept[kept] = problem.sum(_count_far, *arguments) > 0
     if not kept.any():
         return []
     columns = problem.dense_columns[columns[kept]]
+    # Weigh the far rows of the columns that have any.
     (weight, far, whole, counts), rows = problem.sum(
-        _far_rows, columns, middles[kept], limits[kept]
+        _far_rows, columns, medians[kept], limits[kept]
     )
     found = np.flatnonzero((weight <= _TINY_SHARE) & (far > _NEARLY_ALL * whole))
     return [

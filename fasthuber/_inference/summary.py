@@ -167,7 +167,7 @@ class Summary:
         self.__dict__.update(state)
 
     def _intervals(self, middle: Array, errors: Array, level: float) -> Array:
-        """Return two-sided confidence intervals about `middle`, for the standard errors `errors`."""
+        """Return two-sided confidence intervals about `middle`, given its standard `errors`."""
         if options.number("level", level, high=1.0) == 1:
             raise ValueError("level must be below 1")
         half = -special.stdtrit(self._freedom, (1 - level) / 2) * errors

@@ -1,4 +1,4 @@
-"""Linear combinations of coefficients, and Wald's test that several are 0."""
+"""Builds linear combinations of coefficients, and tests by Wald's method that several are 0."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -43,25 +43,34 @@ def wald_test(estimates: Array, vectors: Array, matrix: Array, freedom: float) -
     count = len(estimates)
     if not count:
         raise ValueError("wald_test needs at least one coefficient to test")
-    sizes = np.linalg.norm(vectors, axis=1)
-    left, lengths, axes = np.linalg.svd(vectors / sizes[:, None], full_matrices=False)
+    # Two decompositions diagonalise the covariance: one of `vectors`, and one of `matrix` in its
+    # span.
+    norms = np.linalg.norm(vectors, axis=1)
+    left, singular_values, axes = np.linalg.svd(vectors / norms[:, None], full_matrices=False)
     variances, directions = np.linalg.eigh(axes @ matrix @ axes.T)
     rank = min(
-        (lengths > _DEPENDENT).sum(), (variances > _SINGULAR * variances.max()).sum(), freedom
+        (singular_values > _DEPENDENT).sum(),
+        (variances > _SINGULAR * variances.max()).sum(),
+        freedom,
     )
     if rank < count:
         raise ValueError(
             f"{count} terms can't be tested together, since their covariance has rank {rank:g}: "
             "test fewer, or use more clusters"
         )
-    statistic = float(np.sum(((estimates / sizes) @ left / lengths @ directions) ** 2 / variances))
+    statistic = float(
+        np.sum(((estimates / norms) @ left / singular_values @ directions) ** 2 / variances)
+    )
     if freedom == np.inf:
         return WaldTest(statistic, count, float(special.chdtrc(count, statistic)))
     return WaldTest(statistic, count, float(special.fdtrc(count, freedom, statistic / count)))
 
 
 def places_of(name: Any, names: list[str], groups: Mapping[Any, Sequence[int]]) -> Sequence[int]:
-    """`groups` has the places of each categorical column's levels."""
+    """Return the positions in `names` of a coefficient, or of a categorical column's levels.
+
+    `groups` holds the positions of each categorical column's levels.
+    """
     if str(name) in names:
         return [names.index(str(name))]
     if str(name) not in groups:
@@ -72,28 +81,29 @@ def places_of(name: Any, names: list[str], groups: Mapping[Any, Sequence[int]]) 
 
 
 def as_contrasts(weights: Any, names: list[str]) -> Array:
-    """A line of weights for each combination."""
+    """Check the user's `weights`, and return a matrix with a row for each combination."""
     if hasattr(weights, "items") and np.ndim(weights) < 2:
-        lines = np.zeros((1, len(names)))
+        contrasts = np.zeros((1, len(names)))
         for name, weight in weights.items():
-            lines[0, places_of(name, names, {})] = weight
-    elif isinstance(weights, list | tuple) and any(isinstance(line, Mapping) for line in weights):
+            contrasts[0, places_of(name, names, {})] = weight
+    elif isinstance(weights, list | tuple) and any(isinstance(row, Mapping) for row in weights):
         raise TypeError("contrast takes one dict: for several combinations, give a 2-D array")
     else:
-        lines = np.atleast_2d(as_floats(weights, "weights")).astype(np.float64)
-    if lines.shape[1:] != (len(names),):
+        contrasts = np.atleast_2d(as_floats(weights, "weights")).astype(np.float64)
+    if contrasts.shape[1:] != (len(names),):
         raise ValueError(
             f"weights must have shape ({len(names)},) or (k, {len(names)}), got {np.shape(weights)}"
         )
-    if not (np.isfinite(lines).all() and lines.any(axis=1).all()):
+    if not (np.isfinite(contrasts).all() and contrasts.any(axis=1).all()):
         raise ValueError("Each contrast needs finite weights, of which at least one is not 0")
-    return lines
+    return contrasts
 
 
-def contrast_name(line: Array, names: list[str]) -> str:
-    """Such as "2*a - b"."""
+def contrast_name(row: Array, names: list[str]) -> str:
+    """Name the combination that has this row of weights, such as "2*a - b"."""
     text = ""
-    for k in np.flatnonzero(line):
-        factor = "" if abs(line[k]) == 1 else f"{abs(line[k]):g}*"
-        text += f" {'-' if line[k] < 0 else '+'} {factor}{names[k]}"
+    for k in np.flatnonzero(row):
+        factor = "" if abs(row[k]) == 1 else f"{abs(row[k]):g}*"
+        text += f" {'-' if row[k] < 0 else '+'} {factor}{names[k]}"
+    # The text begins with " + " or " - ", of which only a minus sign is kept.
     return text[3:] if text[1] == "+" else "-" + text[3:]

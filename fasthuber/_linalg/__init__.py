@@ -1,1 +1,1 @@
-"""Builds Hessians, and minimises a quadratic plus a penalty, which is one step of Newton's method."""
+"""Builds Hessians, and minimises a quadratic plus a penalty for one step of Newton's method."""

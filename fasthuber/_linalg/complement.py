@@ -104,6 +104,7 @@ class Complement:
         self._coupling = coupling
         self._border = border
         self._original_diagonal = original_diagonal
+        # `solve` measures a residual with these weights.
         self._residual_weights = 1 / np.append(counts, original_diagonal)
         # The sparse block's diagonal is its preconditioner.
         self._diagonal = (

@@ -35,7 +35,7 @@ class DualPoint(NamedTuple):
     diagonal: Array  # the diagonal of the Hessian
 
     def gap(self, penalty: Penalty, w: Array, rows: float) -> float:
-        """Return the whole gap at the coefficients `w`, given the part that is due to the `rows`."""
+        """Return the whole gap at the coefficients `w`, of which `rows` is the rows' part."""
         rounding = (ROUNDING / 4 * term_size(self.diagonal, w)) ** 2 / 2
         return rows + penalty.gap(w, self.gradient, self.convexity) + rounding
 

@@ -1,7 +1,10 @@
-"""The Hessian interface, and the kinds that are stored: in full, or as a diagonal.
+"""Defines the Hessian interface, and the kinds that are stored: in full, or as a diagonal.
 
-A Hessian is the quadratic form `total · (b + mean·w)² + wᵀ scatter w`. Written so, the intercept
-is eliminated, and a column such as a timestamp keeps its digits.
+A Hessian is the quadratic form `total · (b + mean·w)² + wᵀ scatter w`, for coefficients `w` and an
+intercept `b`. With each row weighted by the loss's curvature there, `total` is the weights' sum,
+`mean` the columns' mean, and `scatter` the Gram matrix of the centred columns. In this form the
+intercept is easy to eliminate, and a column such as a timestamp keeps its digits. A vector `theta`
+holds `w` and then `b`, and `thetas` has one such vector in each column.
 """
 
 from abc import ABC, abstractmethod
@@ -30,7 +33,7 @@ class Hessian(ABC):
 
     @property
     def varies(self) -> Array:
-        """A column is constant only if its spread is at the level of its values' rounding."""
+        """Mark the columns whose spread exceeds the rounding error of their values."""
         return np.sqrt(self.diagonal) > ROUNDING * self.total**0.5 * np.abs(self.mean)
 
     @abstractmethod
@@ -39,15 +42,15 @@ class Hessian(ABC):
 
     @abstractmethod
     def restrict(self, columns: Array) -> "FullHessian":
-        """All entries of a few columns."""
+        """Return the full Hessian of a few columns."""
 
     @abstractmethod
     def __add__(self, other: "Hessian") -> Self:
-        """The sum, in this one's form."""
+        """Return the sum of two Hessians, as one of this one's kind."""
 
     @abstractmethod
     def without_intercept(self) -> Self:
-        """The form at `b = 0`."""
+        """Return the quadratic form with the intercept held at 0."""
 
     def matvec(self, theta: Array) -> Array:
         w = theta[:-1]
@@ -57,13 +60,18 @@ class Hessian(ABC):
         )
 
     def products(self, thetas: Array) -> tuple[Array, Array]:
-        """`H @ thetas` and `thetas.T @ H @ thetas`, as exactly as they can be had."""
+        """Return `H @ thetas` and `thetas.T @ H @ thetas` for this Hessian H, at best accuracy."""
         product = self.matvec(thetas)
         return product, thetas.T @ product
 
     def pooled(self, other: "Hessian") -> tuple[float, Array, Array]:
-        """The total and the mean of both, and the vector whose square the scatter gains."""
-        total, apart = self.total + other.total, other.mean - self.mean
+        """Return the total and the mean of both Hessians together, and a vector `between`.
+
+        The pooled scatter is the sum of both scatters and the outer product of `between` with
+        itself.
+        """
+        total = self.total + other.total
+        apart = other.mean - self.mean
         share = other.total / total
         return total, self.mean + share * apart, apart * (self.total * share) ** 0.5
 
@@ -80,11 +88,12 @@ class StoredHessian(Hessian):
     @staticmethod
     @abstractmethod
     def squares(sums: Array) -> Array:
-        """The diagonal among `sums`."""
+        """Pick the columns' sums of squares out of `sums`."""
 
     @classmethod
     @abstractmethod
-    def of(cls, sums: Array, centre: Array) -> Self: ...
+    def of(cls, sums: Array, centre: Array) -> Self:
+        """Build the Hessian from `sums` over all rows, which were taken about `centre`."""
 
     @classmethod
     @abstractmethod
@@ -97,11 +106,15 @@ class StoredHessian(Hessian):
         """The scatter as it is stored."""
 
     @abstractmethod
-    def scaled(self, factor: float, scatter_factor: float | None = None) -> Self: ...
+    def scaled(self, factor: float, scatter_factor: float | None = None) -> Self:
+        """Multiply by `factor`. The scatter takes `scatter_factor` instead, if that is given."""
 
 
 def _centred(total: float, first: Array, squares: Array) -> tuple[Array, Array]:
-    """The shift from the centre to the mean, and the scatter's diagonal."""
+    """Return the shift from the centre to the mean, and the scatter's diagonal.
+
+    `first` and `squares` are each column's weighted sum and sum of squares about the centre.
+    """
     faint = (np.abs(squares) < _FAINTEST * total) & (first != 0)
     if faint.any():
         raise ValueError(f"X's column {faint.argmax()} varies by less than 1e-100: rescale it")
@@ -151,8 +164,9 @@ class DiagonalHessian(StoredHessian):
 @dataclass(frozen=True)
 class FullHessian(StoredHessian):
     scatter: Array
-    exact: Products | None = None  # from the rows, which resolve what the Gram matrix can't
-    # the rounding error of each column's values, if they are not the input's own
+    # This computes `products` from the rows, which resolve what the Gram matrix can't.
+    exact: Products | None = None
+    # This is the error of each column's values, if they were computed and not given as input.
     precision: Array | None = None
     complete = True
 
@@ -161,7 +175,8 @@ class FullHessian(StoredHessian):
 
     @classmethod
     def of(cls, sums: Array, centre: Array, exact: Products | None = None) -> Self:
-        total, first = float(sums[-1, -1]), sums[:-1, -1]
+        total = float(sums[-1, -1])
+        first = sums[:-1, -1]
         shift, diagonal = _centred(total, first, sums.diagonal()[:-1])
         upper = sums[:-1, :-1]
         scatter = np.where(np.tri(len(centre), dtype=bool), upper.T, upper)
@@ -200,7 +215,7 @@ class FullHessian(StoredHessian):
         def exact(thetas: Array) -> Any:
             return tuple(map(np.add, self.products(thetas), other.products(thetas)))
 
-        return type(self)(total, mean, scatter.diagonal(), scatter, self.exact and exact)
+        return type(self)(total, mean, scatter.diagonal(), scatter, exact if self.exact else None)
 
     def without_intercept(self) -> Self:
         scatter = self.scatter + self.total * self.mean[:, None] * self.mean
@@ -216,7 +231,7 @@ class FullHessian(StoredHessian):
 
 
 def through_origin(products: Products) -> Products:
-    """With no intercept, nothing responds to the last row of a product."""
+    """Adapt `products` to a model with no intercept, by setting the intercept's row to 0."""
 
     def without(thetas: Array) -> tuple[Array, Array]:
         product, form = products(thetas)
@@ -227,8 +242,8 @@ def through_origin(products: Products) -> Products:
 
 
 def restricted(hessian: Hessian, columns: Array) -> Products:
-    """`hessian.products`, for coefficients that are 0 outside `columns`."""
-    places = np.append(columns, -1)
+    """Adapt `hessian.products` to coefficients that are 0 outside `columns`."""
+    places = np.append(columns, -1)  # The intercept is last.
 
     def products(of_columns: Array) -> tuple[Array, Array]:
         thetas = np.zeros((len(hessian.mean) + 1, of_columns.shape[1]))

@@ -189,7 +189,7 @@ class IterativeSystem(System):
     def _conjugate_gradients(
         self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
     ) -> tuple[Array, Array]:
-        """Solve by preconditioned conjugate gradients, with one product with X for each iteration."""
+        """Solve by preconditioned conjugate gradients. Each iteration is one pass over X."""
         ridge = self.penalty.curvature + damping * self.damping_units
         precondition = self._jacobi(free, ridge, damping)
         move = np.zeros_like(rhs)

@@ -1,4 +1,9 @@
-"""A Hessian that multiplies by the rows themselves."""
+"""Multiplies by the Hessian through passes over the rows of X, without storing the matrix.
+
+The Hessian is `Aᵀ diag(weights · h) A`, where A is X with a last column of ones, and `h` is the
+loss's curvature in each row. A vector `theta` holds the coefficients and then the intercept. The
+scatter is the weighted Gram matrix of the centred columns.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,8 +29,9 @@ def _times(X: Any, weights: Array, theta: Array) -> Array:
 
 
 def row_products(X: Any, weights: Array, thetas: Array) -> tuple[Array, Array]:
-    """`Hessian.products`, for rows with these curvatures."""
-    product, form = np.zeros(thetas.shape), np.zeros((thetas.shape[1],) * 2)
+    """Return `H @ thetas` and `thetas.T @ H @ thetas`, for the Hessian H of these weighted rows."""
+    product = np.zeros(thetas.shape)
+    form = np.zeros((thetas.shape[1],) * 2)
     thetas = np.ascontiguousarray(thetas)
     for part in X.chunks(len(form), thetas.size):
         fitted = X[part].matmat(thetas)
@@ -40,8 +46,9 @@ def _sums(X: Any, weights: Array, form: type[StoredHessian], centre: Array) -> A
 
 
 def _few_columns(X: Any, weights: Array, columns: Array, centre: Array) -> Array:
+    """Sum the weighted Gram matrix of a few columns, copying a chunk of rows at a time."""
     pieces = ((X[part].columns(columns), weights[part]) for part in X.chunks(0, len(columns) ** 2))
-    return sum(own.sandwich(centre, shares) for own, shares in pieces)  # type: ignore[return-value]
+    return sum(piece.sandwich(centre, shares) for piece, shares in pieces)  # type: ignore[return-value]
 
 
 def _border(X: Design, weights: Array, centre: Array, columns: Array, levels: Array) -> Any:
@@ -54,7 +61,7 @@ def _crosstab(block: Block, state: Any) -> list[Any]:
 
 
 class Curvatures(NamedTuple):
-    """The least that `WeightedRows` needs of a block's state."""
+    """A block's state, reduced to what `WeightedRows` needs: the curvature `h` of each row."""
 
     h: Array
 
@@ -92,11 +99,16 @@ class WeightedRows(NamedTuple):
         return FullHessian.of(sums, centre)
 
     def border(self, columns: Array, levels: Array) -> tuple[Array, Array]:
-        """See `Design.border`."""
+        """Return the Gram matrix of `columns` and the intercept, and their products with `levels`.
+
+        `levels` are the indicator columns of some levels of categorical columns.
+        """
         return self._scan(_border, self.problem.centre, columns, levels)
 
     def crosstab(self) -> Any:
-        """The curvature in each of the problem's `cells`, as a sparse table."""
+        """Sum the weighted curvature for each pair of levels that occur together, as a sparse
+        table.
+        """
         both = list(zip(self.curvatures, self.problem.cells, strict=True))
         return sum_of_tables(self.problem.sum(_crosstab, state=both))
 
@@ -112,6 +124,8 @@ class WeightedRows(NamedTuple):
 
 @dataclass(frozen=True)
 class MatrixFreeHessian(Hessian):
+    """The Hessian of `rows` plus any `others`, of which only the diagonal is stored."""
+
     rows: WeightedRows
     others: tuple[Hessian, ...] = ()
     intercept: bool = True
@@ -128,7 +142,7 @@ class MatrixFreeHessian(Hessian):
         return out[:-1] - out[-1] * self.mean
 
     def restrict(self, columns: Array, sums: Array | None = None) -> FullHessian:
-        """The rows' `sums` for these columns spare a pass."""
+        """Return the full Hessian of a few columns. Giving the rows' `sums` saves a pass."""
         part = self.rows.restrict(columns, sums)
         part = sum((other.restrict(columns) for other in self.others), part)
         part = replace(part, exact=restricted(self, columns))

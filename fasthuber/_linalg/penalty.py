@@ -1,4 +1,4 @@
-"""The penalty on the coefficients. No other code knows its formula."""
+"""Computes the elastic-net penalty on the coefficients `w`. No other code knows its formula."""
 
 from typing import NamedTuple
 
@@ -57,43 +57,45 @@ class Penalty(NamedTuple):
         return self.l2 * w + self.l1 * (np.sign(w) if signs is None else signs)
 
     def violation(self, gradient: Array) -> Array:
-        """By how much the loss's gradient breaks the KKT condition of a coefficient at 0."""
+        """Return by how much the loss's gradient breaks the optimality of a coefficient at 0."""
         return (-gradient if self.positive else np.abs(gradient)) - self.l1
 
     def difference(self, w: Array, move: Array) -> float:
-        """`value(w + move) − value(w)`, without cancellation."""
+        """Compute `value(w + move) − value(w)` without cancellation."""
         change = self.l2 * dot(move, w + move / 2) if self.l2 else 0.0
         if self.l1:
             new = w + move
-            sizes = np.where(new * w > 0, np.sign(w) * move, np.abs(new) - np.abs(w))
-            change += self.l1 * float(sizes.sum())
+            growths = np.where(new * w > 0, np.sign(w) * move, np.abs(new) - np.abs(w))
+            change += self.l1 * float(growths.sum())
         return change
 
     def slope(self, w: Array, move: Array) -> float:
-        """The derivative along `move`, on arriving at `w`."""
+        """Return the derivative along `move` on arriving at `w`, so from the left at a kink."""
         slope = self.l2 * dot(w, move) if self.l2 else 0.0
         if self.l1:
             slope += self.l1 * dot(np.sign(np.where(w == 0, -move, w)), move)
         return slope
 
     def longest(self, w: Array, move: Array) -> float:
-        """How far to go along `move`, if no coefficient may cross a kink."""
+        """Return the longest multiple of `move` that stops short of every kink at 0."""
         if self.smooth:
             return np.inf
         inward = w * move < 0
         return _SHORT_OF_ZERO * float(np.min(-w[inward] / move[inward], initial=np.inf))
 
     def gap(self, w: Array, gradient: Array, convexity: Array) -> float:
-        """How far the objective could fall if the loss were linear, with this gradient.
+        """Return how far the objective could fall if the loss were linear, with this gradient.
 
-        With `convexity = curvature` this is the Fenchel gap. A higher one takes the loss to be
-        that strongly convex. A column of infinite convexity doesn't count.
+        `convexity` is the least curvature that the objective is assumed to have in each column. If
+        it is the penalty's own `curvature`, the result is the penalty's part of the duality gap. A
+        higher value credits the loss with the rest. A column of infinite convexity doesn't count.
         """
         descent = -gradient - self.l2 * w
         if self.smooth:
             return dot(descent, descent / convexity) / 2
         movable = np.flatnonzero((w != 0) | (self.violation(gradient) > 0))  # These are often few.
         w, descent, convexity = w[movable], descent[movable], convexity[movable]
+        # Find each coefficient's best move by soft thresholding, and sum what the moves gain.
         up, down = (descent - self.l1) / convexity, (descent + self.l1) / convexity
         move = np.maximum(up, -w if self.positive else np.minimum(down, -w))
         second = dot(move, np.where(move == 0, 0.0, convexity) * move) / 2
@@ -102,7 +104,11 @@ class Penalty(NamedTuple):
     def grid_ends(
         self, ridge: tuple[float, float], lasso: tuple[float, float]
     ) -> tuple[float, float]:
-        """The multiples of this penalty that span the given ranges of L2 and of L1 strength."""
+        """Return the largest and smallest multiples of this penalty for a regularisation path.
+
+        `ridge` and `lasso` are the wanted ranges of L2 and of L1 strength, each with its largest
+        first.
+        """
         if not (self.l1 and lasso[0] > 0):
             return ridge
         bottom = lasso[1] / self.l1

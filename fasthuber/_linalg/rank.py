@@ -1,10 +1,10 @@
-"""The factor of a Hessian that is too ill-conditioned for an ordinary Cholesky factorisation.
+"""Factorises a Hessian that is too ill-conditioned for an ordinary Cholesky factorisation.
 
 In a Gram matrix, rounding hides any direction whose variance is below about 1e-16 of the columns'
-variance. So pivoted Cholesky takes only the well-resolved columns. The other, weak columns are
-regressed on those, and their residuals are computed again from X and factorised in turn. This is
-CholeskyQR2 (Fukaya and others, 2014), on the weak directions alone.
-Exactly collinear columns cost one pass, and well-conditioned ones never come here.
+variance. So pivoted Cholesky takes only the well-resolved columns, called pivot columns. The other,
+weak columns are regressed on those, and their residuals are computed again from X and factorised in
+turn. This is CholeskyQR2 (Fukaya and others, 2014), on the weak directions alone. Exactly collinear
+columns cost one pass over X, and well-conditioned ones never come here.
 """
 
 from typing import NamedTuple
@@ -18,8 +18,10 @@ from .numerics import ROUNDING
 
 # A variance this small, relative to the columns' variance, keeps about five correct digits.
 RESOLVED = 1e-9
-_CANCELLATION = 1e-5  # So in a later round, a variance of this share of the largest is still sound.
-_ROUNDS = 8  # Each round resolves five more digits, and float64 has 32 digits of a variance.
+# After the first round, a residual's variance is trusted down to this share of the largest one.
+_CANCELLATION = 1e-5
+# Each round resolves five more digits of a variance, so this many cover the 32 that float64 allows.
+_ROUNDS = 8
 
 
 class Root(NamedTuple):
@@ -31,7 +33,7 @@ class Root(NamedTuple):
 
 
 def _pivoted(matrix: Array, tolerance: float) -> tuple[Array, Array]:
-    """The rows of Cholesky's factor whose pivots exceed `tolerance`, and the columns' order."""
+    """Return the Cholesky factor's rows whose pivots exceed `tolerance`, and the columns' order."""
     if not matrix.diagonal().max() > tolerance:
         return np.empty((0, len(matrix))), np.arange(len(matrix))
     factor, order, rank, _ = lapack.dpstrf(matrix, tolerance)
@@ -51,9 +53,7 @@ def _remainders(factor: Array, order: Array) -> Array:
 
 
 def least_eigenvalue(factor: Array) -> float:
-    """Estimate the least eigenvalue of `factor.T @ factor` by LAPACK's method, for an upper
-    triangle.
-    """
+    """Estimate the least eigenvalue of `factor.T @ factor`, where `factor` is upper triangular."""
     return float(lapack.dpocon(factor, 1.0)[0]) if len(factor) else 1.0
 
 

@@ -1,4 +1,9 @@
-"""Newton's subproblem: the minimum of a quadratic model of the loss, plus the penalty."""
+"""Finds a Newton step, by minimising a quadratic model of the loss plus the penalty.
+
+A smooth penalty needs one linear solve, by a Gram matrix or by conjugate gradients, whichever is
+estimated to cost less. An L1 penalty or a sign constraint needs coordinate descent or an active-set
+method. A vector `theta` holds the coefficients `w`, and then the intercept.
+"""
 
 from typing import NamedTuple
 
@@ -23,7 +28,7 @@ _ALWAYS_GRAM = 128  # Up to this many columns, a Gram matrix costs less than a f
 _FLOPS_PER_VALUE = 8 / 3
 _LEAST_PRODUCT = 1e5  # The Python calls of a product with X cost as much as this many values.
 _PRODUCTS = 100  # Conjugate gradients need this many products in a typical fit with a penalty.
-# Without a penalty they need this many, since the proof needs far more digits.
+# An unpenalised fit needs this many products, since proving convergence takes far more digits.
 _UNPENALISED_PRODUCTS = 1000
 
 
@@ -35,10 +40,10 @@ def gram_cost(shape: Shape) -> float:
 
 
 def first_form(shape: Shape, penalty: Penalty) -> type[StoredHessian]:
-    """What to store of the Hessian, until a fit shows what conjugate gradients cost.
+    """Choose what to store of the Hessian, until a fit shows what conjugate gradients cost.
 
-    Eliminating a factor is often quicker than a Gram matrix that this chooses, but it can't resolve
-    a number that the factors all but explain.
+    Eliminating a categorical column is often quicker than the Gram matrix that is chosen here. But
+    it can't resolve a numeric column that the categorical ones all but explain.
     """
     products = _PRODUCTS if penalty.shrinks or shape.factors else _UNPENALISED_PRODUCTS
     cheap = shape.d <= _ALWAYS_GRAM or gram_cost(shape) <= products
@@ -52,7 +57,7 @@ class Solution(NamedTuple):
 
 
 class Subproblem:
-    """The intercept is eliminated by centring."""
+    """The quadratic model of one Newton step, with the intercept eliminated by centring."""
 
     def __init__(
         self,
@@ -62,7 +67,10 @@ class Subproblem:
         last: "Subproblem | None" = None,
         certified: bool = True,
     ) -> None:
-        """Reuse the `last` step's findings. A fit that isn't `certified` needs no exact solve."""
+        """Choose the linear solver, and reuse what the `last` step found.
+
+        A fit that isn't `certified` needn't prove its convergence, and so needs no exact solve.
+        """
         self._intercept = problem.fit_intercept
         self.hessian = hessian if self._intercept else hessian.without_intercept()
         usable = self.hessian.varies
@@ -88,12 +96,14 @@ class Subproblem:
             self.system = DirectSystem(self.hessian, penalty, usable, null, problem.typical_rows)
 
     def tidy(self, theta: Array) -> Array:
-        """The same fit, with 0 for constant columns."""
+        """Move the constant columns' coefficients into the intercept, which keeps the fitted
+        values.
+        """
         idle = theta[:-1] * ~self.system.usable
         return theta + np.append(-idle, dot(self.hessian.mean, idle)) if idle.any() else theta
 
     def reduced(self, gradient: Array) -> Array:
-        """The coefficients' gradient, when the intercept follows them."""
+        """Return the coefficients' gradient, when the intercept keeps the mean fit unchanged."""
         return gradient[:-1] - self.hessian.mean * gradient[-1]
 
     def _with_intercept(self, move: Array, gradient: Array) -> Array:
@@ -101,7 +111,11 @@ class Subproblem:
         return np.append(move, level - dot(self.hessian.mean, move))
 
     def solve(self, theta: Array, gradient: Array, size: float, accuracy: Accuracy) -> Solution:
-        """`gradient` is the loss's at `theta`, and `size` that of the rows' derivatives."""
+        """Minimise the model about `theta`, where the loss has this `gradient`.
+
+        `size` is the typical magnitude of the loss's derivative in a row, which sets the rounding
+        error.
+        """
         system, w = self.system, theta[:-1]
         reduced = system.without_null_rounding(self.reduced(gradient), size)
         if system.penalty.smooth:
@@ -121,7 +135,10 @@ class Subproblem:
     def _minimise_with_kinks(
         self, w: Array, gradient: Array, accuracy: Accuracy
     ) -> tuple[Array, Array]:
-        """The active-set method serves any Hessian, and finishes what coordinate descent can't."""
+        """Return the move and the gradient after it, for a penalty with kinks at 0.
+
+        Coordinate descent goes first where it applies, and the active-set method does the rest.
+        """
         if not self._coordinates:
             return minimise_with_kinks(self.system, w, gradient, accuracy)
         descent = CoordinateDescent(self.system, self._coordinates, self._working_set)
@@ -133,7 +150,7 @@ class Subproblem:
         return (w + move + more) - w, gradient
 
     def response(self, w: Array, change: Array) -> Array:
-        """How the minimum at `w` moves, to first order, if the gradient gains `change`."""
+        """Return how the minimum at `w` moves, to first order, if the gradient gains `change`."""
         free = self.system.usable & (self.system.penalty.smooth | (w != 0))
         move = self.system.solve(-self.reduced(change) * free, free, 0.0, Accuracy(np.inf))[0]
         return self._with_intercept(move, change)
