@@ -1,1 +1,1 @@
-"""What is built on `solve`: MM and quantile fits, paths, categorical levels and streams."""
+"""Build MM and quantile fits, paths, categorical levels and streams on top of `solve`."""

@@ -1,5 +1,7 @@
-"""A whole fit: it sets aside the rows that are alone in a level, runs a procedure on the rest,
-and gives the factors their reference levels.
+"""Run a fitting procedure under the conventions for factors, which are categorical columns.
+
+Without a penalty, rows that are alone in a level are set aside while the procedure runs. Each
+factor then gets a reference level, whose coefficient is 0.
 """
 
 from collections.abc import Callable
@@ -21,7 +23,7 @@ Procedure = Callable[[Task, Report], State]
 class Fit(NamedTuple):
     theta: Array  # Unlike the state's, it follows the conventions of categorical columns.
     state: State
-    task: Task  # as it was solved
+    task: Task  # the task as it was solved, without any rows that were set aside
 
     @property
     def scale(self) -> float:
@@ -33,7 +35,7 @@ class Fit(NamedTuple):
 
 
 def descend(task: Task, report: Report = None, start: Guess | None = None) -> State:
-    """The procedure for a convex loss. `start` is that of a user's earlier fit."""
+    """Minimise a convex loss. `start`, if given, comes from a user's earlier fit."""
     history = History(task.problem, report)
     if start:
         return begin_warm(task, start).run(history)
@@ -44,12 +46,14 @@ def descend(task: Task, report: Report = None, start: Guess | None = None) -> St
 
 
 def fit(task: Task, procedure: Procedure = descend, report: Report = None) -> Fit:
-    """Without a penalty, factors have reference levels, and rows alone in a level are set aside.
+    """Run `procedure`. Without a penalty, set lone rows aside and give factors reference levels.
 
-    All levels are free while the solver runs, which conditions the problem far better.
+    Unless there is a constraint, all levels are free while the solver runs, which conditions the
+    problem far better.
     """
     select.check(task)
-    whole, factors = task.problem, task.problem.shape.factors
+    whole = task.problem
+    factors = whole.shape.factors
     if task.penalty.shrinks or not factors:
         state = procedure(task, report)
         return Fit(state.theta, state, task)
@@ -58,9 +62,10 @@ def fit(task: Task, procedure: Procedure = descend, report: Report = None) -> Fi
         task = task._replace(problem=whole.with_pinned(references(factors, weights, intercept)))
         state = procedure(task, report)
         return Fit(state.theta, state, task)
-    # A factor spans the constant, so an intercept changes nothing. It lets columns be centred.
     alone = Singletons.of(whole.blocks)
     blocks = whole.blocks if alone.everything else alone.left_out(whole.blocks)
+    # A factor's dummies sum to 1, so an intercept changes no fitted value. The solver always gets
+    # one, since that lets it centre the columns.
     if blocks is not whole.blocks or not intercept:
         task = task._replace(problem=Problem(blocks, fit_intercept=True))
     state = procedure(task, report)

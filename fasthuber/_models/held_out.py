@@ -1,4 +1,4 @@
-"""The cross-validation losses of a path's fits.
+"""Compute the cross-validation losses of a path's fits.
 
 Predictions are clipped, to limit the say of bad values in X. The scale of the pooled out-of-fold
 residuals gives all fits one threshold, so that their losses can be compared.
@@ -24,7 +24,10 @@ _CLIPPING_FACTOR = 10
 
 
 class Fold(NamedTuple):
-    """Held-out rows of positive weight, and the fits made without them, as `thetas`' columns."""
+    """Holds the held-out rows of positive weight, and the path that was fitted without them.
+
+    Each fit has a column of `thetas`, a threshold in `deltas` and a scale in `scales`.
+    """
 
     rows: Array
     thetas: Array
@@ -32,19 +35,19 @@ class Fold(NamedTuple):
     scales: Array
 
     def predictions(self, problem: Problem, every: int = 1) -> Iterator[tuple[Array, Array, Array]]:
-        """Predictions (a row for each fit), targets and weights, in batches.
+        """Yield predictions (a row for each fit), targets and weights, in batches.
 
-        Huber's loss is unbounded, so one extreme prediction could decide the comparison. It is
-        clipped, to where it still costs more than any usual error.
+        One row in `every` is used. Huber's loss is unbounded, so one extreme prediction could
+        decide the comparison. It is clipped, to where it still costs more than any usual error.
         """
         data: Data = problem.blocks.local  # type: ignore[assignment]
-        size = max(BLOCK_VALUES // (data.X.stored // data.X.n + self.thetas.shape[1]), 1)
-        level = problem.median_target if problem.fit_intercept else 0.0
-        spread = problem.target_spread + abs(problem.median_target - level)
-        for start in range(0, len(self.rows), size * every):
-            X, y, weights = data.take(self.rows[start : start + size * every : every])
-            farthest = _CLIPPING_FACTOR * (spread + np.abs(y - level))
-            fitted = np.clip(X.matmat(self.thetas).T, level - farthest, level + farthest)
+        batch_rows = max(BLOCK_VALUES // (data.X.stored // data.X.n + self.thetas.shape[1]), 1)
+        centre = problem.median_target if problem.fit_intercept else 0.0
+        spread = problem.target_spread + abs(problem.median_target - centre)
+        for start in range(0, len(self.rows), batch_rows * every):
+            X, y, weights = data.take(self.rows[start : start + batch_rows * every : every])
+            farthest = _CLIPPING_FACTOR * (spread + np.abs(y - centre))
+            fitted = np.clip(X.matmat(self.thetas).T, centre - farthest, centre + farthest)
             yield np.ascontiguousarray(fitted), y, np.ones(len(y)) if weights is None else weights
 
 
@@ -53,8 +56,8 @@ def shared_scale(problem: Problem, folds: list[Fold]) -> float:
     every = sum(len(fold.rows) for fold in folds) // _SCALE_ROWS + 1
     batches = [batch for fold in folds for batch in fold.predictions(problem, every)]
     fitted, y, weights = (np.concatenate(parts, axis=-1) for parts in zip(*batches, strict=True))
-    sizes = [weighted_median(np.abs(row - y), weights) for row in fitted]
-    return min((size for size in sizes if size > 0), default=0.0) / GAUSSIAN_MAD
+    medians = [weighted_median(np.abs(row - y), weights) for row in fitted]
+    return min((median for median in medians if median > 0), default=0.0) / GAUSSIAN_MAD
 
 
 def held_out_loss(problem: Problem, fold: Fold, loss: Loss) -> tuple[Array, Array]:
@@ -63,12 +66,13 @@ def held_out_loss(problem: Problem, fold: Fold, loss: Loss) -> tuple[Array, Arra
     """
     losses = np.zeros(len(fold.deltas))
     differences = np.zeros(len(fold.deltas))
-    total = 0.0
+    total_weight = 0.0
     for fitted, y, weights in fold.predictions(problem):
-        last, total = fitted[-1] - y, total + weights.sum()
+        last_residuals = fitted[-1] - y
+        total_weight = total_weight + weights.sum()
         losses += [problem.kernels.total_loss(loss, weights, row - y) for row in fitted]
         differences += [
-            problem.kernels.total_difference(loss, weights, last, row - fitted[-1])
+            problem.kernels.total_difference(loss, weights, last_residuals, row - fitted[-1])
             for row in fitted
         ]
-    return losses / total, differences / total
+    return losses / total_weight, differences / total_weight

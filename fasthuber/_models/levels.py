@@ -1,4 +1,8 @@
-"""What categorical columns mean for a fit: reference levels, lone rows and unseen levels."""
+"""Handle the reference levels, lone rows and unseen levels of factors (categorical columns).
+
+A factor is given as the range of its dummy columns, one for each level. A row's code in a factor is
+the index of the column of its level. `weights` holds the weight of each column's rows.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,49 +16,55 @@ from .._solvers.problem import Problem
 
 
 def count_parameters(problem: Problem) -> int:
-    """Count the parameters of a fit with no penalty, if no columns are collinear but the factors'
-    own.
-    """
+    """Count an unpenalised fit's parameters, assuming that only the factors are collinear."""
     factors = problem.shape.factors
-    idle = sum(int((problem.level_weights[f.start : f.stop] == 0).sum()) + 1 for f in factors)
-    return problem.d - idle + (problem.fit_intercept or bool(factors))
+    # Each factor loses its empty levels and one reference level.
+    redundant = sum(int((problem.level_weights[f.start : f.stop] == 0).sum()) + 1 for f in factors)
+    # A factor's dummies sum to 1, so the constant is a parameter even without an intercept.
+    return problem.d - redundant + (problem.fit_intercept or bool(factors))
 
 
 def level_weights(problem: Problem) -> Array:
-    """For each column, the weight of the rows that store it. Empty where there are no factors."""
+    """Return the weight of the rows that store each column, or nothing if there are no factors."""
     return problem.level_weights * problem.weight if problem.shape.factors else np.empty(0)
 
 
 def references(factors: tuple[range, ...], weights: Array, intercept: bool) -> Array:
-    """Each factor's first level that has weight. With no intercept, the first factor has none."""
-    firsts = [
+    """Return each factor's reference level, which is its first level that has weight.
+
+    Without an intercept, the first factor has no reference level.
+    """
+    levels = [
         f.start + np.argmax(weights[f.start : f.stop] > 0)
         for f in (factors if intercept else factors[1:])
     ]
-    return np.array(firsts, np.intp)
+    return np.array(levels, np.intp)
 
 
 def with_references(
     theta: Array, factors: tuple[range, ...], weights: Array, intercept: bool
 ) -> Array:
-    """The same fit, with 0 for the reference levels."""
+    """Return a theta with the same fitted values, and 0 for the reference levels.
+
+    Each factor's shift goes to the intercept, or without one, to all levels of the first factor.
+    """
     theta = theta.copy()
     if factors and not intercept:
         theta[factors[0].start : factors[0].stop] += theta[-1]
         theta[-1] = 0.0
-    for factor, first in zip(
+    for factor, reference in zip(
         (factors if intercept else factors[1:]),
         references(factors, weights, intercept),
         strict=True,
     ):
-        shift = theta[first]
+        shift = theta[reference]
         theta[factor.start : factor.stop] -= shift
         theta[-1 if intercept else slice(factors[0].start, factors[0].stop)] += shift
     return theta
 
 
 def with_mean_effects(theta: Array, factors: tuple[range, ...], weights: Array) -> Array:
-    """Levels that have no weight get their factor's mean effect."""
+    """Give the levels that have no weight the weighted mean effect of their factor."""
     theta = theta.copy()
     for factor in factors:
         effects, shares = theta[factor.start : factor.stop], weights[factor.start : factor.stop]
@@ -63,6 +73,7 @@ def with_mean_effects(theta: Array, factors: tuple[range, ...], weights: Array) 
 
 
 def _live_codes(block: Block) -> tuple[Array, Array]:
+    """Return the positions in the whole data, and the codes, of the rows that have weight."""
     live = np.arange(len(block.y)) if block.weights is None else np.flatnonzero(block.weights)
     return live + block.start, block.X.codes() if block.weights is None else block.X.codes()[live]
 
@@ -76,20 +87,25 @@ def _gather(block: Block, _: Any) -> list[tuple[Array, Array]]:
 
 
 def _without(block: Block, rows: Array) -> Data:
+    """Give no weight to these `rows`."""
     weights = np.ones(len(block.y)) if block.weights is None else block.weights.copy()
     weights[block.local(rows)] = 0.0
     return Data(block.X, block.y, frozen(weights))
 
 
 def _peel(codes: Array, counts: Array) -> Iterator[tuple[Array, Array]]:
-    """The rows that are alone in a level, and those levels. Removing them leaves others alone,
-    which come in the next round.
+    """Yield the rows that are alone in a level, and those levels, round by round.
+
+    Removing one round's rows may leave others alone. `counts`, the number of rows in each level, is
+    updated in place.
     """
-    row_sums = np.zeros(len(counts), np.int64)  # Where a level has one row left, this names it.
+    # Each level sums the indices of its rows. Once one row is left, the sum is that row's index.
+    row_sums = np.zeros(len(counts), np.int64)
     for column in codes.T:
         np.add.at(row_sums, column, np.arange(len(codes)))
     levels = np.flatnonzero(counts == 1)
     while len(levels):
+        # A row that is alone in several levels is assigned to the first of them.
         rows, firsts = np.unique(row_sums[levels], return_index=True)
         yield rows, levels[firsts]
         touched = codes[rows].ravel()
@@ -99,7 +115,10 @@ def _peel(codes: Array, counts: Array) -> Iterator[tuple[Array, Array]]:
 
 
 class Singletons(NamedTuple):
-    """Without a penalty, a row that is alone in a level fits exactly and says nothing else."""
+    """Lists the rows that are alone in a level.
+
+    Without a penalty, such a row is fitted exactly and says nothing about other coefficients.
+    """
 
     rows: Array  # the rows, in the order in which they came to be alone
     rounds: list[Array]  # the levels in which they were alone, round by round
@@ -116,17 +135,21 @@ class Singletons(NamedTuple):
         return cls(rows, list(rounds), len(rows) == len(live_rows))
 
     def left_out(self, blocks: Blocks) -> Blocks:
-        """The blocks, with no weight on these rows."""
+        """Return the blocks with no weight on these rows."""
         return blocks.derive(_without, np.sort(self.rows)) if len(self.rows) else blocks
 
     def fitted(self, blocks: Blocks, theta: Array) -> Array:
-        """`theta`, with their levels set to fit them."""
+        """Return `theta` with the levels of these rows set so as to fit them exactly."""
         if not len(self.rows):
             return theta
         order = np.argsort(self.rows)
         X, y, _ = blocks.take(self.rows[order]).take(np.argsort(order))
-        codes, theta, stop = X.codes(), theta.copy(), len(y)
+        codes = X.codes()
+        theta = theta.copy()
+        stop = len(y)
+        # This is what the effects of each row's levels must add up to.
         needed = y - X.predict(theta[:-1], theta[-1], blocks.pool) + theta[codes].sum(axis=1)
+        # An early round's row may be in a later round's level, so the later rounds go first.
         for levels in reversed(self.rounds):
             part = slice(stop - len(levels), stop)
             theta[levels] += needed[part] - theta[codes[part]].sum(axis=1)

@@ -1,4 +1,4 @@
-"""Many small fits on the compiled kernel, across threads."""
+"""Run many small fits in a compiled kernel, in batches that are shared among threads."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -15,12 +15,14 @@ from .._kernels.operands import Groups, Results, SmallOptions
 # Fits are batched so that one iteration of a batch reads about this many values. A kernel call then
 # takes a few milliseconds.
 _CALL_WORK = 1 << 20
-_MOST_WORK = 1 << 23  # A fit with more work in a step is better off with the general solver.
-_MOST_COLUMNS = 64  # Past these, LAPACK beats the kernel's own factorisation.
+# A fit that reads more than this many values in a step is better off with the general solver.
+_MOST_WORK = 1 << 23
+# With more columns than this, LAPACK beats the kernel's own factorisation.
+_MOST_COLUMNS = 64
 
 
 def step_work(n: Array, d: int) -> Array:
-    """The work of one step, in values read: the columns, the residuals and the Gram matrix."""
+    """Estimate a step's work, in values read, for the columns, residuals and Gram matrix."""
     return n * (d + ROW_COST + (d + 1) ** 2 // GRAM_COLUMNS_PER_PRODUCT)
 
 
@@ -43,16 +45,17 @@ def fit_groups(
     chosen = chosen[step_work(counts[chosen], X.d) <= _MOST_WORK]
     # A new batch starts wherever the running total of the work passes a multiple of `_CALL_WORK`.
     calls = np.cumsum(step_work(counts[chosen], X.d)) // _CALL_WORK
+    # No batch has the number -1, so padding with it makes edges of both ends.
     edges = np.flatnonzero(np.diff(calls, prepend=-1, append=-1))
 
-    def run(own: Array) -> int:
-        own_groups = groups._replace(
-            starts=groups.starts[own], stops=groups.stops[own], targets=groups.targets[own]
+    def run(batch: Array) -> int:
+        batch_groups = groups._replace(
+            starts=groups.starts[batch], stops=groups.stops[batch], targets=groups.targets[batch]
         )
-        found = Results(*(array[own] for array in out))
-        compiled_kernels().many.fit_groups(X, own_groups, rule, intercept, found)
+        found = Results(*(array[batch] for array in out))
+        compiled_kernels().many.fit_groups(X, batch_groups, rule, intercept, found)
         for whole, part in zip(out, found, strict=True):
-            whole[own] = part
+            whole[batch] = part
         return int(np.isfinite(found.medians).sum())
 
     return pool.map(run, [chosen[a:b] for a, b in pairwise(edges)])

@@ -1,4 +1,4 @@
-"""Fits over falling penalties, each starting from the last."""
+"""Fit a path of falling penalties, starting each fit from the one before."""
 
 from collections.abc import Iterator
 
@@ -11,18 +11,19 @@ from .fit import Fit, fit
 
 
 def follow_path(task: Task, alphas: Array, first: Guess | None = None) -> Iterator[Fit]:
-    """The task's penalty is that at `alpha=1`."""
+    """Yield a fit for each of the `alphas`, which multiply the task's penalty."""
     descent = None
     for alpha in alphas.tolist():
-        now = task._replace(penalty=task.penalty.scaled(alpha))
-        if not alpha and task.problem.shape.factors:  # That is another model: see `fit`.
-            yield fit(now)
+        penalised = task._replace(penalty=task.penalty.scaled(alpha))
+        # Without a penalty, categorical columns need reference levels, which `fit` gives them.
+        if not alpha and task.problem.shape.factors:
+            yield fit(penalised)
             continue
-        select.check(now)
+        select.check(penalised)
         history = History(task.problem)
         if descent:
-            descent = resume(descent, now)
+            descent = resume(descent, penalised)
         else:
-            descent = begin_warm(now, first) if first else begin(now, None)
+            descent = begin_warm(penalised, first) if first else begin(penalised, None)
         state = descent.run(history)
-        yield Fit(state.theta, state, now)
+        yield Fit(state.theta, state, penalised)

@@ -1,1 +1,1 @@
-"""The MM-estimate: a random search for a start, and two descents from it."""
+"""Compute the MM-estimate: a random search finds a start, and two descents follow from it."""

@@ -1,4 +1,4 @@
-"""The sample that the search runs on. It must see the rows that decide every direction.
+"""Draw the sample for an MM fit's random search, so that it has rows along every direction.
 
 A uniform sample misses a column that is mostly 0, or two columns that rarely differ. So rows are
 also drawn in proportion to their leverage (Drineas, Mahoney and Muthukrishnan, 2006), and weighted
@@ -20,11 +20,12 @@ from ..._solvers.problem import Problem
 # to be the majority of the sample unless they nearly are in the data.
 _ROWS_PER_DIRECTION = 80
 _ENOUGH_VALUES = 30  # This many nonzero values of a uniform sample show a column's typical size.
-_RIDGE = 1e-11  # This share of the trace lies above the Gram matrix's rounding.
+# An eigenvalue of the Gram matrix below this share of the trace is taken for rounding.
+_LEAST_EIGENVALUE = 1e-11
 
 
 class Scaling(NamedTuple):
-    """Some columns about their medians, at a typical size of 1, and then the intercept's."""
+    """Centres some columns, divides them by their typical sizes, and appends the intercept's."""
 
     columns: Array
     centre: Array
@@ -44,50 +45,59 @@ def _dense(X: Design, columns: Array) -> Array:
 
 
 def typical_sizes(deviations: Array) -> Array:
-    """The lower quartile of each column's nonzero sizes, or 1. Huge outliers hardly move that."""
-    sizes = np.sort(np.abs(deviations), axis=0)
-    zeros = (sizes == 0).sum(axis=0)
-    places = np.minimum(zeros + (len(sizes) - zeros) // 4, len(sizes) - 1)
-    units = sizes[places, np.arange(len(places))]
+    """Return the lower quartile of each column's nonzero absolute values, or 1 if it has none.
+
+    Huge outliers hardly move that quartile.
+    """
+    magnitudes = np.sort(np.abs(deviations), axis=0)
+    zero_counts = (magnitudes == 0).sum(axis=0)
+    places = np.minimum(zero_counts + (len(magnitudes) - zero_counts) // 4, len(magnitudes) - 1)
+    units = magnitudes[places, np.arange(len(places))]
     return np.where(units > 0, units, 1.0)
 
 
 def _nonzero_values(block: Block, _: Any, columns: Array, centre: Array) -> tuple[list[Array], ...]:
-    """Each column's deviations from its centre, which are few."""
+    """Collect each column's nonzero deviations from its centre, which are few."""
     found: tuple[list[Array], ...] = tuple([] for _ in columns)
     for part in block.X.chunks(len(columns)):
         deviations = _dense(block.X[part], columns) - centre
-        for own, column in zip(found, deviations.T, strict=True):
-            own.append(column[column != 0])
+        for pieces, column in zip(found, deviations.T, strict=True):
+            pieces.append(column[column != 0])
     return found
 
 
 def _scaling(problem: Problem, columns: Array, uniform: Data, numeric: Array) -> Scaling:
+    """Take the columns' centres and typical sizes from the `uniform` sample.
+
+    A numeric column that seldom leaves its centre there gets its typical size from all rows.
+    """
     values = _dense(uniform.X, columns).astype(np.float64)
     centre = np.median(values, axis=0) if problem.fit_intercept else np.zeros(len(columns))
     units = typical_sizes(values - centre)
     rare = ((values != centre).sum(axis=0) < _ENOUGH_VALUES) & np.isin(columns, numeric)
     if rare.any():
         found = problem.scan(_nonzero_values, columns[rare], centre[rare])
-        units[rare] = [typical_sizes(np.concatenate([[0.0], *own])[:, None])[0] for own in found]
+        units[rare] = [
+            typical_sizes(np.concatenate([[0.0], *pieces])[:, None])[0] for pieces in found
+        ]
     return Scaling(columns, centre, units, problem.fit_intercept)
 
 
 def unit_rows(rows: Array) -> Array:
+    """Scale each row to unit length. Rows of zeros stay as they are."""
     lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
     return rows * (1 / np.where(lengths > 0, lengths, 1.0))[:, None]
 
 
 def inverse_root(gram: Array) -> Array:
-    """Find a matrix whose product with its transpose is the inverse, along the directions that any
-    row has.
-    """
+    """Return a matrix R such that `R @ R.T` is the pseudo-inverse of `gram`."""
     values, axes = np.linalg.eigh(gram)
-    seen = values > _RIDGE * gram.trace()
+    seen = values > _LEAST_EIGENVALUE * gram.trace()
     return axes[:, seen] / np.sqrt(values[seen])
 
 
 def _gram(block: Block, _: Any, scaling: Scaling) -> Array:
+    """Sum the outer products of the block's rows of positive weight, each at unit length."""
     gram = np.zeros((len(scaling.columns) + 1,) * 2)
     for part in block.X.chunks(len(gram)):
         rows = unit_rows(scaling.apply(block.X[part]))
@@ -97,8 +107,12 @@ def _gram(block: Block, _: Any, scaling: Scaling) -> Array:
 
 
 def _draw(
-    block: Block, _: Any, scaling: Scaling, root: Array, least: float, seed: int
+    block: Block, _: Any, scaling: Scaling, root: Array, least_chance: float, seed: int
 ) -> list[Data]:
+    """Draw each row with a chance in proportion to its leverage, but at least `least_chance`.
+
+    `root` is the `inverse_root` of the Gram matrix of all rows at unit length.
+    """
     chances = np.empty(block.X.n)
     for part in block.X.chunks(len(root)):
         rows = scaling.apply(block.X[part])
@@ -106,7 +120,7 @@ def _draw(
         chances[part] = np.einsum("ij,ij->i", whitened, whitened) / np.where(
             squares > 0, squares, 1.0
         )
-    chances = np.clip(_ROWS_PER_DIRECTION * chances, least, 1.0) * (block.weights > 0)
+    chances = np.clip(_ROWS_PER_DIRECTION * chances, least_chance, 1.0) * (block.weights > 0)
     drawn = np.flatnonzero(
         np.random.default_rng([seed, block.start]).random(len(chances)) < chances
     )
@@ -115,9 +129,7 @@ def _draw(
 
 
 def search_sample(problem: Problem, columns: Array, numeric: Array, rows: int, seed: int) -> Data:
-    """Draw about `rows` rows from all over, and more of those that decide a direction of
-    `columns`.
-    """
+    """Draw about `rows` rows uniformly, and more of those with high leverage in `columns`."""
     uniform = problem.blocks.sample(rows, seed | 1)
     if uniform.X.n >= problem.count:
         return uniform

@@ -1,4 +1,7 @@
-"""A start for the S-estimate, from a random search on a few dense rows: see `fast_s.py`.
+"""Find a start for the S-estimate by fast-S (Salibián-Barrera and Yohai, 2006) on a sample.
+
+The S-estimate is the fit whose residuals have the least robust scale. Its bisquare threshold is a
+fixed multiple of that scale, so fits are compared by their thresholds.
 
 Random starts are ranked by the scale, on which a direction that few rows share has little effect.
 So the best of them may be wrong along such a direction. It is then mended: each rejected row
@@ -27,27 +30,36 @@ _GROUPS = 5  # They are split into this many groups, each with its own rows.
 _KEPT = 2  # Each group keeps this many of its best starts.
 # A sample with at most this many rows has many local minima, and its starts are cheap.
 _SMALL_ROWS = 100
-_SMALL_FACTOR = 4  # So it gets this many times more of them.
+# A small sample gets this many times as many starts.
+_SMALL_FACTOR = 4
 _FIRST_STEPS = 2  # Every start is refined for this many steps, which is enough to rank it.
-_LAST_STEPS = 200  # The best starts are refined for up to this many, which is enough to settle.
+# The last refinement takes up to this many steps, which is enough to settle.
+_LAST_STEPS = 200
 _RANKING_STEPS = 10  # The best starts are ranked again after this many steps.
-_POLISHED = 4  # Only this many of them then go on, since the order seldom changes later.
+# Only this many starts get the last refinement, since their order seldom changes in it.
+_POLISHED = 4
 _GROUP_ROWS = 400  # A group of starts runs on this many rows, as in lmrob.
-_ROWS_PER_COLUMN = 10  # With many columns, it runs on this many rows for each instead.
+# A group runs on this many rows per column instead, if that is more.
+_ROWS_PER_COLUMN = 10
 # A row may propose a change of the fit if it lies this many thresholds off it, which the final loss
 # would nearly reject.
 _REJECTED = 2.0
-# Its leverage must also be this many times the mean, as a rare direction's rows have.
+# A row lies along a rare direction if its leverage is more than this many times the mean.
 _RARE_LEVERAGE = 2.0
-_RARE_WEIGHT = 1e-5  # Such rows count this much in the size of a proposal's change.
+# The rows of rare directions get this relative weight when the size of a proposed change is
+# measured.
+_RARE_WEIGHT = 1e-5
 _PROPOSALS = 16  # A round tries this many rows' proposals, and mends one direction.
-_ROUNDS_PER_COLUMN = 3  # There are at most this many rounds for each column.
+# Mending takes at most this many rounds for each column.
+_ROUNDS_PER_COLUMN = 3
 _WORTH_MENDING = 1e-5  # A proposal must lower the scale by this share.
 _DIFFERENT = 0.25  # Fits that differ by this many thresholds, on average, are different minima.
-_HUBER_OPTIONS = Options("newton", tol=1e-4, max_iter=20, certified=False)  # It is only a start.
+# A Huber fit is only a start here, so its tolerance is loose.
+_HUBER_OPTIONS = Options("newton", tol=1e-4, max_iter=20, certified=False)
 
 
 def sample_rows(columns: int) -> int:
+    """Return how many rows the sample needs for all groups of starts."""
     return _GROUPS * max(_GROUP_ROWS, _ROWS_PER_COLUMN * (columns + 1))
 
 
@@ -62,29 +74,42 @@ def are_different(differences: Array, weights: Array | None, threshold: float) -
 
 
 def _huber_start(A: Array, y: Array, weights: Array) -> Array:
+    """Fit Huber's loss at the usual 1.345 scales. `A` includes the intercept's column."""
     problem = Problem(LocalBlocks(Data(dense_design(A), y, weights), Pool(), large=False), False)
     return solve(Task(problem, MedianRule(1.345), Penalty(), _HUBER_OPTIONS)).theta[:-1]
 
 
 class RandomSearch:
-    """Columns are scaled to a typical size of 1, so that a new direction can be told."""
+    """Searches a sample for the fits with the least scale.
 
-    def __init__(self, sample: Data, intercept: bool, share: float, least: float) -> None:
-        """See `SearchRows` for `share` and `least`."""
+    Columns are scaled to a typical size of 1, so that their units don't decide whether a row adds a
+    new direction.
+    """
+
+    def __init__(self, sample: Data, intercept: bool, share: float, least_threshold: float) -> None:
+        """Prepare the sample. The scale is that at which the mean loss is `share` of the greatest,
+        and a fit whose threshold is below `least_threshold` is exact.
+        """
         values = sample.X.toarray()
         weights = np.ones(sample.X.n) if sample.weights is None else sample.weights
         centre = np.median(values, axis=0).astype(np.float64) if intercept else np.zeros(sample.X.d)
         units = typical_sizes(values - centre)
         self._scaling = Scaling(np.arange(sample.X.d), centre, units, intercept)
         self._offset = weighted_median(sample.y, weights) if intercept else 0.0
-        self._share, self._least = share, least
+        self._share = share
+        self._least_threshold = least_threshold
         self._whole = SearchRows(
-            self._scaling.apply(sample.X), sample.y - self._offset, weights, share, least
+            self._scaling.apply(sample.X), sample.y - self._offset, weights, share, least_threshold
         )
 
     def minima(self, seed: int, pool: Pool) -> list[Guess]:
-        """The different minima that were found, with their thresholds. The best comes first."""
-        whole, seeds = self._whole, np.random.default_rng(seed).integers(1, 2**62, _GROUPS)
+        """Return the different local minima that are found, with their thresholds, best first.
+
+        The best random starts of each group compete on the whole sample with three other starts:
+        Huber's fit, least squares, and Huber's fit of the central rows.
+        """
+        whole = self._whole
+        seeds = np.random.default_rng(seed).integers(1, 2**62, _GROUPS)
         starts = list(pool.map(self._group, seeds.tolist()))
         roots = np.sqrt(whole.weights)
         least_squares = np.linalg.lstsq(whole.A * roots[:, None], whole.y * roots)[0]
@@ -99,11 +124,15 @@ class RandomSearch:
         ]
 
     def central_fit(self) -> Array:
+        """Return Huber's fit of the central rows, in the units of the original columns."""
         return self._unscaled(self._central)
 
     @cached_property
     def _central(self) -> Array:
-        """With many columns, the rows nearest to the centre are the likeliest clean start."""
+        """Fit Huber's loss to the half of the rows that is nearest to the columns' centre.
+
+        With many columns, those rows are the likeliest to be free of outliers.
+        """
         whole = self._whole
         distances = np.square(whole.A).sum(axis=1)
         return _huber_start(
@@ -113,13 +142,19 @@ class RandomSearch:
         )
 
     def _group(self, seed: int) -> Array:
-        """The best few of one group's starts."""
-        rows, (n, size) = self._whole, self._whole.A.shape
+        """Draw one group of random starts, refine them briefly, and return the best few."""
+        rows = self._whole
+        n, n_columns = rows.A.shape
         count = STARTS // _GROUPS * (_SMALL_FACTOR if n <= _SMALL_ROWS else 1)
-        if n > 2 * (own := max(_GROUP_ROWS, _ROWS_PER_COLUMN * size)):
-            chosen = spread_rows(n, own, seed)
+        group_rows = max(_GROUP_ROWS, _ROWS_PER_COLUMN * n_columns)
+        if n > 2 * group_rows:
+            chosen = spread_rows(n, group_rows, seed)
             rows = SearchRows(
-                rows.A[chosen], rows.y[chosen], rows.weights[chosen], self._share, self._least
+                rows.A[chosen],
+                rows.y[chosen],
+                rows.weights[chosen],
+                self._share,
+                self._least_threshold,
             )
         thetas, thresholds = rows.refine(
             rows.draw_starts(count, np.random.default_rng(seed)), _FIRST_STEPS
@@ -127,7 +162,7 @@ class RandomSearch:
         return thetas[np.argsort(thresholds, kind="stable")[:_KEPT]]
 
     def _different(self, thetas: Array, thresholds: Array) -> list[int]:
-        """The best fit in each minimum, best first."""
+        """Return the index of the best fit in each local minimum, best first."""
         fitted, weights = thetas @ self._whole.A.T, self._whole.weights
         chosen: list[int] = []
         for k in np.argsort(thresholds, kind="stable").tolist():
@@ -136,12 +171,15 @@ class RandomSearch:
         return chosen
 
     def mended(self, start: Guess, seed: int) -> Guess:
-        """A minimum that no rejected row of a rare direction can improve."""
-        w, threshold, rng = start.theta[:-1], start.delta, np.random.default_rng(seed)
+        """Improve `start` along rare directions, by the proposals of the rows that it rejects."""
+        w, threshold = start.theta[:-1], start.delta
+        rng = np.random.default_rng(seed)
+        # Express the start in the scaled columns.
         theta = np.append(
             w * self._scaling.units, start.theta[-1] + self._scaling.centre @ w - self._offset
         )
-        whole, unit = self._whole, unit_rows(self._whole.A)
+        whole = self._whole
+        unit = unit_rows(whole.A)
         root = inverse_root(unit.T @ (whole.weights[:, None] * unit))
         whitened = unit @ root
         leverages = np.einsum("ij,ij->i", whitened, whitened)
@@ -153,14 +191,16 @@ class RandomSearch:
         for _ in range(_ROUNDS_PER_COLUMN * len(theta)):
             r = whole.A @ theta - whole.y
             rejected = np.flatnonzero(untried & (np.abs(r) > _REJECTED * threshold))
-            if threshold < self._least or not len(rejected):
+            if threshold < self._least_threshold or not len(rejected):
                 break
             rows = rng.permutation(rejected)[:_PROPOSALS]
+            # Each move is the least change of the fit that makes one row's residual 0.
             moves = unit[rows] @ root @ root.T
             moves *= (r[rows] / np.einsum("kj,kj->k", moves, whole.A[rows]))[:, None]
             thetas, thresholds = whole.refine(
                 np.vstack([theta, theta - moves]), _FIRST_STEPS, threshold
             )
+            # The first fit is `theta` after the same refinement, which makes the comparison fair.
             is_better = thresholds[1:] < (1 - _WORTH_MENDING) * thresholds[0]
             untried[rows[~is_better]] = False
             if is_better.any():
@@ -171,5 +211,6 @@ class RandomSearch:
         return Guess(self._unscaled(theta), float(threshold))
 
     def _unscaled(self, theta: Array) -> Array:
+        """Express a fit of the scaled columns in the original ones."""
         w = theta[:-1] / self._scaling.units
         return np.append(w, theta[-1] + self._offset - self._scaling.centre @ w)

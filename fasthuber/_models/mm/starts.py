@@ -1,7 +1,11 @@
-"""Where the S-estimate's descent starts.
+"""Find the points from which to descend to the S-estimate, the fit with the least robust scale.
 
-Many dummies make a clean random start unlikely. They are then partialled out of the other columns
-first (Maronna and Yohai, 2000), and only those are searched.
+A random search needs a start that is fitted to inliers alone, which many dummies make unlikely.
+They are then partialled out first (Maronna and Yohai, 2000): each numeric column is replaced by its
+residuals from a robust fit on the dummies, and only those columns are searched.
+
+`numeric` lists the columns that aren't dummies. The scale is that at which the mean bisquare loss
+is `share` of the greatest. A fit whose threshold is below `least_threshold` is exact.
 """
 
 import numpy as np
@@ -22,73 +26,94 @@ from .search import RandomSearch, are_different, sample_rows
 
 _SEARCHED_COLUMNS = 40  # Up to this many columns, dummies take part in the search.
 _FINALISTS = 2  # This many minima of the partialled problem are compared on the real one.
-_EXPLAINED = 1e-3  # Partialling leaves less than this share of a column that the dummies explain.
-_FEW_ROWS_PER_COLUMN = 50  # With fewer, single levels have local minima that move the scale.
+# The dummies explain a column if its residuals are all below this share of its typical size.
+_EXPLAINED = 1e-3
+# With fewer rows per column than this, single levels have local minima that move the scale. A start
+# from least squares is then tried too.
+_FEW_ROWS_PER_COLUMN = 50
+# The least-squares fit is only a start, so its tolerance is loose.
 _LEAST_SQUARES = Options("newton", tol=1e-3, certified=False)
 
 
 def find_starts(problem: Problem, numeric: Array, share: float, seed: int) -> list[Guess]:
-    """Points and their thresholds, of which one is near the S-estimate."""
-    least = problem.floored(0.0, np.zeros(problem.d + 1))
+    """Return points and their thresholds, of which one should be near the S-estimate."""
+    least_threshold = problem.floored(0.0, np.zeros(problem.d + 1))
     if problem.d > _SEARCHED_COLUMNS and len(numeric) < problem.d:
-        starts = _partialled_starts(problem, numeric, least, seed)
+        starts = _partialled_starts(problem, numeric, least_threshold, seed)
         if problem.count < _FEW_ROWS_PER_COLUMN * problem.d:
             starts.append(_from_least_squares(problem, share))
         return starts
     sample = search_sample(problem, np.arange(problem.d), numeric, sample_rows(problem.d), seed)
     search = RandomSearch(
-        sample, problem.fit_intercept, share if sample.X.n == problem.count else 0.5, least
+        sample,
+        problem.fit_intercept,
+        share if sample.X.n == problem.count else 0.5,
+        least_threshold,
     )
     return [search.mended(search.minima(seed, problem.blocks.pool)[0], seed)]
 
 
 def _from_least_squares(problem: Problem, share: float) -> Guess:
+    """Fit least squares, and go on from there by reweighting with the bisquare loss."""
     found = solve(Task(problem, FixedThreshold(np.inf), Penalty(), _LEAST_SQUARES))
     threshold = problem.floored(TUNING * found.point.median(0.1) / GAUSSIAN_MAD, found.theta)
     return reweight(problem, Guess(found.theta, threshold), share)
 
 
-def _partialled_starts(problem: Problem, numeric: Array, least: float, seed: int) -> list[Guess]:
+def _partialled_starts(
+    problem: Problem, numeric: Array, least_threshold: float, seed: int
+) -> list[Guess]:
+    """Search the numeric columns with the dummies partialled out, then fit the dummies again."""
     if not len(numeric):
         return [Guess(refit(problem, numeric, np.zeros(problem.d + 1), 0.0))]
     sample = search_sample(problem, numeric, numeric, sample_rows(len(numeric)), seed)
-    thetas, lines = partial_out(problem, numeric, sample)
+    thetas, residuals = partial_out(problem, numeric, sample)
     raw = sample.X.columns(numeric).toarray()
-    is_left = np.abs(lines[:, :-1]).max(axis=0) > _EXPLAINED * typical_sizes(
-        raw - np.median(raw, axis=0)
+    spreads = typical_sizes(raw - np.median(raw, axis=0))
+    is_unexplained = np.abs(residuals[:, :-1]).max(axis=0) > _EXPLAINED * spreads
+    # The last column of `residuals` is the dummies' fit less the targets.
+    rows = Data(
+        dense_design(residuals[:, :-1] * is_unexplained), frozen(-residuals[:, -1]), sample.weights
     )
-    rows = Data(dense_design(lines[:, :-1] * is_left), frozen(-lines[:, -1]), sample.weights)
     # Outliers shift the centres of all levels alike, which a constant makes up for.
-    search = RandomSearch(rows, True, 0.5, least)
+    search = RandomSearch(rows, True, 0.5, least_threshold)
     minima = search.minima(seed, problem.blocks.pool)[:_FINALISTS]
-    (best, delta, _), central = minima[0], search.central_fit()
+    best, delta, _ = minima[0]
+    central = search.central_fit()
     finalists = [minimum.theta for minimum in minima]
     # Small levels are partialled out only roughly, and that noise can hide the right minimum.
     if are_different(rows.X.matvec((central - best)[:-1]), sample.weights, delta):
         finalists.append(central)
+    # Express each finalist as coefficients of the original columns.
     starts = (thetas @ np.append(found[:-1], 1.0) for found in finalists)
     refitted = (refit(problem, numeric, theta, delta / TUNING) for theta in starts)
     return [
-        _mended(sample, numeric[is_left], Guess(theta, delta), problem.fit_intercept, least, seed)
+        _mended(
+            sample,
+            numeric[is_unexplained],
+            Guess(theta, delta),
+            problem.fit_intercept,
+            least_threshold,
+            seed,
+        )
         for theta in refitted
     ]
 
 
 def _mended(
-    sample: Data, columns: Array, start: Guess, intercept: bool, least: float, seed: int
+    sample: Data, columns: Array, start: Guess, intercept: bool, least_threshold: float, seed: int
 ) -> Guess:
-    """Partialling spreads a rare column over all rows of its levels, which hides it from the
-    search. So the columns are mended as they are, with the dummies' effects held fixed.
+    """Correct `start` along the directions that few rows share, by `RandomSearch.mended`.
+
+    Partialling spreads a rare column over all rows of its levels, which hides it from the search.
+    So the original columns are mended, with the dummies' effects held fixed.
     """
     if not len(columns):
         return start
     targets = sample.y - sample.X.matvec(start.theta[:-1], start.theta[-1])
     rows = Data(sample.X.columns(columns), frozen(targets), sample.weights)
-    move = (
-        RandomSearch(rows, intercept, 0.5, least)
-        .mended(Guess(np.zeros(len(columns) + 1), start.delta), seed)
-        .theta
-    )
+    search = RandomSearch(rows, intercept, 0.5, least_threshold)
+    move = search.mended(Guess(np.zeros(len(columns) + 1), start.delta), seed).theta
     theta = start.theta.copy()
     theta[columns] += move[:-1]
     theta[-1] += move[-1]
