@@ -127,7 +127,7 @@ def grid(task: Task, count: int) -> Grid:
         # This is the standard error of an irrelevant column's gradient.
         noise = (squares * typical_variance / n) ** 0.5
         noise /= _BELOW_NOISE if n > _SAMPLE_ROWS_A_COLUMN * len(variances) else 1
-        # The best ridge is near the noise's variance over n times the mean squared coefficient.
+        # The best ridge is near the noise's variance / (n · the mean squared nonzero coefficient).
         ridge = squares * np.count_nonzero(w) / dot(w, w) / n / depth.ridge
         lower = penalty.grid_ends((top, ridge), (lasso, noise))[1]
         if lower > bottom / _WORTH_LOWERING:

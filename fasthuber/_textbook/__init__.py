@@ -1,1 +1,1 @@
-"""Methods that run exactly as stated: no rescaling, stopping rule or hidden averaging."""
+"""Run gradient methods exactly as stated: no rescaling, stopping rule or hidden averaging."""

@@ -1,4 +1,4 @@
-"""Stochastic gradient descent on a sum that the caller defines."""
+"""Minimise a sum that the caller defines, by stochastic gradient descent."""
 
 from typing import Any
 
@@ -21,23 +21,25 @@ class _FiniteSum(Method):
         self.gradient, self.sampler, self.w = gradient, sampler, w
         self.n, self.batch = sampler.n, min(batch, sampler.n)
         self.block = max(1, min(_BLOCK_TERMS, _BLOCK_VALUES // len(w)) // self.batch)
-        self.factors = sampler.factors()
+        self.factors = sampler.factors()  # They multiply the gradients, to undo unequal chances.
 
     def start_epoch(self) -> None:
         self.sampler.next_epoch()
 
     def advance(self, start: int, stop: int, steps: Array) -> None:
-        rows, run = self.sampler.rows(start, stop), loop_for(self.gradient)
-        term = run(self.gradient, self.factors, rows, steps, self.batch, self.w)
-        if term >= 0:
-            raise ValueError(f"gradient(w, {term}) must return {len(self.w)} values, as w0 has")
+        rows = self.sampler.rows(start, stop)
+        run = loop_for(self.gradient)
+        # The loop returns the first term whose gradient has the wrong length, or else -1.
+        bad_term = run(self.gradient, self.factors, rows, steps, self.batch, self.w)
+        if bad_term >= 0:
+            raise ValueError(f"gradient(w, {bad_term}) must return {len(self.w)} values, as w0 has")
 
     def point(self) -> Array:
         return np.append(self.w, 0.0)
 
 
 def _vectors_only(gradient: Gradient) -> Gradient:
-    """Turn any other result into an empty vector, which the loop refuses for its length."""
+    """Wrap `gradient` so that a result that isn't a vector is empty, and so is refused."""
 
     def checked(w: Array, i: int) -> Array:
         part = np.asarray(gradient(w, i))

@@ -1,4 +1,4 @@
-"""The objective, its gradient and its Lipschitz constants."""
+"""Compute the L2-penalised Huber objective, its gradient and its Lipschitz constants."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ class Objective:
         self._ones = frozen(np.ones(max(part.stop - part.start for part in self._parts)))
 
     def _mean(self, function: Any, theta: Array) -> Any:
-        """The mean over rows of `function(block, residuals, weights)`."""
+        """Sum `function(block, residuals, weights)` over the blocks, and divide by `n`."""
         at_origin = not theta[:-1].any()
 
         def run(part: slice) -> Any:
@@ -46,37 +46,43 @@ class Objective:
         return sum(self.pool.map(run, self._parts)) / self.X.n
 
     def value(self, theta: Array) -> float:
-        value = self._mean(lambda _, r, s: self.X.kernels.total_loss(self.loss, s, r), theta)
+        value = self._mean(
+            lambda _, r, weights: self.X.kernels.total_loss(self.loss, weights, r), theta
+        )
         return float(value + self.alpha / 2 * np.square(theta[:-1]).sum() if self.alpha else value)
 
     def gradient(self, theta: Array) -> Array:
-        def part(block: Design, r: Array, s: Array) -> Array:
-            return block.rmatvec(s * self.loss.derivative(r))
+        def block_gradient(block: Design, r: Array, weights: Array) -> Array:
+            return block.rmatvec(weights * self.loss.derivative(r))
 
-        return self._mean(part, theta) + self.alpha * np.append(theta[:-1], 0.0)
+        return self._mean(block_gradient, theta) + self.alpha * np.append(theta[:-1], 0.0)
 
     def difference(self, theta: Array, move: Array) -> float:
-        """`f(theta + move) − f(theta)`, row by row, so that no gross outlier rounds it away."""
+        """Return the objective's change from `theta` to `theta + move`.
 
-        def part(block: Design, r: Array, s: Array) -> float:
+        It is taken row by row, so that no gross outlier rounds it away.
+        """
+
+        def block_difference(block: Design, r: Array, weights: Array) -> float:
             change = block.matvec(move[:-1], move[-1])
-            return block.kernels.total_difference(self.loss, s, r, change)
+            return block.kernels.total_difference(self.loss, weights, r, change)
 
         penalty = (move * (theta + move / 2))[:-1].sum() if self.alpha else 0.0
-        return float(self._mean(part, theta) + self.alpha * penalty)
+        return float(self._mean(block_difference, theta) + self.alpha * penalty)
 
     def start(self, w0: Any) -> Array:
+        """Return the first theta: the coefficients `w0` or zeros, and an intercept of 0."""
         d = self.X.d
         return np.zeros(d + 1) if w0 is None else np.append(as_vector(w0, "w0", d, "column"), 0.0)
 
 
 def relative_weights(weights: Array | None) -> Array | None:
-    """`n sᵢ / S`."""
+    """Rescale the weights to a mean of 1."""
     return None if weights is None else frozen(weights / weights.sum() * len(weights))
 
 
 def row_constants(X: Design, weights: Array | None, fit_intercept: bool, pool: Pool) -> Array:
-    """The Lᵢ, from relative weights."""
+    """Return the Lipschitz constant of each row's gradient. `weights` must have a mean of 1."""
     constants = np.concatenate(list(pool.map(lambda part: X[part].squared_norms(), X.parts())))
     if options.flag("fit_intercept", fit_intercept):
         constants += 1.0
@@ -85,8 +91,10 @@ def row_constants(X: Design, weights: Array | None, fit_intercept: bool, pool: P
     return constants
 
 
-def _at(X: Any, y: Any, coef: Any, intercept: float, weights: Any, *rest: float) -> Any:
-    delta, alpha = rest
+def _objective_and_theta(
+    X: Any, y: Any, coef: Any, intercept: float, weights: Any, delta: float, alpha: float
+) -> Any:
+    """Check a caller's arguments, and return the objective and the point to evaluate it at."""
     data = as_data(X, y, weights, Pool())
     intercept = options.number("intercept", intercept, low=-LARGEST, high=LARGEST)
     theta = np.append(as_vector(coef, "coef", data.X.d, "column"), intercept)
@@ -127,7 +135,7 @@ def objective(
     >>> objective([[1.0], [1.0]], [0.5, 3.0], [0.0])
     1.3125
     """
-    function, theta = _at(X, y, coef, intercept, sample_weight, delta, alpha)
+    function, theta = _objective_and_theta(X, y, coef, intercept, sample_weight, delta, alpha)
     return function.value(theta)
 
 
@@ -148,7 +156,7 @@ def gradient(
     >>> gradient([[2.0], [2.0]], [0.5, 3.0], [0.0])
     (array([-1.5]), -0.75)
     """
-    function, theta = _at(X, y, coef, intercept, sample_weight, delta, alpha)
+    function, theta = _objective_and_theta(X, y, coef, intercept, sample_weight, delta, alpha)
     both = function.gradient(theta)
     return both[:-1], float(both[-1])
 

@@ -1,4 +1,4 @@
-"""Full-gradient descent on the Huber loss."""
+"""Minimise the Huber loss by full-gradient descent, with an optional Armijo line search."""
 
 from typing import Any
 
@@ -11,7 +11,8 @@ from .._kernels.arrays import Array
 from .functions import Objective, row_constants
 from .loop import Callback, Loop, Method, Result
 
-# With this share of the predicted decrease, every step up to 1/L passes, so halving ends by 1/(2L).
+# A step must gain this share of the decrease that the gradient predicts. Every step up to 1/L then
+# passes, where L is the gradient's Lipschitz constant, so halving ends by 1/(2L).
 _ARMIJO = 0.5
 _LONGEST = 1e300  # No step is longer, since halving an infinite one would never end.
 
@@ -29,10 +30,12 @@ class _Descent(Method):
 
     def advance(self, start: int, stop: int, steps: Array) -> None:
         gradient = self.objective.gradient(self.theta)
-        gradient[-1] *= self.intercept
-        self.theta -= (self._backtrack(gradient, steps[0]) if self.search else steps[0]) * gradient
+        gradient[-1] *= 1.0 if self.intercept else 0.0
+        step = self._backtrack(gradient, steps[0]) if self.search else steps[0]
+        self.theta -= step * gradient
 
     def _backtrack(self, gradient: Array, safe: float) -> float:
+        """Double the last step, then halve it until it gains enough or is at most `safe`, 1/L."""
         slope = np.square(gradient).sum()
         step = self.accepted or safe
         if slope > 0:

@@ -1,6 +1,8 @@
-"""The epoch loop of `sgd`, `gradient_descent` and `finite_sum_sgd`.
+"""Run the epochs of `sgd`, `gradient_descent` and `finite_sum_sgd`.
 
-It applies the step schedule, records progress, calls the callback and detects divergence.
+The loop applies the step schedule, records progress, calls the callback and detects divergence. An
+access is the reading of one row, and an epoch has `n` of them. `L` is the Lipschitz constant of the
+gradient, and `1/L` is the default step.
 """
 
 import math
@@ -22,12 +24,14 @@ Callback = Callable[[dict[str, Any], Array], Any]
 # Two objectives that agree to this share are compared row by row, since the rounding of a huge
 # outlier's loss could hide their difference.
 _CANCELLATION_RTOL = 1e-9
-# A rise below this share of the first objective, or of δ² if that is less, is rounding.
+# A rise below this share of the first objective, or of the squared threshold if that is less, is
+# taken for rounding.
 _ROUNDING = 1e-14
 # This slack, in rows, keeps the rounding of `record_every * n` from moving a record.
 _RECORD_SLACK_ROWS = 1e-4
 _TINY = 1e-300  # A Lipschitz constant below this counts as 0, since its reciprocal might overflow.
 
+# Each schedule gives the step's multiplier at the steps numbered `k`, out of `total`.
 _SCHEDULES: dict[str, Callable[[Array, int], Array]] = {
     "constant": lambda k, total: np.ones_like(k),
     "inverse": lambda k, total: 1 / (k + 1),
@@ -77,10 +81,10 @@ class Result:
 class Method(ABC):
     """An optimisation method. The loop runs it in fixed blocks of steps, and pauses to record."""
 
-    n: int
-    batch: int
-    block: int  # steps a block
-    smoothness: float  # L
+    n: int  # the number of rows
+    batch: int  # rows in a step
+    block: int  # steps in a block
+    smoothness: float  # the Lipschitz constant L
     objective: Objective | None = None
     searched = 0  # rows read by line searches
     accepted: float | None = None  # the last step of a line search
@@ -97,11 +101,14 @@ class Method(ABC):
 
     @abstractmethod
     def point(self) -> Array:
-        """A copy of the coefficients, and then the intercept. It must not change the run."""
+        """Return a copy of the coefficients and then the intercept, without changing the run."""
 
 
 class Loop:
-    """The options that all plain methods share. Build it first: its clock times the set-up."""
+    """Checks the options that all three methods share, and runs a method under them.
+
+    Build it first, so that its clock times the set-up too.
+    """
 
     def __init__(
         self,
@@ -127,6 +134,7 @@ class Loop:
         self._n_steps = self._accesses = 0
 
     def run(self, method: Method) -> Result:
+        """Run all epochs, and warn if the objective ends above where it started."""
         self._method = method
         self._safe_step = 1 / method.smoothness if method.smoothness > _TINY else 1.0
         self._step = self._given_step or self._safe_step
@@ -154,9 +162,11 @@ class Loop:
         )
 
     def _iterate(self) -> None:
+        """Take each epoch's steps block by block, splitting a block where a record is due."""
         method = self._method
         n, batch = method.n, method.batch
         per_epoch = -(-n // batch)
+        # `due` is the count of accesses at the next record, or -1 once the callback says to stop.
         due = math.inf if self._every == math.inf else self._record()
         for epoch in range(self._epochs):
             method.start_epoch()
@@ -169,19 +179,19 @@ class Loop:
                     if due < 0:
                         return
                     start = self._accesses - epoch * n
-                    take = math.ceil(min(len(steps), (due - self._accesses) / batch))
-                    stop = min(start + take * batch, n)
+                    n_steps = math.ceil(min(len(steps), (due - self._accesses) / batch))
+                    stop = min(start + n_steps * batch, n)
                     with np.errstate(over="ignore", invalid="ignore"):
-                        method.advance(start, stop, steps[:take])
-                    steps = steps[take:]
-                    self._n_steps += take
+                        method.advance(start, stop, steps[:n_steps])
+                    steps = steps[n_steps:]
+                    self._n_steps += n_steps
                     self._accesses += stop - start
                     if self._accesses >= due:
                         due = self._record()
             self._finite(method.point())
 
     def _record(self) -> float:
-        """Add a record. Returns the count of accesses at which the next is due, or -1 to stop."""
+        """Add a record. Return the count of accesses at which the next is due, or -1 to stop."""
         paused = time.perf_counter()
         theta, value = self._evaluate()
         record = {
@@ -198,11 +208,13 @@ class Loop:
         return -1 if stop else max(math.ceil(due - _RECORD_SLACK_ROWS), self._accesses + 1)
 
     def _evaluate(self) -> tuple[Array, float | None]:
-        theta, objective = self._finite(self._method.point()), self._method.objective
+        theta = self._finite(self._method.point())
+        objective = self._method.objective
         with np.errstate(over="ignore", invalid="ignore"):
             return theta, self._finite(objective.value(theta)) if objective else None
 
     def _finite(self, value: Any) -> Any:
+        """Return `value`, or raise `DivergenceError` if it isn't finite."""
         if not np.isfinite(value).all():
             raise DivergenceError(
                 f"The iterates or their objective stopped being finite by epoch "

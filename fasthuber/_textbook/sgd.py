@@ -1,4 +1,4 @@
-"""Stochastic and mini-batch gradient descent on the Huber loss."""
+"""Minimise the Huber loss by stochastic and mini-batch gradient descent."""
 
 from typing import Any
 
@@ -18,13 +18,19 @@ from .loop import Callback, Loop, Method, Result
 
 # A kernel call takes this many rows, so that its draws and steps stay in the cache.
 _BLOCK_ROWS = 1 << 14
-_BLOCK_VALUES = 1 << 24  # It reads at most this many values, so that Ctrl-C acts quickly.
+# A kernel call reads at most this many values, so that Ctrl-C acts quickly.
+_BLOCK_VALUES = 1 << 24
 # Wide data may need up to this many rows to pay for a call's work on all d columns.
 _WIDE_BLOCK_ROWS = 1 << 19
 
 
 class _Sgd(Method):
-    """Single rows and small batches, on one thread."""
+    """Takes steps on single rows and small batches, on one thread.
+
+    The coefficients are stored as `scale · v`, so that the penalty changes one number. For the mean
+    of the iterates, a change at step `m` is added to `total` at once for the rest of the block:
+    `tails[m]` times, which allows for how the penalty shrinks it.
+    """
 
     def __init__(
         self, objective: Objective, sampler: Sampler, targets: Array, rule: Rule, theta: Array
@@ -38,9 +44,9 @@ class _Sgd(Method):
         )
         self.block = max(1, rows // self.batch)
         total = np.zeros(X.d if rule.average else 0)
-        scalars = np.array([1.0, theta[-1], 0.0])
-        self.now = kernels.Iterate(theta[:-1].copy(), total, scalars, np.empty(self.batch))
-        self.taken = 0
+        scalars = np.array([1.0, theta[-1], 0.0])  # the scale, the intercept and its total
+        self.iterate = kernels.Iterate(theta[:-1].copy(), total, scalars, np.empty(self.batch))
+        self.taken = 0  # steps so far
         self.tails = np.empty(0)
         self.ahead = 0.0  # `total` already holds this many future copies of the iterate
 
@@ -53,22 +59,24 @@ class _Sgd(Method):
             kernels.fill_tails(steps, self.rule.alpha, self.tails)
             self.ahead = (1 - steps[0] * self.rule.alpha) * self.tails[0]
             with np.errstate(over="ignore", invalid="ignore"):
-                self.now.total[:] += self.ahead * self.now.scalars[kernels.SCALE] * self.now.v
+                self.iterate.total[:] += (
+                    self.ahead * self.iterate.scalars[kernels.SCALE] * self.iterate.v
+                )
 
     def advance(self, start: int, stop: int, steps: Array) -> None:
         rows = self.sampler.rows(start, stop)
-        kernels.take_steps(self.X, self.targets, rows, steps, self.tails, self.rule, self.now)
+        kernels.take_steps(self.X, self.targets, rows, steps, self.tails, self.rule, self.iterate)
         self.taken += len(steps)
         if self.rule.average:
             self.ahead = self.tails[len(steps) - 1] - 1
             self.tails = self.tails[len(steps) :]
 
     def point(self) -> Array:
-        scale, intercept, intercept_total = self.now.scalars
+        scale, intercept, intercept_total = self.iterate.scalars
         with np.errstate(over="ignore", invalid="ignore"):
-            w = scale * self.now.v
+            w = scale * self.iterate.v
             if self.rule.average and self.taken:
-                return np.append(self.now.total - self.ahead * w, intercept_total) / self.taken
+                return np.append(self.iterate.total - self.ahead * w, intercept_total) / self.taken
         return np.append(w, intercept)
 
 
@@ -149,7 +157,8 @@ def sgd(
     array([2.])
     """
     loop = Loop(step, schedule, epochs, record_every, callback)
-    sampling, seed = check_sampling(sampling), options.seed(random_state)
+    sampling = check_sampling(sampling)
+    seed = options.seed(random_state)
     batch = options.count("batch_size", batch_size)
     average = options.flag("average", average)
     with Pool(n_jobs) as pool:
@@ -160,7 +169,8 @@ def sgd(
         batch = min(batch, matrix.n)
         rule = Rule(objective.loss, objective.alpha, float(fit_intercept), batch, average)
         sampler = sampler_for(sampling, constants, seed, matrix)
-        targets = np.empty((matrix.n, 2))  # Side by side, they cost one cache miss.
+        # Each row's target lies beside its gradient's multiplier, so both cost one cache miss.
+        targets = np.empty((matrix.n, 2))
         targets[:, 0] = objective.y
         sampler.factors(objective.weights, out=targets[:, 1])
         kind = LargeBatches if count_shares(matrix, batch) > 1 else _Sgd

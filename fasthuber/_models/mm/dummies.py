@@ -80,7 +80,7 @@ def refit(problem: Problem, held: Array, theta: Array, scale: float) -> Array:
 
 
 def _level_losses(block: Block, _: Any, theta: Array, delta: float) -> Array:
-    """Return each column's weighted sum of losses, in units of the greatest loss, and its weight."""
+    """Return each column's weighted loss, in units of the greatest loss, and its weight."""
     shares = (
         Bisquare(1.0).value(np.clip(block.residuals(theta), -delta, delta) / delta) / _GREATEST_LOSS
     )

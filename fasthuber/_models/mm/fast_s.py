@@ -166,7 +166,7 @@ class SearchRows:
         return log_step((1 - cubes) / 6, squares - cubes, 1.0, self._share)
 
     def _thresholds(self, r: Array, c: Array, rtol: float) -> Array:
-        """Solve for each fit's threshold by Newton's method, overwriting the first values in `c`."""
+        """Solve for each fit's threshold by Newton's method, starting from `c` and in place."""
         unsettled = np.flatnonzero(c >= self._least_threshold)
         for step in range(_SCALE_STEPS):
             if not len(unsettled):

@@ -1,4 +1,4 @@
-"""`partial_fit`: each chunk is fitted with a quadratic that stands for the earlier rows."""
+"""Learn from chunks for `partial_fit`, with a quadratic that stands in for the earlier rows."""
 
 from dataclasses import replace
 
@@ -10,10 +10,11 @@ from .stream import Stream, Update
 
 
 def learn(stream: Stream, chunk: Data) -> Update:
-    """Take in a chunk, of which some row has weight."""
+    """Fit a chunk together with the reserve, which holds the earlier rows that were kept whole.
+
+    Some row of the chunk must have weight.
+    """
     if reserve := stream.memory.reserve:
-        chunk, stream = (
-            join([reserve, chunk]),
-            stream._replace(memory=replace(stream.memory, reserve=None)),
-        )
+        chunk = join([reserve, chunk])
+        stream = stream._replace(memory=replace(stream.memory, reserve=None))
     return (narrow if chunk.X.d <= GRAM_COLUMNS else wide).learn(stream, chunk)

@@ -1,4 +1,7 @@
-"""What categorical columns mean for a stream: levels that come late, and levels with one row."""
+"""Add to a stream's memory the categorical levels that come late or had only one row.
+
+A factor is a categorical column, given as the range of its levels' dummy columns.
+"""
 
 from dataclasses import replace
 
@@ -16,25 +19,33 @@ from .memory import Memory, form_for
 
 
 def with_more_columns(memory: Memory, places: Array, d: int) -> Memory:
-    """The same memory among `d` columns, where its own have these `places`."""
+    """Widen the memory to `d` columns, among which its present ones are at `places`."""
     if len(places) == d:
         return memory
 
     def widened(values: Array, length: int = d) -> Array:
-        """Any value after the columns' is the intercept's."""
+        """Move the values to their new places. One beyond the columns' is the intercept's."""
         out = np.zeros(length)
         out[np.append(places, d)[: len(values)]] = values
         return out
 
-    theta, gradient, old = memory.past
-    hessian: StoredHessian = DiagonalHessian(old.total, widened(old.mean), widened(old.diagonal))
-    if form_for(d).complete and isinstance(old, FullHessian):
+    theta, gradient, old_hessian = memory.past
+    hessian: StoredHessian = DiagonalHessian(
+        old_hessian.total, widened(old_hessian.mean), widened(old_hessian.diagonal)
+    )
+    if form_for(d).complete and isinstance(old_hessian, FullHessian):
         scatter = np.zeros((d, d))
-        scatter[np.ix_(places, places)] = old.scatter
+        scatter[np.ix_(places, places)] = old_hessian.scatter
         hessian = FullHessian(hessian.total, hessian.mean, hessian.diagonal, scatter)
     seen = memory.seen
-    if not form_for(d).complete:  # A stream that has only now become wide has counted no rows.
-        seen = widened(seen if len(seen) else np.abs(old.mean) * memory.rows + (old.diagonal > 0))
+    if not form_for(d).complete:
+        # A stream that has only now become wide hasn't counted the rows that store each column.
+        # The means give that count for dummies, and a column that varies gets one more.
+        seen = widened(
+            seen
+            if len(seen)
+            else np.abs(old_hessian.mean) * memory.rows + (old_hessian.diagonal > 0)
+        )
     reserve = memory.reserve
     if reserve:
         X = sp.csr_array(reserve.X.array())
@@ -57,7 +68,8 @@ def with_lone_levels(memory: Memory, factors: tuple[range, ...], weights: Array)
     `fit` sets aside the rows that are alone in a level, and stores no rows. So each such level gets
     a stand-in: a row of means that lies on the fit, or in a wide stream that row's curvature.
     """
-    (theta, _, hessian), reserve = memory.past, memory.reserve
+    theta, _, hessian = memory.past
+    reserve = memory.reserve
     is_lost = (weights > 0) & (hessian.diagonal == 0) & (hessian.mean == 0)
     if reserve:
         is_lost &= reserve.X.count(lambda values: values != 0, 0) == 0
@@ -70,10 +82,12 @@ def with_lone_levels(memory: Memory, factors: tuple[range, ...], weights: Array)
         return memory
     levels = np.array([j for j, _ in lost])
     if not form_for(len(weights)).complete:
-        added = np.bincount(levels, weights[levels] / memory.weight, len(weights))
+        curvatures = np.bincount(levels, weights[levels] / memory.weight, len(weights))
         return replace(
             memory,
-            past=memory.past._replace(hessian=hessian + DiagonalHessian(0.0, hessian.mean, added)),
+            past=memory.past._replace(
+                hessian=hessian + DiagonalHessian(0.0, hessian.mean, curvatures)
+            ),
         )
     rows = np.tile(hessian.mean, (len(lost), 1))
     for row, (j, factor) in zip(rows, lost, strict=True):

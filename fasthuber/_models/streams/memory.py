@@ -1,4 +1,9 @@
-"""What a stream keeps of its rows, and how that is pickled."""
+"""Hold what a stream keeps of its rows, and convert that for pickling.
+
+Most rows are settled: they survive only in the surrogate, a quadratic approximation of their loss,
+and in a histogram of their absolute residuals. The others are kept whole in the reserve. ψ is the
+derivative of the loss.
+"""
 
 from dataclasses import dataclass, replace
 from statistics import NormalDist
@@ -23,7 +28,8 @@ from ..fit import Fit
 GRAM_COLUMNS = 1024
 _BIN_SHIFT = 45  # Dropping this many bits of a residual leaves 128 bins for each doubling.
 _NEGLIGIBLE = 1e-30  # A weight that has faded to this share is forgotten.
-_QUANTILES = 255  # This many quantiles of a Gaussian's sizes stand for a fit's residuals.
+# This many equally weighted quantiles of a Gaussian's absolute value stand for a fit's residuals.
+_QUANTILES = 255
 _GAUSSIAN = np.array(
     [NormalDist().inv_cdf(0.5 + (k + 0.5) / 2 / _QUANTILES) for k in range(_QUANTILES)]
 )
@@ -33,6 +39,7 @@ _LEAST_OUTLIER_CURVATURE = 1e-6
 
 
 def form_for(d: int) -> type[StoredHessian]:
+    """Return the kind of Hessian that a stream of `d` columns keeps."""
     return FullHessian if d <= GRAM_COLUMNS else DiagonalHessian
 
 
@@ -47,17 +54,18 @@ def _summarise(
 ) -> Any:
     r = block.residuals(theta)
     psi, h = loss.derivative(r), loss.curvature(r)
+    # Huber's curvature `h` is 1 for an inlier and 0 for an outlier. ψ(r) / r is the IRLS weight.
     h += (1 - h) * outlier_curvature * np.divide(psi, r, out=np.ones(len(r)), where=r != 0)
-    return block.X.rmatvec(block.weights * psi), form.sums(
-        block.X, centre, block.weights * np.abs(h)
-    )
+    gradient = block.X.rmatvec(block.weights * psi)
+    return gradient, form.sums(block.X, centre, block.weights * np.abs(h))
 
 
 def summarise(
     problem: Problem, theta: Array, loss: Loss, outlier_curvature: float = _LEAST_OUTLIER_CURVATURE
 ) -> Surrogate:
-    """The rows' loss about `theta`. Outliers keep the share `outlier_curvature` of the curvature of
-    a quadratic bound on their loss.
+    """Approximate the rows' loss by a quadratic about `theta`.
+
+    Outliers keep the share `outlier_curvature` of the curvature of a quadratic bound on their loss.
     """
     form = form_for(problem.d)
     gradient, sums = problem.scan(_summarise, theta, loss, outlier_curvature, form, problem.centre)
@@ -66,21 +74,22 @@ def summarise(
 
 @dataclass(frozen=True)
 class Memory:
-    """The rows so far: settled ones as weighted means, and the others as they are."""
+    """Holds the rows so far: the settled ones as weighted means, and the reserve as it is."""
 
     weight: float  # the weight of the settled rows
     rows: float  # their number
     past: Surrogate  # their loss, about the current fit
     drift: float  # the curvature-weighted square of how far their residuals have since moved
-    drift_gradient: Array  # half of its gradient
+    drift_gradient: Array  # half of the drift's gradient
     sizes: Sizes  # their absolute residuals, rounded to bins
     seen: Array  # for wide data, how many rows have stored each column
-    reserve: Data | None = None
+    reserve: Data | None = None  # the rows that haven't settled
     lag: float = 0.0  # for wide data, the share of late chunks' ψ² that their updates removed
 
     @classmethod
     def empty(cls, d: int) -> "Memory":
-        zeros, nothing = np.zeros(d + 1), np.empty(0)
+        zeros = np.zeros(d + 1)
+        nothing = np.empty(0)
         past = Surrogate(zeros, zeros, DiagonalHessian(0.0, zeros[1:], zeros[1:]))
         return cls(
             0.0, 0.0, past, 0.0, zeros, (nothing, nothing), np.zeros(d if d > GRAM_COLUMNS else 0)
@@ -88,15 +97,19 @@ class Memory:
 
     @classmethod
     def of_fit(cls, fit: Fit, scale: float) -> "Memory":
-        """The fit's residuals are taken to be Gaussian, at its scale."""
-        problem, step = fit.task.problem, fit.state
-        form, past = form_for(problem.d), step.model
+        """Start a memory from a whole fit, whose residuals are taken to be Gaussian at `scale`."""
+        problem, state = fit.task.problem, fit.state
+        form = form_for(problem.d)
+        past = state.model
+        # Reuse the solver's quadratic, unless it has none or lacks the whole Hessian that is
+        # needed.
         if past is None or form.complete > past.hessian.complete:
-            past = summarise(problem, step.point.theta, step.objective.loss)
+            past = summarise(problem, state.point.theta, state.objective.loss)
         past = Surrogate(fit.theta, past.gradient, form.like(past.hessian))
         seen = np.empty(0) if form.complete else np.sign(past.hessian.diagonal)
-        sizes, still = (_GAUSSIAN * scale, _EQUAL), np.zeros(problem.d + 1)
-        return cls(problem.weight, float(problem.count), past, 0.0, still, sizes, seen)
+        sizes = (_GAUSSIAN * scale, _EQUAL)
+        no_drift = np.zeros(problem.d + 1)
+        return cls(problem.weight, float(problem.count), past, 0.0, no_drift, sizes, seen)
 
     def faded(self, factor: float) -> "Memory":
         """Multiply the weight of the settled rows."""
@@ -117,7 +130,7 @@ class Memory:
         return replace(Memory.empty(len(self.past.theta) - 1), seen=self.seen, reserve=self.reserve)
 
     def to_state(self) -> dict[str, Any]:
-        """Built-in and NumPy values: part of the pickle format."""
+        """Return the memory as built-in and NumPy values, which are part of the pickle format."""
         theta, gradient, hessian = self.past
         assert isinstance(hessian, StoredHessian)
         past = {"theta": theta, "gradient": gradient, "total": hessian.total, "mean": hessian.mean}
@@ -174,7 +187,12 @@ def _reserve_of(state: dict[str, Any], d: int) -> Data:
 
 
 def binned(sizes: Array, weights: Array) -> Sizes:
+    """Merge absolute residuals into bins, and return each bin's middle and weight.
+
+    The bits of floats that aren't negative sort as their values do, so the leading bits name a bin.
+    """
     keep = weights > _NEGLIGIBLE
     bins, places = np.unique(sizes[keep].view(np.int64) >> _BIN_SHIFT, return_inverse=True)
+    # The lowest bin is represented by 0 and not by its middle, so that exact fits stay exact.
     middles = (bins << _BIN_SHIFT) + (bins > 0) * (1 << _BIN_SHIFT - 1)
     return middles.view(np.float64), np.bincount(places, weights[keep]).astype(np.float64)

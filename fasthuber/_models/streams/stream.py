@@ -1,8 +1,11 @@
-"""Learning from chunks, with a state that doesn't grow.
+"""Learn from chunks of rows, with a state that doesn't grow with their number.
 
-Each chunk is fitted together with a quadratic surrogate of the earlier rows, and is then added to
-it. The threshold follows a histogram of their residuals. What else is done depends on whether the
-surrogate has a whole Hessian (`narrow.py`) or a diagonal (`wide.py`).
+Each chunk is fitted together with the surrogate, a quadratic that stands in for the loss of the
+earlier rows. Rows then settle: their loss is added to the surrogate, and they are dropped. The
+threshold follows `sizes`, a weighted histogram of the settled rows' absolute residuals.
+
+This file has the steps that all streams share. The rest depends on whether the surrogate has a
+whole Hessian (`narrow.py`) or a diagonal (`wide.py`).
 """
 
 from dataclasses import replace
@@ -25,27 +28,26 @@ from ..._solvers.task import Guess, Options, Task
 from .memory import Memory, binned, form_for, summarise
 
 MOST_STEPS = 50  # A chunk gets at most this many Newton steps.
-# With fewer rows than this, the fit may still move far, and outliers may become inliers.
+# With fewer rows per parameter than this, the fit may still move far, and outliers may become
+# inliers.
 _YOUNG_ROWS_PER_PARAMETER = 20
 # In the threshold's floor, a chunk's targets count as no more than this many thresholds.
 _GROSS = 1e4
-# In the unit of the excess, a chunk counts as at least this share of the stream.
+# A fit's tolerance shrinks with the chunk's share of the stream's weight, down to this share.
 _LEAST_SHARE = 1e-9
 _SCALE_RTOL = 1e-3  # The running scale is found to this share, like that of `fit`.
 
 
 class Stream(NamedTuple):
-    """The state and the options that a chunk meets."""
+    """Holds a stream's state as a chunk arrives, and the task of fitting that chunk."""
 
     memory: Memory
-    delta: float  # 0 before the first chunk
-    at_floor: bool
+    delta: float  # the threshold, or 0 before the first chunk
+    at_floor: bool  # whether the threshold is the least one that is allowed
     task: Task  # the task of the chunk alone
 
     def joined(self, data: Data) -> "Stream":
-        """Return the stream with a task over `data`, whose weights are shares of all
-        rows' so far.
-        """
+        """Return the stream with a task over `data`, weighted by its share of all rows so far."""
         old = self.task.problem
         memory = self.memory.beside(len(data.y) if data.weights is None else data.weights.sum())
         cap = self.delta / FLOOR if self.at_floor else self.delta * _GROSS
@@ -68,13 +70,15 @@ class Stream(NamedTuple):
         return Surrogate(theta, gradient * self.share, stored.scaled(self.share))
 
     def running_rule(self, sizes: Sizes) -> ScaleRule:
+        """Return a rule that pools new residuals with `sizes`, unless the threshold is fixed."""
         rule = self.task.rule
         return MedianRule(rule.ratio * GAUSSIAN_MAD, sizes) if rule.ratio else rule
 
     def solve(self, rule: ScaleRule, past: Surrogate, tol: float) -> State:
-        """The optimum of the task's rows together with `past`."""
+        """Minimise the loss of the task's rows together with the surrogate `past`."""
         problem, penalty = self.task.problem, self.task.penalty
         sizes = self.memory.sizes
+        # The tolerance is relative to at least the chunk's share of a typical squared residual.
         typical = (
             min(weighted_median(*sizes), rule.first(problem, past.theta, self.delta))
             if self.share
@@ -89,18 +93,28 @@ class Stream(NamedTuple):
         return solve(task, Guess(theta, self.delta))
 
     def drift(self, theta: Array) -> tuple[float, Array]:
-        """`Memory.drift` and its gradient at `theta`, as shares of all rows."""
+        """Return how far the settled rows' residuals have moved at `theta`, and half its gradient.
+
+        The measure is the curvature-weighted mean square of the moves, as a share of all rows.
+        """
         memory, past = self.memory, self.past
-        move, slope = theta - past.theta, self.share * memory.drift_gradient
+        move = theta - past.theta
+        slope = self.share * memory.drift_gradient
         product = past.hessian.matvec(move)
         return max(self.share * memory.drift + dot(move, 2 * slope + product), 0.0), slope + product
 
     def settled(self, state: State, data: Data, gradient: Array, sizes: Sizes) -> Memory:
-        """The memory with `data` in it. The earlier rows have this gradient and these sizes."""
+        """Return the memory with the rows of `data` added to its surrogate and its histogram.
+
+        `gradient` and `sizes` are those of the rows that settled earlier.
+        """
         memory, problem, theta = self.memory, self.task.problem, state.theta
         blocks = LocalBlocks(data, problem.blocks.pool)
         both = Problem(blocks, problem.fit_intercept, earlier_weight=memory.weight)
-        rows, growth = memory.rows + both.count, problem.weight / both.weight
+        rows = memory.rows + both.count
+        # This turns shares of the task's total weight into shares of the settled rows' weight.
+        growth = problem.weight / both.weight
+        # Early outliers may yet become inliers, so they keep more of their curvature.
         outlier_curvature = min(1.0, _YOUNG_ROWS_PER_PARAMETER * (problem.d + 1) / rows)
         new = summarise(both, theta, state.objective.loss, outlier_curvature)
         earlier = self.past.hessian
@@ -108,11 +122,11 @@ class Stream(NamedTuple):
         past = Surrogate(
             theta, new.gradient + growth * gradient, new.hessian + earlier.scaled(growth)
         )
-        own = np.abs(data.X.predict(theta[:-1], theta[-1], blocks.pool) - data.y)
-        weights = np.ones(len(own)) if data.weights is None else data.weights
+        absolute_residuals = np.abs(data.X.predict(theta[:-1], theta[-1], blocks.pool) - data.y)
+        weights = np.ones(len(absolute_residuals)) if data.weights is None else data.weights
         weights = np.append(sizes[1] * growth, weights / both.weight)
         drift, slope = self.drift(theta)
-        sizes = binned(np.append(sizes[0], own), weights / weights.sum())
+        sizes = binned(np.append(sizes[0], absolute_residuals), weights / weights.sum())
         return replace(
             memory,
             weight=both.weight,
@@ -124,23 +138,28 @@ class Stream(NamedTuple):
         )
 
     def update(self, state: State, memory: Memory, sizes: Sizes, far: bool = False) -> "Update":
+        """Report a chunk's result, with the threshold and scale from the pooled median |r|."""
         problem, rule, theta = self.task.problem, self.task.rule, state.theta
         residuals = state.point
-        middle = residuals.median(_SCALE_RTOL, sizes if len(sizes[0]) else None)
-        delta, scale, inexact = state.delta, middle / GAUSSIAN_MAD, False
+        median = residuals.median(_SCALE_RTOL, sizes if len(sizes[0]) else None)
+        delta = state.delta
+        scale = median / GAUSSIAN_MAD
+        inexact = False
         if rule.ratio:
-            delta = problem.floored(rule.ratio * middle, theta)
-            scale = scale if delta == rule.ratio * middle else 0.0
+            delta = problem.floored(rule.ratio * median, theta)
+            scale = scale if delta == rule.ratio * median else 0.0
             young = self.memory.rows + problem.count <= _YOUNG_ROWS_PER_PARAMETER * (problem.d + 1)
             inexact = not (scale or young or residuals.is_exact_fit())
         return Update(memory, delta, scale, problem.floored(0.0, theta), inexact, far, state.n_iter)
 
 
 class Update(NamedTuple):
+    """Holds a stream's state after a chunk, and what the estimator reports of it."""
+
     memory: Memory
     delta: float
     scale: float  # 0 at the threshold's floor
-    floor: float
-    inexact: bool  # at the floor, though some rows miss
-    far: bool  # from the optimum, as the chunk shows
+    floor: float  # the least threshold that is allowed
+    inexact: bool  # whether the threshold is at its floor although some rows aren't fitted exactly
+    far: bool  # whether the chunks show the fit to be far from the optimum
     steps: int

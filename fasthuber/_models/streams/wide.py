@@ -1,8 +1,10 @@
-"""A stream whose surrogate has only a diagonal.
+"""Learn from a chunk that has so many columns that the stream keeps only a diagonal Hessian.
 
-A diagonal overstates the curvature of correlated columns, and early chunks of wide data overfit.
-So the diagonal counts half, which doubles the steps, and later residuals count for more. No rows
-are discounted or kept, since a diagonal can tell neither their drift nor their leverage.
+A quadratic with that Hessian stands in for the loss of the earlier rows.
+
+A diagonal overstates the curvature of correlated columns, and early chunks of wide data overfit. So
+the diagonal counts half, which doubles the steps, and later residuals count for more. No rows are
+discounted or kept, since a diagonal can tell neither their drift nor their leverage.
 """
 
 from dataclasses import replace
@@ -17,11 +19,15 @@ from ..._solvers.scale.rule import FixedThreshold
 from ..._solvers.state import State
 from .stream import Stream, Update
 
-_TOL = 1e-4  # A chunk is fitted to this excess, which is far below the error of a diagonal Hessian.
-# Only this share of the diagonal counts, as the module's description explains.
+# A chunk is fitted to this tolerance, which is far below the error of a diagonal Hessian.
+_TOL = 1e-4
+# Only this share of the diagonal counts, since it overstates the curvature of correlated columns.
 _DIAGONAL_SHARE = 0.5
-_RARE = 64  # A column that has been stored fewer times may yet turn out to be as large as most.
-# In trials, a lag above this meant an excess above 0.4, and one below 0.2 an excess below 0.3.
+# A column that fewer rows than this have stored may yet turn out to be as large as most.
+_RARE = 64
+# The lag is the share of recent chunks' ψ² that their updates removed, where ψ is the loss's
+# derivative. Above this lag, the fit counts as far from the optimum. In trials, the objective's
+# relative excess over its minimum was then above 0.4, and for a lag below 0.2 it was below 0.3.
 _FAR = 0.3
 _LAG_ROWS = 500  # The lag is averaged over this many rows, since a few say little.
 # Until the earlier rows have this share of the weight, any stream is far from its end.
@@ -29,17 +35,21 @@ _GROWN = 0.75
 
 
 def learn(stream: Stream, chunk: Data) -> Update:
+    """Fit the chunk together with the earlier rows' quadratic, and then add it to that."""
     stream = stream.joined(chunk)
     memory, task, share = stream.memory, stream.task, stream.share
     problem = task.problem
     chunk = chunk.on(problem.blocks.compiled)
     live = np.ones(len(chunk.y)) if chunk.weights is None else np.sign(chunk.weights)
     seen = memory.seen + chunk.X.presence(live)
+    # `share` is the earlier rows' share of the weight. In the histogram of absolute residuals they
+    # get `share**3` of the total, since the chunk has `1 − share`.
     sizes = memory.sizes[0], memory.sizes[1] * share**3 / (1 + share + share**2)
     past = stream.past
     diagonal = _DIAGONAL_SHARE * past.hessian.diagonal + _damping(stream, chunk, live, seen)
     past = past._replace(hessian=replace(past.hessian, diagonal=diagonal))
     rule = stream.running_rule(sizes) if share else task.rule
+    # The first chunk starts from a constant fit.
     if not share:
         past = past._replace(theta=np.append(np.zeros(problem.d), problem.median_target))
         stream = stream._replace(delta=0.0)
@@ -48,23 +58,28 @@ def learn(stream: Stream, chunk: Data) -> Update:
     if share:  # Residuals before the update are those of unseen rows, which can't collapse.
         rule = FixedThreshold(rule.apply(problem, State(objective, before), _TOL**0.5).wanted)
     state = stream.solve(rule, past, _TOL)
+    # Update the lag. A chunk that was already fitted exactly divides by infinity, and isn't
+    # counted.
     gain = 1 - state.point.squares / (before.squares or np.inf)
-    counts = share > _GROWN and before.squares > problem.floored(0.0, past.theta) ** 2
-    lag = memory.lag + min(problem.count / _LAG_ROWS, 1.0) * (
-        (gain if counts else 0.0) - memory.lag
-    )
+    is_informative = share > _GROWN and before.squares > problem.floored(0.0, past.theta) ** 2
+    rate = min(problem.count / _LAG_ROWS, 1.0)
+    lag = memory.lag + rate * ((gain if is_informative else 0.0) - memory.lag)
     memory = stream.settled(state, chunk, past.gradient_at(state.theta), sizes)
     return stream.update(state, replace(memory, seen=seen, lag=lag), sizes, lag > _FAR)
 
 
 def _damping(stream: Stream, chunk: Data, live: Array, seen: Array) -> Array:
-    """Add the curvature of one more row to each column. Without it, a new column would fit any
-    residual.
+    """Return the curvature that one more row would add to each column.
+
+    Without it, a new column would fit any residual. `live` is 1 for the rows that have weight, and
+    `seen` counts the rows that have stored each column.
     """
-    X, known = chunk.X, stream.memory.past.hessian.diagonal > 0
+    X = chunk.X
+    known = stream.memory.past.hessian.diagonal > 0
     squares = DiagonalHessian.squares(X.sandwich_diagonal(stream.task.problem.centre, live))[:-1]
     squares = squares / np.maximum(X.presence(live), 1)
     usual = np.median(squares[squares > 0]) if squares.any() else 0.0
     is_rare = (seen < _RARE) & ((squares > 0) | known)
+    # A rare column counts as at least of the usual size, halved for each row after its first.
     squares = np.maximum(squares, is_rare * usual * 0.5 ** np.minimum(seen - 1, _RARE))
     return squares * (1 - stream.share) / live.sum()
