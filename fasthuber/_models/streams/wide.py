@@ -27,7 +27,8 @@ _DIAGONAL_SHARE = 0.5
 _RARE = 64
 # The lag is the share of recent chunks' ψ² that their updates removed, where ψ is the loss's
 # derivative. Above this lag, the fit counts as far from the optimum. In trials, the objective's
-# relative excess over its minimum was then above 0.4, and for a lag below 0.2 it was below 0.3.
+# distance from its minimum, in units of half the mean ψ², was then above 0.4. For a lag below 0.2,
+# it was below 0.3.
 _FAR = 0.3
 _LAG_ROWS = 500  # The lag is averaged over this many rows, since a few say little.
 # Until the earlier rows have this share of the weight, any stream is far from its end.
