@@ -1,1 +1,1 @@
-"""The methods. Python owns every loop over epochs or steps; kernels do the rows."""
+"""Minimise a penalised robust loss. Python runs the loops over steps, and kernels the rows."""

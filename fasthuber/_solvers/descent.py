@@ -1,4 +1,9 @@
-"""The one loop of every fit: take a step, apply the scale rule, and judge the result."""
+"""Run the loop of a fit: take a step, apply the scale rule, and judge the result.
+
+The scale rule says which threshold, `delta`, the residuals ask for. A fit has converged once the
+threshold has settled there and the excess is within `tol`. The excess is a relative bound on how
+far the objective is above its minimum.
+"""
 
 from collections.abc import Sequence
 
@@ -20,8 +25,9 @@ class Descent:
     def __init__(
         self, task: Task, methods: Sequence[type[Solver]], start: Guess | None = None
     ) -> None:
-        """Without a `start` it begins at the constant fit."""
-        self.task, self.successors = task, list(methods)
+        """Evaluate the first point. Without a `start`, that is the constant fit."""
+        self.task = task
+        self.successors = list(methods)  # the solvers that have not run yet
         theta, delta, near = start or Guess(task.problem.constant_fit(), near=False)
         delta = task.rule.first(task.problem, theta, delta)
         self._solver = self.successors.pop(0)(task)
@@ -31,17 +37,21 @@ class Descent:
 
     def resume(self, task: Task) -> None:
         """Turn to the same problem with another penalty. The solver keeps what it has learnt."""
-        last, self.task = self.state, task
+        last = self.state
+        self.task = task
         state = self._solver.resume(task, last, task.goal(last.delta, last))
         self.state = self._judge(state, apply_rule=state.estimate < np.inf)
         delta = task.rule.first(task.problem, last.theta, 0.0 if last.at_floor else last.delta)
         self._search = self._search.restarted(delta)
 
     def run(self, history: History) -> State:
+        """Step until the fit converges, the iterations run out or the last solver stalls."""
         task, problem, state = self.task, self.task.problem, self.state
-        monitor, goal = Monitor(state.theta, self._search.delta), None
+        monitor = Monitor(state.theta, self._search.delta)
+        goal = None  # the goal of the latest step, once the present solver has taken one
         monitor.watch(self._solver.patience, problem.passes)
         while True:
+            # If the estimate meets `tol` but the bound doesn't, try for a tighter bound.
             if state.settled and state.estimated_excess <= task.options.tol < state.excess:
                 state = self._judge(self._solver.certify(state, task.goal(state.delta, state)))
             history.add(state, state.converged)
@@ -50,12 +60,14 @@ class Descent:
             stalled = monitor.is_stalled(state, goal, problem.passes)
             iterations_left = task.options.max_iter - history.iterations
             if iterations_left <= 0 or (stalled and not self.successors):
+                # Give up, and return the best point with the tightest bound that can be found.
                 theta, delta, _ = monitor.best
                 state = self._judge(measure(task, theta, task.goal(delta, state), thorough=True))
                 history.add(state, True)
                 break
             if stalled:
-                goal, state = None, self._hand_over(monitor.best, state)
+                goal = None
+                state = self._hand_over(monitor.best, state)
                 monitor.watch(self._solver.patience, problem.passes)
             else:
                 goal, state = self._step(state, iterations_left)
@@ -65,13 +77,17 @@ class Descent:
         return self.state
 
     def _judge(self, state: State, apply_rule: bool = True) -> State:
-        """Don't `apply_rule` at a point whose residuals say nothing of the optimum's."""
+        """Apply the scale rule to a state, and decide whether it has converged.
+
+        Turn off `apply_rule` at a point whose residuals say nothing of the optimum's.
+        """
         task = self.task
         if apply_rule or task.rule.fixed:
             state = task.rule.apply(task.problem, state._replace(unit=0.0), task.rtol)
         return judged(task, state)
 
     def _step(self, last: State, iterations_left: int) -> tuple[Goal, State]:
+        """Move the threshold if it is off by over half its tolerance, and take a step."""
         task = self.task
         if task.rtol / 2 < last.mismatch < np.inf:
             self._search = task.rule.advance(task.problem, self._search, last)
@@ -82,6 +98,7 @@ class Descent:
         return goal, self._judge(state)
 
     def _hand_over(self, best: Guess, last: State) -> State:
+        """Start the next solver at the best point so far."""
         self._solver = self.successors.pop(0)(self.task)
         self._search = self._search.restarted(best.delta)
         return self._judge(

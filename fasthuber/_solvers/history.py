@@ -1,4 +1,4 @@
-"""The records of a fit's progress, which become `history_` and feed the progress bar."""
+"""Record a fit's progress after each step, for `history_` and the progress bar."""
 
 import time
 from collections.abc import Callable
@@ -9,20 +9,25 @@ from .state import Record, State
 
 class History:
     def __init__(self, problem: Problem, report: Callable[[Record], None] | None = None) -> None:
-        """Make it before the first pass: it counts from then."""
+        """Start counting time and passes. Create this before the fit first reads the data."""
         self._problem, self._report = problem, report
-        self._clock, self._passes = time.perf_counter(), problem.passes
+        self._start_time = time.perf_counter()
+        self._passes_at_start = problem.passes
         self.records: list[Record] = []
         self.iterations = 0
 
     def add(self, state: State, last: bool) -> None:
-        """The excess is an estimate until the `last` record."""
+        """Record a state.
+
+        Its excess is how far the objective is above its minimum, in the relative unit of `tol`. The
+        `last` record holds a bound on that, and the others an estimate.
+        """
         self.iterations += state.iterations
         record = {
             "epoch": float(self.iterations),
-            "n_accesses": (self._problem.passes - self._passes) * self._problem.shape.n,
+            "n_accesses": (self._problem.passes - self._passes_at_start) * self._problem.shape.n,
             "objective": state.value / state.objective.factor,
-            "seconds": time.perf_counter() - self._clock,
+            "seconds": time.perf_counter() - self._start_time,
             "delta": state.delta,
             "excess": state.excess if last else state.estimated_excess,
         }

@@ -1,4 +1,10 @@
-"""The one judge of whether a solver is too slow. It also keeps the best point so far."""
+"""Decide when a solver has stalled, and keep the best point that the fit has reached.
+
+A solver stalls if it reports failure, if it takes too many passes without progress, if its steps
+gain next to nothing, or if its gap falls too slowly. The gap is how far the objective is above its
+minimum, and the excess is that gap in the relative unit of `tol`. A point's distance from the end
+is the larger of its excess and the square of its threshold's relative error.
+"""
 
 import math
 from typing import NamedTuple
@@ -10,10 +16,13 @@ from .state import State
 from .task import Goal, Guess
 
 _PROGRESS = 0.9  # A distance from the end counts as progress if it is below this share of the best.
-_IDLE_DECREASE = 1e-4  # A step that gains less than this share of its goal is lost in rounding.
-_MOST_IDLE_STEPS = 6  # Even idle steps improve the dual values for a while.
-_NEAR_EXCESS = 1e-3  # Above this, a point's inliers are still a poor guide to the optimum's.
-_TINY = 1e-300  # It keeps logarithms finite.
+# A step is idle if it gains at most this share of the target gap: its gain is lost in rounding.
+_IDLE_DECREASE = 1e-4
+# This many idle steps in a row are allowed, because they still improve the dual values.
+_MOST_IDLE_STEPS = 6
+# Above this distance, a point's inliers are still a poor guide to the optimum's.
+_NEAR_EXCESS = 1e-3
+_TINY = 1e-300  # Gaps count as at least this, so that their logarithms are finite.
 
 
 class Patience(NamedTuple):
@@ -21,22 +30,19 @@ class Patience(NamedTuple):
 
     trial: float = np.inf  # the iterations that show its rate of convergence
     budget: float = np.inf  # the iterations for which its successor would finish the fit
-    passes: float = np.inf  # that it may take without any progress
+    passes: float = np.inf  # the passes over the data that it may take without any progress
 
 
 class Monitor:
     def __init__(self, theta: Array, delta: float) -> None:
-        # These describe the best point.
-        self._theta, self._delta, self._distance = (
-            theta,
-            delta,
-            np.inf,
-        )
+        self._best_theta = theta
+        self._best_delta = delta
+        self._best_distance = np.inf
         self._lowest_delta = np.inf
 
     @property
     def best(self) -> Guess:
-        return Guess(self._theta, self._delta, self._distance <= _NEAR_EXCESS)
+        return Guess(self._best_theta, self._best_delta, self._best_distance <= _NEAR_EXCESS)
 
     def watch(self, patience: Patience, passes: int) -> None:
         """Begin with a new solver, after the given number of `passes`."""
@@ -46,7 +52,10 @@ class Monitor:
         self._last_delta = 0.0
 
     def is_stalled(self, state: State, goal: Goal | None, passes: int) -> bool:
-        """Take note of a state. `goal` is that of the step which led to it, if one did."""
+        """Record a state, and return whether the solver has stalled.
+
+        `goal` is that of the step which led to the state, or None at a solver's first point.
+        """
         self._keep_if_best(state, passes)
         if state.failed or passes > self._passes_at_progress + self._patience.passes:
             return True
@@ -54,15 +63,17 @@ class Monitor:
 
     def _keep_if_best(self, state: State, passes: int) -> None:
         distance = max(state.estimated_excess, state.mismatch**2)
-        if distance < _PROGRESS * self._distance or state.delta < self._lowest_delta / 2:
+        if distance < _PROGRESS * self._best_distance or state.delta < self._lowest_delta / 2:
             self._passes_at_progress = passes
             self._lowest_delta = min(self._lowest_delta, state.delta)
-        descended = state.decrease is not None and state.delta == self._delta
-        if distance <= self._distance or descended:
-            self._theta, self._delta = state.theta, state.delta
-            self._distance = min(distance, self._distance)
+        # A sure decrease at the same threshold is an improvement, whatever the estimate says.
+        descended = state.decrease is not None and state.delta == self._best_delta
+        if distance <= self._best_distance or descended:
+            self._best_theta, self._best_delta = state.theta, state.delta
+            self._best_distance = min(distance, self._best_distance)
 
     def _is_idle(self, state: State, goal: Goal) -> bool:
+        """Count the idle steps in a row at one threshold, and return whether they are too many."""
         if state.delta != self._last_delta:
             self._idle_steps, self._last_delta = 0, state.delta
         idle = (
@@ -85,7 +96,7 @@ class Monitor:
         earlier = [pair for pair in self._log_gaps if pair[0] <= self._iterations - window]
         if not earlier:
             return False
-        then, log_gap_then = earlier[-1]
-        rate = max(log_gap_then - log_gap, 0.0) / (self._iterations - then)
-        left = log_gap - math.log(max(goal.gap, _TINY))
-        return not left <= budget * rate or self._iterations > trial + 2 * budget
+        iterations_then, log_gap_then = earlier[-1]
+        rate = max(log_gap_then - log_gap, 0.0) / (self._iterations - iterations_then)
+        log_gap_left = log_gap - math.log(max(goal.gap, _TINY))
+        return not log_gap_left <= budget * rate or self._iterations > trial + 2 * budget

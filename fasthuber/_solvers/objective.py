@@ -1,4 +1,8 @@
-"""The function that one step minimises, at one threshold."""
+"""Define the function that one step minimises, at one threshold `delta`.
+
+It is the rows' mean loss, plus the penalty, plus any surrogates: quadratics that stand for the rows
+of a stream that are gone. `theta` is the coefficients `w` followed by the intercept.
+"""
 
 from typing import NamedTuple
 
@@ -27,8 +31,8 @@ class Ray(NamedTuple):
     penalty: Penalty
     w: Array  # Coefficients that stay as they are may be left out.
     move: Array
-    first: float  # derivative of the surrogates at t = 0
-    second: float
+    first: float  # the surrogates' first derivative in t, at t = 0
+    second: float  # the surrogates' second derivative in t
 
     def difference(self, t: float) -> float:
         return self.penalty.difference(self.w, t * self.move) + t * (
@@ -51,26 +55,27 @@ class Objective(NamedTuple):
     loss: Loss
     penalty: Penalty
     surrogates: tuple[Surrogate, ...] = ()  # quadratic stand-ins for rows that are gone
-    factor: float = 1.0  # over the function that users know
+    factor: float = 1.0  # this objective divided by the one that is reported to users
 
     def with_surrogates(
         self, theta: Array, gradient: Array, hessian: Hessian
     ) -> tuple[Array, Hessian]:
-        """Complete the gradient and the Hessian of the rows' loss."""
+        """Add the surrogates to the gradient and the Hessian of the rows' loss."""
         for term in self.surrogates:
             gradient = gradient + term.gradient_at(theta)
             hessian = hessian + term.hessian
         return gradient, hessian
 
     def along(self, theta: Array, move: Array) -> Ray:
+        """Restrict the penalty and the surrogates to the line `theta + t · move`."""
         first = sum(dot(term.gradient_at(theta), move) for term in self.surrogates)
         second = sum(dot(term.hessian.matvec(move), move) for term in self.surrogates)
         moving = slice(-1) if self.penalty.smooth else np.flatnonzero(move[:-1] != 0)
         return Ray(self.penalty, theta[moving], move[moving], first, second)
 
     def value(self, theta: Array, loss: float) -> float:
-        """Return the objective `f`, or infinity beside a surrogate, whose value is unknown.
+        """Return the objective, or infinity if there is a surrogate, whose value is unknown.
 
-        It also bounds `f − f*`, since no term is negative.
+        No term is negative, so this also bounds how far the objective is above its minimum.
         """
         return np.inf if self.surrogates else loss + self.penalty.value(theta[:-1])

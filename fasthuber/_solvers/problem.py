@@ -1,4 +1,9 @@
-"""The data as solvers see it: passes over the rows, and the facts that no fit changes."""
+"""Give solvers their passes over the rows, and the facts about the targets that no fit changes.
+
+Those facts set the first point, the rounding error of a residual and the least threshold. The
+targets' "spread" is the median of their nonzero distances from their median. `theta` is the
+coefficients followed by the intercept.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,12 +24,15 @@ FLOOR = 1e-8  # The least threshold is this share of the targets' spread.
 _LEAST_RANGE = 1e-100  # If targets varied by less, squares would underflow in a duality gap.
 _LEAST_ROUNDING = 1e-140  # The square of this is still a normal number.
 _EXACT_IN_FLOAT32 = 1e-6  # An exact fit to float32 data leaves this share of the targets' spread.
-_RANGE_PER_SPREAD = 4000  # The targets' range is seldom a larger multiple of their spread.
-_SPREAD_RTOL = 0.01  # The spread only sets floors and first guesses.
+# The spread is first sought down to the targets' range over this, since it is seldom smaller.
+_RANGE_PER_SPREAD = 4000
+_SPREAD_RTOL = 0.01  # The spread is found to this share: it only sets floors and first guesses.
 
 
 @dataclass
 class _Range:
+    """Adding two ranges gives the range that covers both."""
+
     low: float
     high: float
 
@@ -48,7 +56,7 @@ def _target_deviations(block: Block, _: Any, middle: float, *window: float) -> D
 
 @dataclass(frozen=True, eq=False)
 class Problem(Passes):
-    """`Passes`, with what is known of the targets and of rounding."""
+    """This adds what is known of the targets and of rounding to the passes over X."""
 
     target_cap: float = np.inf  # In the threshold's floor, targets count as no larger than this.
 
@@ -61,7 +69,10 @@ class Problem(Passes):
         return kernels_of(self.blocks.compiled)
 
     def on_rows(self, data: Data, large: bool | None = None) -> "Problem":
-        """The same model for other rows, such as a sample. See `LocalBlocks` for `large`."""
+        """Pose the same model on other rows, such as a sample.
+
+        `large` is passed to `LocalBlocks`, where it bears on the choice of compiled kernels.
+        """
         if not data.X.largest() <= LARGEST:
             self.blocks.check()
         return Problem(
@@ -69,7 +80,7 @@ class Problem(Passes):
         )
 
     def derive(self, function: Callable[..., Data], *args: Any) -> "Problem":
-        """The same model for the blocks `function(block, *args)`."""
+        """Pose the same model on the blocks that `function(block, *args)` returns."""
         return Problem(self.blocks.derive(function, *args), self.fit_intercept, self.pinned)
 
     def with_pinned(self, columns: Array) -> "Problem":
@@ -81,6 +92,7 @@ class Problem(Passes):
 
     @cached_property
     def median_target(self) -> float:
+        # `zoom(low, high)` reads the values into a distribution that is precise in that window.
         zoom = partial(self.sum, _targets)
         return zoom(self._range.low, self._range.high).median(zoom, 0.0)
 
@@ -92,28 +104,30 @@ class Problem(Passes):
         return zoom(extent / _RANGE_PER_SPREAD, extent).median(zoom, _SPREAD_RTOL)
 
     def constant_fit(self) -> Array:
-        """A theta that uses no column."""
+        """Return the theta that predicts the median target, or 0 if there is no intercept."""
         return np.append(np.zeros(self.d), self.median_target if self.fit_intercept else 0.0)
 
     @property
     def constant_fit_error(self) -> float:
-        """About the median size of that fit's residuals."""
+        """The approximate median of the constant fit's absolute residuals."""
         return max(self.target_spread, 0.0 if self.fit_intercept else abs(self.median_target))
 
     @property
     def least_rounding(self) -> float:
         """The rounding error that the targets' own size gives to any residual."""
-        size = min(max(self._range.low, -self._range.high), self.target_cap)
-        return max(ROUNDING * size, _LEAST_ROUNDING)
+        magnitude = min(max(self._range.low, -self._range.high), self.target_cap)
+        return max(ROUNDING * magnitude, _LEAST_ROUNDING)
 
     def rounding(self, theta: Array) -> float:
-        """The rounding error of a typical residual."""
+        """Estimate the rounding error of a typical residual at `theta`."""
         columns = self.dense_columns
-        size = abs(float(theta[-1])) + dot(np.abs(theta[columns]), np.abs(self.centre[columns]))
-        return max(ROUNDING * size, self.least_rounding)
+        magnitude = abs(float(theta[-1])) + dot(
+            np.abs(theta[columns]), np.abs(self.centre[columns])
+        )
+        return max(ROUNDING * magnitude, self.least_rounding)
 
     def unavoidable_rounding(self, theta: Array, residual_size: float) -> float:
-        """The part of `rounding` that comes from the size of the data, and not from cancellation.
+        """Return the part of `rounding` that comes from the data's size, not from cancellation.
 
         An error that is negligible beside `residual_size` counts in full.
         """
@@ -124,7 +138,7 @@ class Problem(Passes):
         return min(rounding, max(_EXACT_IN_FLOAT32 * self.target_spread, 2 * of_constant))
 
     def floored(self, delta: float, theta: Array) -> float:
-        """`delta`, or the least threshold where that is higher."""
+        """Return the threshold `delta`, or the least threshold if that is higher."""
         # The range bounds the spread, so most fits never need to compute that.
         if delta < FLOOR * min(self._range.high - self._range.low, self.target_cap):
             delta = max(delta, FLOOR * min(self.target_spread, self.target_cap))

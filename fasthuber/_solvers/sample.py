@@ -1,4 +1,8 @@
-"""A sample of the rows in which every level of a factor is seen."""
+"""Draw a sample of the rows in which every level of every categorical column is seen.
+
+Rows of rare levels are drawn with a higher chance, and each row is weighted by one over its chance.
+A "factor" here is the range of X's columns that holds one categorical column's levels.
+"""
 
 import math
 from typing import Any
@@ -14,14 +18,17 @@ _ROWS_PER_LEVEL = 40  # This many rows give a level's effect to about a sixth of
 
 
 def _draw(block: Block, _: Any, chance: float, level_chances: Array) -> list[Data]:
-    """Each row is weighted by one over its chance of being drawn."""
-    codes, is_rare = block.X.codes(), level_chances > chance
+    """Sample one block. Return a list that holds its sample, or is empty if no row was drawn."""
+    codes = block.X.codes()
+    is_rare = level_chances > chance
     in_rare_level = np.zeros(block.X.n, bool)
     for column, factor in zip(codes.T, block.X.factors, strict=True):
         if is_rare[factor.start : factor.stop].any():
             in_rare_level |= is_rare.take(column)
+    # Usual rows are spread over the block. The others are drawn at their rarest level's chance.
     usual = spread_rows(block.X.n, math.ceil(chance * block.X.n))
-    usual, rare = usual[~in_rare_level[usual]], np.flatnonzero(in_rare_level)
+    usual = usual[~in_rare_level[usual]]
+    rare = np.flatnonzero(in_rare_level)
     chances = level_chances[codes[rare]].max(axis=1)
     drawn = np.random.default_rng(block.start).random(len(rare)) < chances
     rows = np.append(usual, rare[drawn])
@@ -32,12 +39,12 @@ def _draw(block: Block, _: Any, chance: float, level_chances: Array) -> list[Dat
 
 def stratified_sample(problem: Problem, rows: int) -> Data:
     """Draw about `rows` rows, and more from the levels of which those would hold too few."""
-    level_chances, chance = np.zeros(problem.d), rows / problem.count
+    chance = rows / problem.count
+    level_chances = np.zeros(problem.d)
     for factor in problem.shape.factors:
         counts = problem.level_weights[factor.start : factor.stop] * problem.count
-        level_chances[factor.start : factor.stop] = np.minimum(
-            _ROWS_PER_LEVEL / np.maximum(counts, 1), 1
-        ) * (counts > 0)
+        chances = np.minimum(_ROWS_PER_LEVEL / np.maximum(counts, 1), 1)
+        level_chances[factor.start : factor.stop] = chances * (counts > 0)
     if not (level_chances > chance).any():
         return problem.blocks.sample(rows)
     return join(problem.sum(_draw, chance, level_chances))

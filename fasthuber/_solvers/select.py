@@ -1,4 +1,8 @@
-"""Which solvers suit the data and the options."""
+"""Choose the solvers that suit the data's shape, the penalty and the options.
+
+Newton's method serves most fits. Options that ask for rows to be drawn select a stochastic solver.
+A ridge on sparse data that is too wide for a Gram matrix may first try L-BFGS or SDCA.
+"""
 
 from .._linalg.subproblem import first_form
 from .methods.joint import JointNewton
@@ -13,7 +17,8 @@ from .task import Task
 SOLVERS = ("auto", "sgd", "saga", "sdca", "newton")
 # With fewer rows for each column than this, SDCA needs far fewer passes than L-BFGS.
 _TALL_ROWS_PER_COLUMN = 10
-_ALWAYS_SMALL_COLUMNS = 64  # With more, and few rows, `SmallNewton` meets too many weak pivots.
+# With more columns than this and few rows for each, `SmallNewton` meets too many weak pivots.
+_ALWAYS_SMALL_COLUMNS = 64
 _NAMED: dict[str, type[Solver]] = {"sgd": AveragedSgd, "saga": Saga, "sdca": Sdca}
 
 
@@ -23,7 +28,7 @@ def _draws_rows(task: Task) -> bool:
 
 
 def check(task: Task) -> None:
-    """Raise where the solver that was named can't serve."""
+    """Raise `ValueError` if the options ask for a solver that can't fit this task."""
     name, penalty = task.options.solver, task.penalty
     if _draws_rows(task) and not task.problem.blocks.local:
         raise ValueError(
@@ -49,19 +54,24 @@ def is_narrow(task: Task) -> bool:
 
 def is_small(task: Task) -> bool:
     """Whether `SmallNewton` can try the whole fit in one call."""
-    problem, (n, d, *_) = task.problem, task.problem.shape
+    problem = task.problem
+    n, d = problem.shape.n, problem.shape.d
     if not problem.blocks.local or n * (d + 1) > MOST_SMALL_VALUES:
         return False
-    if (problem.blocks.compiled and problem.shape.is_large) or d > max(
-        _ALWAYS_SMALL_COLUMNS, n / _TALL_ROWS_PER_COLUMN
-    ):
+    if problem.blocks.compiled and problem.shape.is_large:
+        return False
+    if d > max(_ALWAYS_SMALL_COLUMNS, n / _TALL_ROWS_PER_COLUMN):
         return False
     is_plain = task.penalty.smooth and not len(problem.pinned) and not task.surrogates
     return is_plain and task.has_huber_loss and task.rule.ratio is not None and is_narrow(task)
 
 
 def methods(task: Task, tall_and_near: bool = False) -> tuple[type[Solver], ...]:
-    """The solvers to run in turn. A later one takes over if the one before it stalls."""
+    """Return the solvers to run in turn. A later one takes over if the one before it stalls.
+
+    `tall_and_near` says that the data has many rows for each column, and the start is near the
+    optimum.
+    """
     blocks, shape, penalty = task.problem.blocks, task.problem.shape, task.penalty
     if not task.has_huber_loss or task.surrogates:
         return (Newton,)

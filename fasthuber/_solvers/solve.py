@@ -1,7 +1,8 @@
 """Minimise a penalised robust loss, with the solvers that `select` chooses.
 
-The descent starts from the caller's guess or from an earlier fit. Tall data without either starts
-from a Newton fit to a stratified sample of its rows.
+The descent starts from the caller's guess or from an earlier fit. Tall data, which has many rows
+for each column, otherwise starts from a Newton fit to a stratified sample of its rows. ψ is the
+loss's derivative: for Huber's loss, the residual clipped to the threshold.
 """
 
 import numpy as np
@@ -43,8 +44,10 @@ def fit_sample(task: Task, sample: Data, options: Options, large: bool | None = 
 
 
 def begin(task: Task, start: Guess | None, tall_and_near: bool = False) -> Descent:
-    """Choose the solvers and their first point. `tall_and_near` says that `start` is near the
-    optimum of tall data.
+    """Choose the solvers and their first point.
+
+    Small data is first tried in one call, and tall data without a `start` from a sample's fit.
+    `tall_and_near` says that `start` is near the optimum of tall data.
     """
     if select.is_small(task):
         descent = Descent(
@@ -52,8 +55,8 @@ def begin(task: Task, start: Guess | None, tall_and_near: bool = False) -> Desce
         )
         if descent.state.estimate < np.inf:
             return descent
-    if start is None and (of_sample := _start_from_sample(task)):
-        descent = Descent(task, select.methods(task, tall_and_near=True), of_sample)
+    if start is None and (sample_start := _start_from_sample(task)):
+        descent = Descent(task, select.methods(task, tall_and_near=True), sample_start)
         gap, mean_square = descent.state.estimate, descent.state.point.squares
         is_misleading = np.isfinite(gap) and gap > _MOST_START_GAP * mean_square
         if not is_misleading:
@@ -68,6 +71,7 @@ def begin_warm(task: Task, start: Guess) -> Descent:
     theta[task.problem.pinned] = 0.0
     descent = begin(task, Guess(theta, start.delta))
     state = descent.state
+    # The solver gave no gap for its first point, so check whether that is optimal already.
     if state.settled and state.estimate == np.inf:
         checked = measure(task, theta, task.goal(state.delta, state))
         checked = judged(task, task.rule.apply(task.problem, checked, task.rtol))
@@ -79,6 +83,7 @@ def resume(descent: Descent, task: Task) -> Descent:
     """Continue a finished fit with a slightly different penalty."""
     last = descent.state
     tall_and_near = bool(_sample_rows(task.problem)) and not last.at_floor
+    # Fewer solvers are left than a new descent would have if the first one has stalled.
     has_handed_over = len(descent.successors) + 1 < len(select.methods(task, tall_and_near))
     if select.is_small(task) or (select.is_narrow(task) and has_handed_over):
         return begin(task, Guess(last.theta, 0.0 if last.at_floor else last.delta), tall_and_near)
@@ -88,10 +93,14 @@ def resume(descent: Descent, task: Task) -> Descent:
 
 def _sample_rows(problem: Problem) -> int:
     """Return the size of a sample to start from, or 0 unless the data is tall."""
-    size = problem.d + 1
-    rows = min(max(_SAMPLE_ROWS_PER_COLUMN * size, _SAMPLE_ROWS), MOST_SMALL_VALUES // size)
+    parameters = problem.d + 1
+    rows = min(
+        max(_SAMPLE_ROWS_PER_COLUMN * parameters, _SAMPLE_ROWS), MOST_SMALL_VALUES // parameters
+    )
     rows = min(rows, int(problem.count * _MOST_SAMPLE_SHARE))
-    return rows if rows >= max(_LEAST_SAMPLE_ROWS_PER_COLUMN * size, _LEAST_SAMPLE_ROWS) else 0
+    return (
+        rows if rows >= max(_LEAST_SAMPLE_ROWS_PER_COLUMN * parameters, _LEAST_SAMPLE_ROWS) else 0
+    )
 
 
 def _start_from_sample(task: Task) -> Guess | None:

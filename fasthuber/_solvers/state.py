@@ -1,4 +1,8 @@
-"""The one record of a fit's progress. A solver, the scale rule and the loop each fill in a part."""
+"""Record a fit's progress. A solver, the scale rule and the loop each fill in a part.
+
+The gap is how far the objective is above its minimum. The excess is the gap divided by `unit`, and
+is what `tol` limits. ψ is the loss's derivative, and `delta` its threshold.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,16 +13,16 @@ from .._kernels.arrays import Array
 from .objective import Objective, Surrogate
 from .point import Point
 
-Record = dict[str, Any]  # a line of `history_`
+Record = dict[str, Any]  # one entry of `history_`
 
 
 class State(NamedTuple):
-    # The solver says where its latest step ended. Gaps are distances from the optimum, `f − f*`.
+    # The solver says where its latest step ended.
     objective: Objective
     point: Point
     iterations: int = 0  # the iterations of that step
     estimate: float = np.inf  # an estimate of the gap
-    bound: float = np.inf  # on the gap; only this can end a fit
+    bound: float = np.inf  # an upper bound on the gap; only this can end a fit
     gap_to_close: float = 0.0  # what a proof would find, if that is known to exceed `estimate`
     decrease: float | None = None  # the decrease of the objective, if a line search made sure of it
     failed: bool = False  # whether this solver's further steps would be in vain
@@ -34,7 +38,7 @@ class State(NamedTuple):
 
     # The loop judges the point, and at the end adds how it was reached.
     estimated_excess: float = np.inf
-    excess: float = np.inf  # a bound
+    excess: float = np.inf  # an upper bound on the excess
     settled: bool = False  # whether the threshold is within its tolerance
     converged: bool = False
     solver: str = ""

@@ -1,4 +1,9 @@
-"""What `solve` is given, and the goal that it sets for each step."""
+"""Define the task that `solve` is given, and derive from it the goal of each step.
+
+`theta` is the coefficients followed by the intercept, and `delta` is the loss's threshold. The gap
+is how far the objective is above its minimum. The excess is the gap divided by a unit, usually half
+the mean square of the clipped residuals, and it is what `tol` limits.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,12 +15,18 @@ from .scale.rule import ScaleRule
 from .state import State
 
 _LOOSEST_RTOL = 0.05  # The threshold is found to within this share, however loose `tol` is.
-_SHARPER_GOAL = 0.01  # The threshold search trusts only a fit whose error is well below its own.
-_NEARLY_SETTLED = 4  # Within this many tolerances, the next step may well settle the threshold.
+# Once the gap meets `tol` but the fit goes on, the target gap is multiplied by this. The search for
+# the threshold trusts only a fit whose error is well below the threshold's.
+_SHARPER_GOAL = 0.01
+# If the threshold's error is within this many tolerances, the next step may well settle it.
+_NEARLY_SETTLED = 4
 
 
 def threshold_rtol(tol: float) -> float:
-    """Half of `√tol`. The other half is left for the error of the median itself."""
+    """Return the threshold's relative tolerance, which is half of `√tol` up to a cap.
+
+    The other half is left for the error of the median absolute residual.
+    """
     return min(tol**0.5 / 2, _LOOSEST_RTOL)
 
 
@@ -43,8 +54,8 @@ class Goal(NamedTuple):
     objective: Objective
     # the expected median of `|r|`, if the scale rule will need that median
     expected_median: float | None
-    gap: float = 0.0  # the duality gap that would do
-    final: bool = False  # whether the threshold has settled, so that this step may be the last
+    gap: float = 0.0  # the duality gap that is small enough
+    final: bool = False  # whether the threshold has nearly settled, so this step may be the last
     most_iterations: int = 1
 
 

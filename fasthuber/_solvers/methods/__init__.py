@@ -1,1 +1,1 @@
-"""The solvers, one method a file."""
+"""Minimise the objective at a given threshold. Each solver has a file of its own."""

@@ -1,8 +1,12 @@
-"""A primal-dual semismooth Newton method, for any loss, penalty and width.
+"""Minimise any loss and penalty by a primal-dual semismooth Newton method.
 
+`r` is the residuals, ψ the derivative of the loss, and `h` each row's curvature in Newton's model.
 A step takes two passes: one for the gradient and the Hessian, and one for the change `q` of the
-residuals along the step. Only rows whose curvature `h` changed are added to the Hessian again. The
-step also predicts dual values `ψ(r) + h·q`, which balance the penalty, and so bound the excess.
+residuals along the step. Only rows whose `h` changed are added to the Hessian again. The step also
+predicts dual values `ψ(r) + h·q`, which balance the penalty. Their duality gap bounds how far the
+objective is above its minimum.
+
+The Hessian's "form" is its class. `FullHessian` stores the Gram matrix, and the others store less.
 """
 
 from typing import Any, NamedTuple
@@ -30,7 +34,8 @@ from .solver import Solver
 # A running sum that has fallen to this share of its peak has lost four digits, and is summed
 # afresh.
 CANCELLED = 1e-4
-# Scaling the previous threshold by this factor makes the first step an IRLS step.
+# Scaling the previous threshold by this factor makes the first step one of iteratively reweighted
+# least squares (IRLS), which suits a start far from the optimum.
 _IRLS_SCALING = 1e100
 # The Newton system is solved exactly once the predicted decrease is under this many target gaps.
 _NEARLY_DONE = 10
@@ -38,12 +43,16 @@ _NEARLY_DONE = 10
 _HARMLESS_DRIFT = 1e-3
 # Once conjugate gradients have cost as much as this many Gram matrices, one is built.
 _GRAM_AFTER = 2
-# A point that is not moved is checked at most this often. Each check improves the dual values.
+# A thorough `measure` bounds a point's gap at most this many times. Each check improves the dual
+# values.
 _CHECKS = 3
 
 
 class _Rows(NamedTuple):
-    """The blocks' state after a step, which they take with the next pass."""
+    """The residuals are `r + t · q` on `lines`, after a step under `loss`.
+
+    The blocks apply that step at the start of the next pass.
+    """
 
     lines: RowState
     t: float
@@ -69,11 +78,14 @@ def _advance(
 def _try_step(
     block: Block, rows: Any, move: Array, t: float, loss: Loss, expected_median: float | None
 ) -> Any:
+    """Compute the residuals' change along `move`, and try the step at the length `t`."""
     line = Line(rows.r, block.X.matvec(move[:-1], move[-1]), rows.h)
     return try_length(block, line, t, loss, expected_median), line
 
 
 class _Linearised(NamedTuple):
+    """A block's residuals `r` and its rows' curvatures `h`, at the start of a step."""
+
     r: Array
     h: Array
 
@@ -96,31 +108,34 @@ class Newton(Solver):
         for earlier in self.task.surrogates:  # A stream keeps the form that it can store.
             self._form = FullHessian if earlier.hessian.complete else DiagonalHessian
         self._subproblem: Subproblem | None = None
-        self._products = 0
+        self._cg_passes = 0  # the passes that iterative solves have taken
         point = self._restart(theta, goal)
         if not near:
             self._rows = self._rows._replace(loss=self._rows.loss.scaled(_IRLS_SCALING))
         return State(goal.objective, point)
 
     def _restart(self, theta: Array, goal: Goal) -> Point:
+        """Compute the residuals afresh at `theta`, and forget all running sums."""
         point = evaluate(self.problem, theta, goal.objective.loss, goal.expected_median)
-        self._theta, self._size = theta, point.squares**0.5
+        self._theta = theta
+        self._psi_rms = point.squares**0.5
         self._rows = _Rows(point.lines, 0.0, goal.objective.loss)
-        self._sums: Array | None = None
-        self._peak: Any = 0.0
+        self._sums: Array | None = None  # the running sums that make up the Hessian
+        self._peak: Any = 0.0  # the largest that their diagonal has been
         self._drift = 0.0  # the rounding that the residuals have gathered
-        self._compensation: Any = 0.0  # Kahan's, for theta
+        self._compensation: Any = 0.0  # what rounding dropped from theta (Kahan summation)
         return point
 
     def step(self, last: State, goal: Goal) -> State:
+        """Find Newton's direction, choose a length along it, and move there."""
         objective = goal.objective
-        direction = self._direct(
-            goal, 1.0, _NEARLY_DONE * goal.gap if goal.final and self.options.certified else 0.0
-        )
+        exact_below = _NEARLY_DONE * goal.gap if goal.final and self.options.certified else 0.0
+        direction = self._find_direction(goal, 1.0, exact_below)
         solution, trial = direction.solution, direction.trial
         ray = objective.along(self._theta, solution.move)
         first_slope = solution.slope - objective.penalty.slope(ray.w, -ray.move)
-        if first_slope < 0 and self._conclude(objective, direction, self._theta).bound > goal.gap:
+        # Search for a length only if the direction descends and the full step misses the goal.
+        if first_slope < 0 and self._state_at(objective, direction, self._theta).bound > goal.gap:
 
             def attempt(t: float) -> Trial:
                 arguments = t, objective.loss, goal.expected_median
@@ -128,55 +143,67 @@ class Newton(Solver):
 
             trial = search(trial, first_slope, ray, attempt, objective.loss.convex)
         decrease = -trial.difference - ray.difference(trial.t)
-        state = self._conclude(
+        state = self._state_at(
             objective, direction._replace(trial=trial), self._take(trial.t * solution.move)
         )
-        self._theta, self._size = state.theta, state.point.squares**0.5
+        self._theta = state.theta
+        self._psi_rms = state.point.squares**0.5
         self._rows = self._rows._replace(t=trial.t)
         if self._has_drifted(direction.hessian, solution.move, trial, goal.gap):
             state = state._replace(point=self._restart(self._theta, goal), bound=np.inf)
+        # After more than half of Newton's step, less is likely to remain than the step gained.
         estimate = min(state.bound, decrease) if trial.t > 0.5 and decrease > 0 else state.bound
         return state._replace(iterations=1, estimate=estimate, decrease=decrease)
 
-    def check(self, goal: Goal, finish: float = np.inf) -> State:
-        """Bound the excess of the latest point, by a step that is not taken."""
-        return self._conclude(goal.objective, self._direct(goal, 0.0, finish), self._theta)
+    def check(self, goal: Goal, exact_below: float = np.inf) -> State:
+        """Bound the duality gap of the latest point, by a step that is not taken."""
+        return self._state_at(
+            goal.objective, self._find_direction(goal, 0.0, exact_below), self._theta
+        )
 
-    def _measure(self, objective: Objective) -> tuple[Array, Hessian, RowState]:
-        """The gradient and the Hessian, and the rows' residuals and curvatures."""
-        problem, (lines, t, old) = self.problem, self._rows
-        if self._products > _GRAM_AFTER * gram_cost(problem.shape) and not self.task.surrogates:
-            self._form, self._sums, self._peak, self._products = FullHessian, None, 0.0, 0
-        arguments = t, old, objective.loss, self._form, problem.centre, self._sums is None
-        (gradient, sums), state = problem.scan_map(_advance, *arguments, state=lines)
-        rows = WeightedRows(problem, state)
+    def _derivatives(self, objective: Objective) -> tuple[Array, Hessian, RowState]:
+        """Return the gradient, the Hessian, and the rows' residuals and curvatures."""
+        problem = self.problem
+        lines, t, old_loss = self._rows
+        if self._cg_passes > _GRAM_AFTER * gram_cost(problem.shape) and not self.task.surrogates:
+            self._form = FullHessian
+            self._sums, self._peak, self._cg_passes = None, 0.0, 0
+        arguments = t, old_loss, objective.loss, self._form, problem.centre, self._sums is None
+        (gradient, sums), row_state = problem.scan_map(_advance, *arguments, state=lines)
+        rows = WeightedRows(problem, row_state)
         sums = sums if self._sums is None else sums + self._sums
         if (self._form.squares(sums) < CANCELLED * self._peak).any():
             sums, self._peak = rows.sums(self._form), 0.0
-        self._sums, self._peak = sums, np.maximum(self._peak, self._form.squares(sums))
-        return *objective.with_surrogates(
-            self._theta, gradient, rows.hessian(self._form, sums)
-        ), state
+        self._sums = sums
+        self._peak = np.maximum(self._peak, self._form.squares(sums))
+        hessian = rows.hessian(self._form, sums)
+        gradient, hessian = objective.with_surrogates(self._theta, gradient, hessian)
+        return gradient, hessian, row_state
 
-    def _direct(self, goal: Goal, t: float, finish: float) -> _Direction:
-        """Find the step, and try it at the length `t`."""
+    def _find_direction(self, goal: Goal, t: float, exact_below: float) -> _Direction:
+        """Solve for Newton's step, and try it at the length `t`.
+
+        The solve is accurate if the predicted decrease is under `exact_below`, and rough otherwise.
+        """
         problem, objective = self.problem, goal.objective
-        gradient, hessian, state = self._measure(objective)
-        before = problem.passes
+        gradient, hessian, row_state = self._derivatives(objective)
+        passes_before = problem.passes
         subproblem = self._subproblem = Subproblem(
             problem, hessian, objective.penalty, self._subproblem, self.options.certified
         )
         self._theta = subproblem.tidy(self._theta)
-        solution = subproblem.solve(self._theta, gradient, self._size, Accuracy(goal.gap, finish))
+        solution = subproblem.solve(
+            self._theta, gradient, self._psi_rms, Accuracy(goal.gap, exact_below)
+        )
         if not hessian.complete:
-            self._products += problem.passes - before
+            self._cg_passes += problem.passes - passes_before
         arguments = solution.move, t, objective.loss, goal.expected_median
-        sums, lines = problem.scan_map(_try_step, *arguments, state=state)
+        sums, lines = problem.scan_map(_try_step, *arguments, state=row_state)
         self._rows = _Rows(lines, 0.0, objective.loss)
         return _Direction(hessian, solution, lines, Trial.of(t, sums))
 
-    def _conclude(self, objective: Objective, direction: _Direction, theta: Array) -> State:
-        """The step to `theta`, which is at the length of the direction's trial."""
+    def _state_at(self, objective: Objective, direction: _Direction, theta: Array) -> State:
+        """Return the state at `theta`, the point of the direction's trial, with its duality gap."""
         hessian, (move, _, dual), lines, trial = direction
         point = Point(self.problem, theta, trial.summary[0], trial.summary[1], lines, trial.t)
         ray = objective.along(self._theta, move)
@@ -191,26 +218,30 @@ class Newton(Solver):
         return State(objective, point, 0, bound, bound, model=model)
 
     def _take(self, step: Array) -> Array:
-        """Residuals take steps whole, so what rounding drops from one is added to the next.
+        """Return theta plus `step`, by Kahan's compensated summation.
 
-        It never changes a coefficient's sign, nor moves one off zero.
+        The residuals take each step whole, so what rounding drops from theta is added to the next
+        step. That correction never changes a coefficient's sign, nor moves one off zero.
         """
         old = self._theta
         step = step + self._compensation * (np.abs(old + step) > 2 * np.abs(self._compensation))
         self._compensation = step - ((old + step) - old)
         return old + step
 
-    def _has_drifted(self, hessian: Hessian, move: Array, trial: Trial, goal: float) -> bool:
-        """Whether the residuals, updated step by step, may have left those of `theta`."""
+    def _has_drifted(self, hessian: Hessian, move: Array, trial: Trial, target_gap: float) -> bool:
+        """Add this step's rounding to the drift, and say whether the total now matters.
+
+        The drift is how far the residuals, updated step by step, may be from those of theta.
+        """
         travel = max(trial.travel, term_size(hessian.diagonal, move[:-1]) / hessian.total**0.5)
-        least = ROUNDING * term_size(hessian.diagonal, self._theta[:-1])
-        least = max(least, self.problem.rounding(self._theta))
+        usual_rounding = ROUNDING * term_size(hessian.diagonal, self._theta[:-1])
+        usual_rounding = max(usual_rounding, self.problem.rounding(self._theta))
         self._drift += ROUNDING * trial.t * travel
-        return self._drift > max(least, _HARMLESS_DRIFT * goal**0.5)
+        return self._drift > max(usual_rounding, _HARMLESS_DRIFT * target_gap**0.5)
 
 
 def measure(task: Task, theta: Array, goal: Goal, thorough: bool = False) -> State:
-    """Bound the excess of any point. Newton's dual values are far better than ψ."""
+    """Bound the duality gap of any point, with Newton's dual values, which beat ψ by far."""
     newton = Newton(task)
     newton.start(theta, goal, True)
     checks = [newton.check(goal)]

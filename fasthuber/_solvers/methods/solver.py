@@ -1,4 +1,4 @@
-"""The solver interface: what the loop asks of a method."""
+"""Define what the loop of a fit asks of a solver: a first point, steps, and a bound."""
 
 from abc import ABC, abstractmethod
 
@@ -24,14 +24,14 @@ class Solver(ABC):
         """Make at least one iteration from this solver's `last` state."""
 
     def take_over(self, theta: Array, goal: Goal, near: bool) -> State:
-        """`start`, at the point where another solver stalled."""
+        """Start at the point where another solver stalled."""
         return self.start(theta, goal, near)
 
     def certify(self, state: State, goal: Goal) -> State:
-        """Spend more on a tighter bound for the latest state."""
+        """Spend more on a tighter bound on the latest state's distance from the optimum."""
         return state
 
     def resume(self, task: Task, last: State, goal: Goal) -> State:
-        """The latest point, as the start for a task that differs in its penalty alone."""
+        """Make the latest point the start of a task that differs in its penalty alone."""
         self.task = task
         return State(goal.objective, last.point)

@@ -1,4 +1,4 @@
-"""What the per-row solvers share: centred rows, and epochs."""
+"""Centre the columns and divide epochs into kernel calls, for solvers that step row by row."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,10 @@ _CALL_VALUES = 1 << 22  # It reads at most this many values, so that Ctrl-C acts
 
 
 class Stochastic(FirstOrder):
-    """Kernels see columns about their means, where all rows store them, and `w` in those terms."""
+    """Kernels see a column about its mean if every row stores it, and uncentred otherwise.
+
+    `w` holds the coefficients of those columns, and then the change of the intercept since `start`.
+    """
 
     def start(self, theta: Array, goal: Goal, near: bool) -> State:
         problem, blocks = self.problem, self.problem.blocks
@@ -28,15 +31,18 @@ class Stochastic(FirstOrder):
         X, y, weights = blocks.local
         self.X = X.row_major()
         self.kernels = compiled_kernels()
-        self.table = np.zeros((X.n, 4))  # Side by side, a row's values cost one cache miss.
+        # A row's four values lie side by side, so they cost one cache miss. The first two are its
+        # target and its weight, and the others belong to the solver.
+        self.table = np.zeros((X.n, 4))
         self.table[:, 1] = (1.0 if weights is None else weights) / problem.weight
         self.centre = self.columns.mean * problem.always_stored
         self.squares = self.columns.diagonal + (self.columns.mean - self.centre) ** 2
         self.kernel_centre = frozen(self.centre) if self.centre.any() else None
         self.w = np.append(theta[:-1] * self.usable, 0.0)
-        self._level = theta[-1] + dot(self.centre, theta[:-1])  # kept apart, or it eats digits
-        self.table[:, 0] = y - self._level
-        self.penalty: Penalty | None = None  # that the steps have been prepared for
+        # The first intercept is taken out of the targets, since a large one would cost digits.
+        self._first_intercept = theta[-1] + dot(self.centre, theta[:-1])
+        self.table[:, 0] = y - self._first_intercept
+        self.penalty: Penalty | None = None  # the penalty that the steps were prepared for
         self.epochs = 0
         return State(goal.objective, self.evaluate(self.w, goal))
 
@@ -45,11 +51,11 @@ class Stochastic(FirstOrder):
 
     def evaluate(self, w: Array, goal: Goal, duals: Array | None = None) -> Point:
         theta = self.uncentred(w)
-        theta[-1] += self._level
+        theta[-1] += self._first_intercept
         return evaluate(self.problem, theta, goal.objective.loss, goal.expected_median, duals)
 
     def row_constants(self, scales: Array) -> Array:
-        """Each row's weight times its squared norm, with `scales` as the columns' weights."""
+        """Return each row's weight times its squared norm, with `scales` weighting the columns."""
         out = np.empty(self.X.n)
 
         def run(part: slice) -> None:
@@ -61,11 +67,16 @@ class Stochastic(FirstOrder):
         self.problem.blocks.passes += 1
         return out
 
-    def stretches(self, order: RowOrder, most: int, batch: int = 1) -> Iterator[Array]:
-        """One epoch's rows, in stretches of whole batches and about `most` rows at most."""
-        size = min(most, _CALL_VALUES // (self.X.stored // self.X.n + ROW_COST))
-        size = max(1, size // batch) * batch
+    def stretches(self, order: RowOrder, most_rows: int, batch: int = 1) -> Iterator[Array]:
+        """Start an epoch, and return its rows in stretches of whole batches, one for each call.
+
+        A stretch has at most `most_rows` rows, unless a single batch is longer.
+        """
+        length = min(most_rows, _CALL_VALUES // (self.X.stored // self.X.n + ROW_COST))
+        length = max(1, length // batch) * batch
         order.next_epoch()
         self.epochs += 1
         self.problem.blocks.passes += 1
-        return (order.rows(start, min(start + size, order.n)) for start in range(0, order.n, size))
+        return (
+            order.rows(start, min(start + length, order.n)) for start in range(0, order.n, length)
+        )

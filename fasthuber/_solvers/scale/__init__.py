@@ -1,1 +1,1 @@
-"""The threshold: the rules that ask for one, and the search for their fixed point."""
+"""Choose the loss's threshold: a rule says which one a fit asks for, and a search reaches it."""

@@ -1,4 +1,9 @@
-"""Rules that take the threshold from the fit's own residuals."""
+"""Set the threshold `delta` to `epsilon` times a scale of the fit's own residuals.
+
+The fit depends on the threshold in turn, so the solution is a fixed point. The "mismatch" is the
+relative difference between the threshold and the one that the residuals ask for. The "floor" is the
+least threshold, which the problem sets from rounding and the targets' spread.
+"""
 
 from abc import ABC, abstractmethod
 
@@ -13,12 +18,14 @@ from .search import Search
 
 # The scale is first found to this share, which one histogram gives wherever the median lies.
 _FIRST_RTOL = 0.02
-_MISMATCH_SHARE = 0.02  # If more is needed, it is found to this share of the threshold's mismatch.
+# A small mismatch needs a finer scale, which is then found to this share of the mismatch.
+_MISMATCH_SHARE = 0.02
 # The floor moves with the coefficients, so it need be met only to this share.
 _FLOOR_MISMATCH = 0.01
 # With more rows for each column than this, the median hardly feels the error of a Newton step.
 _TALL_ROWS_PER_COLUMN = 200
-_TALL_DISCOUNT = 100  # That error then counts this many times less.
+# On such tall data, the fit's error is divided by this before the search judges it.
+_TALL_DISCOUNT = 100
 
 
 class FixedPointRule(ScaleRule, ABC):
@@ -43,13 +50,14 @@ class FixedPointRule(ScaleRule, ABC):
         if precision < _FIRST_RTOL:
             asked = self.epsilon * self._scale(point, delta, precision)
         wanted = problem.floored(asked, point.theta)
-        mismatch, at_floor = abs(delta / wanted - 1), wanted > asked
+        mismatch = abs(delta / wanted - 1)
+        at_floor = wanted > asked
         if at_floor and mismatch < _FLOOR_MISMATCH:
             mismatch = 0.0
         return state._replace(wanted=wanted, mismatch=mismatch, at_floor=at_floor)
 
     def advance(self, problem: Problem, search: Search, state: State) -> Search:
-        if not state.iterations:  # a start near the optimum
+        if not state.iterations:  # No step was taken, so this is a start near the optimum.
             return search if state.at_floor else search.restarted(state.wanted)
         tall = state.decrease is not None and problem.shape.n > _TALL_ROWS_PER_COLUMN * problem.d
         search = search.after(state.wanted, state.estimate / (_TALL_DISCOUNT if tall else 1))
@@ -66,7 +74,8 @@ class MedianRule(FixedPointRule):
 
     def __init__(self, epsilon: float, earlier: Sizes | None = None) -> None:
         super().__init__(epsilon)
-        self._earlier, self._ratio = earlier, epsilon / GAUSSIAN_MAD
+        self._earlier = earlier  # the absolute residuals and weights of a stream's earlier rows
+        self._ratio = epsilon / GAUSSIAN_MAD
         self.ratio = None if earlier else self._ratio
 
     def expected_median(self, delta: float) -> float | None:
@@ -77,9 +86,10 @@ class MedianRule(FixedPointRule):
 
 
 class JointRule(FixedPointRule):
-    """scikit-learn's: the scale minimises the objective jointly with the coefficients.
+    """The scale minimises the objective jointly with the coefficients, as in scikit-learn.
 
-    At that scale the mean of ψ² is its square, and the penalty is multiplied by it.
+    The square of that scale equals the mean square of the residuals clipped to the threshold. The
+    penalty is multiplied by the scale.
     """
 
     def objective(self, delta: float, penalty: Penalty) -> Objective:

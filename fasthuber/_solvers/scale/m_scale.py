@@ -1,4 +1,8 @@
-"""The rules of an MM-estimate: the M-scale of the S-estimate, and then that scale held fixed."""
+"""Set the threshold of Tukey's bisquare loss in the two stages of an MM-estimate.
+
+The first stage, the S-estimate, minimises the M-scale: the scale at which the mean loss is a given
+share of the loss's maximum. The second stage holds that scale fixed.
+"""
 
 import math
 from typing import Any
@@ -15,21 +19,26 @@ from .rule import FixedThreshold
 from .search import Search
 
 TUNING = 1.54764  # This threshold, in scales, gives the S-estimate a breakdown point of one half.
-_MOST_LOG_STEP = 2.0  # Newton's step can be huge where nearly all rows are rejected.
+# One step changes the threshold's logarithm by at most this. Newton's step can be huge where nearly
+# all rows are rejected.
+_MOST_LOG_STEP = 2.0
 
 
 def log_step(loss: Any, products: Any, c: Any, share: float) -> Any:
-    """Newton's step in `log c` towards a mean loss of `share` times the greatest, `c²/6`.
+    """Return Newton's step in `log c` towards a mean loss of `share` times the greatest, `c²/6`.
 
-    `products` is the mean of `ψ(r) · r`. The arguments may be arrays, with an entry for each fit.
+    `c` is the threshold, and `loss` the mean loss there. `products` is the mean of `ψ(r) · r`, for
+    the residuals `r` and the loss's derivative ψ. The arguments may be arrays, with an entry for
+    each fit.
     """
     surplus = loss - share * c * c / 6
     return surplus / np.maximum(products, np.abs(surplus) / _MOST_LOG_STEP + np.finfo(float).tiny)
 
 
 class MScale(FixedPointRule):
-    """The mean loss is `share` of the greatest. Each step then lowers the scale, so no search is
-    needed.
+    """The threshold is that at which the mean loss is `share` of the loss's maximum.
+
+    Each step of the fit then lowers the scale, so no search is needed.
     """
 
     def __init__(self, share: float) -> None:

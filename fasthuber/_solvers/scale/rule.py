@@ -1,4 +1,8 @@
-"""The scale rule interface, and its simplest kind: a threshold that is given."""
+"""Define the interface of a scale rule, and its simplest kind: a threshold that is given.
+
+A scale rule says which loss to use at a threshold `delta`, and which threshold the residuals of a
+fit ask for. The fit's loop changes the threshold until the two agree.
+"""
 
 from ..._kernels.arrays import Array
 from ..._kernels.loss import Huber, Loss
@@ -10,7 +14,9 @@ from .search import Search
 
 # This is the median of `|r|` for Gaussian noise with a standard deviation of 1.
 GAUSSIAN_MAD = 0.6744897501960817
-FINEST_TOL = 1e-6  # A finer `tol` doesn't raise the floor of the excess's unit any further.
+# The scale against which `tol` is measured has a floor, so that rounding can't keep a fit from
+# ending. That floor rises as `tol` falls, but only until `tol` reaches this value.
+FINEST_TOL = 1e-6
 # This stands for an infinite threshold. It is above any residual, and its square is finite.
 UNBOUNDED = 1e150
 
@@ -18,8 +24,8 @@ UNBOUNDED = 1e150
 class ScaleRule:
     """A rule holds no state of a fit: the threshold belongs to a `Search`."""
 
-    # The threshold over the median absolute residual, or 0 if it is fixed.
-    # It is None if the threshold is neither.
+    # This is the threshold divided by the median absolute residual, where the rule holds that
+    # constant. It is 0 for a fixed threshold, and None for any other rule.
     ratio: float | None = None
     fixed = 0.0  # the threshold, if it is given
 
@@ -30,11 +36,11 @@ class ScaleRule:
         return Objective(delta, self.loss(delta), penalty)
 
     def first(self, problem: Problem, theta: Array, guess: float) -> float:
-        """The threshold to start from. A `guess` of 0 is none."""
+        """Return the threshold to start from. A `guess` of 0 means that there is no guess."""
         raise NotImplementedError
 
     def expected_median(self, delta: float) -> float | None:
-        """The median absolute residual to expect, if `apply` will need that median."""
+        """Return the median absolute residual to expect, or None if `apply` won't need it."""
         return None
 
     def apply(self, problem: Problem, state: State, rtol: float) -> State:
