@@ -83,7 +83,7 @@ def resume(descent: Descent, task: Task) -> Descent:
     """Continue a finished fit with a slightly different penalty."""
     last = descent.state
     tall_and_near = bool(_sample_rows(task.problem)) and not last.at_floor
-    # Fewer solvers are left than a new descent would have if the first one has stalled.
+    # If the first solver has stalled, fewer solvers are left than a new descent would have.
     has_handed_over = len(descent.successors) + 1 < len(select.methods(task, tall_and_near))
     if select.is_small(task) or (select.is_narrow(task) and has_handed_over):
         return begin(task, Guess(last.theta, 0.0 if last.at_floor else last.delta), tall_and_near)

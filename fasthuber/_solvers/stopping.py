@@ -15,9 +15,8 @@ _TYPICAL_ROUNDING = 0.25
 def judged(task: Task, state: State) -> State:
     """Return the state with its excess and its verdict. Apply the scale rule first."""
     unit, hidden = _unit_and_hidden_gap(task, state)
-    objective_value = (
-        state.value
-    )  # No term of the objective is negative, so this bounds the gap too.
+    # No term of the objective is negative, so its value bounds the gap too.
+    objective_value = state.value
 
     def excess(gap: float) -> float:
         """Divide by the optimum's unit, which is unknown but at least `(√unit − √gap)²`."""

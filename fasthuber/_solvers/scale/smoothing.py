@@ -27,9 +27,8 @@ _BIAS_SHARE = 0.4  # The smoothing's bias may take this share of `tol`.
 _AIMED_SHARE = 0.5
 # A row whose dual value oversteps a bound is assumed to move by at most this many median residuals.
 _FARTHEST_MOVE = 30.0
-_TIE_MARGIN = (
-    8.0  # Where many rows lie on the fit, their residuals must end this many times below `tol`.
-)
+# Where many rows lie on the fit, their residuals must end this many times below `tol`.
+_TIE_MARGIN = 8.0
 # A threshold within this factor of the residuals' rounding error can fall no further. That error
 # moves with the coefficients, so it is never met exactly.
 _NEAR_ROUNDING = 2.0
