@@ -1,1 +1,4 @@
-"""The kinds of `Design`: dense, CSR, numbers beside category codes, and a stack of those."""
+"""Implement `Design`, the solvers' view of X, for each way of storing it.
+
+X may be dense, CSR, or numbers beside category codes. `stack.py` joins the rows of several designs.
+"""

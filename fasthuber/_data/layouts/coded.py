@@ -1,4 +1,8 @@
-"""Numbers beside category codes. It stands for the one-hots of the codes, and never holds them."""
+"""Store a design matrix that has categorical columns, without forming their one-hot columns.
+
+A categorical column is called a factor, and X has a column for each of its levels. A row stores its
+numeric values, and one code for each factor: the index of the column of X in which it has a 1.
+"""
 
 from dataclasses import replace
 from typing import Any, Self
@@ -14,6 +18,10 @@ from .dense import dense_design
 
 
 class Categorical(Design):
+    """A design of numbers and codes. `rows.numeric` lists the columns that hold the numbers, and
+    `rows.factors` is the number of factors.
+    """
+
     @property
     def _numbers(self) -> Array:
         width = len(self.rows.numeric)
@@ -30,15 +38,16 @@ class Categorical(Design):
     def gram_cost(self) -> float:
         return self.stored / self.n / 2
 
-    def _with(self, numbers: Array, codes: Array) -> Self:
+    def _with_rows(self, numbers: Array, codes: Array) -> Self:
+        """Return a design with the same columns and other rows."""
         rows = self.rows._replace(data=frozen(numbers.reshape(-1)), codes=frozen(codes.reshape(-1)))
         return replace(self, rows=rows, n=len(codes))
 
     def __getitem__(self, part: slice) -> Self:
-        return self._with(self._numbers[part], self.codes()[part])
+        return self._with_rows(self._numbers[part], self.codes()[part])
 
     def take(self, chosen: Array) -> Design:
-        return self._with(self._numbers.take(chosen, 0), self.codes().take(chosen, 0))
+        return self._with_rows(self._numbers.take(chosen, 0), self.codes().take(chosen, 0))
 
     def columns(self, chosen: Array) -> Design:
         if np.array_equal(chosen, self.rows.numeric):
@@ -52,7 +61,7 @@ class Categorical(Design):
         product = self._numbers @ thetas[self.rows.numeric]
         for column in self.codes().T:
             product += thetas.take(column, axis=0)
-        product += thetas[-1]
+        product += thetas[-1]  # the intercepts
         return product
 
     def presence(self, weights: Array) -> Array:
@@ -69,13 +78,17 @@ class Categorical(Design):
         return product
 
     def array(self) -> Any:
+        """Build the CSR array. Each row holds its numbers, and then a 1 for each factor."""
         numbers, codes = self._numbers, self.codes()
-        width = self.stored // self.n
-        kind = np.int32 if self.stored < 2**31 else np.int64
-        data, indices = np.ones((self.n, width)), np.empty((self.n, width), kind)
-        count = numbers.shape[1]
-        data[:, :count], indices[:, :count], indices[:, count:] = numbers, self.rows.numeric, codes
-        starts = np.arange(0, self.stored + 1, width, dtype=kind)
+        per_row = self.stored // self.n
+        n_numeric = numbers.shape[1]
+        index_type = np.int32 if self.stored < 2**31 else np.int64
+        data = np.ones((self.n, per_row))
+        data[:, :n_numeric] = numbers
+        indices = np.empty((self.n, per_row), index_type)
+        indices[:, :n_numeric] = self.rows.numeric
+        indices[:, n_numeric:] = codes
+        starts = np.arange(0, self.stored + 1, per_row, dtype=index_type)
         return sp.csr_array((data.ravel(), indices.ravel(), starts), shape=(self.n, self.d))
 
     def toarray(self) -> Array:
@@ -95,11 +108,16 @@ class Categorical(Design):
 
 
 def coded_design(numbers: Array, codes: Array, factors: tuple[range, ...], d: int) -> Design:
-    """`codes` are columns within `factors`. The numbers take the other columns, in order."""
-    starts, stops = [0, *(f.stop for f in factors)], [*(f.start for f in factors), d]
-    numeric = np.concatenate(list(map(np.arange, starts, stops)))
+    """Build a design of `d` columns from numbers and codes, which both have a row per row of X.
+
+    `factors` gives the range of columns of each factor, and its codes must lie in that range. The
+    numbers fill the other columns, in order.
+    """
+    # The numeric columns are the gaps before, between and after the factors.
+    gap_starts = [0, *(f.stop for f in factors)]
+    gap_stops = [*(f.start for f in factors), d]
+    numeric = np.concatenate(list(map(np.arange, gap_starts, gap_stops)))
     arrays = np.asarray(numbers, np.float64), numeric, codes
-    data, places, flat = (frozen(np.ascontiguousarray(array).reshape(-1)) for array in arrays)
-    return Categorical(
-        Coded(data, places, flat.view("u4"), len(factors)), len(codes), d, False, factors
-    )
+    data, numeric, flat_codes = (frozen(np.ascontiguousarray(a).reshape(-1)) for a in arrays)
+    rows = Coded(data, numeric, flat_codes.view("u4"), len(factors))
+    return Categorical(rows, len(codes), d, mapped=False, factors=factors)

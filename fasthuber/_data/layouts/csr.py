@@ -1,4 +1,4 @@
-"""Any SciPy sparse matrix, as CSR that kernels can trust.
+"""Convert any SciPy sparse matrix to a design in CSR (compressed sparse row) format.
 
 Kernels don't check bounds and neither do SciPy's conversions, so the structure is checked first.
 """
@@ -18,6 +18,8 @@ from .dense import is_mapped
 
 
 class Sparse(Design):
+    """A CSR design. A view of some rows slices only `indptr`, which then need not start at 0."""
+
     @property
     def stored(self) -> int:
         return int(self.rows.indptr[-1]) - int(self.rows.indptr[0])
@@ -28,7 +30,7 @@ class Sparse(Design):
 
     @property
     def _span(self) -> slice:
-        """Where these rows lie in the arrays, which views share."""
+        """The part of `data` and `indices` that belongs to these rows."""
         return slice(int(self.rows.indptr[0]), int(self.rows.indptr[-1]))
 
     @property
@@ -42,7 +44,11 @@ class Sparse(Design):
         )
 
     def _edges(self, count: int, values: int) -> Array:
-        """Rows may be sorted by their length."""
+        """Return the row numbers that cut X into `count` blocks of about `values` stored values.
+
+        Equal numbers of rows can give very unequal blocks, as when rows are sorted by length. If
+        a block would hold over twice `values`, cuts at equal numbers of values are added.
+        """
         edges, indptr = super()._edges(count, values), self.rows.indptr
         if np.diff(indptr[edges]).max() <= 2 * values:
             return edges
@@ -54,6 +60,7 @@ class Sparse(Design):
         starts = indptr[chosen].astype(np.int64)
         counts = indptr[chosen + 1].astype(np.int64) - starts
         ends = np.append(0, np.cumsum(counts))
+        # Find where each value of the result lies in the original arrays.
         places = np.repeat(starts - ends[:-1], counts) + np.arange(ends[-1])
         rows = Csr(*map(frozen, (data[places], indices[places], ends.astype(indptr.dtype))))
         return Sparse(rows, len(chosen), self.d, False, self.factors, self.compiled)
@@ -82,6 +89,7 @@ def trusted_csr(X: Any, factors: tuple[range, ...] = ()) -> Design:
 
 
 def sparse_design(X: Any, pool: Pool) -> Design:
+    """Check a caller's sparse matrix and wrap it. Duplicate entries are summed, in a copy."""
     check_kind(X.dtype, "X")
     X = X if X.format == "csr" else _convert(X)
     matrix = _checked(X.data, X.indices, X.indptr, X.shape, "row", "column")
@@ -101,6 +109,7 @@ def sparse_design(X: Any, pool: Pool) -> Design:
 
 
 def _convert(X: Any) -> Any:
+    """Convert another format to CSR, after checking the indices of CSC, BSR and COO."""
     if X.format == "csc":
         _checked(X.data, X.indices, X.indptr, X.shape[::-1], "column", "row")
     elif X.format == "bsr":
@@ -117,15 +126,20 @@ def _convert(X: Any) -> Any:
 
 
 def _unsigned(array: Array, name: str) -> Array:
+    """Return indices as read-only unsigned integers of 4 or 8 bytes, which the kernels take."""
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise ValueError(f"X.{name} must be a 1-D array of integers, got dtype {array.dtype}")
-    size = 4 if array.itemsize <= 4 else 8
-    return frozen(np.ascontiguousarray(array, f"i{size}").view(f"u{size}"))
+    itemsize = 4 if array.itemsize <= 4 else 8
+    return frozen(np.ascontiguousarray(array, f"i{itemsize}").view(f"u{itemsize}"))
 
 
 def _checked(
     data: Array, indices: Array, indptr: Array, shape: Any, major: str, minor: str
 ) -> Sparse:
+    """Check the arrays of a compressed matrix, and wrap them as if they were CSR.
+
+    In messages, `major` names the axis that `indptr` runs along, and `minor` that of `indices`.
+    """
     n, d = map(int, shape)
     rows = Csr(data, _unsigned(indices, "indices"), _unsigned(indptr, "indptr"))
     if len(indptr) != n + 1 or indptr[0] != 0:
@@ -149,14 +163,18 @@ def _checked(
 
 
 def _has_duplicates(X: Design) -> bool:
-    """Whether some row of a chunk names a column twice."""
+    """Tell whether any row stores the same column twice."""
     starts = X.rows.indptr.astype(np.int64)
-    indices, starts = X.rows.indices[starts[0] : starts[-1]], starts - starts[0]
-    falls = np.empty(len(indices) + 1, bool)
-    np.less_equal(indices[1:], indices[:-1], out=falls[1:-1])
-    falls[starts] = False
-    if not falls.any():  # Every row is sorted.
+    indices = X.rows.indices[starts[0] : starts[-1]]
+    starts = starts - starts[0]
+    # Mark each index that doesn't exceed the one before it in its row. The first and the last
+    # flag are in `starts`, so they are set too.
+    out_of_order = np.empty(len(indices) + 1, bool)
+    np.less_equal(indices[1:], indices[:-1], out=out_of_order[1:-1])
+    out_of_order[starts] = False
+    if not out_of_order.any():
         return False
+    # Number the cells as `row · d + column`, and sort them so that duplicates are neighbours.
     kind = np.uint32 if X.n * X.d < 2**32 else np.uint64  # Short numbers sort faster.
     cells = np.repeat((np.arange(X.n) * X.d).astype(kind), np.diff(starts))
     cells += indices.astype(kind, copy=False)

@@ -1,4 +1,4 @@
-"""A dense array as a `Design`. It may be in either order, and in memory or in a mapped file.
+"""Wrap a dense array as a `Design`. It may be in C or Fortran order, in memory or in a mapped file.
 
 The array is copied only if neither its rows nor its columns are contiguous and aligned.
 """
@@ -19,6 +19,8 @@ GRAM_COLUMNS_PER_PRODUCT = 16
 
 
 class RowMajor(Design):
+    """A dense design in which each row is contiguous, as in C order."""
+
     is_sparse = False
 
     @property
@@ -45,8 +47,8 @@ class RowMajor(Design):
         return dense_design(np.ascontiguousarray(self.array()[:, chosen])).on(self.compiled)
 
     def array(self) -> Array:
-        data, size = self.rows.data, self.rows.data.itemsize
-        strides = self._strides[0] * size, self._strides[1] * size
+        data = self.rows.data
+        strides = self._strides[0] * data.itemsize, self._strides[1] * data.itemsize
         return np.ndarray((self.n, self.d), data.dtype, data, 0, strides)
 
     def toarray(self) -> Array:
@@ -73,6 +75,8 @@ class RowMajor(Design):
 
 
 class ColumnMajor(RowMajor):
+    """A dense design in which each column is contiguous, as in Fortran order."""
+
     @property
     def _strides(self) -> tuple[int, int]:
         return 1, self.rows.stride
@@ -88,6 +92,7 @@ class ColumnMajor(RowMajor):
 
 
 def is_mapped(array: Any) -> bool:
+    """Tell whether an array is a view of a memory-mapped file."""
     while isinstance(array, np.ndarray):
         array = array.base
     return isinstance(array, mmap.mmap)
@@ -95,15 +100,22 @@ def is_mapped(array: Any) -> bool:
 
 def dense_design(X: Array) -> Design:
     """Wrap X as a view if its rows or its columns are contiguous, and as a copy otherwise."""
-    size, (n, d) = X.itemsize, X.shape
+    n, d = X.shape
+    itemsize = X.itemsize
     if X.flags.c_contiguous and X.flags.aligned:
         return RowMajor(Dense(frozen(X).reshape(-1), d, d), n, d, is_mapped(X))
-    has_runs = size in X.strides and all(step > 0 and step % size == 0 for step in X.strides)
-    if not (X.flags.aligned and (X.flags.f_contiguous or has_runs)):
+    # A slice of a larger array can be viewed too, if one axis is contiguous and both run forwards.
+    is_viewable = itemsize in X.strides and all(
+        stride > 0 and stride % itemsize == 0 for stride in X.strides
+    )
+    if not (X.flags.aligned and (X.flags.f_contiguous or is_viewable)):
         return dense_design(np.array(X, order="C"))
-    down, across = (stride // size for stride in X.strides)
-    down, across = (down if n > 1 else 1), (across if d > 1 else 1)
-    flat = frozen(as_strided(X, ((n - 1) * down + (d - 1) * across + 1,), [size]))
-    if across == 1:
-        return RowMajor(Dense(flat, down, d), n, d, is_mapped(X))
-    return ColumnMajor(Columns(flat, across, d), n, d, is_mapped(X))
+    # These steps count values. NumPy's stride along an axis of length 1 is arbitrary.
+    row_step = X.strides[0] // itemsize if n > 1 else 1
+    column_step = X.strides[1] // itemsize if d > 1 else 1
+    # The kernels take one flat array, which runs from X's first value to its last.
+    length = (n - 1) * row_step + (d - 1) * column_step + 1
+    flat = frozen(as_strided(X, (length,), [itemsize]))
+    if column_step == 1:
+        return RowMajor(Dense(flat, row_step, d), n, d, is_mapped(X))
+    return ColumnMajor(Columns(flat, column_step, d), n, d, is_mapped(X))

@@ -1,4 +1,4 @@
-"""Designs of any kinds, one above the other."""
+"""Join the rows of several design matrices, whatever their layouts."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,7 @@ from .dense import dense_design
 
 
 def stack(designs: Sequence[Design]) -> Design:
+    """Put designs one above the other. The result is dense if all are, and CSR otherwise."""
     if len(designs) == 1:
         return designs[0]
     arrays = [design.array() for design in designs]

@@ -1,1 +1,5 @@
-"""svmlight (LIBSVM) files: `source.py` reads whole lines, `parse.py` rows, `load.py` matrices."""
+"""Read svmlight (LIBSVM) files, whose lines are `target [qid:N] index:value ...`.
+
+`source.py` cuts a file into blocks of whole lines, `parse.py` turns each block into rows, and
+`load.py` joins the rows into sparse matrices.
+"""

@@ -1,4 +1,7 @@
-"""The public readers."""
+"""Read an svmlight (LIBSVM) file into a CSR matrix and targets, whole or a chunk at a time.
+
+The file is parsed in pieces, which are appended to arrays that grow in place.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +16,9 @@ from ..table import MOST_COLUMNS
 from .parse import Format, Piece, pieces_of
 from .source import check_source
 
-_SPARE = 1.05  # The arrays are made this much larger than the file so far predicts.
+# An array gets this multiple of the length that the file so far predicts, so that a slightly
+# denser remainder still fits.
+_SPARE = 1.05
 # Full arrays grow by at least this factor, so that growing costs little and wastes little.
 _GROWTH = 1.25
 
@@ -22,45 +27,66 @@ class _Growing:
     """An array that grows in place, so that it is never held twice."""
 
     def __init__(self, dtype: Any) -> None:
-        self._array, self.size = np.empty(0, dtype), 0
+        self._array = np.empty(0, dtype)
+        self.size = 0  # the number of entries in use
 
     def extend(self, values: Array, share: float) -> None:
-        """With these, it has about that `share` of all that will come, if that is not 0."""
+        """Append `values`. `share` estimates the fraction of the final length that the array then
+        has, and is 0 if that is unknown.
+        """
         size = self.size + len(values)
         if size > len(self._array):
             room = int(size * (_SPARE / share if share else _GROWTH))
             if self.size:
                 self._array.resize(max(room, int(size * _GROWTH)), refcheck=False)
-            else:  # memory that is taken at once comes in large pages, which fill far faster
+            else:  # Memory that is taken at once comes in large pages, which fill far faster.
                 self._array = np.empty(room, self._array.dtype)
-        self._array[self.size : size], self.size = values, size
+        self._array[self.size : size] = values
+        self.size = size
 
     def finished(self) -> Array:
+        """Release the unused room, and return the array."""
         self._array.resize(self.size, refcheck=False)
         return self._array
 
 
 class _Rows:
+    """The rows that have been read so far, as the growing arrays of a CSR matrix."""
+
     def __init__(self, form: Format) -> None:
-        self._form, self.count = form, 0
-        kinds = np.float64, np.int64, np.int64, np.int32, form.dtype
-        self._targets, self._queries, self._ends, self._indices, self._values = map(_Growing, kinds)
+        self._form = form
+        self.count = 0
+        self._targets = _Growing(np.float64)
+        self._queries = _Growing(np.int64)
+        self._ends = _Growing(np.int64)  # CSR's `indptr`
+        self._indices = _Growing(np.int32)
+        self._values = _Growing(form.dtype)
 
     def add(self, piece: Piece, start: int, stop: int, share: float) -> None:
+        """Append a piece's rows from `start` up to `stop`.
+
+        `share` is the fraction of the file that has then been read, or 0 if that is unknown.
+        """
         first, last = int(piece.ends[start]), int(piece.ends[stop])
-        ends = piece.ends[start + bool(self.count) : stop + 1].astype(np.int64)
+        # After the first rows, the place where these start is already stored as the last end.
+        first_end = start + 1 if self.count else start
+        ends = piece.ends[first_end : stop + 1].astype(np.int64)
         self._ends.extend(ends + (self._values.size - first), 0.0)
         self._targets.extend(piece.targets[start:stop], 0.0)
-        self._queries.extend(piece.queries[start : stop * self._form.query_id], 0.0)
+        if self._form.query_id:
+            self._queries.extend(piece.queries[start:stop], 0.0)
         self._indices.extend(piece.indices[first:last], share)
         self._values.extend(piece.values[first:last], share)
         self.count += stop - start
 
     def result(self, width: int, zero_based: bool) -> tuple[Any, ...]:
-        kind = np.int32 if max(self._values.size, self.count) < 2**31 else np.int64
+        """Return `(X, y)`, or `(X, y, qid)` if the query ids were asked for."""
+        index_type = np.int32 if max(self._values.size, self.count) < 2**31 else np.int64
+        # The arrays are assigned to an empty matrix, so that SciPy neither checks nor copies them.
         X = sp.csr_array((self.count, width), dtype=self._form.dtype)
-        X.data, X.indptr = self._values.finished(), self._ends.finished().astype(kind, copy=False)
-        X.indices = self._indices.finished().astype(kind, copy=False)
+        X.data = self._values.finished()
+        X.indptr = self._ends.finished().astype(index_type, copy=False)
+        X.indices = self._indices.finished().astype(index_type, copy=False)
         if not zero_based:
             X.indices -= 1
         X.has_canonical_format = True
@@ -69,16 +95,19 @@ class _Rows:
 
 
 def _format(source: Any, n_features: Any, zero_based: Any, dtype: Any, query_id: Any) -> Format:
+    """Check the arguments that both readers share."""
     check_source(source)
     if n_features is not None and options.count("n_features", n_features) > MOST_COLUMNS:
         raise ValueError(f"n_features is {n_features}; the most allowed is {MOST_COLUMNS}")
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, got {np.dtype(dtype)}")
-    auto = isinstance(zero_based, str) and options.choice("zero_based", zero_based, ["auto"])
-    base = None if auto else options.flag("zero_based", zero_based)
-    return Format(
-        n_features and int(n_features), base, np.dtype(dtype), options.flag("query_id", query_id)
-    )
+    if isinstance(zero_based, str):
+        options.choice("zero_based", zero_based, ["auto"])
+        from_zero = None
+    else:
+        from_zero = options.flag("zero_based", zero_based)
+    width = None if n_features is None else int(n_features)
+    return Format(width, from_zero, np.dtype(dtype), options.flag("query_id", query_id))
 
 
 def load_svmlight(
@@ -100,9 +129,9 @@ def load_svmlight(
     n_features : int, optional
         The number of columns; by default, as many as the indices need.
     zero_based : bool or "auto"
-        Whether indices start at 0. "auto" says so where the index 0 occurs.
+        Whether indices start at 0. With "auto", they do if the index 0 occurs in the file.
     dtype : float64 or float32
-        That of X.
+        The type of X's values.
     query_id : bool
         Whether to return each line's `qid` too. Every line must then have one.
     n_jobs : int or None
@@ -132,17 +161,26 @@ def load_svmlight(
     ([[2.0, 0.0, -0.25], [0.0, 0.001, 0.0]], [1.5, -2.0])
     """
     form = _format(source, n_features, zero_based, dtype, query_id)
-    rows, has_zero, greatest, edge = _Rows(form), False, -1, None
+    rows = _Rows(form)
+    has_index_zero = False
+    greatest_index = -1
+    fault_if_zero_based = None
     for piece in pieces_of(source, form, n_jobs, verbose):
         if len(piece.targets):
             rows.add(piece, 0, len(piece.targets), piece.share)
-        has_zero = has_zero or piece.least == 0 <= piece.greatest
-        greatest = max(greatest, piece.greatest)
-        edge = edge or piece.edge
-    if edge and has_zero:
-        raise edge.error()
-    from_zero = has_zero if form.zero_based is None else form.zero_based
-    return rows.result(form.n_features or max(greatest + from_zero, 1), from_zero)
+        if piece.greatest_index >= 0 and piece.least_index == 0:
+            has_index_zero = True
+        greatest_index = max(greatest_index, piece.greatest_index)
+        if fault_if_zero_based is None:
+            fault_if_zero_based = piece.fault_if_zero_based
+
+    # Only the whole file shows where its indices start, and how many columns it has.
+    if fault_if_zero_based is not None and has_index_zero:
+        raise fault_if_zero_based.error()
+    from_zero = has_index_zero if form.zero_based is None else form.zero_based
+    needed_columns = greatest_index + 1 if from_zero else greatest_index
+    width = max(needed_columns, 1) if form.n_features is None else form.n_features
+    return rows.result(width, from_zero)
 
 
 def iter_svmlight(

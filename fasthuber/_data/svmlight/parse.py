@@ -1,4 +1,9 @@
-"""Blocks of lines as rows, or as the first fault among them."""
+"""Parse blocks of svmlight lines into rows, in parallel, and report the file's first fault.
+
+A compiled kernel reads the lines. It writes NaN for any number that it can't convert itself, and
+Python's `float` converts those here. A "word" is a run of text between blanks, such as `3:0.25`,
+and an "offset" is a position in a block's text, in bytes.
+"""
 
 import re
 from collections.abc import Iterator
@@ -30,52 +35,66 @@ _REASONS = {
 
 
 class Format(NamedTuple):
+    """The caller's options for reading a file."""
+
     n_features: int | None
-    zero_based: bool | None  # None until an index of 0 occurs
+    zero_based: bool | None  # None is "auto": indices start at 0 if the index 0 occurs
     dtype: Any
     query_id: bool
 
     @property
     def limits(self) -> Limits:
-        highest = (
-            MOST_COLUMNS - 1 if self.n_features is None else self.n_features - bool(self.zero_based)
-        )
-        return Limits(int(self.zero_based is False), highest, self.query_id)
+        """The range of indices that the kernel accepts. Under "auto" it allows either start."""
+        lowest = 1 if self.zero_based is False else 0
+        if self.n_features is None:
+            highest = MOST_COLUMNS - 1
+        else:
+            highest = self.n_features - 1 if self.zero_based else self.n_features
+        return Limits(lowest, highest, self.query_id)
 
     @property
     def too_high(self) -> str:
+        """The reason that an error gives for an index above the limit."""
         if self.n_features is None:
             return f"has an index above the limit of {MOST_COLUMNS - 1}"
         return f"has an index that is too high for n_features={self.n_features}"
 
 
 class Fault(NamedTuple):
+    """A malformed word, where it stands, and what is wrong with it."""
+
     line: int  # counted from 0, in its block or in the file
     word: bytes
     reason: str
 
     def error(self, earlier_lines: int = 0) -> ValueError:
-        word = repr(self.word[:_SHOWN_BYTES])[1:] + "..." * (len(self.word) > _SHOWN_BYTES)
-        binary = b"\0" in self.word or not self.word.isascii()
-        hint = ". The file must be ASCII or UTF-8, and not UTF-16 or an archive" * binary
+        word = repr(self.word[:_SHOWN_BYTES]).removeprefix("b")
+        if len(self.word) > _SHOWN_BYTES:
+            word += "..."
+        hint = ""
+        if b"\0" in self.word or not self.word.isascii():
+            hint = ". The file must be ASCII or UTF-8, and not UTF-16 or an archive"
         return ValueError(f"line {earlier_lines + self.line + 1}: {word} {self.reason}{hint}")
 
 
 class Piece(NamedTuple):
-    """Rows with sorted indices, as the file numbers them."""
+    """The rows of one block, as CSR arrays. Indices are sorted, and numbered as in the file."""
 
     targets: Array
     queries: Array
-    ends: Array
+    ends: Array  # row `i` has the entries from `ends[i]` up to `ends[i + 1]`
     indices: Array
     values: Array
-    least: int  # index, with explicit zeros counted
-    greatest: int
-    edge: Fault | None  # the first index that is too high only if they turn out to start at 0
-    share: float  # the share of the file so far, or 0 if that is unknown
+    # The range of the indices includes those of explicit zeros, which are not stored.
+    least_index: int
+    greatest_index: int  # -1 if the block has no index
+    # Under "auto", an index equal to `n_features` is a fault only if the file also has an index 0.
+    fault_if_zero_based: Fault | None
+    share: float  # the share of the file that has been read, or 0 if that is unknown
 
 
 def _fault(text: bytes, offset: int, reason: str) -> Fault:
+    """Describe the word at `offset`. A line may end in a line feed, a carriage return or both."""
     line = (
         text.count(b"\n", 0, offset) + text.count(b"\r", 0, offset) - text.count(b"\r\n", 0, offset)
     )
@@ -86,8 +105,12 @@ def _word(text: bytes, offset: int) -> bytes:
     return _WORD.match(text, offset).group()  # type: ignore[union-attr]
 
 
-def _finish(text: bytes, numbers: Array, offsets: Array, pairs: bool) -> int | None:
-    """Convert what the kernel left. Returns the offset of the first word that is no number."""
+def _convert_deferred(text: bytes, numbers: Array, offsets: Array, pairs: bool) -> int | None:
+    """Fill in the `numbers` that the kernel left as NaN, from the words at their `offsets`.
+
+    With `pairs`, the words are `index:value`. Return the offset of the first word that holds no
+    number, or None if all do.
+    """
     for k in np.flatnonzero(np.isnan(numbers)).tolist():
         word = _word(text, offsets[k])
         word = word.partition(b":")[2] if pairs else word
@@ -98,46 +121,50 @@ def _finish(text: bytes, numbers: Array, offsets: Array, pairs: bool) -> int | N
 
 
 def _sort(ends: Array, indices: Array) -> tuple[Array, Array]:
-    """The order that sorts each row, and the later of each two places with one index."""
+    """Return the order that sorts each row by index, and the positions of the entries that repeat
+    an earlier index of their row.
+    """
     rows = np.repeat(np.arange(len(ends) - 1), np.diff(ends))
-    keys = rows << 32 | indices
+    keys = rows << 32 | indices  # These sort by row, and then by index.
     order = np.argsort(keys, kind="stable")
     return order, order[1:][np.diff(keys[order]) == 0]
 
 
 def _parse(form: Format, block: tuple[bytes, float]) -> tuple[int, Piece | Fault]:
-    """The block's number of lines, and its rows."""
+    """Return the block's number of lines, and its rows or else its first fault."""
     text, share = block
-    view, sizes = np.frombuffer(text, np.uint8), np.empty(2, np.int64)
-    kernels.count_bytes(view, sizes)
-    lines, colons = sizes.tolist()
-    by_row = (
-        np.empty(lines),
-        np.empty(lines, np.int64),
-        np.zeros(lines + 1, np.int32),
-        np.empty(lines, np.int32),
+
+    # The kernel can't allocate. A row needs a line and a value a colon, so count those first.
+    view = np.frombuffer(text, np.uint8)
+    counts = np.empty(2, np.int64)
+    kernels.count_bytes(view, counts)
+    lines, colons = counts.tolist()
+    out = Parsed(
+        targets=np.empty(lines),
+        queries=np.empty(lines, np.int64),
+        ends=np.zeros(lines + 1, np.int32),
+        row_offsets=np.empty(lines, np.int32),
+        indices=np.empty(colons, np.int32),
+        values=np.empty(colons),
+        offsets=np.empty(colons, np.int32),
+        counts=np.empty(7, np.int64),
     )
-    by_value = np.empty(colons, np.int32), np.empty(colons), np.empty(colons, np.int32)
-    out = Parsed(*by_row, *by_value, np.empty(7, np.int64))
-    code = kernels.parse(view, form.limits, powers_of_ten(), out)
+    fault_code = kernels.parse(view, form.limits, powers_of_ten(), out)
     rows, stored, deferred, unsorted, least, greatest, fault_at = out.counts.tolist()
     targets, ends = out.targets[:rows], out.ends[: rows + 1]
-    indices, values, offsets = (array[:stored] for array in by_value)
+    indices, values, offsets = out.indices[:stored], out.values[:stored], out.offsets[:stored]
 
+    # Each kind of fault gives its first offset, or None. The earliest of them is reported.
+    bad_target_at = _convert_deferred(text, targets, out.row_offsets, pairs=False)
+    bad_value_at = _convert_deferred(text, values, offsets, pairs=True) if deferred else None
     faults = [
-        (
-            _finish(text, targets, out.row_offsets, False),
-            "is no target: a line starts with one number",
-        ),
-        (
-            _finish(text, values, offsets, True) if deferred else None,
-            "has a value that is no number",
-        ),
-        (fault_at if code else None, _REASONS.get(code, form.too_high)),
+        (bad_target_at, "is no target: a line starts with one number"),
+        (bad_value_at, "has a value that is no number"),
+        (fault_at if fault_code else None, _REASONS.get(fault_code, form.too_high)),
     ]
-    edge = None
+    fault_if_zero_based = None
     if form.zero_based is None and greatest == form.n_features:
-        edge = _fault(
+        fault_if_zero_based = _fault(
             text, int(offsets[indices.argmax()]), f"{form.too_high}, as indices start at 0"
         )
     if unsorted:
@@ -147,35 +174,39 @@ def _parse(form: Format, block: tuple[bytes, float]) -> tuple[int, Piece | Fault
     if found := [(offset, reason) for offset, reason in faults if offset is not None]:
         return lines, _fault(text, *min(found, key=lambda fault: fault[0]))
 
+    # Zeros are dropped after the cast, since a tiny value may become 0 in float32.
     with np.errstate(over="ignore"):
         values = values.astype(form.dtype, copy=False)
     if not values.all():
         matrix = sp.csr_array((values, indices, ends), shape=(rows, greatest + 1))
         matrix.eliminate_zeros()
         values, indices, ends = matrix.data, matrix.indices, matrix.indptr
+    queries = out.queries[:rows]
     return lines, Piece(
-        targets, out.queries[:rows], ends, indices, values, least, greatest, edge, share
+        targets, queries, ends, indices, values, least, greatest, fault_if_zero_based, share
     )
 
 
 def pieces_of(source: Any, form: Format, n_jobs: int | None, verbose: Any) -> Iterator[Piece]:
-    """Yield parsed pieces in the file's order. It raises at the first fault, and if there are no
-    rows.
+    """Yield the rows of each block, in the file's order.
+
+    Raise `ValueError` at the first fault, or at the end if the file has no rows.
     """
-    line = rows = 0
+    earlier_lines = rows = 0
     with Pool(n_jobs) as pool:
         try:
             for lines, piece in pool.stream(partial(_parse, form), whole_lines(source, verbose)):
                 if isinstance(piece, Fault):
-                    raise piece.error(line)
-                yield piece._replace(
-                    edge=piece.edge and piece.edge._replace(line=line + piece.edge.line)
-                )
-                line, rows = line + lines, rows + len(piece.targets)
+                    raise piece.error(earlier_lines)
+                fault = piece.fault_if_zero_based
+                if fault is not None:  # Count its line from the start of the file.
+                    fault = fault._replace(line=earlier_lines + fault.line)
+                yield piece._replace(fault_if_zero_based=fault)
+                earlier_lines += lines
+                rows += len(piece.targets)
         except LongLine as error:
             reason = f"starts a line that is longer than the limit of {MOST_LINE:,} bytes"
-            raise Fault(line, error.args[0], reason).error() from None
+            raise Fault(earlier_lines, error.args[0], reason).error() from None
     if not rows:
-        raise ValueError(
-            "The file is empty: it has no rows" + ", only blanks and comments" * bool(line)
-        )
+        detail = ", only blanks and comments" if earlier_lines else ""
+        raise ValueError("The file is empty: it has no rows" + detail)
