@@ -1,4 +1,4 @@
-"""The operations on a block of rows, and the seam between the mathematics and the machine code.
+"""Do the arithmetic on a block of rows of X: products, sums of losses, medians and small fits.
 
 `reference/` defines each operation in NumPy and SciPy. `compiled/` has the same operations in
 Numba, and the loops that work row by row. `backend.py` chooses between them.

@@ -1,4 +1,4 @@
-"""The array type of annotations, and helpers that every layer uses."""
+"""Define the `Array` type, weighted quantiles, and small array helpers that every layer uses."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,41 +11,49 @@ _BLAS_THREADS_FROM = 10_000  # OpenBLAS starts threads for vectors longer than t
 
 
 def frozen(array: Array) -> Array:
-    """A read-only view. Numba would compile a kernel twice if it got writable arrays as well."""
+    """Return a read-only view. Numba compiles separately for writable and read-only arrays."""
     view = array.view(np.ndarray)
     view.flags.writeable = False
     return view
 
 
 def dot(a: Array, b: Array) -> float:
-    """An inner product that wakes no BLAS threads, which would compete with our own."""
+    """Compute an inner product without waking BLAS threads, which would compete with ours."""
     return float(a @ b if len(a) < _BLAS_THREADS_FROM else np.einsum("i,i", a, b))
 
 
 def symmetric(upper: Array) -> Array:
-    """The symmetric matrix that has this upper triangle."""
+    """Return the symmetric matrix that has this upper triangle."""
     return np.where(np.tri(len(upper), dtype=bool), upper.T, upper)
 
 
-TIE = 1e-9  # A median averages two neighbours where the running weight is this near to one half.
+# A running sum of weights counts as equal to a quantile's share if they differ by at most this
+# fraction of the total weight. It is a generous allowance for rounding in the sum.
+TIE = 1e-9
 
 
 def weighted_quantiles(values: Array, weights: Array, shares: Sequence[float]) -> Array:
-    """Two neighbours are averaged where the running weight meets a share. Weights are positive."""
+    """Return the quantiles at `shares`, which lie from 0 to 1. The weights must be positive.
+
+    A quantile is the first sorted value at which the running weight reaches that share of the
+    total. If it meets the share exactly, that value and the next are averaged.
+    """
     if (weights == weights[0]).all():  # Sorting is several times quicker than finding the order.
         values = np.sort(values)
     else:
         order = np.argsort(values)
         values, weights = values[order], weights[order]
     running = np.cumsum(weights)
+    # Look just below and just above each share. Both find the same value, unless there is a tie.
     marks = np.array(shares)[:, None] + [-TIE, TIE]
     places = np.minimum(running.searchsorted(running[-1] * marks), len(values) - 1)
     return values[places].sum(axis=1) / 2
 
 
 def weighted_median(values: Array, weights: Array | None) -> float:
-    """Values of no weight don't count, and the result is 0 where none has any. Weights that are
-    all equal may be given as None.
+    """Return the weighted median of the values of positive weight, or 0 if there are none.
+
+    Equal weights may be given as None.
     """
     if weights is not None:
         if not weights.all():

@@ -1,7 +1,8 @@
-"""The choice between NumPy and the compiled kernels.
+"""Choose the back end that does a job's arithmetic: NumPy for small jobs, Numba for large ones.
 
-It depends on the data's shape alone, and never on the cache or on earlier calls, so that a repeated
-call gives the same bits.
+Unless the environment variable FASTHUBER_BACKEND names one, the choice depends on the data's shape
+alone. It never depends on Numba's cache or on earlier calls, so a repeated call gives the same
+bits.
 """
 
 import os
@@ -22,6 +23,7 @@ _SPARSE_COST = 2  # A value of a sparser matrix costs SciPy as much as this many
 
 
 def is_small_job(rows: int, columns: int, stored_values: int) -> bool:
+    """Tell whether NumPy is quick enough, by counting the work in values of a dense matrix."""
     is_sparse = rows * columns > COPY_VALUES_PER_STORED * stored_values
     values = stored_values * (_SPARSE_COST if is_sparse else 1)
     return values + _VALUES_PER_ROW * rows <= _SMALL_JOB_VALUES
@@ -36,13 +38,16 @@ def should_compile(large_job: bool) -> bool:
 
 
 def kernels_of(compiled: bool) -> ModuleType:
-    """The module that holds a back end's operations. Numba is imported only when it is needed."""
+    """Return the module of a back end's operations. Numba is imported only when it is needed."""
     return compiled_kernels() if compiled else reference
 
 
 @cache
 def compiled_kernels() -> ModuleType:
-    """What works row by row has no NumPy form, and asks for these whatever the job's size."""
+    """Import and return the Numba back end.
+
+    Methods that work row by row have no NumPy form, so they call this whatever the job's size.
+    """
     from . import compiled
 
     return compiled

@@ -1,4 +1,4 @@
-"""Functions that work on arrays in NumPy, and on single numbers in a compiled kernel.
+"""Define functions that work on arrays in NumPy, and on single numbers in a compiled kernel.
 
 A formula that uses only these and arithmetic is written once and serves both back ends.
 `compiled/loss.py` gives Numba their scalar forms.

@@ -1,4 +1,4 @@
-"""The ways in which a matrix is stored, and what the operations on a block need to know of it."""
+"""Describe how X is stored, and what the operations on a block need to know of it."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -6,7 +6,7 @@ from .arrays import Array
 
 
 class Dense(NamedTuple):
-    """Row `i` is `data[i * stride:][:width]`."""
+    """A dense matrix of `width` columns, whose row `i` is `data[i * stride:][:width]`."""
 
     data: Array
     stride: int
@@ -14,7 +14,7 @@ class Dense(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """Column `j` starts at `data[j * stride]`: Fortran order."""
+    """A matrix of `width` columns in Fortran order: column `j` starts at `data[j * stride]`."""
 
     data: Array
     stride: int
@@ -30,12 +30,15 @@ class Csr(NamedTuple):
 
 
 class Coded(NamedTuple):
-    """Each row has numbers for the columns `numeric`, and a 1 in the columns of its codes."""
+    """Numeric columns beside categorical ones, whose one-hot columns are not stored.
+
+    For each categorical column, a row has a code: the index of the column in which it has a 1.
+    """
 
     data: Array  # the numbers, row by row
-    numeric: Array
-    codes: Array  # row by row
-    factors: int
+    numeric: Array  # the indices of the columns that hold those numbers
+    codes: Array  # the codes, row by row
+    factors: int  # the number of categorical columns
 
 
 Rows = Dense | Columns | Csr | Coded

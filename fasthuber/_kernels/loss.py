@@ -1,26 +1,36 @@
-"""The losses: Huber's (1964), whose two bounds may differ, and Tukey's bisquare.
+"""Define the losses: Huber's (1964), whose two bounds may differ, and Tukey's bisquare.
 
 A loss is a named tuple of its constants. Its formulas use only arithmetic and the functions of
 `elementwise.py`, so NumPy applies them to arrays and Numba compiles them for single residuals.
-Every loss is `r²/2` near 0, so its curvature is at most 1. docs/derivations.md derives the gaps.
+
+`r` is a residual, and ψ the loss's derivative. Every loss is `r²/2` near 0, and its curvature is at
+most 1. `ψ(r)/r` is a row's weight in iteratively reweighted least squares (IRLS). A row's dual
+value is an estimate of its ψ at the optimum. Dual values give the duality gap, which bounds how far
+the objective is above its minimum; docs/derivations.md derives it.
 """
 
 from typing import Any, NamedTuple, Protocol
 
 from .elementwise import clip, maximum, minimum, where
 
-# An outlier's curvature in Newton's model is its IRLS weight `ψ(r)/r` times a slack from 0 to 1.
+# Huber's loss has no curvature beyond its bounds. Newton's model gives such an outlier its IRLS
+# weight times a "slack" from 0 to 1, which falls as its dual value nears the bound.
 _LEAST_SLACK = 1e-4  # Some curvature must remain, or a step could be infinite.
 _SLACK_FALL = 0.1  # A slack falls at most tenfold a step, as a predicted dual value may be wrong.
-_KEEP_WITHIN = 4.0  # A curvature that would change by a smaller factor saves a Gram update.
+# An outlier keeps its old curvature unless that would change by at least this factor. An unchanged
+# row needs no update of the Gram matrix.
+_KEEP_WITHIN = 4.0
 
 _KEPT_SHARE = 0.1  # The bisquare's curvature is kept while it would change by less than this share.
 _CONCAVE_SLACK = 0.1  # Where the bisquare is concave, it gets this share of its IRLS weight.
-# A rejected row keeps this curvature, so that no direction loses all of it. It falls with the
-# square of the residual, or a far outlier in X would hold the fit still.
+# The bisquare has no curvature beyond its threshold `c`. So that no direction loses all curvature,
+# Newton's model gives every row at least this, divided by `1 + (r/c)²`. Without that division, a
+# far outlier in X would hold the fit still.
 _REJECTED_WEIGHT = 1e-3
-_FARTHEST = 1e100  # That fall ends at this many thresholds, whose square is still finite.
-_ASSUMED_CURVATURE = 0.05  # A local minimum is assumed to have this; an S-estimate has about 0.2.
+_FARTHEST = 1e100  # `|r/c|` is capped at this before it is squared, so that the square is finite.
+# The bisquare's gap assumes this mean curvature at a local minimum. It is on the safe side, since
+# an S-estimate has about 0.2.
+_ASSUMED_CURVATURE = 0.05
 
 
 class Loss(Protocol):
@@ -31,10 +41,10 @@ class Loss(Protocol):
 
     @property
     def huber_threshold(self) -> float | None:
-        """None, unless it is Huber's loss with equal bounds. Only `Newton` fits other losses."""
+        """The threshold of a symmetric Huber loss. Others give None; only `Newton` fits them."""
 
     def scaled(self, factor: float) -> "Loss":
-        """The same loss with its threshold multiplied."""
+        """Return the same loss with its threshold multiplied by `factor`."""
 
     def value(self, r: Any) -> Any: ...
 
@@ -48,7 +58,11 @@ class Loss(Protocol):
         """`value(r + move) − value(r)`, exact even where a huge `r` would round `move` away."""
 
     def fenchel_gap(self, r: Any, dual: Any) -> Any:
-        """`value(r) + conjugate(dual) − dual · r`, for a local model if the loss is not convex."""
+        """A row's part of the duality gap: `value(r) + conjugate(dual) − dual · r`.
+
+        `conjugate` is the loss's convex conjugate. A loss that is not convex uses that of a local
+        quadratic model.
+        """
 
     def infeasibility(self, dual: Any) -> Any:
         """How far a dual value lies outside the conjugate's domain, times the threshold."""
@@ -63,7 +77,7 @@ class Loss(Protocol):
 class Huber(NamedTuple):
     """Huber's loss, whose derivative is `r` clipped to `[low, high]`.
 
-    With unequal bounds, it is a smoothed loss of a quantile.
+    With unequal bounds, it is a smoothed form of the loss of quantile regression.
     """
 
     low: float
@@ -88,9 +102,12 @@ class Huber(NamedTuple):
         return clip(r, self.low, self.high)
 
     def curvature(self, r: Any) -> Any:
+        # The product turns the test into a float, for an array and for a single number alike.
         return 1.0 * ((self.low <= r) & (r <= self.high))
 
     def difference(self, r: Any, move: Any) -> Any:
+        # A residual that stays beyond one bound, or stays inside, has a formula with no
+        # cancellation. Only one that crosses a bound needs the difference of two values.
         moved = r + move
         old, new = clip(r, self.low, self.high), clip(moved, self.low, self.high)
         stays_inside = (old == r) & (new == moved)
@@ -101,17 +118,22 @@ class Huber(NamedTuple):
         psi = clip(r, self.low, self.high)
         feasible = clip(dual, self.low, self.high)
         gap = (psi - feasible) * (0.5 * (psi - feasible) + (r - psi))
+        # A dual value beyond a bound is charged for the overstep, in proportion to the residual.
         return gap + 2.0 * maximum((feasible - dual) * r, 0.0)
 
     def infeasibility(self, dual: Any) -> Any:
         return abs(dual - clip(dual, self.low, self.high)) * maximum(self.high, -self.low)
 
     def newton_weight(self, r: Any, old_loss: Any, old_r: Any, dual: Any, old_weight: Any) -> Any:
-        """An outlier's slack tells how far its dual value is from the bound on its side
+        """Give an inlier the curvature 1, and an outlier its IRLS weight times a slack.
+
+        The slack is the relative distance of the row's dual value from the bound on its side
         (Hintermüller and Stadler, 2006).
         """
-        psi, low, high = clip(r, self.low, self.high), old_loss.low, old_loss.high
+        psi = clip(r, self.low, self.high)
+        low, high = old_loss.low, old_loss.high
         slack = 1.0 - clip(dual, low, high) / where(r > 0.0, high, low)
+        # Dividing the old curvature by the old IRLS weight recovers the old slack.
         old_slack = old_weight * maximum(old_r / where(old_r > 0.0, high, low), 1.0)
         slack = maximum(slack, maximum(_SLACK_FALL * old_slack, _LEAST_SLACK))
         weight = minimum(slack * psi / r, 1.0)
@@ -126,7 +148,7 @@ def bisquare_root_weight(r: Any, c: Any) -> Any:
 
 
 class Bisquare(NamedTuple):
-    """Tukey's `c²/6 · (1 − (1 − (r/c)²)³)`, which is constant beyond `c`."""
+    """Tukey's loss `c²/6 · (1 − (1 − (r/c)²)³)`, which is constant beyond the threshold `c`."""
 
     c: float
 
@@ -153,6 +175,8 @@ class Bisquare(NamedTuple):
         return root * (5.0 * root - 4.0)
 
     def difference(self, r: Any, move: Any) -> Any:
+        # The difference is `c²/6 · (old³ − new³)`, which is factored here. `squares` is
+        # `c² · (old − new)`, in a form without cancellation if both residuals are within `c`.
         old = bisquare_root_weight(r, self.c)
         new = bisquare_root_weight(r + move, self.c)
         squares = where(old * new > 0.0, move * (2.0 * r + move), (old - new) * self.c * self.c)
@@ -163,9 +187,10 @@ class Bisquare(NamedTuple):
         return (psi - dual) ** 2 * (0.5 / _ASSUMED_CURVATURE)
 
     def infeasibility(self, dual: Any) -> Any:
-        return 0.0 * dual
+        return 0.0 * dual  # Every dual value is feasible. The product keeps the shape of `dual`.
 
     def newton_weight(self, r: Any, old_loss: Any, old_r: Any, dual: Any, old_weight: Any) -> Any:
+        """Use the true curvature, but with a positive floor where that is small or negative."""
         root = bisquare_root_weight(r, self.c)
         rejected = _REJECTED_WEIGHT / (1.0 + minimum(abs(r / self.c), _FARTHEST) ** 2)
         least = maximum(_CONCAVE_SLACK * root * root, rejected)

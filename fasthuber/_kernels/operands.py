@@ -1,4 +1,8 @@
-"""What the operations on a block take and return, besides arrays. Both back ends use these."""
+"""Define the records that the operations on a block of rows take and return, in both back ends.
+
+ψ is the loss's derivative. An inlier is a row whose residual is within the loss's threshold, and an
+outlier is any other. `theta` holds the coefficients, with the intercept last.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -8,9 +12,10 @@ from .loss import Loss
 
 
 class Line(NamedTuple):
-    """The residuals `r + t · q` along a step, and each row's curvature `h` in Newton's model.
+    """The residuals `r + t · q` at the length `t` of a step, for a line search.
 
-    That model predicts the dual values `ψ(r) + h · q`.
+    `h` is each row's curvature in Newton's quadratic model. That model predicts the ψ after a full
+    step to be `ψ(r) + h · q`, and these predictions serve as dual values.
     """
 
     r: Array
@@ -21,29 +26,29 @@ class Line(NamedTuple):
 class Prox(NamedTuple):
     """The constants of a penalty's proximal operator."""
 
-    l2: float
-    l1: float
+    l2: float  # the strength of the ridge penalty
+    l1: float  # the strength of the lasso penalty
     lowest: float  # the lower bound of a coefficient: 0, or -inf without a constraint
 
 
 class Distribution(Protocol):
-    """Enough of some weighted values to find their median. Those of several blocks add up."""
+    """A summary of weighted values that gives their median. `+` joins those of two blocks."""
 
     def __add__(self, other: Any) -> Any: ...
 
     @property
     def window(self) -> tuple[float, float]:
-        """The range within which it is precise."""
+        """The range of values within which the summary is precise."""
 
     def median(self, zoom: Callable[[float, float], Any], rtol: float) -> float:
-        """The median to within `rtol` of its size, or 0 where nothing has weight.
+        """Return the median to the relative tolerance `rtol`, or 0 where nothing has weight.
 
         It may call `zoom(low, high)` to have all the values read again with another window.
         """
 
 
 class SweepQuery(NamedTuple):
-    """The point at which `sweep` reads the rows."""
+    """The point at which `sweep`, the one pass of a step of `JointNewton`, reads the rows."""
 
     theta: Array  # the coefficients for centred columns
     offset: float  # subtracted from y first, so that a large intercept costs no digits
@@ -51,7 +56,7 @@ class SweepQuery(NamedTuple):
     core_loss: Loss  # the same with a lower threshold; its inliers are the core rows
     low: float  # the window in which the median absolute residual is expected
     high: float
-    wants_extents: bool
+    wants_extents: bool  # whether to find each centred column's largest magnitude
 
 
 # The columns of `SweepSums.products` are the products of the centred columns with ψ, with the
@@ -60,11 +65,13 @@ GRADIENT, THRESHOLD_SLOPE, MEDIAN_SLOPE = range(3)
 
 
 class SweepSums(NamedTuple):
+    """What `sweep` returns. The core rows are those that lie well within the threshold."""
+
     # the change in the Gram matrix of the core rows; only its upper triangle counts
     gram_change: Array
-    products: Array
+    products: Array  # a row for each entry of `theta`, and the three columns named above
     totals: Array  # as from `evaluate`: the loss, ψ², ψ · r and the outliers' weight
-    window_weight: float
+    window_weight: float  # the weight of the rows whose absolute residual is in the window
     sizes: Distribution  # the distribution of the absolute residuals
     extents: Array  # each centred column's largest magnitude, if it was asked for
     core: Array  # 1 for each core row
@@ -76,9 +83,9 @@ class SmallOptions(NamedTuple):
     delta: float  # the threshold; with a `ratio`, only the first one
     # the ratio of the threshold to the median absolute residual, or 0 for a fixed threshold
     ratio: float
-    ridge: float
-    tol: float
-    threshold_rtol: float
+    ridge: float  # the strength of the ridge penalty, which spares the intercept
+    tol: float  # the tolerance of the duality gap, relative to half the mean of ψ²
+    threshold_rtol: float  # the relative tolerance of an estimated threshold
     max_steps: int
 
 
@@ -86,17 +93,20 @@ class SmallFit(NamedTuple):
     """What `fit_small` returns. The sums are those at `theta`."""
 
     theta: Array
-    delta: float
+    delta: float  # the final threshold
     steps: int
     gap: float  # Newton's estimate of the duality gap; infinite if the threshold collapsed
     proved: bool  # whether that estimate is a bound, and within the tolerance
     residuals: Array
-    gradient: Array
+    gradient: Array  # the gradient of the loss, without the penalty
     gram: Array  # the Gram matrix of the inliers; only its upper triangle counts
 
 
 class Groups(NamedTuple):
-    """Fit `k` takes the rows `rows[starts[k]:stops[k]]`, and the targets `y[targets[k]]`."""
+    """The data of each fit in `fit_many`.
+
+    Fit `k` takes the rows `rows[starts[k]:stops[k]]`, and the targets `y[targets[k]]`.
+    """
 
     rows: Array
     starts: Array
@@ -107,6 +117,8 @@ class Groups(NamedTuple):
 
 
 class Results(NamedTuple):
+    """The arrays that `fit_many` fills in, with a row or an entry for each fit."""
+
     thetas: Array  # the intercept is last
-    errors: Array  # likewise; left alone under a penalty
+    errors: Array  # the standard errors of `thetas`; left alone under a penalty
     medians: Array  # the medians of the absolute residuals; left alone where the fit is not proved

@@ -167,8 +167,8 @@ def _has_duplicates(X: Design) -> bool:
     starts = X.rows.indptr.astype(np.int64)
     indices = X.rows.indices[starts[0] : starts[-1]]
     starts = starts - starts[0]
-    # Mark each index that doesn't exceed the one before it in its row. The first and the last
-    # flag are in `starts`, so they are set too.
+    # Mark each index that doesn't exceed the one before it in its row. `starts` includes the first
+    # and the last position, so clearing the rows' starts also fills the two unwritten flags.
     out_of_order = np.empty(len(indices) + 1, bool)
     np.less_equal(indices[1:], indices[:-1], out=out_of_order[1:-1])
     out_of_order[starts] = False

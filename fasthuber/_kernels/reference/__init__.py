@@ -1,4 +1,4 @@
-"""Each operation on a block of rows, in NumPy and SciPy.
+"""Compute each operation on a block of rows in NumPy and SciPy.
 
 These functions define the operations, run small jobs, and are what the compiled kernels are tested
 against. `A` stands for X with a last column of ones, `s` for the rows' weights, and `r` for their

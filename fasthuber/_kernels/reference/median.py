@@ -1,4 +1,4 @@
-"""An exact weighted median, which is found by keeping all the values."""
+"""Find an exact weighted median over blocks of rows, by keeping all their values."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,5 +27,8 @@ class _Values(NamedTuple):
 
 
 def distribution(values: Array, weights: Array, low: float, high: float) -> Distribution:
-    """Return the values' distribution. This back end needs no hint of where the median lies."""
+    """Return the values' distribution.
+
+    `low` and `high` say where the median is expected. Only the compiled back end needs that.
+    """
     return _Values(values, weights)

@@ -1,7 +1,9 @@
-"""Products with a block of X.
+"""Compute matrix products and weighted Gram matrices for a block of rows of X.
 
-Where a `centre` is given, it is subtracted from the stored values alone. So it must be 0 for a
-column that some row leaves out.
+`A` stands for X with a last column of ones, for the intercept, and `s` for the rows' weights.
+
+Where a `centre` is given, it is subtracted from the stored values alone. So it must be 0 for any
+column that some row of a sparse X does not store.
 """
 
 from typing import Any
@@ -12,7 +14,8 @@ import scipy.sparse as sp
 from ..arrays import Array
 from ..layouts import Matrix
 
-_SYMMETRIC_COLUMNS = 32  # From here on, it pays to let BLAS compute only half of a Gram matrix.
+# With at least this many columns, it pays to let BLAS compute only half of a Gram matrix.
+_SYMMETRIC_COLUMNS = 32
 
 
 def centred(X: Matrix, centre: Array) -> Any:
@@ -48,10 +51,13 @@ def _weighted_product(left: Any, s: Array, right: Any) -> Array:
 
 
 def _gram_with_ones(values: Any, s: Array) -> Array:
+    """Return the weighted Gram matrix of `values` with a last column of ones."""
     gram = np.empty((values.shape[1] + 1,) * 2)
     if sp.issparse(values) or values.shape[1] < _SYMMETRIC_COLUMNS:
         gram[:-1, :-1] = _weighted_product(values, s, values)
     else:
+        # BLAS uses the symmetry only in a product `B.T @ B`, so rows are scaled by the roots of
+        # their weights. Negative weights, which take rows out of a sum, need a second product.
         added, removed = (
             values[rows] * np.sqrt(np.abs(s[rows]))[:, None] for rows in (s > 0, s < 0)
         )
@@ -61,17 +67,20 @@ def _gram_with_ones(values: Any, s: Array) -> Array:
 
 
 def sandwich(X: Matrix, centre: Array, s: Array) -> Array:
-    """`A.T @ diag(s) @ A`, about the centre. Callers may read only the upper triangle."""
+    """Return `A.T @ diag(s) @ A` for the centred X.
+
+    Callers must read only the upper triangle, since the compiled back end promises no more.
+    """
     return _gram_with_ones(centred(X, centre), s)
 
 
 def border(
     X: Matrix, centre: Array, s: Array, columns: Array, levels: Array
 ) -> tuple[Array, Array]:
-    """Two blocks of `sandwich`, for X that has a factor.
+    """Return two blocks of `sandwich`, for X that has categorical columns.
 
-    The first is that of `columns` and the intercept. The second holds the products of the
-    `levels`, a row each, with those.
+    The first is the Gram matrix of `columns` and the intercept. The second has a row for each of
+    the one-hot columns `levels`, with its products with `columns` and the intercept.
     """
     values = centred(X, centre)
     chosen, one_hots = values[:, columns], values[:, levels]
@@ -81,8 +90,10 @@ def border(
 
 def sandwich_diagonal(X: Matrix, centre: Array, s: Array) -> Array:
     """The last column of `sandwich` and its diagonal, side by side."""
-    values, moments = centred(X, centre), np.full((X.d + 1, 2), s.sum())
-    moments[:-1, 0], moments[:-1, 1] = values.T @ s, _squares(values).T @ s
+    values = centred(X, centre)
+    moments = np.full((X.d + 1, 2), s.sum())  # The intercept's row keeps this value.
+    moments[:-1, 0] = values.T @ s
+    moments[:-1, 1] = _squares(values).T @ s
     return moments
 
 

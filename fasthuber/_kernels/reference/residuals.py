@@ -1,8 +1,10 @@
-"""Sums over a block's residuals, for any loss.
+"""Compute weighted sums over a block's residuals, for any loss.
 
 `s` holds the rows' weights, `r` their residuals, and ψ is the loss's derivative. At the length `t`
-of a step the residuals are `line.r + t · line.q`, and `line.h` holds the rows' weights in Newton's
-model. The dual values are the ψ that this model predicts, `ψ(line.r) + line.h · line.q`.
+of a step the residuals are `line.r + t · line.q`, and `line.h` holds the rows' curvatures in
+Newton's quadratic model. The dual values are the ψ that this model predicts after a full step,
+`ψ(line.r) + line.h · line.q`. They give the duality gap, which bounds how far the objective is
+above its minimum.
 
 NumPy evaluates every branch of a piecewise loss, and unused branches may overflow. So its warnings
 are turned off, as they are in a compiled kernel.
@@ -22,7 +24,7 @@ def total_loss(loss: Loss, s: Array, r: Array) -> float:
 
 @np.errstate(all="ignore")
 def total_difference(loss: Loss, s: Array, r: Array, move: Array) -> float:
-    """How much `total_loss` rises if the residuals move."""
+    """Return how much `total_loss` rises if `move` is added to the residuals."""
     return dot(s, loss.difference(r, move))
 
 
@@ -33,12 +35,16 @@ def evaluate(loss: Loss, s: Array, r: Array, duals: Array | None) -> tuple[Array
     The sums are of (0) the loss, (1) ψ², (2) ψ · r, (3) the rows where ψ′ is 0, (4) the Fenchel gap
     and (5) the infeasibility of the dual values. The last two are 0 without `duals`.
     """
-    psi, sums = loss.derivative(r), np.zeros(6)
+    psi = loss.derivative(r)
     weighted_psi = s * psi
-    sums[0], sums[1], sums[2] = dot(s, loss.value(r)), dot(weighted_psi, psi), dot(weighted_psi, r)
+    sums = np.zeros(6)
+    sums[0] = dot(s, loss.value(r))
+    sums[1] = dot(weighted_psi, psi)
+    sums[2] = dot(weighted_psi, r)
     sums[3] = dot(s, loss.curvature(r) == 0)
     if duals is not None:
-        sums[4], sums[5] = dot(s, loss.fenchel_gap(r, duals)), dot(s, loss.infeasibility(duals))
+        sums[4] = dot(s, loss.fenchel_gap(r, duals))
+        sums[5] = dot(s, loss.infeasibility(duals))
     return sums, np.abs(r)
 
 
@@ -48,7 +54,8 @@ def follow(loss: Loss, s: Array, line: Line, t: float) -> tuple[Array, Array, Ar
 
     The sums are of (0) the change of the loss, (1, 2) its two derivatives in `t`, and (3) `|q|`.
     """
-    move, weighted_q = t * line.q, s * line.q
+    move = t * line.q
+    weighted_q = s * line.q
     r = line.r + move
     sums = [
         dot(s, loss.difference(line.r, move)),
@@ -61,8 +68,12 @@ def follow(loss: Loss, s: Array, line: Line, t: float) -> tuple[Array, Array, Ar
 
 @np.errstate(all="ignore")
 def reweigh(loss: Loss, old: Loss, s: Array, line: Line, t: float) -> tuple[Array, Array, Array]:
-    """Take a step under the loss `old`. Return the residuals, Newton's weights and `s · ψ`."""
-    r, duals = line.r + t * line.q, old.derivative(line.r) + line.h * line.q
+    """Take a step of length `t` that was planned for the loss `old`, and prepare the next one.
+
+    Return the new residuals, and for `loss` the rows' curvatures in Newton's model and `s · ψ`.
+    """
+    r = line.r + t * line.q
+    duals = old.derivative(line.r) + line.h * line.q
     return r, loss.newton_weight(r, old, line.r, duals, line.h), s * loss.derivative(r)
 
 
@@ -70,17 +81,19 @@ def reweigh(loss: Loss, old: Loss, s: Array, line: Line, t: float) -> tuple[Arra
 def smoothing_bias(loss: Huber, s: Array, line: Line, t: float) -> tuple[Array, Array, Array]:
     """Measure how far the duality gap of the loss `max(low · r, high · r)` exceeds `loss`'s gap.
 
-    It returns three sums: the part that comes from inliers, the part that comes from dual values
-    that differ from ψ, and how far those overstep their bounds. Then come the absolute residuals,
-    and the weights of the outliers.
+    That piecewise linear loss is a quantile's, and `loss` is its smoothed form with the bounds
+    `low` and `high`. Return three sums, the absolute residuals, and the weights with those of the
+    inliers set to 0. The sums are (0) the part of the difference that comes from inliers, (1) the
+    part from dual values that differ from ψ, and (2) how far the dual values overstep their bounds.
     """
-    r, predicted = line.r + t * line.q, loss.derivative(line.r) + line.h * line.q
+    r = line.r + t * line.q
+    predicted = loss.derivative(line.r) + line.h * line.q
     psi = loss.derivative(r)
-    duals = loss.derivative(predicted)
-    inliers = s * loss.curvature(r)
+    duals = loss.derivative(predicted)  # Huber's ψ clips them to their bounds.
+    inlier_weights = s * loss.curvature(r)
     sums = [
-        dot(inliers, np.maximum(loss.low * psi, loss.high * psi) - psi * psi),
+        dot(inlier_weights, np.maximum(loss.low * psi, loss.high * psi) - psi * psi),
         dot(s, 0.5 * (psi - duals) * (psi + duals)),
         dot(s, np.abs(predicted - duals)),
     ]
-    return np.array(sums), np.abs(r), s - inliers
+    return np.array(sums), np.abs(r), s - inlier_weights

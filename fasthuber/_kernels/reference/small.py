@@ -1,9 +1,14 @@
-"""A whole Huber fit in one call, for rows that fit in the cache.
+"""Fit a Huber regression by Newton's method in one call, for rows that fit in the cache.
 
-Each step is Newton's in the coefficients and the threshold together. With the inliers held fixed,
-the residuals after a step are linear in the threshold, and a secant finds the threshold that they
-ask for. A line search on slopes guards the step. docs/derivations.md has the proof of convergence.
-What can't be proved here, such as collinear columns or an exact fit, is left to `Newton`.
+The threshold `delta` is either fixed, or wanted at a given ratio to the median absolute residual.
+Inliers are the rows whose residual `r` is within it, and ψ is `r` clipped to it.
+
+Each step moves the coefficients and the threshold together. With the inliers held fixed, the
+residuals after a step are linear in the threshold, and a secant step seeks the threshold that has
+the wanted ratio to them. A line search on slopes guards the step. The fit is "proved" once the
+duality gap, a bound on the objective's distance from its minimum, is within the tolerance; see
+docs/derivations.md. A fit that can't be proved here, as with collinear columns or no noise, is
+left to the general solver `Newton`.
 """
 
 import numpy as np
@@ -13,39 +18,57 @@ from ..arrays import Array, dot, weighted_median
 from ..operands import SmallFit, SmallOptions
 
 COLLAPSE = 1e-6  # A threshold that falls to this share of the first may be on its way to 0.
-# The secant may differ by this factor from the threshold that the rule asks for.
+# As a safeguard, the secant's threshold stays within this factor of the wanted threshold.
 SECANT_REACH = 3.0
-UNDAMPED_STEPS = 10  # After these, most changes of the threshold are halved, which ends cycles.
-SLOPE_LEFT = 0.3  # A line search ends when this share of its first slope is left.
-TRIALS = 30  # A line search makes at most this many; it nearly always needs 2 or 3.
-WEAK_PIVOT = 1e-8  # A pivot below this share of its column's square has lost half of its digits.
-SPARE_CURVATURE = 0.3  # A column with a weak pivot is given this share of its mean square instead.
+# After this many steps, two of every three changes of the threshold are halved, which ends cycles.
+UNDAMPED_STEPS = 10
+SLOPE_LEFT = 0.3  # A line search ends when the slope's size is at most this share of its first.
+TRIALS = 30  # A line search evaluates at most this many slopes; it nearly always needs 2 or 3.
+# A Cholesky pivot below this share of the Gram matrix's diagonal entry has lost half of its digits.
+WEAK_PIVOT = 1e-8
+SPARE_CURVATURE = 0.3  # This share of a column's mean square is added to its pivot if that is weak.
 
 
 @np.errstate(all="ignore")
 def fit_small(columns: Array, y: Array, s: Array, options: SmallOptions, theta: Array) -> SmallFit:
-    """Improve `theta`. `columns` is `A.T`, about a centre, and the weights `s` sum to 1."""
-    r, delta, roots = theta @ columns - y, options.delta, np.sqrt(s)
+    """Minimise the penalised Huber loss, starting at `theta`, whose last entry is the intercept.
+
+    `columns` has a row for each centred column of X, and a last row of ones. The weights `s` sum
+    to 1. Below, `move` is a step's change of `theta`, and `q` its change of the residuals.
+    """
+    r = theta @ columns - y
+    delta = options.delta
+    root_weights = np.sqrt(s)
     median_weights = None if (s == s[0]).all() else s
     ridge = np.full(len(theta), options.ridge)
     ridge[-1] = 0.0
-    weighted = columns * roots
+    weighted = columns * root_weights
     spare_pivots = SPARE_CURVATURE * np.einsum("ji,ji->j", weighted, weighted)
-    added_diagonal = np.diag(ridge + (spare_pivots == 0))  # A constant column gets a pivot of 1.
+    is_constant = spare_pivots == 0
+    added_diagonal = np.diag(ridge + is_constant)  # The mask adds 1 to a constant column's pivot.
     for step in range(options.max_steps + 1):
+        # The Hessian of the loss is the Gram matrix of the inliers.
         psi = r.clip(-delta, delta)
-        inliers, weighted_psi = psi == r, s * psi
-        np.multiply(columns, roots * inliers, out=weighted)
-        gram, gradient = weighted @ weighted.T, columns @ weighted_psi
+        inliers = psi == r
+        weighted_psi = s * psi
+        np.multiply(columns, root_weights * inliers, out=weighted)
+        gram = weighted @ weighted.T
+        gradient = columns @ weighted_psi
         if not delta > COLLAPSE * options.delta:
             return SmallFit(theta, delta, step, np.inf, False, r, gradient, gram)
-        factor, has_weak_pivot = _factorise(gram, added_diagonal, spare_pivots)
+
+        # Solve for Newton's step at the present threshold.
+        cholesky, has_weak_pivot = _factorise(gram, added_diagonal, spare_pivots)
         penalty_gradient = ridge * theta
         descent = -gradient - penalty_gradient
-        move = lapack.dpotrs(factor, descent)[0]
-        q, gap = move @ columns, float(descent @ move) / 2
+        move = lapack.dpotrs(cholesky, descent)[0]
+        q = move @ columns
+
+        # The predicted decrease is the duality gap, if the solve is sound and the step keeps every
+        # inlier within the threshold.
+        gap = float(descent @ move) / 2
         is_near = gap <= options.tol * dot(weighted_psi, psi) / 4
-        is_near = is_near and _settled(delta, r, median_weights, options)
+        is_near = is_near and _is_settled(delta, r, median_weights, options)
         proved = (
             is_near
             and not has_weak_pivot
@@ -53,16 +76,20 @@ def fit_small(columns: Array, y: Array, s: Array, options: SmallOptions, theta: 
         )
         if proved or (is_near and has_weak_pivot) or step == options.max_steps:
             break
+
+        # Change an estimated threshold too, and correct the step for that change.
         if options.ratio:
             # The inliers' part of the gradient doesn't move with the threshold.
             outliers_pull = gradient - columns @ (weighted_psi * inliers)
-            move_per_delta = lapack.dpotrs(factor, outliers_pull / -delta)[0]
+            move_per_delta = lapack.dpotrs(cholesky, outliers_pull / -delta)[0]
             r_per_delta = move_per_delta @ columns
             change = _threshold_change(delta, r + q, r_per_delta, median_weights, options.ratio)
             if step >= UNDAMPED_STEPS and step % 3 != 2:
                 change /= 2
-            move, delta = move + change * move_per_delta, delta + change
+            delta = delta + change
+            move = move + change * move_per_delta
             q += change * r_per_delta
+
         t = _step_length(delta, s, r, q, penalty_gradient @ move, ridge * move @ move)
         theta = theta + t * move
         r += t * q
@@ -70,21 +97,28 @@ def fit_small(columns: Array, y: Array, s: Array, options: SmallOptions, theta: 
 
 
 def _factorise(gram: Array, added_diagonal: Array, spare_pivots: Array) -> tuple[Array, bool]:
-    """Cholesky's factor, and whether a pivot had to be replaced."""
-    matrix, replaced = gram + added_diagonal, False
+    """Return the Cholesky factor of `gram + added_diagonal`, and whether it had a weak pivot.
+
+    The first weak pivot is raised by its entry of `spare_pivots`, and the factorisation is
+    repeated until none is weak.
+    """
+    matrix = gram + added_diagonal
+    had_weak_pivot = False
     for _ in range(len(gram) + 1):
-        factor, failed_at = lapack.dpotrf(matrix)
-        weak = ~(factor.diagonal() ** 2 > WEAK_PIVOT * gram.diagonal())
-        if failed_at:
+        cholesky, failed_at = lapack.dpotrf(matrix)
+        weak = ~(cholesky.diagonal() ** 2 > WEAK_PIVOT * gram.diagonal())  # NaN is weak too.
+        if failed_at:  # LAPACK counts from 1, and gives 0 for success.
             weak[failed_at - 1] = True
         if not weak.any():
             break
-        first, replaced = weak.argmax(), True
+        had_weak_pivot = True
+        first = weak.argmax()
         matrix[first, first] += spare_pivots[first]
-    return factor, replaced
+    return cholesky, had_weak_pivot
 
 
-def _settled(delta: float, r: Array, s: Array | None, options: SmallOptions) -> bool:
+def _is_settled(delta: float, r: Array, s: Array | None, options: SmallOptions) -> bool:
+    """Tell whether the threshold is fixed, or within tolerance of the wanted one."""
     if not options.ratio:
         return True
     wanted = options.ratio * weighted_median(np.abs(r), s)
@@ -94,7 +128,12 @@ def _settled(delta: float, r: Array, s: Array | None, options: SmallOptions) -> 
 def _threshold_change(
     delta: float, r: Array, r_per_delta: Array, s: Array | None, ratio: float
 ) -> float:
-    """A secant step towards the threshold that the residuals `r + change · r_per_delta` ask for."""
+    """Return a change of the threshold, by one secant step on its shortfall.
+
+    The shortfall is the wanted threshold, `ratio · median |r + change · r_per_delta|`, less
+    `delta + change`. It is evaluated at no change, and at a change of that first shortfall. If the
+    secant points the other way, the first shortfall is used as the change.
+    """
     wanted = ratio * weighted_median(np.abs(r), s)
     shortfall = wanted - delta
     next_shortfall = ratio * weighted_median(np.abs(r + shortfall * r_per_delta), s) - wanted
@@ -104,25 +143,35 @@ def _threshold_change(
     return min(max(delta + change, wanted / SECANT_REACH), wanted * SECANT_REACH) - delta
 
 
-def _step_length(delta: float, s: Array, r: Array, q: Array, slope: float, second: float) -> float:
-    """Where the slope has mostly gone. The penalty adds `slope + t · second` to the loss's."""
+def _step_length(
+    delta: float, s: Array, r: Array, q: Array, penalty_slope: float, penalty_curvature: float
+) -> float:
+    """Find a step length `t` at which the objective's slope along `r + t · q` is nearly 0.
+
+    `t` starts at 1, and triples until the slope is positive. Then false position narrows the
+    bracket. If the trials run out, the longest step with a negative slope is returned.
+    """
     weighted_q = s * q
 
     def slope_at(t: float) -> float:
-        return slope + t * second + dot(weighted_q, (r + t * q).clip(-delta, delta))
+        psi = (r + t * q).clip(-delta, delta)
+        return penalty_slope + t * penalty_curvature + dot(weighted_q, psi)
 
-    first = slope_at(0.0)
-    if not first < 0:
+    first_slope = slope_at(0.0)
+    if not first_slope < 0:
         return 0.0
-    low, high, at_low, at_high, t = 0.0, 0.0, first, 0.0, 1.0
+    low, low_slope = 0.0, first_slope
+    high, high_slope = 0.0, 0.0  # `high` is 0 until a positive slope has been found.
+    t = 1.0
     for _ in range(TRIALS - 1):
-        now = slope_at(t)
-        if abs(now) <= -SLOPE_LEFT * first:
+        slope = slope_at(t)
+        if abs(slope) <= -SLOPE_LEFT * first_slope:
             return t
-        if now < 0:
-            low, at_low = t, now
+        if slope < 0:
+            low, low_slope = t, slope
         else:
-            high, at_high = t, now
-        share = min(max(at_low / (at_low - at_high), 0.1), 0.9)  # safeguarded false position
+            high, high_slope = t, slope
+        # Stay a tenth of the bracket away from its ends, so that it always shrinks.
+        share = min(max(low_slope / (low_slope - high_slope), 0.1), 0.9)
         t = low + share * (high - low) if high else 3.0 * t
     return low
