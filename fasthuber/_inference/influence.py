@@ -154,11 +154,9 @@ class _HuberTerms(NamedTuple):
         if self.window is None:
             return None
         low, middle, high, share = self.window
-        sides = np.abs(self.r)
-        sides -= middle
-        np.sign(sides, out=sides)
-        sides *= (high - low) / (2 * share * middle)
-        return sides
+        magnitudes = np.abs(self.r)
+        sides = np.subtract(magnitudes > middle, magnitudes < middle, dtype=np.int8)
+        return sides * ((high - low) / (2 * share * middle))
 
     def threshold_slopes(self, block: Block, scores: Array) -> Array:
         """Only the outliers' scores move with δ, and only the rows near the median move it."""

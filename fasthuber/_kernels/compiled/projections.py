@@ -19,6 +19,7 @@ _axpy = short_axpy(LANES)
 
 @summing_kernel
 def _projected_norms(X: Rows, thetas: Array, products: Array, out: Array) -> None:
+    """`thetas` is lower triangular, with whole vectors in each row. `products` is scratch."""
     width = thetas.shape[1]
     intercepts = (len(thetas) - 1) * width
     for first in range(0, len(out), _BATCH_ROWS):
@@ -31,7 +32,8 @@ def _projected_norms(X: Rows, thetas: Array, products: Array, out: Array) -> Non
                 _axpy(thetas, intercepts + q, 1.0, products, p * width + q)
                 for k in range(count):
                     j, x = entry(X, start, k)
-                    _axpy(thetas, signed(j) * width + q, x, products, p * width + q)
+                    if signed(j) >= q:
+                        _axpy(thetas, signed(j) * width + q, x, products, p * width + q)
         for p in range(rows):
             product = products[p * width :]
             out[at(first + p)] = lane_dot(product, 0, width // LANES, product, None, 0)
@@ -40,6 +42,8 @@ def _projected_norms(X: Rows, thetas: Array, products: Array, out: Array) -> Non
 def projected_norms(X: Matrix, thetas: Array) -> Array:
     if X.stored * thetas.shape[1] > _MOST_TERMS * X.n:
         return reference.projected_norms(X, thetas)
+    # A rotation keeps the lengths, and this one leaves only zeros above the diagonal.
+    thetas = np.linalg.qr(thetas.T, mode="r").T
     width = -(-thetas.shape[1] // LANES) * LANES
     padded, out = aligned_zeros(len(thetas), width), np.empty(X.n)
     padded[:, : thetas.shape[1]] = thetas

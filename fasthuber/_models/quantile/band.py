@@ -37,7 +37,7 @@ class Band(NamedTuple):
 
 def rows_hessian(problem: Problem, rows: Data) -> FullHessian:
     """Compute the Hessian of least squares on a few of the problem's rows."""
-    X, _, weights = rows
+    X, _, weights = rows.on(problem.blocks.compiled)
     s = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
     hessian = FullHessian.of(
         X.sandwich(problem.centre, s), problem.centre, partial(row_products, X, s)
@@ -56,7 +56,7 @@ def _inverse_root(problem: Problem, sample: Data, weights: Array) -> Array:
 
 
 def _gradient(block: Block, _: Any, theta: Array, loss: Loss) -> Array:
-    return block.X.rmatvec(block.weights * loss.derivative(block.residuals(theta)))
+    return block.kernels.gradient_pass(block.X, block.y, block.weights, theta, loss)[0]
 
 
 def band_about(task: Task, sample: Data, found: State, share: float) -> tuple[Array, Band]:
