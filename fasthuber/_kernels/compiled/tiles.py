@@ -131,7 +131,7 @@ _axpy_four = short_axpy(QUAD)
 
 
 @routine
-def _add_lines(X: Coded, rows: Array, first: int, count: int, tile: Tile, out: Array) -> None:
+def _add_multiples(X: Coded, rows: Array, first: int, count: int, tile: Tile, out: Array) -> None:
     """`out += A.T @ tile.values`, four columns at a time: one vector operation for each entry."""
     centre, values, width, size = tile.centre, tile.values, len(X.numeric), out.shape[1]
     for q in range(0, size, QUAD):
@@ -153,7 +153,7 @@ def _coded_sums(X: Coded, first: int, count: int, tile: Tile, out: Array) -> Non
     for p in range(count):
         for v in range(PANEL_COLUMNS):
             tile.values[at(p), at(v)] = tile.vectors[at(v), at(p)]
-    _add_lines(X, tile.no_rows, first, count, tile, out)
+    _add_multiples(X, tile.no_rows, first, count, tile, out)
 
 
 # out[:, :3] += A.T @ tile.vectors.T, over loaded rows. The vectors must be 0 in the padding, and
@@ -229,7 +229,7 @@ def _coded_gram(
             tile.values[at(p), at(k)] = weights[p] * (X.data[at(rows[p] * width + k)] - middle)
     for p in range(count):
         tile.values[at(p), at(width)] = weights[p]
-    _add_lines(X, rows, signed(0), count, tile, tile.products)
+    _add_multiples(X, rows, signed(0), count, tile, tile.products)
     for k in range(X.factors):
         for earlier in range(k):
             for p in range(count):
