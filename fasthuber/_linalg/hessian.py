@@ -106,8 +106,8 @@ class StoredHessian(Hessian):
         """The scatter as it is stored."""
 
     @abstractmethod
-    def scaled(self, factor: float, scatter_factor: float | None = None) -> Self:
-        """Multiply by `factor`. The scatter takes `scatter_factor` instead, if that is given."""
+    def scaled(self, factor: float) -> Self:
+        """Multiply every row's weight by `factor`."""
 
 
 def _centred(total: float, first: Array, squares: Array) -> tuple[Array, Array]:
@@ -155,10 +155,8 @@ class DiagonalHessian(StoredHessian):
         diagonal = self.diagonal + self.total * self.mean**2
         return type(self)(self.total, np.zeros_like(self.mean), diagonal)
 
-    def scaled(self, factor: float, scatter_factor: float | None = None) -> Self:
-        return type(self)(
-            self.total * factor, self.mean, self.diagonal * (scatter_factor or factor)
-        )
+    def scaled(self, factor: float) -> Self:
+        return type(self)(self.total * factor, self.mean, self.diagonal * factor)
 
 
 @dataclass(frozen=True)
@@ -224,8 +222,8 @@ class FullHessian(StoredHessian):
             self.total, mean, scatter.diagonal(), scatter, through_origin(self.products)
         )
 
-    def scaled(self, factor: float, scatter_factor: float | None = None) -> Self:
-        scatter = self.scatter * (scatter_factor or factor)
+    def scaled(self, factor: float) -> Self:
+        scatter = self.scatter * factor
         total, diagonal = self.total * factor, scatter.diagonal()
         return replace(self, total=total, diagonal=diagonal, scatter=scatter, exact=None)
 

@@ -1,4 +1,7 @@
-"""Weighted moments of the columns about a centre, as in `tiles.py`. A weight of 0 costs nothing."""
+"""Sum weighted moments of `A = [X − centre, 1]`: its Gram matrix, or parts of that.
+
+The rows are read a few hundred at a time, through `tiles.py`. A row of weight 0 is skipped.
+"""
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from .tiles import Tile, add_gram, load
 
 @kernel
 def add_squares(X: Rows, centre: Array | None, weights: Array, out: Array) -> None:
-    """`out[j] +=` the first and the second moment of column `j`."""
+    """Add the first and the second moment of column `j` to `out[j]`."""
     for i in range(len(weights)):
         if weights[i] != 0.0:
             start, count = span(X, i)
@@ -28,7 +31,9 @@ def add_squares(X: Rows, centre: Array | None, weights: Array, out: Array) -> No
 def add_sandwich(
     X: Rows, weights: Array, rows: Array, kept: Array, tile: Tile, places: Array | None, out: Array
 ) -> None:
-    """`add_gram`, for all rows. `rows` and `kept` are scratch."""
+    """Add the weighted Gram matrix to `out`. `rows` and `kept` gather the numbers and the weights
+    of the rows that have weight, until they fill a tile.
+    """
     count = 0
     for i in range(len(weights)):
         rows[at(count)], kept[at(count)] = i, weights[i]
@@ -59,7 +64,12 @@ def sandwich(X: Matrix, centre: Array, s: Array) -> Array:
 def border(
     X: Matrix, centre: Array, s: Array, columns: Array, levels: Array
 ) -> tuple[Array, Array]:
-    size = len(columns) + 1  # This is also the place that takes all other columns.
+    """Sum only the Gram matrix's products with `columns` and the intercept.
+
+    `places` orders the columns: those first, then one spare place that takes all unwanted columns,
+    and then the `levels`.
+    """
+    size = len(columns) + 1
     places = np.full(X.d + 1, size, np.int32)
     places[np.append(columns, -1)] = np.arange(size)
     places[levels] = size + 1 + np.arange(len(levels))

@@ -1,7 +1,8 @@
-"""Products with a tile: centred rows of X, transposed so that vectors run across rows.
+"""Multiply by a tile, which holds centred rows of X, transposed so that vectors run across rows.
 
 `tile[j, p]` is column `j` of row `p`. After the `d` columns comes one of ones, and then `SPARE`
 of zeros, which let a panel overhang. The number of rows is padded to `LANES`, with weight zero.
+A panel is a block of `PANEL_ROWS` by `PANEL_COLUMNS` dot products, which are summed in registers.
 """
 
 from ..arrays import Array

@@ -1,4 +1,7 @@
-"""The squared lengths of the rows of `A @ thetas`, where `A` is X with a last column of ones."""
+"""Compute the squared length of each row of `A @ thetas`, where `A` is X and a column of ones.
+
+With a basis that whitens the Hessian as `thetas`, these are the rows' leverages.
+"""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The tile interface: sums over a few hundred rows of `A = [X − centre, 1]`, read once.
+"""Sum over a few hundred rows of `A = [X − centre, 1]` at a time, for every layout of X.
 
 Dense rows are centred and transposed into a tile (`panels.py`). Sparse rows are used where they
 lie, and only their stored values are centred, so `centre` must be 0 for a column that some row
@@ -221,7 +221,7 @@ def _sparse_gram(
 def _coded_gram(
     X: Coded, rows: Array, weights: Array, count: int, tile: Tile, places: Array | None, out: Array
 ) -> None:
-    """Only the products of two factors go to `out`. The others go to the tile's."""
+    """Add the products of two categorical columns to `out`, and the others to `tile.products`."""
     width = len(X.numeric)
     for k in range(width):
         middle = tile.centre[at(X.numeric[k])]

@@ -1,8 +1,9 @@
-"""Where many targets tie, a quantile is exactly their value, which comparisons must show.
+"""Move a quantile fit onto tied targets, so that it equals their value exactly.
 
-The smoothed fit ends within a few thresholds of that value. So it is moved to pass exactly through
-its inliers, and coefficients within rounding of a round number take that. Neither change is made if
-the exact objective would rise.
+The fit minimises a loss whose kink is smoothed within a small threshold, so it ends within a few
+thresholds of that value. It is then moved to pass exactly through its inliers, and a coefficient
+that is within rounding of a round number takes that number. Neither change is made if the exact
+objective would rise.
 """
 
 from typing import Any
@@ -32,6 +33,7 @@ _SLACK = 1e-15  # A rise of this share of the median residual is rounding.
 
 
 def _rounded(values: Array, errors: Array) -> Array:
+    """Replace each value by a round decimal number, if one lies within its error."""
     places = -np.ceil(np.log10(_ERRORS_BETWEEN * errors))
     up, down = 10.0 ** np.maximum(places, 0), 10.0 ** np.maximum(-places, 0)
     near = np.rint(values * up / down) * down / up
@@ -39,6 +41,7 @@ def _rounded(values: Array, errors: Array) -> Array:
 
 
 def _rise(block: Block, _: Any, theta: Array, move: Array, quantile: float) -> float:
+    """Sum the rise of the exact loss under `move`, without subtracting two large sums."""
     r, q = block.residuals(theta), block.X.matvec(move[:-1], move[-1])
     before, after = (r > 0) - quantile, (r + q > 0) - quantile
     return dot(block.weights, after * q + (after - before) * r)
@@ -51,8 +54,8 @@ def _inliers(block: Block, _: Any, theta: Array, reach: float) -> tuple[Array, C
 
 
 def _through_inliers(problem: Problem, fit: Fit) -> Array:
-    """Least squares on the rows that may lie on the exact fit. What they don't determine stays as
-    it is.
+    """Fit least squares to the rows that may lie on the exact fit. What they don't determine stays
+    as it is.
     """
     gradient, curvatures = problem.scan_map(_inliers, fit.theta, _SMOOTHING_ERROR * fit.state.delta)
     rows = WeightedRows(problem, curvatures)
@@ -63,7 +66,7 @@ def _through_inliers(problem: Problem, fit: Fit) -> Array:
 
 
 def snapped(problem: Problem, fit: Fit, quantile: float) -> Array:
-    """The fit's theta, or a rounder one that is as good on all of the problem's rows."""
+    """Return the fit's theta, or a rounder one that is as good on all of the problem's rows."""
     theta, delta, size = fit.theta, fit.state.delta, fit.state.unit / fit.state.delta
     if delta > _TIED * size:
         return theta
