@@ -92,9 +92,12 @@ class HuberRegressor(ScaledResiduals):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the model. The arguments are those of `FastHuberRegressor.fit`, in memory."""
-        epsilon = options.number("epsilon", self.epsilon, zero=True, low=1.0, high=LARGEST)
-        alpha = options.number("alpha", self.alpha, zero=True, high=LARGEST)
-        tol = min(max(options.number("tol", self.tol, zero=True), _FINEST_TOL), _LOOSEST_TOL) ** 2
+        epsilon = options.number("epsilon", self.epsilon, include_low=True, low=1.0, high=LARGEST)
+        alpha = options.number("alpha", self.alpha, include_low=True, high=LARGEST)
+        tol = (
+            min(max(options.number("tol", self.tol, include_low=True), _FINEST_TOL), _LOOSEST_TOL)
+            ** 2
+        )
         max_steps = max(options.count("max_iter", self.max_iter, 0), 1)
         settings = Options("newton", tol=tol, max_iter=max_steps)
         intercept = options.flag("fit_intercept", self.fit_intercept)

@@ -1,1 +1,1 @@
-"""Turns callers' data into checked arrays, samples its rows, and sums over blocks of rows."""
+"""Turn callers' data into checked arrays, sample its rows, and sum over blocks of rows."""

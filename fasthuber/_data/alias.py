@@ -1,4 +1,4 @@
-"""Draws rows with given probabilities, each in constant time, by Walker's (1977) alias method.
+"""Draw rows with given probabilities, each in constant time, by Walker's (1977) alias method.
 
 The table has a slot for each row. A draw picks a slot uniformly, and a biased coin then chooses
 between the slot's own row and one other row, its alias.

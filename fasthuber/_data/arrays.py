@@ -1,4 +1,4 @@
-"""Converts lists and arrays of any dtype to arrays of floats, and refuses what isn't numeric."""
+"""Convert lists and arrays of any dtype to arrays of floats, and refuse what isn't numeric."""
 
 import datetime
 import sys

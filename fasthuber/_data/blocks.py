@@ -1,4 +1,4 @@
-"""Computes each pass over the data as a sum over fixed blocks of rows, added in order.
+"""Compute each pass over the data as a sum over fixed blocks of rows, added in order.
 
 Solvers hand in a pure function of one block, whose result is called a summary. Threads, memory maps
 and Dask differ only in who runs it, so results never depend on the thread count. What a pass leaves
@@ -116,7 +116,7 @@ def sample_of(data: Data, size: int, seed: int = 0) -> Data:
     return data.take(weighted[spread_rows(len(weighted), size, seed)])
 
 
-def _take(block: Block, _: Any, rows: Array) -> list[Data]:
+def _take(block: Block, _state: Any, rows: Array) -> list[Data]:
     local_rows = block.local(rows)
     return [block.data.take(local_rows)] if len(local_rows) else []
 

@@ -1,4 +1,4 @@
-"""Reads Dask collections into blocks of rows that stay on the workers, and sums over those blocks.
+"""Read Dask collections into blocks of rows that stay on the workers, and sum over those blocks.
 
 Each pass over the rows is one round trip to the cluster: a task for each block, and a tree of sums
 in a fixed order. A block's state, which is what a pass leaves for each row, stays on the workers
@@ -129,12 +129,12 @@ def _read(X: Any, y: Any, weights: Any, start: int, reader: Reader, encoding: An
         )
 
 
-def _derive(block: Block, call: "_Call") -> Any:
+def _derive(block: Block, call: "_BoundFunction") -> Any:
     data = call(block)
     return data, (Shape.of(data.X), data.X.largest())
 
 
-def _place(result: Any, start: int, compiled: bool) -> Block:
+def _make_block(result: Any, start: int, compiled: bool) -> Block:
     X, y, weights = result[0].on(compiled)
     return Block(X, y, weights, start)
 
@@ -144,16 +144,16 @@ def _kept_values(placement: tuple[int, int, Array | None], values: Array) -> Arr
     return values if kept is None else values[kept]
 
 
-def _sample(block: Block, _: Any, share: float, seed: int) -> list[Data]:
+def _sample(block: Block, _state: Any, share: float, seed: int) -> list[Data]:
     size = int(share * len(block.y)) + 1
     return [sample_of(block.data, size, seed)] if _count_weighted(block, None) else []
 
 
-def _count_weighted(block: Block, _: Any) -> int:
+def _count_weighted(block: Block, _state: Any) -> int:
     return len(block.y) if block.weights is None else int(np.count_nonzero(block.weights))
 
 
-def _call(call: "_Call", *first: Any) -> Any:
+def _run(call: "_BoundFunction", *first: Any) -> Any:
     return call(*first)
 
 
@@ -161,7 +161,7 @@ def _add_all(*summaries: Any) -> Any:
     return reduce(add, summaries)
 
 
-class _Call:
+class _BoundFunction:
     """Binds a function's last arguments, and hides them from Dask's search for graphs."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
@@ -201,12 +201,12 @@ def read(
     held = dict(zip(lazy, persisted_together(*lazy.values()), strict=True))
     pieces = {name: _pieces(value, name) for name, value in held.items()}
     lengths = {name: list(map(dask.delayed(_length), p)) for name, p in pieces.items()}
-    sums = {
+    index_sums = {
         name: list(map(dask.delayed(_index_sums), pieces.get(name, [value])))
         for name, value in named.items()
         if index_of(getattr(value, "_meta", value)) is not None
     }
-    lengths, sums = dask.compute(lengths, sums if len(sums) > 1 else {})
+    lengths, index_sums = dask.compute(lengths, index_sums if len(index_sums) > 1 else {})
     counts = lengths["X"]
     if not sum(counts):
         raise ValueError("X has no rows")
@@ -215,11 +215,11 @@ def read(
         _recut(named[name], name, pieces.get(name), lengths.get(name), counts)
         for name in ("y", "sample_weight")
     )
-    _warn_of_indexes(sums, lengths)
+    _warn_of_indexes(index_sums, lengths)
     starts = np.cumsum([0, *counts]).tolist()
-    call = dask.delayed(_Call(_read, (reader, encoding)), traverse=False)
+    call = dask.delayed(_BoundFunction(_read, (reader, encoding)), traverse=False)
     tasks = [
-        dask.delayed(_call)(call, pieces["X"][k], targets[k], row_weights[k], starts[k])
+        dask.delayed(_run)(call, pieces["X"][k], targets[k], row_weights[k], starts[k])
         for k in np.flatnonzero(counts)
     ]
     blocks = DaskBlocks(tasks, _Rounds())
@@ -231,7 +231,8 @@ def persisted_together(*values: Any) -> list[Any]:
 
     After a merge or a shuffle, a second evaluation may order the rows differently.
     """
-    # Dask would fuse the partitions of each read by its own columns, so X and y would differ.
+    # Dask's tuning merges a file's partitions by how many columns are read. So X and y would be
+    # cut differently.
     with dask.config.set({"optimization.tune.active": False}):
         held = iter(dask.persist(*filter(is_dask, values)))
     return [next(held) if is_dask(value) else value for value in values]
@@ -253,6 +254,8 @@ class DaskBlocks(Blocks):
     def __init__(self, tasks: list[Any], rounds: _Rounds) -> None:
         """Run tasks of `_read` or of `_derive`, and keep the blocks that have rows."""
         results = dask.persist(*tasks, optimize_graph=False)
+        # A result holds the rows, then their shape and largest value, and last their placement.
+        # Only the second is fetched. It is None if no row is left.
         facts = dask.compute(*(result[1] for result in results), optimize_graph=False)
         if not any(facts):
             raise ValueError("Every row has a missing value, so none is left to fit")
@@ -263,7 +266,7 @@ class DaskBlocks(Blocks):
             raise ValueError(f"X's blocks have from {min(widths)} to {max(widths)} columns")
         self.shape = Shape(sum(lengths), widths[0], sum(stored), max(costs), factors[0])
         self.compiled = should_compile(self.shape.is_large)
-        place = dask.delayed(partial(_place, compiled=self.compiled))
+        place = dask.delayed(partial(_make_block, compiled=self.compiled))
         placed = map(place, results, accumulate(lengths, initial=0))
         self._blocks = dask.persist(*placed, optimize_graph=False)
         self._largest, self._rounds = max(largest), rounds
@@ -276,9 +279,9 @@ class DaskBlocks(Blocks):
 
     def _tasks(self, function: Callable[..., Any], args: Any, state: RowState | None) -> list[Any]:
         self._rounds.count += 1
-        call = dask.delayed(_Call(function, args), traverse=False)
+        call = dask.delayed(_BoundFunction(function, args), traverse=False)
         pairs = zip(self._blocks, state or [None] * len(self._blocks), strict=True)
-        return [dask.delayed(_call)(call, *pair) for pair in pairs]
+        return [dask.delayed(_run)(call, *pair) for pair in pairs]
 
     @staticmethod
     def _total(summaries: list[Any]) -> Any:
@@ -301,10 +304,11 @@ class DaskBlocks(Blocks):
         return total.compute(optimize_graph=False), states
 
     def derive(self, function: Callable[..., Data], *args: Any) -> Blocks:
-        call = dask.delayed(_Call(function, args), traverse=False)
+        call = dask.delayed(_BoundFunction(function, args), traverse=False)
         return DaskBlocks([dask.delayed(_derive)(b, call) for b in self._blocks], self._rounds)
 
     def distribute(self, values: Array) -> RowState:
+        # A placement is a piece's first row, its length, and which of its rows were kept.
         placements = [result[2] for result in self._read_results]
         spans = dask.compute(*(placement[:2] for placement in placements), optimize_graph=False)
         parts = (values[start : start + count] for start, count in spans)

@@ -1,4 +1,4 @@
-"""Builds sparse, weighted contingency tables for pairs of factors that have many levels.
+"""Build sparse, weighted contingency tables for pairs of factors that have many levels.
 
 A factor is a categorical column. A cell is a pair of levels from two factors, and holds the total
 weight of the rows that have both. The cells are the off-diagonal entries of the weighted Gram
@@ -47,7 +47,7 @@ class Cells(NamedTuple):
         return sp.csr_array((sums, self.indices, self.indptr), (len(self.indptr) - 1, self.width))
 
 
-def find_cells(block: Block, _: Any, factors: list[range]) -> tuple[None, Cells]:
+def find_cells(block: Block, _state: Any, factors: list[range]) -> tuple[None, Cells]:
     """Find the cells that each of a block's rows falls in.
 
     The table's rows are the levels of all the factors. Its columns are those of all but the first.

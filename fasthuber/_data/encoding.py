@@ -1,4 +1,4 @@
-"""Maps the columns of a table to the coefficients of a model.
+"""Map the columns of a table to the coefficients of a model.
 
 A numeric column has one coefficient, and a second if its gaps (missing values) have a 0/1
 indicator. A factor, which is a categorical column, has one for each of its levels.

@@ -1,4 +1,4 @@
-"""Reads each column of a pandas, polars or Arrow frame as numbers or as category labels.
+"""Read each column of a pandas, polars or Arrow frame as numbers or as category labels.
 
 Frames and series here are narwhals' wrappers, which give all those libraries one interface. A
 factor is a categorical column, and its levels are its distinct labels.

@@ -1,4 +1,4 @@
-"""Finds the rows that have gaps (missing values), or fills the gaps so that those rows can stay.
+"""Find the rows that have gaps (missing values), or fill the gaps so that those rows can stay.
 
 A gap in a numeric column is filled with the column's weighted mean, and a 0/1 indicator column
 marks it. A gap in a categorical column becomes one more level. Below, `numbers` holds the numeric

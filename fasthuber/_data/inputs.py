@@ -1,4 +1,4 @@
-"""Checks X, y and the weights. Every value passes these checks before a kernel relies on it."""
+"""Check X, y and the weights. Every value passes these checks before a kernel relies on it."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""Converts a pandas, polars, Arrow or NumPy column of labels to integer codes and levels.
+"""Convert a pandas, polars, Arrow or NumPy column of labels to integer codes and levels.
 
 The levels are the distinct labels, and a row's code is the place of its label among them. Each
 library finds its own distinct values. `_tidy` then converts those to built-in types, merges equal

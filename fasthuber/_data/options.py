@@ -1,4 +1,7 @@
-"""Checks scalar options, and issues warnings that point at the caller's line."""
+"""Check scalar options, and issue warnings that point at the caller's line.
+
+It also checks the memory that a job needs, draws seeds, and gives classes their public module name.
+"""
 
 import math
 import numbers
@@ -15,11 +18,11 @@ _SURELY_FITTING_BYTES = 1 << 30
 
 
 def number(
-    name: str, value: Any, *, zero: bool = False, low: float = 0.0, high: float = math.inf
+    name: str, value: Any, *, include_low: bool = False, low: float = 0.0, high: float = math.inf
 ) -> float:
     """Check for a finite number above `low` and at most `high`, and return it as a float.
 
-    With `zero`, the value may also equal `low`, whether or not `low` is 0.
+    With `include_low`, the value may also equal `low`.
     """
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
@@ -27,8 +30,10 @@ def number(
         value = float(value)
     except OverflowError:
         value = math.inf
-    if not (math.isfinite(value) and (value >= low if zero else value > low) and value <= high):
-        bounds = f"{'[' if zero else '('}{low:g}, {high:g}{']' if high < math.inf else ')'}"
+    if not (
+        math.isfinite(value) and (value >= low if include_low else value > low) and value <= high
+    ):
+        bounds = f"{'[' if include_low else '('}{low:g}, {high:g}{']' if high < math.inf else ')'}"
         raise ValueError(f"{name} must be a finite number in {bounds}, got {value!r}")
     return value
 

@@ -1,4 +1,4 @@
-"""Runs passes over the rows with weights scaled by their total, and caches facts about X.
+"""Run passes over the rows with weights scaled by their total, and cache facts about X.
 
 The facts, such as the columns' medians and moments, are those that no fit changes. A share is a
 row's weight over the total. A row "stores" a column unless sparse storage leaves that entry out. A
@@ -21,7 +21,7 @@ from .inputs import LARGEST
 _TYPICAL_ROWS = 31  # The median of this many rows lies well within a column's bulk.
 
 
-def _count_weight(block: Block, _: Any) -> tuple[float, int]:
+def _count_weight(block: Block, _state: Any) -> tuple[float, int]:
     if block.weights is None:
         return float(block.X.n), block.X.n
     return float(block.weights.sum()), int(np.count_nonzero(block.weights))
@@ -38,16 +38,16 @@ def _with_shares(block: Block, state: Any, total: float, function: Any, *args: A
     return function(Block(X, y, shares, start), state, *args)
 
 
-def _count_incomplete(block: Block, _: Any, columns: Array) -> Array:
+def _count_incomplete(block: Block, _state: Any, columns: Array) -> Array:
     """Give 1 for each of `columns` that some weighted row of the block doesn't store, else 0."""
     return 1 - block.X.always_stored(columns, block.weights)
 
 
-def _presence(block: Block, _: Any) -> Array:
+def _presence(block: Block, _state: Any) -> Array:
     return block.X.presence(block.weights)
 
 
-def _moments(block: Block, _: Any, centre: Array) -> Array:
+def _moments(block: Block, _state: Any, centre: Array) -> Array:
     return block.X.sandwich_diagonal(centre, block.weights)
 
 

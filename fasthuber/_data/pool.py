@@ -1,4 +1,4 @@
-"""Runs tasks on threads.
+"""Run tasks on threads.
 
 A pool lives for one public call, so it is safe after `fork` and inside other pools.
 """

@@ -1,4 +1,4 @@
-"""Draws a progress bar with tqdm, for callers who ask for one with `verbose`."""
+"""Draw a progress bar with tqdm, for callers who ask for one with `verbose`."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

@@ -1,4 +1,4 @@
-"""Turns an estimator's table, targets and weights into the design matrix and vectors of a fit.
+"""Turn an estimator's table, targets and weights into the design matrix and vectors of a fit.
 
 A factor is a categorical column, and its levels are its distinct labels. A gap is a missing value.
 The option `missing` refuses gaps, drops their rows, or fills them and adds a 0/1 indicator column.

@@ -1,4 +1,4 @@
-"""Chooses which rows a stochastic method visits in each epoch, and in what order.
+"""Choose which rows a stochastic method visits in each epoch, and in what order.
 
 A `Sampler` draws `n` rows an epoch with known chances, so that a gradient can be made unbiased.
 `Sweeps` visits every row that matters at least once. A row's importance is the number to which its

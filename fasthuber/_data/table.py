@@ -1,4 +1,4 @@
-"""Wraps a caller's frame, array or sparse matrix as a `Table`, which all later code reads.
+"""Wrap a caller's frame, array or sparse matrix as a `Table`, which all later code reads.
 
 A table splits into numeric columns and factors, which are categorical columns. Frames are read
 through narwhals, which gives pandas, polars and Arrow one interface.

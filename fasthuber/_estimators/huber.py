@@ -195,7 +195,7 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         """
         plan = Plan.of({**self.__dict__, "random_state": 0})
         reader = self._reader()
-        decay = options.number("decay", decay, zero=True, high=1.0)
+        decay = options.number("decay", decay, include_low=True, high=1.0)
         table = as_table(X)
         if reader.missing == "indicator" or self._means is not None:
             raise ValueError(INDICATOR_NEEDS.format("partial_fit"))

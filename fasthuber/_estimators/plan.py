@@ -48,8 +48,8 @@ class Plan(NamedTuple):
         )
         return cls(
             rule or _huber_rule(given["delta"], given["epsilon"]),
-            options.number("alpha", given.get("alpha", 0.0), zero=True, high=_MOST_ALPHA),
-            options.number("l1_ratio", given.get("l1_ratio", 0.0), zero=True, high=1.0),
+            options.number("alpha", given.get("alpha", 0.0), include_low=True, high=_MOST_ALPHA),
+            options.number("l1_ratio", given.get("l1_ratio", 0.0), include_low=True, high=1.0),
             options.flag("positive", given.get("positive", False)),
             options.flag("fit_intercept", given["fit_intercept"]),
             settings,

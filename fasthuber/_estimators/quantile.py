@@ -106,7 +106,7 @@ class FastQuantileRegressor(Regressor):
 
     def _quantile(self) -> float:
         return options.number(
-            "quantile", self.quantile, zero=True, low=_LEAST_TAIL, high=1 - _LEAST_TAIL
+            "quantile", self.quantile, include_low=True, low=_LEAST_TAIL, high=1 - _LEAST_TAIL
         )
 
     def _plan(self, given: dict[str, Any]) -> Plan:

@@ -19,7 +19,7 @@ def _listed(names: list[str]) -> str:
     return f"{listed} and {len(names) - _LISTED} more" if len(names) > _LISTED else listed
 
 
-def _count_fractions(block: Block, _: Any) -> int:
+def _count_fractions(block: Block, _state: Any) -> int:
     """Count the block's weights that are not whole numbers."""
     return 0 if block.weights is None else int(np.count_nonzero(block.weights % 1))
 

@@ -1,1 +1,1 @@
-"""Computes standard errors and tests, and finds the rows that have too much influence on a fit."""
+"""Compute standard errors and tests, and find the rows that have too much influence on a fit."""

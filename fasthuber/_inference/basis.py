@@ -1,4 +1,4 @@
-"""Computes the inverse Hessian of the reported coefficients, in the form of a whitening basis.
+"""Compute the inverse Hessian of the reported coefficients, in the form of a whitening basis.
 
 That is a matrix B with `Bᵀ H B = I` for the Hessian H, so that `B Bᵀ` is the inverse. A null (or
 constant) direction is a change of coefficients that changes no fitted value, and the scatter is the

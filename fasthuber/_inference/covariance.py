@@ -17,7 +17,7 @@ from .basis import Basis
 from .clusters import Clustering, cluster_sums
 from .deciders import FEW_CLUSTERS, FEW_ROWS, NO_DECIDERS, Responses
 from .influence import Influence, Terms
-from .model import Model, unit_shares, whiten, whitened_gram
+from .model import Model, gram_part, unit_shares, whiten
 
 # A local minimum has a curvature near 1 in the whitened basis. Rows other than the fit's may have
 # none, and so much is then assumed, which gives a large error.
@@ -104,7 +104,7 @@ def _sandwich_sums(block: Block, terms: Terms, given: _Sandwich) -> Any:
     variances[rows] += missing_variance(variances[rows], given.typical, shares)
     weights, gram = block.weights * units, None
     if given.by_rows or variances.any():
-        gram = whitened_gram(X, given.basis, given.responses.centre, weights * variances)
+        gram = gram_part(X, given.basis, given.responses.centre, weights * variances)
     threshold_sums = None
     if (direct := terms.threshold_scores) is not None:
         u, v = terms.threshold_slopes(block, scores)
@@ -122,11 +122,11 @@ def _sandwich_sums(block: Block, terms: Terms, given: _Sandwich) -> Any:
 
 
 def _curvature_gram(block: Block, terms: Terms, basis: Basis, centre: Array) -> Array:
-    return whitened_gram(block.X, basis, centre, block.weights * terms.curvatures)
+    return gram_part(block.X, basis, centre, block.weights * terms.curvatures)
 
 
 def _expected_gram(block: Block, terms: Terms, basis: Basis, centre: Array, power: int) -> Array:
-    return whitened_gram(block.X, basis, centre, block.weights**power * terms.expected_h)
+    return gram_part(block.X, basis, centre, block.weights**power * terms.expected_h)
 
 
 def sandwich_covariance(

@@ -124,7 +124,7 @@ def _scale_model(
     return theta
 
 
-def _log_scales(block: Block, _: Any, theta: Array) -> tuple[None, Array]:
+def _log_scales(block: Block, _state: Any, theta: Array) -> tuple[None, Array]:
     return None, block.X.matvec(theta[:-1], theta[-1])
 
 

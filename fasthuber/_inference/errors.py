@@ -1,4 +1,4 @@
-"""Computes the covariance of a fit's reported coefficients, by the classic or sandwich estimate.
+"""Compute the covariance of a fit's reported coefficients, by the classic or sandwich estimate.
 
 The estimator supplies its `Influence`, with each row's derivatives of the loss. Columns that are
 combinations of earlier ones are left out first. Absorbed effects, which are those of categorical

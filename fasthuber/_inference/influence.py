@@ -82,7 +82,7 @@ class Influence(NamedTuple):
     tail_rows: float = math.inf  # the rows on a quantile's thinner side, for each parameter
 
 
-def _residuals(block: Block, _: Any, theta: Array, unit: float) -> tuple[None, Array]:
+def _residuals(block: Block, _state: Any, theta: Array, unit: float) -> tuple[None, Array]:
     r = block.residuals(theta)
     r /= unit
     return None, r

@@ -1,4 +1,4 @@
-"""Finds columns whose variation lies in a tiny share of the rows, as after a slip of units.
+"""Find columns whose variation lies in a tiny share of the rows, as after a slip of units.
 
 A value's deviation is its distance from the column's median, and the variation is the sum of
 squared deviations. The fit has already found a bound on each column's values. A column is examined
@@ -14,11 +14,11 @@ from .._data.blocks import Block
 from .._kernels.arrays import Array
 from .._solvers.problem import Problem
 
-# A value is far out at this many times the 95th percentile of its column's deviations. In a long
-# tail, the multiple is instead the squared ratio of that percentile to the median deviation, if
-# that is larger.
+# A value is far out if its deviation exceeds `q95 · max(_FAR, (q95 / q50)²)`, where q50 and q95 are
+# quantiles of the column's deviations. For a normal column that is 59 standard deviations, which
+# chance never reaches. The second term raises the limit for long tails.
 _FAR = 30
-_TAIL = 0.95  # This quantile of the deviations stands for a column's tail.
+_TAIL = 0.95  # This quantile stands for a column's tail. Far values in fewer rows don't move it.
 _SAMPLE_ROWS = 400  # This many rows give the tail's quantile to about 10%.
 # A warning needs the far values to lie in at most this share of the rows. More would be a group of
 # their own.
@@ -40,14 +40,16 @@ class Finding(NamedTuple):
     share: float  # the share of the variation
 
 
-def _count_far(block: Block, _: Any, columns: Array, medians: Array, limits: Array) -> Array:
+def _has_far_value(
+    block: Block, _state: Any, columns: Array, medians: Array, limits: Array
+) -> Array:
     """Return 1 for each column that has a far value in this block, and 0 for the others."""
     values = np.ascontiguousarray(block.X.columns(columns).toarray().T)
     largest = np.maximum(values.max(axis=1) - medians, medians - values.min(axis=1))
     return (largest > limits).astype(int)
 
 
-def _far_rows(block: Block, _: Any, columns: Array, medians: Array, limits: Array) -> Any:
+def _far_rows(block: Block, _state: Any, columns: Array, medians: Array, limits: Array) -> Any:
     """Return four sums for each column, and the numbers of its first far rows.
 
     The sums are the far rows' weight, their variation, all rows' variation, and the far rows'
@@ -62,7 +64,8 @@ def _far_rows(block: Block, _: Any, columns: Array, medians: Array, limits: Arra
 
 def find_leverage(problem: Problem) -> list[Finding]:
     """Return a finding for each column whose variation lies in a few far rows."""
-    # Screen the columns by the bound on their values, which costs no pass.
+    # Screen the columns by the bound on their values, which costs no pass. Here twice the median
+    # deviation stands in for the tail, which is three times that in a normal column.
     beyond = problem.blocks.check()[problem.dense_columns] - np.abs(problem.column_medians)
     columns = np.flatnonzero(
         (problem.column_deviations > 0) & (beyond > 2 * _FAR * problem.column_deviations)
@@ -82,7 +85,8 @@ def find_leverage(problem: Problem) -> list[Finding]:
     kept = (median_deviation > 0) & (beyond[columns] > limits)
     if kept.any():
         arguments = problem.dense_columns[columns[kept]], medians[kept], limits[kept]
-        kept[kept] = problem.sum(_count_far, *arguments) > 0
+        blocks_with_far_values = problem.sum(_has_far_value, *arguments)
+        kept[np.flatnonzero(kept)[blocks_with_far_values == 0]] = False
     if not kept.any():
         return []
     columns = problem.dense_columns[columns[kept]]

@@ -1,4 +1,7 @@
-"""Describe what a covariance is computed for, and sum Gram matrices in its whitened basis."""
+"""Hold the inputs of a covariance estimate, and compute weighted Gram matrices of whitened rows.
+
+A whitened row is `[x, 1] @ basis.vectors`. In that basis the Hessian is the identity.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,8 +16,8 @@ from .basis import Basis
 
 class Model(NamedTuple):
     problem: Problem
-    reported: Array  # a mask of the coefficients, with the intercept last
-    absorbed: Array  # a mask of the columns
+    reported: Array  # true for each coefficient that is reported, with the intercept last
+    absorbed: Array  # true for the columns of factors that are fitted but not reported
     is_survey: bool  # whether weights are sampling weights, and not counts
 
     @property
@@ -24,16 +27,19 @@ class Model(NamedTuple):
 
 
 def unit_shares(block: Block, size: float, is_survey: bool) -> Any:
-    """The share of the whole weight that one sampled unit of each row has.
+    """Return the share of the whole weight that one observation of each row has.
 
-    A count of 3 stands for three such units, and a sampling weight for one.
+    A row with a count of 3 is three observations, each with the share `1 / size`. A row with a
+    sampling weight is one observation, which has the row's whole share.
     """
     return block.weights if is_survey else 1 / size
 
 
-def whitened_gram(X: Design, basis: Basis, centre: Array, weights: Array) -> Array:
-    """`Σ weightsᵢ zᵢ zᵢᵀ` for the whitened rows z, or for the rows about the `centre` if the basis
-    is well conditioned. That is far quicker, and `whiten` then finishes the sum.
+def gram_part(X: Design, basis: Basis, centre: Array, weights: Array) -> Array:
+    """Return one block's part of `Σ weightsᵢ zᵢ zᵢᵀ`, for the whitened rows z.
+
+    Add up the parts, and pass the total to `whiten`. If the basis is well conditioned, a part is
+    only centred, which is far quicker, and `whiten` changes the basis.
     """
     if basis.is_well_conditioned:
         return X.sandwich(centre, weights)
@@ -46,7 +52,7 @@ def whitened_gram(X: Design, basis: Basis, centre: Array, weights: Array) -> Arr
 
 
 def whiten(gram: Array, basis: Basis, centre: Array) -> Array:
-    """Finish a sum of `whitened_gram` over the blocks."""
+    """Finish a sum of `gram_part` over the blocks."""
     if not basis.is_well_conditioned:
         return gram
     vectors = about_centre(basis.vectors, centre)
@@ -54,5 +60,5 @@ def whiten(gram: Array, basis: Basis, centre: Array) -> Array:
 
 
 def about_centre(thetas: Array, centre: Array) -> Array:
-    """The coefficients that give the same fitted values for the columns less their `centre`."""
+    """Return coefficients that give the same fitted values for the columns less `centre`."""
     return np.vstack([thetas[:-1], thetas[-1] + centre @ thetas[:-1]])

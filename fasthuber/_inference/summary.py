@@ -1,4 +1,4 @@
-"""Presents a fit's estimates with their standard errors, p-values, intervals and Wald tests."""
+"""Present a fit's estimates with their standard errors, p-values, intervals and Wald tests."""
 
 import html
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Builds linear combinations of coefficients, and tests by Wald's method that several are 0."""
+"""Build linear combinations of coefficients, and test by Wald's method that several are 0."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""Builds Hessians, and minimises a quadratic plus a penalty for one step of Newton's method."""
+"""Build Hessians, and minimise a quadratic plus a penalty for one step of Newton's method."""

@@ -1,4 +1,4 @@
-"""Minimises a quadratic plus a penalty with kinks at 0, by an active-set method.
+"""Minimise a quadratic plus a penalty with kinks at 0, by an active-set method.
 
 The method guesses the coefficients' signs, solves the linear system for those signs, and drops
 (sets to 0) the coefficients that change sign, as in the feature-sign search of Lee and others
@@ -124,7 +124,7 @@ def _solve_signs(
         if one_at_a_time and crossed.any():
             # Stop where the first coefficient reaches 0, and drop only that one.
             lengths = -trial[crossed] / move[crossed]
-            crossed[crossed] = lengths == lengths.min()
+            crossed[np.flatnonzero(crossed)[lengths != lengths.min()]] = False
             move, product = move * lengths.min(), product * lengths.min()
         overshoot = (trial + move) * crossed
         total = np.where(crossed, -w, total + move)

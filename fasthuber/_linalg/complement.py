@@ -1,4 +1,4 @@
-"""Solves the linear system that is left once the largest categorical column has been eliminated.
+"""Solve the linear system that is left once the largest categorical column has been eliminated.
 
 Here a factor is a categorical column, and a Cholesky factor is always called so. The system's
 matrix is a Schur complement. It has a sparse block for the levels of the other large factors, and a

@@ -1,4 +1,4 @@
-"""Minimises a quadratic plus an L1 penalty on wide sparse data, by coordinate descent.
+"""Minimise a quadratic plus an L1 penalty on wide sparse data, by coordinate descent.
 
 The descent runs on a copy of a working set of columns, which doubles until no other column violates
 its optimality condition. An epoch updates each of those columns once, and every few epochs

@@ -1,4 +1,4 @@
-"""Solves Newton systems by Cholesky's method, or by QR if the Gram matrix has lost too many digits.
+"""Solve Newton systems by Cholesky's method, or by QR if the Gram matrix has lost too many digits.
 
 The matrix is the scatter, which is the weighted Gram matrix of the centred columns, scaled to a
 unit diagonal. A constant (or null) direction is a combination of columns that is the same in every

@@ -1,4 +1,4 @@
-"""Computes the duality gap, which bounds how far the objective is above its minimum.
+"""Compute the duality gap, which bounds how far the objective is above its minimum.
 
 The gap is the sum of three Fenchel gaps and of what rounding hides. The three are those of the
 rows' loss, of the penalty, and of the surrogates (quadratics that stand for rows no longer held).

@@ -1,4 +1,4 @@
-"""Defines the Hessian interface, and the kinds that are stored: in full, or as a diagonal.
+"""Define the Hessian interface, and the kinds that are stored: in full, or as a diagonal.
 
 A Hessian is the quadratic form `total · (b + mean·w)² + wᵀ scatter w`, for coefficients `w` and an
 intercept `b`. With each row weighted by the loss's curvature there, `total` is the weights' sum,

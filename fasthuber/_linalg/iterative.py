@@ -1,4 +1,4 @@
-"""Solves Newton systems by products with X itself, without forming the Gram matrix.
+"""Solve Newton systems by products with X itself, without forming the Gram matrix.
 
 The method is preconditioned conjugate gradients (Hestenes and Stiefel, 1952). A table with
 categorical columns is instead solved by eliminating the largest of them: see `elimination.py`.

@@ -1,4 +1,4 @@
-"""Multiplies by the Hessian through passes over the rows of X, without storing the matrix.
+"""Multiply by the Hessian through passes over the rows of X, without storing the matrix.
 
 The Hessian is `Aᵀ diag(weights · h) A`, where A is X with a last column of ones, and `h` is the
 loss's curvature in each row. A vector `theta` holds the coefficients and then the intercept. The
@@ -66,7 +66,7 @@ class Curvatures(NamedTuple):
     h: Array
 
 
-def _equal_curvatures(block: Block, _: Any) -> tuple[None, Curvatures]:
+def _equal_curvatures(block: Block, _state: Any) -> tuple[None, Curvatures]:
     return None, Curvatures(np.broadcast_to(1.0, block.X.n))
 
 

@@ -1,4 +1,4 @@
-"""Defines the floating-point rounding error that all solvers allow for."""
+"""Define the floating-point rounding error that all solvers allow for."""
 
 import numpy as np
 

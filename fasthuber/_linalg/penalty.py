@@ -1,4 +1,4 @@
-"""Computes the elastic-net penalty on the coefficients `w`. No other code knows its formula."""
+"""Compute the elastic-net penalty on the coefficients `w`."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,8 @@ import numpy as np
 from .._kernels.arrays import Array, dot
 from .._kernels.operands import Prox
 
-# A line search stops at this share of the way to a kink, where its slopes still hold.
+# A line search that lengthens a step goes at most this share of the way to where a coefficient
+# reaches 0. It stops just short, because the slope jumps there.
 _SHORT_OF_ZERO = 0.999
 
 
@@ -96,10 +97,12 @@ class Penalty(NamedTuple):
         movable = np.flatnonzero((w != 0) | (self.violation(gradient) > 0))  # These are often few.
         w, descent, convexity = w[movable], descent[movable], convexity[movable]
         # Find each coefficient's best move by soft thresholding, and sum what the moves gain.
+        # `up` is best if the coefficient ends positive, `down` if negative, and `-w` sets it to 0.
         up, down = (descent - self.l1) / convexity, (descent + self.l1) / convexity
-        move = np.maximum(up, -w if self.positive else np.minimum(down, -w))
-        second = dot(move, np.where(move == 0, 0.0, convexity) * move) / 2
-        return max(dot(descent, move) - second - Penalty(l1=self.l1).difference(w, move), 0.0)
+        least_move = -w if self.positive else np.minimum(down, -w)
+        move = np.maximum(up, least_move)
+        quadratic = dot(move, np.where(move == 0, 0.0, convexity) * move) / 2
+        return max(dot(descent, move) - quadratic - Penalty(l1=self.l1).difference(w, move), 0.0)
 
     def grid_ends(
         self, ridge: tuple[float, float], lasso: tuple[float, float]
@@ -107,9 +110,11 @@ class Penalty(NamedTuple):
         """Return the largest and smallest multiples of this penalty for a regularisation path.
 
         `ridge` and `lasso` are the wanted ranges of L2 and of L1 strength, each with its largest
-        first.
+        first. With no L1 part, or no positive L1 strength in its range, `ridge` is returned as is.
         """
         if not (self.l1 and lasso[0] > 0):
             return ridge
         bottom = lasso[1] / self.l1
-        return lasso[0] / self.l1, min(bottom, ridge[1] / self.l2) if self.l2 else bottom
+        if self.l2:
+            bottom = min(bottom, ridge[1] / self.l2)
+        return lasso[0] / self.l1, bottom

@@ -1,4 +1,4 @@
-"""Factorises a Hessian that is too ill-conditioned for an ordinary Cholesky factorisation.
+"""Factorise a Hessian that is too ill-conditioned for an ordinary Cholesky factorisation.
 
 In a Gram matrix, rounding hides any direction whose variance is below about 1e-16 of the columns'
 variance. So pivoted Cholesky takes only the well-resolved columns, called pivot columns. The other,

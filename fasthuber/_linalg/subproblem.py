@@ -1,4 +1,4 @@
-"""Finds a Newton step, by minimising a quadratic model of the loss plus the penalty.
+"""Find a Newton step, by minimising a quadratic model of the loss plus the penalty.
 
 A smooth penalty needs one linear solve, by a Gram matrix or by conjugate gradients, whichever is
 estimated to cost less. An L1 penalty or a sign constraint needs coordinate descent or an active-set

@@ -1,4 +1,4 @@
-"""Defines the interface for the linear systems of one Newton step, `(S + ridge) · move = rhs`.
+"""Define the interface for the linear systems of one Newton step, `(S + ridge) · move = rhs`.
 
 The scatter matrix `S` is the weighted Gram matrix of the centred columns. The mask `usable` marks
 the columns that may ever move, and the mask `free` those that may move in one solve. A constant

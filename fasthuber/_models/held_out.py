@@ -1,7 +1,7 @@
 """Compute the cross-validation losses of a path's fits.
 
-Predictions are clipped, to limit the say of bad values in X. The scale of the pooled out-of-fold
-residuals gives all fits one threshold, so that their losses can be compared.
+Predictions are clipped, so that one bad value in X can't decide which fit wins. The scale of the
+pooled out-of-fold residuals gives all fits one threshold, so their losses can be compared.
 """
 
 from collections.abc import Iterator
@@ -18,8 +18,8 @@ from .._solvers.scale.rule import GAUSSIAN_MAD
 
 # At most this many held-out rows set the shared threshold. They give it to under 1%.
 _SCALE_ROWS = 100_000
-# A prediction is clipped at this multiple of the targets' spread plus its own target's distance
-# from their median. Only a bad value in X puts it so far out.
+# A prediction is clipped to `centre ± _CLIPPING_FACTOR · (spread + |y − centre|)`, where the centre
+# is the median target, or 0 without an intercept. Only a bad value in X puts it so far out.
 _CLIPPING_FACTOR = 10
 
 
@@ -41,7 +41,8 @@ class Fold(NamedTuple):
         decide the comparison. It is clipped, to where it still costs more than any usual error.
         """
         data: Data = problem.blocks.local  # type: ignore[assignment]
-        batch_rows = max(BLOCK_VALUES // (data.X.stored // data.X.n + self.thetas.shape[1]), 1)
+        values_per_row = data.X.stored // data.X.n + self.thetas.shape[1]
+        batch_rows = max(BLOCK_VALUES // values_per_row, 1)
         centre = problem.median_target if problem.fit_intercept else 0.0
         spread = problem.target_spread + abs(problem.median_target - centre)
         for start in range(0, len(self.rows), batch_rows * every):
@@ -52,7 +53,10 @@ class Fold(NamedTuple):
 
 
 def shared_scale(problem: Problem, folds: list[Fold]) -> float:
-    """Pool each fit's out-of-fold residuals, and return the least positive scale, or 0."""
+    """For each fit, estimate σ from the median absolute residual over all folds.
+
+    Return the smallest positive estimate, or 0 if there is none.
+    """
     every = sum(len(fold.rows) for fold in folds) // _SCALE_ROWS + 1
     batches = [batch for fold in folds for batch in fold.predictions(problem, every)]
     fitted, y, weights = (np.concatenate(parts, axis=-1) for parts in zip(*batches, strict=True))

@@ -78,11 +78,11 @@ def _live_codes(block: Block) -> tuple[Array, Array]:
     return live + block.start, block.X.codes() if block.weights is None else block.X.codes()[live]
 
 
-def _count(block: Block, _: Any) -> Array:
+def _count(block: Block, _state: Any) -> Array:
     return np.bincount(_live_codes(block)[1].ravel(), minlength=block.X.d)
 
 
-def _gather(block: Block, _: Any) -> list[tuple[Array, Array]]:
+def _gather(block: Block, _state: Any) -> list[tuple[Array, Array]]:
     return [_live_codes(block)]
 
 

@@ -49,13 +49,13 @@ def stationary_line(r: Array) -> Line:
     return Line(r, zeros, zeros)
 
 
-def _residual_line(block: Block, _: Any, theta: Array) -> tuple[None, Line]:
+def _residual_line(block: Block, _state: Any, theta: Array) -> tuple[None, Line]:
     return None, stationary_line(block.residuals(theta))
 
 
 def _evaluate(
     block: Block,
-    _: Any,
+    _state: Any,
     theta: Array,
     loss: Loss,
     expected_median: float | None,

@@ -40,16 +40,16 @@ class _Range:
         return _Range(min(self.low, other.low), max(self.high, other.high))
 
 
-def _target_range(block: Block, _: Any) -> _Range:
+def _target_range(block: Block, _state: Any) -> _Range:
     y = block.y if block.weights is None else block.y[block.weights > 0]
     return _Range(float(y.min(initial=np.inf)), float(y.max(initial=-np.inf)))
 
 
-def _targets(block: Block, _: Any, *window: float) -> Distribution:
+def _targets(block: Block, _state: Any, *window: float) -> Distribution:
     return block.kernels.distribution(block.y, block.weights, *window)
 
 
-def _target_deviations(block: Block, _: Any, middle: float, *window: float) -> Distribution:
+def _target_deviations(block: Block, _state: Any, middle: float, *window: float) -> Distribution:
     weights = block.weights * (block.y != middle)
     return block.kernels.distribution(np.abs(block.y - middle), weights, *window)
 

@@ -17,7 +17,7 @@ from .problem import Problem
 _ROWS_PER_LEVEL = 40  # This many rows give a level's effect to about a sixth of the noise.
 
 
-def _draw(block: Block, _: Any, chance: float, level_chances: Array) -> list[Data]:
+def _draw(block: Block, _state: Any, chance: float, level_chances: Array) -> list[Data]:
     """Sample one block. Return a list that holds its sample, or is empty if no row was drawn."""
     codes = block.X.codes()
     is_rare = level_chances > chance

@@ -27,7 +27,7 @@ class Objective:
         self.X, self.y, self.pool = data.X, data.y, pool
         self.delta = options.number("delta", delta)
         self.loss = Huber(-self.delta, self.delta)
-        self.alpha = options.number("alpha", alpha, zero=True, high=LARGEST)
+        self.alpha = options.number("alpha", alpha, include_low=True, high=LARGEST)
         self.weights = relative_weights(data.weights)
         self._parts = self.X.parts()
         self._ones = frozen(np.ones(max(part.stop - part.start for part in self._parts)))

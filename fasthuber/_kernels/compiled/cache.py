@@ -36,7 +36,8 @@ def _fingerprint() -> str:
 
     Numba's own key misses an edit to a helper in another file, and that switch.
     """
-    sources = b"".join(_sources(resources.files(__name__.rsplit(".", 2)[0])))
+    kernels_package = __name__.rsplit(".", 2)[0]
+    sources = b"".join(_sources(resources.files(kernels_package)))
     if not sources:
         raise FileNotFoundError("Without their source, stale kernels could not be recognised")
     settings = f"{numba.__version__} {numba.config.BOUNDSCHECK}".encode()
@@ -87,5 +88,6 @@ class _Cache(caching.FunctionCache):
 
 def keep_on_disk(dispatcher: Any) -> None:
     """Give a kernel a disk cache. Raise if its source is missing or no folder is writable."""
+    # Numba names cache files after `__qualname__`, so this puts the fingerprint in their names.
     dispatcher.py_func.__qualname__ += f"_{_fingerprint()}"
     dispatcher._cache = _Cache(dispatcher.py_func)

@@ -1,5 +1,6 @@
 """Take mini-batch SGD steps on any finite sum, given a function for the gradient of a term.
 
+A step moves `w` against the mean of its batch's gradients, each times its sampling factor.
 The loop is compiled for the caller's function, so it is never cached on disk.
 """
 

@@ -46,7 +46,7 @@ def projected_norms(X: Matrix, thetas: Array) -> Array:
     if X.stored * thetas.shape[1] > _MOST_TERMS * X.n:
         return reference.projected_norms(X, thetas)
     # A rotation keeps the lengths, and this one leaves only zeros above the diagonal.
-    thetas = np.linalg.qr(thetas.T, mode="r").T
+    thetas = np.transpose(np.linalg.qr(thetas.T, mode="r"))
     width = -(-thetas.shape[1] // LANES) * LANES
     padded, out = aligned_zeros(len(thetas), width), np.empty(X.n)
     padded[:, : thetas.shape[1]] = thetas

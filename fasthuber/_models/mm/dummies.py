@@ -40,7 +40,7 @@ def _count_nonbinary(X: Design) -> Any:
     return sum(X[part].count(lambda x: (x != 0) & (x != 1), 0) for part in X.chunks(0))
 
 
-def _count_in_block(block: Block, _: Any) -> Array:
+def _count_in_block(block: Block, _state: Any) -> Array:
     return _count_nonbinary(block.X)
 
 
@@ -79,7 +79,7 @@ def refit(problem: Problem, held: Array, theta: Array, scale: float) -> Array:
     return theta + solve(task, Guess(start, near=False)).theta
 
 
-def _level_losses(block: Block, _: Any, theta: Array, delta: float) -> Array:
+def _level_losses(block: Block, _state: Any, theta: Array, delta: float) -> Array:
     """Return each column's weighted loss, in units of the greatest loss, and its weight."""
     shares = (
         Bisquare(1.0).value(np.clip(block.residuals(theta), -delta, delta) / delta) / _GREATEST_LOSS

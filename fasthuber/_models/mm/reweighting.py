@@ -55,7 +55,7 @@ def _residuals_of_fits(X: Design, y: Array, thetas: Array) -> Array:
 
 
 def _weigh_by_distance(
-    block: Block, _: Any, thetas: Array, units: Array
+    block: Block, _state: Any, thetas: Array, units: Array
 ) -> tuple[Array, Curvatures]:
     """Weigh each row by one over its largest residual in `units`, and sum each fit's gradient."""
     gradients, h = np.zeros(thetas.shape), np.empty(block.X.n)
@@ -106,7 +106,7 @@ def _weigh_by_bisquare(block: Block, r: Array, c: float) -> tuple[Array, Curvatu
     return block.X.rmatvec(block.weights * weights * r.clip(-c, c)), Curvatures(h)
 
 
-def _residuals(block: Block, _: Any, theta: Array) -> tuple[None, Array]:
+def _residuals(block: Block, _state: Any, theta: Array) -> tuple[None, Array]:
     return None, block.residuals(theta)
 
 

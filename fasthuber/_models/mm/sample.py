@@ -56,7 +56,9 @@ def typical_sizes(deviations: Array) -> Array:
     return np.where(units > 0, units, 1.0)
 
 
-def _nonzero_values(block: Block, _: Any, columns: Array, centre: Array) -> tuple[list[Array], ...]:
+def _nonzero_values(
+    block: Block, _state: Any, columns: Array, centre: Array
+) -> tuple[list[Array], ...]:
     """Collect each column's nonzero deviations from its centre, which are few."""
     found: tuple[list[Array], ...] = tuple([] for _ in columns)
     for part in block.X.chunks(len(columns)):
@@ -96,7 +98,7 @@ def inverse_root(gram: Array) -> Array:
     return axes[:, seen] / np.sqrt(values[seen])
 
 
-def _gram(block: Block, _: Any, scaling: Scaling) -> Array:
+def _gram(block: Block, _state: Any, scaling: Scaling) -> Array:
     """Sum the outer products of the block's rows of positive weight, each at unit length."""
     gram = np.zeros((len(scaling.columns) + 1,) * 2)
     for part in block.X.chunks(len(gram)):
@@ -107,7 +109,7 @@ def _gram(block: Block, _: Any, scaling: Scaling) -> Array:
 
 
 def _draw(
-    block: Block, _: Any, scaling: Scaling, root: Array, least_chance: float, seed: int
+    block: Block, _state: Any, scaling: Scaling, root: Array, least_chance: float, seed: int
 ) -> list[Data]:
     """Draw each row with a chance in proportion to its leverage, but at least `least_chance`.
 

@@ -58,7 +58,7 @@ def _on(task: Task, data: Data, tol: float, size: float = 0.0) -> Task:
     return task._replace(problem=problem, rule=rule, options=task.options._replace(tol=tol))
 
 
-def _split(block: Block, _: Any, theta: Array, band: Band, tie: float) -> Any:
+def _split(block: Block, _state: Any, theta: Array, band: Band, tie: float) -> Any:
     """Give each row a side: 1 or −1 if its residual is beyond the band, and 0 if it is near."""
     r = block.residuals(theta)
     roots = np.sqrt(block.X.projected_norms(band.basis))

@@ -40,14 +40,14 @@ def _rounded(values: Array, errors: Array) -> Array:
     return np.where(np.abs(near - values) <= errors, near, values)
 
 
-def _rise(block: Block, _: Any, theta: Array, move: Array, quantile: float) -> float:
+def _rise(block: Block, _state: Any, theta: Array, move: Array, quantile: float) -> float:
     """Sum the rise of the exact loss under `move`, without subtracting two large sums."""
     r, q = block.residuals(theta), block.X.matvec(move[:-1], move[-1])
     before, after = (r > 0) - quantile, (r + q > 0) - quantile
     return dot(block.weights, after * q + (after - before) * r)
 
 
-def _inliers(block: Block, _: Any, theta: Array, reach: float) -> tuple[Array, Curvatures]:
+def _inliers(block: Block, _state: Any, theta: Array, reach: float) -> tuple[Array, Curvatures]:
     r = block.residuals(theta)
     inliers = 1.0 * (np.abs(r) <= reach)
     return block.X.rmatvec(block.weights * inliers * r), Curvatures(inliers + _OUTLIER_WEIGHT)

@@ -45,7 +45,7 @@ def form_for(d: int) -> type[StoredHessian]:
 
 def _summarise(
     block: Block,
-    _: Any,
+    _state: Any,
     theta: Array,
     loss: Loss,
     outlier_curvature: float,

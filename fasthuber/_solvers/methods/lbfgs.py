@@ -36,7 +36,9 @@ class _Pair(NamedTuple):
     curvature: float  # their product
 
 
-def _read(block: Block, _: Any, theta: Array, loss: Loss, expected_median: float | None) -> Any:
+def _read(
+    block: Block, _state: Any, theta: Array, loss: Loss, expected_median: float | None
+) -> Any:
     gradient, r = block.kernels.gradient_pass(block.X, block.y, block.weights, theta, loss)
     return (gradient, block_totals(block, r, None, loss, expected_median)), stationary_line(r)
 

@@ -34,11 +34,11 @@ _AVERAGING_POWER = 4
 _RESTART_FACTOR = 4  # A threshold that changes by this factor makes the mean start afresh.
 
 
-def _presence(block: Block, _: Any, weights: Array) -> Array:
+def _presence(block: Block, _state: Any, weights: Array) -> Array:
     return block.X.presence(weights[block.part])
 
 
-def _normal_matvec(block: Block, _: Any, theta: Array) -> Array:
+def _normal_matvec(block: Block, _state: Any, theta: Array) -> Array:
     return block.X.normal_matvec(block.weights, theta)
 
 
