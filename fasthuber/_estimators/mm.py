@@ -114,8 +114,13 @@ class FastMMRegressor(ScaledResiduals, Regressor):
         self.verbose = verbose
 
     def _plan(self, given: dict[str, Any]) -> Plan:
-        bounds = {"zero": True, "low": _LEAST_EFFICIENCY, "high": _MOST_EFFICIENCY}
-        efficiency = options.number("efficiency", self.efficiency, **bounds)  # type: ignore[arg-type]
+        efficiency = options.number(
+            "efficiency",
+            self.efficiency,
+            include_low=True,
+            low=_LEAST_EFFICIENCY,
+            high=_MOST_EFFICIENCY,
+        )  # type: ignore[arg-type]
         return Plan.of(given, FixedBisquare(_tuning_for(efficiency)))
 
     def _procedure(self, source: Source) -> Procedure:
