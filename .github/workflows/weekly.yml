@@ -16,7 +16,7 @@ jobs:
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
       - run: pip install -e ".[test]"
-      - name: Monte Carlo tests of the standard errors
+      - name: Monte Carlo runs for the standard errors and the manual's figures
         run: pytest -m simulation
       - name: The estimators' tests on compiled kernels, whatever the size of their data
         run: FASTHUBER_BACKEND=numba pytest tests/estimators tests/inference

@@ -120,7 +120,7 @@ class FastMMRegressor(ScaledResiduals, Regressor):
             include_low=True,
             low=_LEAST_EFFICIENCY,
             high=_MOST_EFFICIENCY,
-        )  # type: ignore[arg-type]
+        )
         return Plan.of(given, FixedBisquare(_tuning_for(efficiency)))
 
     def _procedure(self, source: Source) -> Procedure:

@@ -16,7 +16,6 @@ import pytest
 import fasthuber
 from fasthuber._kernels.compiled import jit
 
-pytestmark = pytest.mark.xdist_group("compilation")  # they share one slow fixture
 PROBE = Path(__file__).with_name("probe.py").read_text()
 ROW_KERNELS = {"sgd.take_steps", "batches.take_turns", "saga.take_steps", "sdca.take_steps"} | {
     f"passes.{name}" for name in ("multiply", "add_rows", "plain_norms")
