@@ -25,7 +25,6 @@ from tests import judge
 from tests.estimators.test_optimum import words
 from tests.reference import problem
 
-pytestmark = pytest.mark.xdist_group("cluster")
 X, y, weights = problem(3000, 11)
 
 
