@@ -135,18 +135,18 @@ def test_a_change_in_numba_only_costs_the_cache(tmp_path, change):
     assert not list(tmp_path.rglob("*.nb?"))
 
 
-RENAME_A_LINKING_HOOK = """
+RENAME_A_PIPELINE_HOOK = """
 from numba.core import codegen
 
 codegen.JITCodeLibrary = type("Renamed", (), {})
 """
 
 
-def test_a_change_in_numba_only_costs_the_quick_linking(tmp_path):
-    report = "import sys; print(int('fasthuber._kernels.compiled.linking' in sys.modules))"
+def test_a_change_in_numba_only_costs_the_quick_pipelines(tmp_path):
+    report = "import sys; print(int('fasthuber._kernels.compiled.pipelines' in sys.modules))"
     script = f"import fasthuber; assert fasthuber.objective([[1.0]], [3.0], [0.0]) == 2.5; {report}"
     assert run(copy_package(tmp_path / "usual"), script) == 1
-    assert run(copy_package(tmp_path / "changed"), RENAME_A_LINKING_HOOK + script) == 0
+    assert run(copy_package(tmp_path / "changed"), RENAME_A_PIPELINE_HOOK + script) == 0
 
 
 @pytest.mark.parametrize("enabled", [False, True])

@@ -23,11 +23,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 IN_ORDER = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract"}}
 ANY_ORDER = {**IN_ORDER, "fastmath": {"contract", "reassoc", "nsz"}}
+_ENTRY_POINT: dict[str, Any] = {"no_cfunc_wrapper": True, "nogil": True}
 _INTERNAL: dict[str, Any] = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 with contextlib.suppress(Exception):
-    from .linking import LinkingCompiler
+    from .pipelines import HelperCompiler, KernelCompiler
 
-    _INTERNAL["pipeline_class"] = LinkingCompiler
+    _ENTRY_POINT["pipeline_class"] = KernelCompiler
+    _INTERNAL["pipeline_class"] = HelperCompiler
 _INLINED = {**_INTERNAL, "forceinline": True}
 
 at = np.uint64  # an unsigned subscript saves the test for wrap-around
@@ -49,7 +51,7 @@ def _collector_paused() -> Iterator[None]:
 def _compile(function: Any, options: dict[str, Any]) -> Any:
     if numba.config.DISABLE_JIT:
         return np.errstate(all="ignore")(function)  # Compiled arithmetic wraps in silence.
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
+    dispatcher = numba.njit(**_ENTRY_POINT, **options)(function)
     dispatcher.compile = _collector_paused()(dispatcher.compile)
     # The cache rests on Numba's private API and on source files, which a frozen program lacks.
     # Whatever goes wrong with it, the kernel can still be compiled in each process.

@@ -40,9 +40,8 @@ def total_difference(loss: Loss, s: Array, r: Array, move: Array) -> float:
 
 
 @summing_kernel
-def _evaluate(
-    loss: Loss, s: Array, r: Array, duals: Array | None, absolute: Array, out: Array
-) -> None:
+def _evaluate(loss: Loss, s: Array, r: Array, duals: Array, absolute: Array, out: Array) -> None:
+    """`duals` is empty where there are none. With None, one fit would compile this twice."""
     total = squares = products = outlying = gap = infeasible = 0.0
     for i in range(len(r)):
         residual, weight = r[i], s[i]
@@ -51,7 +50,7 @@ def _evaluate(
         squares += weight * psi * psi
         products += weight * psi * residual
         outlying += weight * (curvature(loss, residual) == 0.0)
-        if duals is not None:
+        if len(duals):
             gap += weight * fenchel_gap(loss, residual, duals[i])
             infeasible += weight * infeasibility(loss, duals[i])
         absolute[i] = abs(residual)
@@ -116,7 +115,7 @@ def evaluate(loss: Loss, s: Array, r: Array, duals: Array | None) -> tuple[Array
     infeasibility of the dual values. The last two are 0 without `duals`.
     """
     sums, absolute = np.empty(6), np.empty(len(r))
-    _evaluate(loss, frozen(s), r, duals, absolute, sums)
+    _evaluate(loss, frozen(s), r, np.empty(0) if duals is None else duals, absolute, sums)
     return sums, absolute
 
 

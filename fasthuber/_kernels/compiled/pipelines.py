@@ -1,0 +1,75 @@
+"""Numba pipelines that leave out work which these kernels don't need, so they compile sooner.
+
+Three things are left out, which together are about a third of the time of compiling:
+
+- Numba optimises every function and makes machine code of it, and then does both again inside each
+  caller. Only the kernel's copy ever runs, so a helper stops at LLVM's intermediate form.
+- Numba optimises each function alone before it optimises the whole module. The wrapper that
+  unpacks Python's arguments gains nothing from that. The loops keep this step, since sparse fits
+  are a tenth slower without it.
+- After it has inferred the types, Numba rewrites expressions of whole arrays. A kernel has none,
+  since it cannot allocate.
+
+This rests on Numba's private API. If the parts that it replaces are gone, importing this module
+raises, and `jit.py` takes Numba's usual pipeline.
+"""
+
+from typing import Any
+
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+from numba.core.typed_passes import NopythonRewrites
+
+for _hook in "_optimize_functions", "_optimize_final_module", "_get_module_for_linking":
+    getattr(JITCodeLibrary, _hook)
+
+
+class _KernelLibrary(JITCodeLibrary):
+    """The code of a kernel, with its helpers and its wrapper for Python."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        if module.name == "wrapper":
+            module.data_layout = self._final_module.data_layout  # Linking needs the two to agree.
+        else:
+            super()._optimize_functions(module)
+
+
+class _HelperLibrary(JITCodeLibrary):
+    """The code of a function that is linked into its callers, and never runs by itself."""
+
+    def _optimize_final_module(self) -> None:
+        """Keep a copy for the callers, and tell LLVM to make no machine code of the original."""
+        functions = list(self.get_defined_functions())
+        self._copy = self._final_module.clone()
+        for function in functions:
+            self._copy.get_function(function.name).linkage = "linkonce_odr"
+            function.linkage = "available_externally"
+
+    def _get_module_for_linking(self) -> Any:
+        return self._copy
+
+
+class KernelCompiler(Compiler):
+    """The pipeline of a function that Python calls."""
+
+    def define_pipelines(self) -> Any:
+        pipelines = super().define_pipelines()
+        for pipeline in pipelines:
+            pipeline.passes = [step for step in pipeline.passes if step[0] is not NopythonRewrites]
+        return pipelines
+
+    def new_library(self, name: str) -> Any:
+        library = _KernelLibrary(self.state.targetctx.codegen(), name)
+        library.enable_object_caching()
+        return library
+
+    def compile_extra(self, function: Any) -> Any:
+        self.state.library = self.new_library(function.__qualname__)
+        return super().compile_extra(function)
+
+
+class HelperCompiler(KernelCompiler):
+    """The pipeline of a function that only kernels call."""
+
+    def new_library(self, name: str) -> Any:
+        return _HelperLibrary(self.state.targetctx.codegen(), name)
