@@ -7,7 +7,7 @@ import numpy as np
 
 from ..arrays import Array, frozen
 from ..layouts import Matrix, Rows
-from .jit import at, kernel, signed
+from .jit import at, kernel, signed, summing_kernel
 from .panels import DEPTH, SPARE
 from .rows import about, span, streamed
 from .scratch import TILE_ROWS, finish_gram, new_tile
@@ -27,7 +27,8 @@ def add_squares(X: Rows, centre: Array | None, weights: Array, out: Array) -> No
                 out[j, 1] += weights[i] * x * x
 
 
-@kernel
+# Numba compiles a helper again for a caller with other flags, so this has those of the sweep.
+@summing_kernel
 def add_sandwich(
     X: Rows, weights: Array, rows: Array, kept: Array, tile: Tile, places: Array | None, out: Array
 ) -> None:
