@@ -103,3 +103,14 @@ def test_a_kernel_equals_its_definition(operation, operand):
 
 def test_every_operation_has_a_case():
     assert {*OF_ROWS, *OF_RESIDUALS} == set(reference.__all__)
+
+
+@pytest.mark.parametrize("kernels", [reference, compiled], ids=["numpy", "numba"])
+@pytest.mark.parametrize("size", [1.0, 1e9])
+def test_a_huge_outlying_row_costs_the_inliers_gram_matrix_no_digits(kernels, size):
+    columns = np.vstack([R, Q, np.ones(N)])
+    columns[0, np.abs(Y).argmax()] = size
+    delta = float(np.median(np.abs(Y)))
+    fit = kernels.fit_small(columns, Y, S, SmallOptions(delta, 0.0, 0.0, 0.0, 0.0, 0), np.zeros(3))
+    expected = (columns * S * (np.abs(Y) <= delta)) @ columns.T
+    assert_allclose(np.triu(fit.gram), np.triu(expected), rtol=1e-12)

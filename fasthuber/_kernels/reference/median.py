@@ -1,7 +1,9 @@
 """Find an exact weighted median over blocks of rows, by keeping all their values."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,8 @@ from ..arrays import Array, weighted_median
 from ..operands import Distribution
 
 
-class _Values(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Values:
     """This `Distribution` keeps every value, so it never needs a second, narrower pass."""
 
     values: Array
@@ -23,6 +26,10 @@ class _Values(NamedTuple):
         return -np.inf, np.inf
 
     def median(self, zoom: Callable[[float, float], Any], rtol: float) -> float:
+        return self._exact_median
+
+    @cached_property
+    def _exact_median(self) -> float:
         return weighted_median(self.values, self.weights)
 
 

@@ -27,6 +27,9 @@ TRIALS = 30  # A line search evaluates at most this many slopes; it nearly alway
 # A Cholesky pivot below this share of the Gram matrix's diagonal entry has lost half of its digits.
 WEAK_PIVOT = 1e-8
 SPARE_CURVATURE = 0.3  # This share of a column's mean square is added to its pivot if that is weak.
+# An updated Gram matrix has the rounding error of that of all rows. It is computed afresh where a
+# diagonal entry is below this share of theirs, so that updates cost at most about one digit.
+_LEAST_UPDATED_SHARE = 0.1
 
 
 @np.errstate(all="ignore")
@@ -38,21 +41,21 @@ def fit_small(columns: Array, y: Array, s: Array, options: SmallOptions, theta: 
     """
     r = theta @ columns - y
     delta = options.delta
-    root_weights = np.sqrt(s)
     median_weights = None if (s == s[0]).all() else s
     ridge = np.full(len(theta), options.ridge)
     ridge[-1] = 0.0
-    weighted = columns * root_weights
-    spare_pivots = SPARE_CURVATURE * np.einsum("ji,ji->j", weighted, weighted)
+    weighted = columns * np.sqrt(s)
+    gram, inliers = weighted @ weighted.T, np.ones(len(y), bool)
+    mean_squares = gram.diagonal()
+    spare_pivots = SPARE_CURVATURE * mean_squares
     is_constant = spare_pivots == 0
     added_diagonal = np.diag(ridge + is_constant)  # The mask adds 1 to a constant column's pivot.
     for step in range(options.max_steps + 1):
         # The Hessian of the loss is the Gram matrix of the inliers.
         psi = r.clip(-delta, delta)
-        inliers = psi == r
+        were_inliers, inliers = inliers, psi == r
         weighted_psi = s * psi
-        np.multiply(columns, root_weights * inliers, out=weighted)
-        gram = weighted @ weighted.T
+        gram = _updated_gram(gram, weighted, were_inliers, inliers, mean_squares)
         gradient = columns @ weighted_psi
         if not delta > COLLAPSE * options.delta:
             return SmallFit(theta, delta, step, np.inf, False, r, gradient, gram)
@@ -94,6 +97,23 @@ def fit_small(columns: Array, y: Array, s: Array, options: SmallOptions, theta: 
         theta = theta + t * move
         r += t * q
     return SmallFit(theta, delta, step, gap, proved, r, gradient, gram)
+
+
+def _updated_gram(
+    gram: Array, weighted: Array, were_inliers: Array, inliers: Array, mean_squares: Array
+) -> Array:
+    """Turn the Gram matrix of the rows that `were_inliers` into that of the `inliers`.
+
+    Few rows cross the threshold in a step, so only their products are added or taken away.
+    `mean_squares` is the diagonal of the Gram matrix of all rows.
+    """
+    crossed = (inliers != were_inliers).nonzero()[0]
+    values = weighted.take(crossed, axis=1)
+    gram = gram + (values * np.where(inliers[crossed], 1.0, -1.0)) @ values.T
+    if (gram.diagonal() >= _LEAST_UPDATED_SHARE * mean_squares).all():
+        return gram
+    values = weighted * inliers
+    return values @ values.T
 
 
 def _factorise(gram: Array, added_diagonal: Array, spare_pivots: Array) -> tuple[Array, bool]:
