@@ -18,7 +18,7 @@ def maximum(a: Any, b: Any) -> Any:
 
 
 def clip(value: Any, low: Any, high: Any) -> Any:
-    return np.clip(value, low, high)
+    return np.minimum(np.maximum(value, low), high)
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
