@@ -55,14 +55,17 @@ def excess(model, X, y, weights=None, delta=None):
 
 def _by_newton(smooth, A, s, r, delta, ridge):
     u, value = np.zeros(A.shape[1]), 0.0
-    for slack in np.tile([1e-2, 1e-5, 1.0], 15):
-        sizes = np.maximum(np.abs(r + A @ u), delta)
-        curvatures = s * np.where(sizes > delta, slack * delta / sizes, 1.0)
-        hessian = A.T @ (A * curvatures[:, None]) + np.diag(ridge)
-        step = np.linalg.lstsq(hessian, smooth(u)[1], rcond=1e-13)[0]
-        trials = [u - step * 0.25**k for k in range(8)] + [u]
-        u = min(trials, key=lambda trial: smooth(trial)[0])
-        value = smooth(u)[0]
+    for _ in range(15):
+        for slack in (1e-2, 1e-5, 1.0):
+            sizes = np.maximum(np.abs(r + A @ u), delta)
+            curvatures = s * np.where(sizes > delta, slack * delta / sizes, 1.0)
+            hessian = A.T @ (A * curvatures[:, None]) + np.diag(ridge)
+            step = np.linalg.lstsq(hessian, smooth(u)[1], rcond=1e-13)[0]
+            trials = [u - step * 0.25**k for k in range(8)] + [u]
+            u = min(trials, key=lambda trial: smooth(trial)[0])
+        before, value = value, smooth(u)[0]
+        if before - value <= 1e-9 * -value:  # No kind of step gains anything any more.
+            break
     return u, value
 
 

@@ -16,7 +16,8 @@ SUITES = [
 
 
 @pytest.mark.parametrize("suite", SUITES, ids=lambda suite: suite.__name__)
-def test_benchmarks_run(suite):
+def test_benchmarks_run(suite, monkeypatch):
+    monkeypatch.setenv("FASTHUBER_BACKEND", "numba")  # Other tests have compiled most kernels.
     params, instance = getattr(suite, "params", ()), suite()
     first = [values[0] for values in params] if isinstance(params, tuple) else params[:1]
     getattr(instance, "setup", lambda *_: None)(*first)

@@ -206,16 +206,21 @@ def test_scale_rule(rule, unmet, compiled):
     assert np.abs(ONES.T @ psi).max() < 1e-3 * N * psi.std() + free
 
 
+@pytest.fixture(scope="module")
+def best():
+    """The optimum that `test_solver` seeks, by plain gradient descent."""
+    return fasthuber.gradient_descent(
+        A, Y, delta=1.0, alpha=0.05, fit_intercept=True, step="line_search", epochs=3000
+    )
+
+
 @every_design
 @pytest.mark.bounds
 @pytest.mark.parametrize("method", [Newton, JointNewton, Lbfgs, Sdca, Saga, AveragedSgd])
-def test_solver(design, method, compiled):
+def test_solver(design, method, best, compiled):
     """Every step reports its own point's loss, and no bound is below the truth."""
     task = Task(problem_of(design), FixedThreshold(1.0), Penalty(0.05), Options())
     options = {"delta": 1.0, "alpha": 0.05}
-    best = fasthuber.gradient_descent(
-        A, Y, fit_intercept=True, step="line_search", epochs=3000, **options
-    )
     goal = task.goal(1.0)._replace(gap=1e-9, final=True)
     solver = method(task)
     first = step = solver.start(TRUTH, goal, True)
