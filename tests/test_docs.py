@@ -53,7 +53,7 @@ def test_big_data():
     assert len(errors) == 6 and max(map(float, errors)) < 0.1
 
 
-@pytest.mark.simulation
+@pytest.mark.slow
 def test_methods(tmp_path):
     run("methods.py", tmp_path)
     text = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("index.md", "methods.md"))

@@ -16,8 +16,8 @@ jobs:
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
       - run: pip install -e ".[test]"
-      - name: Monte Carlo runs for the standard errors and the manual's figures
-        run: pytest -m simulation
+      - name: Monte Carlo runs, the manual's figures and the costly cases of other tests
+        run: pytest -m slow
       - name: The estimators' tests on compiled kernels, whatever the size of their data
         run: FASTHUBER_BACKEND=numba pytest tests/estimators tests/inference
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 from fasthuber import AliasTable, FastHuberRegressor
 from tests import judge
+from tests.marks import slow
 from tests.reference import basic, problem
 
 
@@ -64,8 +65,9 @@ SLOW = {200, 205, 207, 215, 219, 223, 226, 228, 231, 232, 236}
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
-def test_convergence_is_never_claimed_falsely(options, excused):
-    assert {s for s in range(200, 240) if not check(s, max_iter=150, **options)} <= excused
+@pytest.mark.parametrize("seeds", [range(200, 214), slow(range(214, 240))], ids=str)
+def test_convergence_is_never_claimed_falsely(options, excused, seeds):
+    assert {s for s in seeds if not check(s, max_iter=150, **options)} <= excused
 
 
 @pytest.mark.parametrize(
@@ -73,9 +75,10 @@ def test_convergence_is_never_claimed_falsely(options, excused):
     [({}, {305, 312, 314}), ({"l1_ratio": 0.5}, set()), ({"solver": "newton"}, {312, 314})],
     ids=["auto", "l1", "newton"],
 )
-def test_without_a_gram_matrix(options, excused):
+@pytest.mark.parametrize("seeds", [range(300, 310), slow(range(310, 330))], ids=str)
+def test_without_a_gram_matrix(options, excused, seeds):
     """Empty columns take X past the limit of one."""
-    assert {s for s in range(300, 330) if not check(s, 6001, max_iter=100, **options)} <= excused
+    assert {s for s in seeds if not check(s, 6001, max_iter=100, **options)} <= excused
 
 
 @pytest.mark.parametrize("alpha", [1e-2, 1e-5, 1e-12])
@@ -181,6 +184,7 @@ def test_optimality_conditions_on_wide_sparse_data(options, compiled):
 @pytest.mark.parametrize("solver", ["auto", "saga"])
 @pytest.mark.parametrize("layout", ["C", "csr_int32"], indirect=True)
 @pytest.mark.parametrize(("l1_ratio", "positive"), [(1.0, False), (0.5, False), (1.0, True)])
+@pytest.mark.slow  # skglm compiles for half a minute.
 def test_equals_skglm(layout, solver, l1_ratio, positive, compiled):
     from skglm import GeneralizedLinearEstimator, datafits, penalties, solvers
 

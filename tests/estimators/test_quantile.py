@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import linprog, minimize_scalar
 
 from fasthuber import FastQuantileRegressor
+from tests.marks import slow
 from tests.reference import basic
 
 
@@ -40,8 +41,9 @@ def random_problem(seed):
 
 @pytest.mark.parametrize("quantile", [0.01, 0.25, 0.5, 0.9, 0.99])
 @pytest.mark.filterwarnings("ignore::fasthuber.LeverageWarning")
-def test_random_problems(quantile):
-    for seed in range(24):
+@pytest.mark.parametrize("seeds", [range(10), slow(range(10, 24))], ids=str)
+def test_random_problems(quantile, seeds):
+    for seed in seeds:
         X, y, weights = random_problem(seed)
         options = {"alpha": 0.02 * (seed % 4 == 0), "l1_ratio": 1.0, "fit_intercept": seed % 5 > 0}
         model = FastQuantileRegressor(quantile=quantile, **options).fit(X, y, weights)

@@ -8,6 +8,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 from fasthuber import FastHuberRegressor, FastMMRegressor, FastQuantileRegressor, fit_many
+from tests.marks import slow
 from tests.reference import basic
 
 
@@ -17,7 +18,7 @@ def skewed(n, seed=0):
     return X, rng.lognormal(3, 1.1, n) * np.exp(X @ [0.1, 0.3]) * (rng.random(n) > 0.4)
 
 
-@pytest.mark.parametrize("kind", [FastHuberRegressor, FastMMRegressor])
+@pytest.mark.parametrize("kind", [FastHuberRegressor, slow(FastMMRegressor)])
 def test_the_error_of_an_intercept_under_skewed_noise_equals_its_spread(kind):
     tables = []
     for seed in range(100):

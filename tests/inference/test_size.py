@@ -7,7 +7,7 @@ from scipy.stats import norm
 
 from fasthuber import FastHuberRegressor, FastMMRegressor, FastQuantileRegressor
 
-pytestmark = pytest.mark.simulation
+pytestmark = pytest.mark.slow
 
 
 def rejections(draw, model, runs=300):

@@ -56,7 +56,7 @@ def test_sandwich_equals_least_squares_errors_at_a_huge_threshold(layout, n_grou
     assert_allclose(found.conf_int(), peer.conf_int(), atol=1e-8)
 
 
-@pytest.mark.simulation
+@pytest.mark.slow
 @pytest.mark.parametrize("clustered", [False, True])
 def test_coverage(clustered):
     rng, groups, covered = np.random.default_rng(0), np.arange(600) // 10, []
