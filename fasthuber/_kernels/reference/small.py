@@ -27,8 +27,9 @@ TRIALS = 30  # A line search evaluates at most this many slopes; it nearly alway
 # A Cholesky pivot below this share of the Gram matrix's diagonal entry has lost half of its digits.
 WEAK_PIVOT = 1e-8
 SPARE_CURVATURE = 0.3  # This share of a column's mean square is added to its pivot if that is weak.
-# An updated Gram matrix has the rounding error of that of all rows. It is computed afresh where a
-# diagonal entry is below this share of theirs, so that updates cost at most about one digit.
+# Subtracting outliers from the Gram matrix loses digits if they made up most of a diagonal entry.
+# So the matrix is computed afresh if an entry falls below this share of its value over all rows,
+# which limits the loss to about one digit.
 _LEAST_UPDATED_SHARE = 0.1
 
 
