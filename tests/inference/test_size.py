@@ -1,5 +1,7 @@
 """How often tests reject a true null. Bounds are about three standard errors of the simulation."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,7 +21,6 @@ def rejections(draw, model, runs=300):
     return np.mean(found)
 
 
-@pytest.mark.filterwarnings("ignore:The data can't determine")
 @pytest.mark.parametrize("clustered", [False, True])
 @pytest.mark.parametrize("rows", [1, 2, 3, 5, 12, 40])
 def test_a_level_of_few_rows(rows, clustered):
@@ -31,7 +32,10 @@ def test_a_level_of_few_rows(rows, clustered):
             {"groups": np.arange(240) % 60 if clustered else None},
         )
 
-    assert 0.01 < rejections(draw, FastHuberRegressor()) < 0.1
+    # Every warning that is not expected is an error, so the largest level must stay quiet.
+    few_decide = pytest.warns(UserWarning, match="Fewer than .* decide 'x1'|can't determine")
+    with few_decide if rows <= 12 else nullcontext():
+        assert 0.01 < rejections(draw, FastHuberRegressor()) < 0.1
 
 
 @pytest.mark.parametrize("rows", [3, 5])
@@ -69,15 +73,15 @@ def test_the_other_estimators(model, clustered):
     assert 0.015 < rejections(draw, model, 200) < 0.1
 
 
-@pytest.mark.parametrize(("columns", "levels"), [(20, 1), (1, 120)])
-def test_a_tail_quantile_with_few_rows_for_each_parameter(columns, levels):
+@pytest.mark.parametrize(("columns", "levels", "warns"), [(20, 1, False), (1, 120, True)])
+def test_a_tail_quantile_with_few_rows_for_each_parameter(columns, levels, warns):
     slopes = []
     for seed in range(40):
         rng = np.random.default_rng(seed)
         X = pd.DataFrame(rng.normal(size=(1200, columns))).add_prefix("x")
         X["unit"], y = pd.Categorical(np.arange(1200) % levels), rng.normal(size=1200)
-        slopes.append(
-            FastQuantileRegressor(quantile=0.9).fit(X, y).summary(X, y).to_frame().loc["x0"]
-        )
+        model = FastQuantileRegressor(quantile=0.9).fit(X, y)
+        with pytest.warns(UserWarning, match="beyond the quantile") if warns else nullcontext():
+            slopes.append(model.summary(X, y).to_frame().loc["x0"])
     slopes = pd.DataFrame(slopes)
     assert 0.7 < slopes.std_err.median() / slopes.coef.std() < 1.5
