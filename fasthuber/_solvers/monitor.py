@@ -31,6 +31,8 @@ class Patience(NamedTuple):
     trial: float = np.inf  # the iterations that show its rate of convergence
     budget: float = np.inf  # the iterations for which its successor would finish the fit
     passes: float = np.inf  # the passes over the data that it may take without any progress
+    # Whether its gap may rise at some steps though all is well. The lowest gap so far then counts.
+    erratic: bool = False
 
 
 class Monitor:
@@ -86,10 +88,10 @@ class Monitor:
 
     def _is_slow(self, state: State, goal: Goal) -> bool:
         """Whether, at its recent rate, the gap would reach the goal only after the budget."""
-        trial, budget, _ = self._patience
+        trial, budget, _, erratic = self._patience
         self._iterations += state.iterations
         log_gap = math.log(max(state.estimate, state.gap_to_close, _TINY))
-        if self._log_gaps:  # The gap need not fall at every step, so its lowest value counts.
+        if erratic and self._log_gaps:
             log_gap = min(log_gap, self._log_gaps[-1][1])
         self._log_gaps.append((self._iterations, log_gap))
         window = max(trial, self._iterations / 2)

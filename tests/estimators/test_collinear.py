@@ -64,7 +64,7 @@ def trips(duration):
 
 @pytest.mark.parametrize("duration", [3, 1000])
 @pytest.mark.parametrize("options", [{}, {"alpha": 1e-5}, {"alpha": 1e-5, "l1_ratio": 1}], ids=str)
-def test_two_timestamps_in_wide_data(duration, options):
+def test_two_timestamps_in_wide_data(duration, options, compiled):
     raw, nice, y = trips(duration)
     model, expected = (FastHuberRegressor(**options).fit(X, y) for X in (raw, nice))
     assert np.std(model.predict(raw) - expected.predict(nice)) < 0.01
