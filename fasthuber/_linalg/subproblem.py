@@ -76,6 +76,10 @@ class Subproblem:
         usable = self.hessian.varies
         usable[problem.pinned] = False
         self._working_set: WorkingSet | None = last._working_set if last else None
+        # Whether coordinate descent has already proved too slow for this penalty.
+        self._descent_failed: bool = bool(
+            last and last._descent_failed and last.system.penalty == penalty
+        )
         self.system: System
         self._coordinates: MatrixFreeHessian | None = None
         if isinstance(self.hessian, MatrixFreeHessian):
@@ -138,14 +142,17 @@ class Subproblem:
         """Return the move and the gradient after it, for a penalty with kinks at 0.
 
         Coordinate descent goes first where it applies, and the active-set method does the rest.
+        Once the descent has failed to finish, the columns are too nearly collinear for it, and the
+        fit's later steps skip it.
         """
-        if not self._coordinates:
+        if not self._coordinates or self._descent_failed:
             return minimise_with_kinks(self.system, w, gradient, accuracy)
         descent = CoordinateDescent(self.system, self._coordinates, self._working_set)
         move, gradient, finished = descent.minimise(w, gradient, accuracy)
         self._working_set = descent.working_set
         if finished:
             return move, gradient
+        self._descent_failed = True
         more, gradient = minimise_with_kinks(self.system, w + move, gradient, accuracy)
         return (w + move + more) - w, gradient
 
