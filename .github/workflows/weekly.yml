@@ -19,7 +19,7 @@ jobs:
       - name: Monte Carlo runs, the manual's figures and the costly cases of other tests
         run: pytest -m slow
       - name: The estimators' tests on compiled kernels, whatever the size of their data
-        run: FASTHUBER_BACKEND=numba pytest tests/estimators tests/inference
+        run: FASTHUBER_BACKEND=numba pytest -m "" tests/estimators tests/inference
 
       - name: The coverage of 95% intervals
         run: python examples/interval_coverage.py

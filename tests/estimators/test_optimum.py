@@ -76,9 +76,15 @@ def test_convergence_is_never_claimed_falsely(options, excused, seeds):
     ids=["auto", "l1", "newton"],
 )
 @pytest.mark.parametrize("seeds", [range(300, 310), slow(range(310, 330))], ids=str)
-def test_without_a_gram_matrix(options, excused, seeds):
+def test_without_a_gram_matrix(options, excused, seeds, compiled):
     """Empty columns take X past the limit of one."""
     assert {s for s in seeds if not check(s, 6001, max_iter=100, **options)} <= excused
+
+
+@pytest.mark.parametrize("seed", [316, 1060])
+def test_the_threshold_recovers_from_a_leap_that_went_far_too_low(seed):
+    """These fits nearly interpolate. Below the right threshold, the residuals grow by orders."""
+    assert check(seed, max_iter=100)
 
 
 @pytest.mark.parametrize("alpha", [1e-2, 1e-5, 1e-12])

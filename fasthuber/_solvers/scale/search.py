@@ -30,6 +30,9 @@ _STEEPEST, _FLATTEST = -5.0, -0.4
 _SHUT_BRACKET = 0.1
 # If the shortfall falls only slowly, a bracket narrower than this many shortfalls is dropped too.
 _CREEPING_BRACKET = 3.0
+# A secant steeper than this comes from one huge shortfall, at a threshold that is far too low. Its
+# steps would creep along the bracket's other end, so the bracket is bisected instead.
+_STEEPEST_SECANT = -30.0
 _NEAR = 2.0  # Within this factor of the threshold, a slope from an earlier penalty still holds.
 
 
@@ -86,7 +89,9 @@ class Search(NamedTuple):
         low, high = (delta, self.high) if shortfall > 0 else (self.low, delta)
         last_shortfall = self.last.shortfall if self.last and self.trusted else 0.0
         creeping = last_shortfall and _TRUSTED_ERROR < shortfall / last_shortfall < 1
-        if high - low < (_CREEPING_BRACKET if creeping else _SHUT_BRACKET) * abs(shortfall):
+        # A threshold that is far too low has a huge shortfall, though the bracket may be right.
+        size = min(abs(shortfall), delta)
+        if high - low < (_CREEPING_BRACKET if creeping else _SHUT_BRACKET) * size:
             return (delta, inf) if shortfall > 0 else (0.0, delta)
         return low, high
 
@@ -94,7 +99,7 @@ class Search(NamedTuple):
         """Take a secant step through the last two trusted observations, within the bracket."""
         delta, shortfall = current
         low, high = self._bracket(current)
-        kept_slope = self.slope
+        slope = kept_slope = self.slope
         new_delta = wanted = delta + shortfall
         if self.trusted and self.trusted.delta != delta:
             slope = (shortfall - self.trusted.shortfall) / (delta - self.trusted.delta)
@@ -106,6 +111,7 @@ class Search(NamedTuple):
                 kept_slope = min(max(slope, _STEEPEST), _FLATTEST)
         elif delta / _NEAR < wanted < _NEAR * delta:
             new_delta = delta - shortfall / self.slope
-        if not low < new_delta < high:
-            new_delta = (low * high) ** 0.5 if low and high < inf else wanted
+        is_bracketed = low > 0 and high < inf
+        if not low < new_delta < high or (is_bracketed and slope < _STEEPEST_SECANT):
+            new_delta = (low * high) ** 0.5 if is_bracketed else wanted
         return seen._replace(delta=new_delta, slope=kept_slope, trusted=current, low=low, high=high)
