@@ -31,8 +31,6 @@ class Patience(NamedTuple):
     trial: float = np.inf  # the iterations that show its rate of convergence
     budget: float = np.inf  # the iterations for which its successor would finish the fit
     passes: float = np.inf  # the passes over the data that it may take without any progress
-    # Whether its gap may rise at some steps though all is well. The lowest gap so far then counts.
-    erratic: bool = False
 
 
 class Monitor:
@@ -88,10 +86,14 @@ class Monitor:
 
     def _is_slow(self, state: State, goal: Goal) -> bool:
         """Whether, at its recent rate, the gap would reach the goal only after the budget."""
-        trial, budget, _, erratic = self._patience
+        trial, budget, _ = self._patience
         self._iterations += state.iterations
         log_gap = math.log(max(state.estimate, state.gap_to_close, _TINY))
-        if erratic and self._log_gaps:
+        log_goal = math.log(max(goal.gap, _TINY))
+        # The gap need not fall at every step, so its lowest value counts. Without that, SDCA would
+        # hand over too early on text, and fits would take four times as long. The exception is a
+        # value that met the goal: since the fit still goes on, that estimate was too low.
+        if self._log_gaps and self._log_gaps[-1][1] > log_goal:
             log_gap = min(log_gap, self._log_gaps[-1][1])
         self._log_gaps.append((self._iterations, log_gap))
         window = max(trial, self._iterations / 2)
@@ -100,5 +102,4 @@ class Monitor:
             return False
         iterations_then, log_gap_then = earlier[-1]
         rate = max(log_gap_then - log_gap, 0.0) / (self._iterations - iterations_then)
-        log_gap_left = log_gap - math.log(max(goal.gap, _TINY))
-        return not log_gap_left <= budget * rate or self._iterations > trial + 2 * budget
+        return not log_gap - log_goal <= budget * rate or self._iterations > trial + 2 * budget

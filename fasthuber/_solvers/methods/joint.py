@@ -78,7 +78,7 @@ class _Pass(NamedTuple):
 
 class JointNewton(Solver):
     name = "newton"
-    patience = Patience(trial=3, budget=8, erratic=True)  # `Newton` takes about 8 passes.
+    patience = Patience(trial=3, budget=8)  # `Newton` takes about that many passes.
 
     def start(self, theta: Array, goal: Goal, near: bool) -> State:
         self._core: RowState | None = None

@@ -54,8 +54,7 @@ class Lbfgs(FirstOrder):
     """
 
     name = "newton"
-    # Another solver would cost about 35 passes.
-    patience = Patience(trial=3, budget=35, erratic=True)
+    patience = Patience(trial=3, budget=35)  # Another solver would cost about 35 passes.
 
     def start(self, theta: Array, goal: Goal, near: bool) -> State:
         self._pairs: deque[_Pair] = deque(maxlen=_MEMORY)
