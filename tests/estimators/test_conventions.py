@@ -147,3 +147,10 @@ def test_a_refused_call_changes_nothing(method):
 def test_nothing_fitted_grows_with_the_rows():
     small, large = (FastHuberRegressor().fit(np.tile(X, (k, 1)), np.tile(y, k)) for k in (1, 200))
     assert len(pickle.dumps(large)) < 1.5 * len(pickle.dumps(small))
+
+
+@pytest.mark.parametrize(
+    "model", [FastHuberRegressor(), FastMMRegressor(), FastQuantileRegressor()], ids=str
+)
+def test_convergence_is_reported_as_a_built_in_bool(model):
+    assert model.fit(X, y).converged_ is True
