@@ -26,21 +26,25 @@ class Labels(NamedTuple):
     codes: Array  # places in `levels`, or -1 where the label is missing
     levels: list[Any]  # built-in values, in the dtype's order or else sorted
     declared: bool = False  # whether the dtype fixes the levels and their order
-    # One time or decimal may have many spellings. This maps a level to the value to compare.
+    # One time or decimal may have many spellings, such as "2024-01-01" and "2024-01-01 00:00:00".
+    # To match new data with a fit, the levels of both are passed through this function.
     value_of: Callable[[Any], Any] | None = None
 
 
 def time_of(level: Any) -> Any:
-    """Parse a timestamp as a datetime and its finer digits. Any other level is returned as is."""
+    """Turn a timestamp's text into a key for comparison: its datetime, and its digits past the
+    microseconds. Any other level is returned as is.
+    """
     try:
         finer = _NANOSECONDS.search(level)
-        return datetime.datetime.fromisoformat(level), finer[1].rstrip("0") if finer else ""
+        finer_digits = finer[1].rstrip("0") if finer else ""
+        return datetime.datetime.fromisoformat(level), finer_digits
     except (TypeError, ValueError):
         return level
 
 
 def number_of(level: Any) -> Any:
-    """Parse a level as a number if it is one. Pickles of format 2 hold decimals as text."""
+    """Parse a level as a number if it is one. Models stored by 0.2 hold decimals as text."""
     try:
         return float(level)
     except (TypeError, ValueError):
@@ -48,7 +52,10 @@ def number_of(level: Any) -> Any:
 
 
 def built_in(label: Any) -> Any:
-    """Convert a label to a type that pickles may hold. A date or an interval becomes text."""
+    """Convert a label to a built-in number, text or bytes. A date or an interval becomes text.
+
+    A stored model then opens without the library, or the version of it, that made its labels.
+    """
     if isinstance(label, np.generic) and label.dtype.kind in "biufSU":
         return label.item()
     if isinstance(label, decimal.Decimal):
@@ -67,16 +74,23 @@ def in_order(levels: Iterable[Any]) -> list[Any]:
 
 
 def _tidy(codes: Array, levels: list[Any], declared: bool = False) -> Labels:
-    """Give missing labels the code −1, merge equal levels, and sort them unless `declared`."""
+    """Give missing labels the code −1, merge equal levels, and sort them unless `declared`.
+
+    Levels of other types than `str` and `int` are first converted to built-in ones. Times and
+    decimals also get the function by which they are compared, `Labels.value_of`.
+    """
     value_of: Any = None
     kinds = set(map(type, levels))
     if not kinds <= {str, int}:
         levels = [None if is_missing(label) else built_in(label) for label in levels]
         if any(issubclass(kind, datetime.date | np.datetime64 | _TimestampText) for kind in kinds):
-            spellings: dict[Any, Any] = {}
             value_of = time_of
             # Each time takes the first spelling that was seen for it.
-            levels = [spellings.setdefault(time_of(level), level) for level in levels]
+            times = [time_of(level) for level in levels]
+            first_spellings: dict[Any, Any] = {}
+            for time, level in zip(times, levels, strict=True):
+                first_spellings.setdefault(time, level)
+            levels = [first_spellings[time] for time in times]
         elif decimal.Decimal in kinds:
             value_of = number_of
     distinct = dict.fromkeys(levels)

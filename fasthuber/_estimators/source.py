@@ -12,7 +12,7 @@ from .._data.reader import Reader
 
 class Source(NamedTuple):
     blocks: Blocks
-    origin: Origin  # the caller's columns and row numbers, for messages and names
+    origin: Origin  # the caller's columns, and row numbers unless X is Dask's, for messages
     dropped: int  # the number of rows left out for a missing value
     missing: str = "raise"  # the estimator's option for missing values
 
@@ -37,7 +37,7 @@ def open_source(
     if fitted:
         rows = reader.read(X, fitted, require_targets(y), weights, pool)
         rows.require_some()
-    else:
+    else:  # `learn` makes the same two checks itself.
         rows = reader.learn(X, y, weights, pool)
     return Source(
         LocalBlocks(rows.data, pool, rows.origin), rows.origin, rows.dropped, reader.missing

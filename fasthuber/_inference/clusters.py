@@ -146,6 +146,10 @@ def _pieces(X: Design, codes: Array, rows: Array, given: _Summing) -> list[tuple
 
 
 def _sum_block(block: Block, state: tuple[Terms, Array], given: _Summing) -> _Sums:
+    """Square the records of the clusters that lie wholly in one piece of this block.
+
+    The other clusters' partial records are returned, to be completed by other pieces and blocks.
+    """
     (terms, codes), width = state, given.basis.shape[1] + 1
     gram, concentration = np.zeros((width, width)), np.zeros(given.responses.vectors.shape[1])
     if not len(counted := np.flatnonzero(block.weights)):
@@ -156,11 +160,13 @@ def _sum_block(block: Block, state: tuple[Terms, Array], given: _Summing) -> _Su
     weights = _Weights(block.weights * terms.scores, block.weights * terms.expected_h * units)
     waiting = []
     for rows, sums_of in _pieces(block.X, codes, counted, given):
+        # Build a record for each cluster that is present in the piece.
         edges = _runs(codes[rows])
         present = codes[rows[edges[:-1]]]
         whitened, shares = sums_of(block.X, rows, edges, weights, given)
         on_threshold = np.add.reduceat(direct[rows], edges[:-1])
         records = np.column_stack([np.diff(edges), whitened, on_threshold, shares])
+        # A record is complete if it has counted all the rows of its cluster.
         complete = records[:, 0] == given.counts[present]
         gram, concentration = add((gram, concentration), _squared(records[complete], width))
         if not complete.all():

@@ -12,7 +12,8 @@ from .._data.table import as_floats
 from .._kernels.arrays import Array
 
 _SINGULAR = 1e-10  # An eigenvalue below this share of the largest is 0 but for rounding.
-# A singular value of the tested combinations is 0 below this share of the largest.
+# With each tested combination scaled to length 1, a singular value below this is 0 but for
+# rounding.
 _DEPENDENT = 1e-13
 
 
@@ -28,7 +29,8 @@ class WaldTest:
     df : int
         The number of coefficients tested.
     pvalue : float
-        From the chi-square distribution; with `G` clusters, from `F(df, G − 1)`.
+        From the chi-square distribution; with `G` clusters, from `F(df, G − 1)` for
+        `statistic / df`.
     """
 
     statistic: float
@@ -39,6 +41,9 @@ class WaldTest:
 def wald_test(estimates: Array, vectors: Array, matrix: Array, freedom: float) -> WaldTest:
     """Test that all `estimates` are 0. Their covariance is `vectors @ matrix @ vectors.T`, which is
     never formed, to keep its digits.
+
+    `freedom` is the number of clusters less 1, or infinity without clusters. The clusters' scores
+    sum to 0, so the covariance's rank is at most that.
     """
     count = len(estimates)
     if not count:
@@ -58,9 +63,9 @@ def wald_test(estimates: Array, vectors: Array, matrix: Array, freedom: float) -
             f"{count} terms can't be tested together, since their covariance has rank {rank:g}: "
             "test fewer, or use more clusters"
         )
-    statistic = float(
-        np.sum(((estimates / norms) @ left / singular_values @ directions) ** 2 / variances)
-    )
+    along_axes = ((estimates / norms) @ left) / singular_values
+    uncorrelated = along_axes @ directions
+    statistic = float(np.sum(uncorrelated**2 / variances))
     if freedom == np.inf:
         return WaldTest(statistic, count, float(special.chdtrc(count, statistic)))
     return WaldTest(statistic, count, float(special.fdtrc(count, freedom, statistic / count)))

@@ -1,11 +1,14 @@
 """Solve Newton systems by products with X itself, without forming the Gram matrix.
 
 The method is preconditioned conjugate gradients (Hestenes and Stiefel, 1952). A table with
-categorical columns is instead solved by eliminating the largest of them: see `elimination.py`.
+categorical columns and a smooth penalty is instead solved by eliminating the largest of them, if
+`elimination.py` can take it. The matrix is the scatter, the weighted Gram matrix of the centred
+columns, plus a ridge.
 
-The gap is the duality gap, which bounds the objective's distance from its minimum, and a gain is a
-decrease of the objective. Once the total gain exceeds `Accuracy.exact_below`, this Newton step
-won't be the last, so the solve may be rough: it ends as soon as progress is slow.
+The duality gap bounds the objective's distance from its minimum, and a gain is a decrease of the
+objective. When progress first slows, the solve looks at its total gain. If that exceeds
+`Accuracy.exact_below`, this Newton step won't be the last, and the rough solution is returned.
+Otherwise the solve goes on until the duality gap is small enough.
 """
 
 from collections.abc import Callable
@@ -21,8 +24,8 @@ from .rank import RESOLVED
 from .system import Accuracy, System
 
 Preconditioner = Callable[[Array], Array]
-# The gap assumes that no combination of sparse columns has less than this share of their variance,
-# unless it is constant.
+# The duality gap divides by the least curvature, which is assumed and not computed. Every
+# combination of sparse columns is taken to be constant, or to have this share of their variance.
 _CONVEXITY = 1e-12
 # Where the dense columns are nearly collinear, the gap assumes this share of their least eigenvalue
 # instead, if that is less than `_CONVEXITY`.
@@ -79,20 +82,30 @@ class IterativeSystem(System):
         super().__init__(hessian, penalty, usable)
         self._problem, self._most_products = hessian.rows.problem, most_products
         shape = self._problem.shape
+
+        # The elimination needs sums by level. It can't include the `others`, which are the Hessians
+        # of a stream's earlier chunks. The border is the columns outside the large factors.
         sums = None
         if penalty.smooth and not hessian.others and can_eliminate(shape):
             sums = FactorSums.of(hessian.rows, np.flatnonzero(in_border(shape) & usable))
+
+        # The dense columns get a direct system, which shows how nearly collinear they are.
         self._columns, self._block = (
             self._dense_block(sums) if resolve_dense else (np.empty(0, int), None)
         )
-        least = self._block.least if self._block else 1.0
-        self._least_share = min(_CONVEXITY, _DENSE_SHARE * least)
+        least_eigenvalue = self._block.least if self._block else 1.0
+        self._least_share = min(_CONVEXITY, _DENSE_SHARE * least_eigenvalue)
         self._assume_convexity(self._least_share)
         self.unresolved = bool(self._block and self._block.unresolved)
+
+        # Damping is in units of each column's variance. In the dense block that would swamp the
+        # weakest direction, so there it is in units of that direction's variance.
         self.damping_units = hessian.diagonal.copy()
-        self.damping_units[self._columns] *= least
+        self.damping_units[self._columns] *= least_eigenvalue
+
+        # The elimination works with sums of squares, which lose a nearly collinear direction.
         self._elimination = None
-        if sums and least >= RESOLVED:
+        if sums and least_eigenvalue >= RESOLVED:
             self._elimination = Elimination(hessian, sums, usable, penalty.curvature, factorise)
 
     @property
@@ -103,10 +116,9 @@ class IterativeSystem(System):
         """Choose the preconditioner's dense columns, and return them with their direct system."""
         diagonal = self.hessian.diagonal * self.usable
         varying = diagonal[self.usable] if diagonal.any() else np.ones(1)
-        dense = (
-            diagonal
-            > _HEAVY_VARIANCE_RATIO * np.partition(varying, len(varying) // 2)[len(varying) // 2]
-        )
+        middle = len(varying) // 2
+        median_variance = np.partition(varying, middle)[middle]
+        dense = diagonal > _HEAVY_VARIANCE_RATIO * median_variance
         dense[self._problem.dense_columns] = True
         columns = np.flatnonzero(dense & self.usable)
         if len(columns) < 2:
@@ -153,6 +165,11 @@ class IterativeSystem(System):
     def solve(
         self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
     ) -> tuple[Array, Array]:
+        """Solve `(scatter + ridge) · move = rhs`, and return the move and the scatter times it.
+
+        Only a penalty with kinks restricts `free` or asks for `damping`. The elimination serves
+        smooth penalties alone, and so needs neither.
+        """
         if self._elimination:
             return self._refine(self._elimination, rhs, accuracy)
         return self._conjugate_gradients(rhs, free, damping, accuracy)
@@ -169,11 +186,13 @@ class IterativeSystem(System):
         move_product = np.zeros_like(rhs)
         residual = rhs
         lowest_gap = np.inf
+        # The elimination measures its error against the columns' variances, and the duality gap
+        # against `_least_share` of them.
         limits = np.array([accuracy.of_inner_solve * self._least_share])
         for count in range(_MOST_REFINEMENTS):
-            more = elimination.solve(
-                residual[:, None], limits, _ROUNDED_GAP_SHARE**0.5 if count else _ROUGH_RTOL
-            )[:, 0]
+            # The duality gap is a square of the residual, so its share is the square of `rtol`.
+            rtol = _ROUNDED_GAP_SHARE**0.5 if count else _ROUGH_RTOL
+            more = elimination.solve(residual[:, None], limits, rtol)[:, 0]
             move, move_product = move + more, move_product + self.matvec(more)
             residual = (rhs - move_product - self.penalty.curvature * move) * self.usable
             gap = self.gap(residual)
@@ -206,7 +225,7 @@ class IterativeSystem(System):
             change = (product + ridge * search) * free
             descent, curvature = dot(residual, search), dot(search, change)
             if not (descent > 0 and 2 * curvature > dot(search, search * least_curvatures)):
-                break  # The curvature along this direction is only rounding error.
+                break  # A curvature of under half the assumed least is only rounding error.
             length = descent / curvature
             move += length * search
             move_product += length * product

@@ -16,11 +16,13 @@ from .._kernels.arrays import Array
 from .hessian import FullHessian
 from .numerics import ROUNDING
 
-# A variance this small, relative to the columns' variance, keeps about five correct digits.
+# A variance this small, relative to the columns' variance, keeps seven of a float's sixteen digits,
+# and about five of them are correct after the sum over many rows.
 RESOLVED = 1e-9
 # After the first round, a residual's variance is trusted down to this share of the largest one.
 _CANCELLATION = 1e-5
-# Each round resolves five more digits of a variance, so this many cover the 32 that float64 allows.
+# Each round resolves five more digits of a variance. That is a square, so float64 data can show
+# variances over 32 digits, and this many rounds cover them.
 _ROUNDS = 8
 
 
@@ -53,7 +55,11 @@ def _remainders(factor: Array, order: Array) -> Array:
 
 
 def least_eigenvalue(factor: Array) -> float:
-    """Estimate the least eigenvalue of `factor.T @ factor`, where `factor` is upper triangular."""
+    """Estimate the least eigenvalue of `factor.T @ factor`, where `factor` is upper triangular.
+
+    Told that the matrix has norm 1, LAPACK's reciprocal condition number is one over the 1-norm of
+    its inverse. That tends to be somewhat below the eigenvalue.
+    """
     return float(lapack.dpocon(factor, 1.0)[0]) if len(factor) else 1.0
 
 
@@ -62,13 +68,16 @@ def reveal_rank(hessian: FullHessian, scaled: Array) -> Root:
     units, mean = np.sqrt(hessian.diagonal), hessian.mean
     # Each column's relative rounding error grows with its mean.
     errors = ROUNDING * np.hypot(1.0, hessian.total**0.5 * mean / units)
-    errors = errors if hessian.precision is None else errors + hessian.precision / units
+    if hessian.precision is not None:  # Columns that were computed bring errors of their own.
+        errors = errors + hessian.precision / units
+    # A pivot gathers rounding errors from all the columns, which grow as the root of their number.
     factor, order = _pivoted(scaled, RESOLVED * len(scaled) ** 0.5)
     for _ in range(_ROUNDS):
         rank = len(factor)
         if rank == len(scaled):
             break
-        # Compute the weak columns' residuals again from X, with their products.
+        # Compute the weak columns' residuals again from X, with their products with all the
+        # columns and with each other. The last row is the intercept's, and serves to centre both.
         weak = _remainders(factor, order)
         raw = weak / units[:, None]
         product, weak_gram = hessian.products(np.vstack([raw, -mean @ raw]))
@@ -77,15 +86,16 @@ def reveal_rank(hessian: FullHessian, scaled: Array) -> Root:
         # Correct the factor by what those residuals still share with the pivot columns.
         overlap = solve_triangular(factor[:, :rank], product[order[:rank]], "T", check_finite=False)
         factor[:, rank:] += overlap
-        # Factorise the part of the rest that exceeds the rounding noise.
+        # Factorise the part of the rest that exceeds the rounding noise. Each residual is divided
+        # by its own noise, so a pivot of 1 or less is nothing but noise. While the largest variance
+        # is far above 1, cancellation hides the small ones, and they are left for another round.
         noise = errors @ np.abs(weak)
-        unresolved = _CANCELLATION * float((weak_gram.diagonal() / noise**2).max())
-        more, places = _pivoted(
-            (weak_gram - overlap.T @ overlap) / noise / noise[:, None], max(unresolved, 1)
-        )
+        least_trusted = _CANCELLATION * float((weak_gram.diagonal() / noise**2).max())
+        rest = (weak_gram - overlap.T @ overlap) / noise / noise[:, None]
+        more, places = _pivoted(rest, max(least_trusted, 1))
         order[rank:], factor[:, rank:] = order[rank:][places], factor[:, rank:][:, places]
         factor = np.vstack([factor, np.hstack([np.zeros((len(more), rank)), more * noise[places]])])
-        if unresolved <= 1:
+        if least_trusted <= 1:
             break
     rows = np.empty_like(factor)
     rows[:, order] = factor

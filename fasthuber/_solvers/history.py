@@ -23,6 +23,8 @@ class History:
         `last` record holds a bound on that, and the others an estimate.
         """
         self.iterations += state.iterations
+        # The keys are public. An "epoch" is any solver's iteration, and an access is one row read.
+        # A smoothed quantile loss is minimised as a multiple, `factor`, of the one that users see.
         record = {
             "epoch": float(self.iterations),
             "n_accesses": (self._problem.passes - self._passes_at_start) * self._problem.shape.n,

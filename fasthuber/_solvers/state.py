@@ -1,7 +1,11 @@
-"""Record a fit's progress. A solver, the scale rule and the loop each fill in a part.
+"""Define `State`, which describes a fit after one step.
+
+Three parties fill it in: the solver that took the step, the scale rule that chooses the loss's
+threshold, and the loop in `descent.py` that decides when to stop.
 
 The gap is how far the objective is above its minimum. The excess is the gap divided by `unit`, and
-is what `tol` limits. ψ is the loss's derivative, and `delta` its threshold.
+is what `tol` limits. Neither is known exactly, so a state has an estimate of each and an upper
+bound, which comes from a duality gap. ψ is the loss's derivative, and `delta` its threshold.
 """
 
 from collections.abc import Sequence
@@ -23,17 +27,18 @@ class State(NamedTuple):
     iterations: int = 0  # the iterations of that step
     estimate: float = np.inf  # an estimate of the gap
     bound: float = np.inf  # an upper bound on the gap; only this can end a fit
-    gap_to_close: float = 0.0  # what a proof would find, if that is known to exceed `estimate`
+    # L-BFGS's cheap forecast of `bound`, by which its progress is judged; 0 for other solvers
+    gap_to_close: float = 0.0
     decrease: float | None = None  # the decrease of the objective, if a line search made sure of it
     failed: bool = False  # whether this solver's further steps would be in vain
     model: Surrogate | None = None  # a quadratic model of the loss, if one is at hand
 
     # The scale rule says which threshold the residuals ask for.
-    wanted: float = 0.0
+    wanted: float = 0.0  # that threshold
     mismatch: float = np.inf  # the threshold's relative error; infinite until the rule is applied
-    at_floor: bool = False  # whether the residuals ask for less than the least threshold
+    at_floor: bool = False  # whether the residuals ask for less than the floor, the least allowed
     bias: float = 0.0  # the excess that comes from the threshold itself, where a loss is smoothed
-    # the unit of the excess; 0 stands for half the mean of ψ², until the loop sets it
+    # the unit of the excess; if the rule leaves it at 0, the loop sets it to half the mean of ψ²
     unit: float = 0.0
 
     # The loop judges the point, and at the end adds how it was reached.
@@ -60,5 +65,5 @@ class State(NamedTuple):
 
     @property
     def lost_scale(self) -> bool:
-        """Whether the threshold has fallen to its floor, though some rows miss the fit."""
+        """Whether the threshold has fallen to its floor, though some residuals aren't 0."""
         return self.at_floor and not self.point.is_exact_fit()

@@ -79,7 +79,11 @@ def take_turns(
     counts: Array,
     stop: int,
 ) -> int:
-    """Run tasks for the batches of `rows` until `claim` returns a negative code; return that."""
+    """Run tasks for the batches of `rows` until `claim` returns a negative code; return that.
+
+    Each step has two kinds of task. The first sum the gradient over a share of the batch's rows,
+    and the rest then update a range of the coefficients.
+    """
     shares, width = len(shared.sums), len(shared.theta)
     while True:
         turn = claim(counts, shares, shared.ranges, stop)

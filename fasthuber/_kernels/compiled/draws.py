@@ -6,6 +6,8 @@ a uniform index below `n` in its upper word, and a uniform fraction in its lower
 Weighted draws use an alias table (Walker, 1977). A draw picks a slot uniformly, and then either
 keeps the row of that number or takes the slot's alias, another row. A slot is one 64-bit word, so a
 draw misses the cache once: the low `bits` bits hold the alias, and the rest the chance to keep.
+
+`at` casts to uint64, whose arithmetic wraps around, and `signed` casts back to int64.
 """
 
 import math
@@ -17,8 +19,9 @@ from .intrinsics import multiply_high, prefetch
 from .jit import at, helper, kernel, signed
 
 _DRAWS_AHEAD = 32  # Prefetching this many draws ahead covers the wait for memory.
-# Resampling writes this many copies of a row at once. Few rows are drawn more often in an epoch.
+# Resampling writes this many copies of a row at once. Few rows are drawn over 8 times in an epoch.
 _UNROLLED = 8
+_FRACTION_BITS = 52  # A float64 chance has no more bits than this.
 
 
 @helper
@@ -31,10 +34,14 @@ def _random(seed: int, k: int) -> np.uint64:
 
 @helper
 def _slot(chance: float, alias: int, bits: int) -> np.uint64:
-    """Pack a slot. The chance is rounded up, so that only a weight of zero is never drawn."""
-    levels = 1 << min(64 - bits, 52)
-    level = min(math.ceil(max(chance, 0.0) * levels), levels - 1)
-    return (at(level) << at(max(bits, 12))) | at(alias)
+    """Pack a slot. The chance is rounded up, so that only a weight of zero is never drawn.
+
+    A chance that would round up to 1 doesn't fit, and is stored one step lower.
+    """
+    chance_bits = min(64 - bits, _FRACTION_BITS)
+    steps = 1 << chance_bits
+    rounded = min(math.ceil(max(chance, 0.0) * steps), steps - 1)
+    return (at(rounded) << at(64 - chance_bits)) | at(alias)
 
 
 @kernel
@@ -43,10 +50,12 @@ def fill_slots(
 ) -> None:
     """Build the slots `start:stop` of an alias table.
 
-    `shares` holds the rows' weights, scaled to average 1, and `table` starts as `arange(n)`. A slot
-    whose share is below `full` is topped up to 1 by a donor, which becomes its alias. A donor that
-    falls below 1 is topped up by the next. Between calls, `donor` carries the current donor, the
-    share that it has left, and where the search for the next one goes on.
+    `shares` holds the rows' weights, scaled to average 1. `full` is 1, or the largest share if
+    rounding has left all below 1. `table` starts as `arange(n)`: each slot is its own alias.
+
+    A slot whose share is below `full` is topped up to 1 by a donor, which becomes its alias. A
+    donor that falls below 1 is topped up by the next. Between calls, `donor` carries the current
+    donor, the share that it has left, and where the search for the next one goes on.
     """
     j, left, following = int(donor[0]), donor[1], int(donor[2])
     for i in range(start, stop):
@@ -104,8 +113,11 @@ def first_offset(seed: int, k: int) -> float:
 def resample_runs(chances: Array, runs: Array, length: int, drawn: float, out: Array) -> float:
     """Continue systematic resampling (Kitagawa, 1996) over some runs of `length` consecutive rows.
 
-    `out` has a place for each of the `n` rows. Each row adds `n` times its chance to the running
-    sum `drawn`, and is drawn once for each whole number that the sum passes. Return that sum.
+    `runs` holds the numbers of those runs. Neighbouring rows stay together, since they are quicker
+    to read. `out` has a place for each of the `n` rows.
+
+    The running sum `drawn` starts an epoch at `first_offset`. Each row adds `n` times its chance to
+    it, and is drawn once for each whole number that the sum passes. Return that sum.
     """
     n, place = len(out), min(signed(drawn), len(out))
     for k in range(len(runs)):

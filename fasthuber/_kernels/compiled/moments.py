@@ -1,6 +1,9 @@
 """Sum weighted moments of `A = [X − centre, 1]`: its Gram matrix, or parts of that.
 
-The rows are read a few hundred at a time, through `tiles.py`. A row of weight 0 is skipped.
+A "sandwich" is `Aᵀ diag(s) A` for the weights `s`, as in tabmat, and not the sandwich estimate of a
+covariance. Only stored values are read, so `centre` must be 0 for a column that some row leaves
+out. A row of weight 0 is skipped. For products of columns, a few hundred rows at a time are copied
+into a tile: see `tiles.py`.
 """
 
 import numpy as np
@@ -27,13 +30,14 @@ def add_squares(X: Rows, centre: Array | None, weights: Array, out: Array) -> No
                 out[j, 1] += weights[i] * x * x
 
 
-# Numba compiles a helper again for a caller with other flags, so this has those of the sweep.
+# The one-pass Newton kernel also calls `load` and `add_gram`. With the same compiler flags as it
+# has, Numba need not compile those two again.
 @summing_kernel
 def add_sandwich(
     X: Rows, weights: Array, rows: Array, kept: Array, tile: Tile, places: Array | None, out: Array
 ) -> None:
     """Add the weighted Gram matrix to `out`. `rows` and `kept` gather the numbers and the weights
-    of the rows that have weight, until they fill a tile.
+    of the rows that have weight, until there are `DEPTH` of them to load into the tile.
     """
     count = 0
     for i in range(len(weights)):
@@ -46,6 +50,7 @@ def add_sandwich(
 
 
 def sandwich_diagonal(X: Matrix, centre: Array, s: Array) -> Array:
+    """Return two columns: the Gram matrix's products with the intercept, and its diagonal."""
     out = np.zeros((X.d + 1, 2))
     add_squares(X.rows, frozen(centre) if centre.any() else None, frozen(s), out)
     out[-1] = s.sum()
@@ -59,7 +64,9 @@ def _gram(X: Matrix, centre: Array, s: Array, places: Array | None, out: Array) 
 
 
 def sandwich(X: Matrix, centre: Array, s: Array) -> Array:
-    return _gram(X, centre, s, None, np.zeros((X.d + 1 + SPARE,) * 2))[:-SPARE, :-SPARE]
+    """Return the upper triangle of the Gram matrix."""
+    size = X.d + 1 + SPARE  # The vector loops write up to `SPARE` places past the last column.
+    return _gram(X, centre, s, None, np.zeros((size, size)))[:-SPARE, :-SPARE]
 
 
 def border(
@@ -67,10 +74,12 @@ def border(
 ) -> tuple[Array, Array]:
     """Sum only the Gram matrix's products with `columns` and the intercept.
 
-    `places` orders the columns: those first, then one spare place that takes all unwanted columns,
-    and then the `levels`.
+    `levels` lists the positions of some one-hot columns. Return the upper triangle of the Gram
+    matrix of `columns` and the intercept, and their products with `levels`, one row for each level.
     """
     size = len(columns) + 1
+    # `places` reorders the columns: `columns` and the intercept, then one spare place that takes
+    # all unwanted columns, and then the `levels`. In that order the lower triangle is summed.
     places = np.full(X.d + 1, size, np.int32)
     places[np.append(columns, -1)] = np.arange(size)
     places[levels] = size + 1 + np.arange(len(levels))

@@ -29,6 +29,8 @@ def _projected_norms(X: Rows, thetas: Array, products: Array, out: Array) -> Non
         rows = _BATCH_ROWS if first + _BATCH_ROWS < len(out) else len(out) - first
         for q in range(len(products)):
             products[at(q)] = 0.0
+        # Multiply each row by `thetas`, `LANES` outputs at a time. Column `j` has only zeros for
+        # the outputs past `j`, so those are skipped.
         for p in range(rows):
             start, count = span(X, first + p)
             for q in range(0, width, LANES):
@@ -37,6 +39,7 @@ def _projected_norms(X: Rows, thetas: Array, products: Array, out: Array) -> Non
                     j, x = entry(X, start, k)
                     if signed(j) >= q:
                         _axpy(thetas, signed(j) * width + q, x, products, p * width + q)
+        # Then sum the squares of each row's products.
         for p in range(rows):
             product = products[p * width :]
             out[at(first + p)] = lane_dot(product, 0, width // LANES, product, None, 0)

@@ -53,11 +53,13 @@ def take_steps(
     step = rule.step / rule.batch
     for first in range(0, len(rows), rule.batch):
         size = min(rule.batch, len(rows) - first)
+        # Compute ψ for each row of the batch.
         for p in range(size):
             ahead = look_ahead(X, rows, first + p, table, w)
             i = rows[at(first + p)]
             r = centred_dot(X, i, w, centre, ahead) + (w[-1] - table[at(i), TARGET])
             psi[p] = derivative(rule.loss, r)
+        # Then apply the update rule for each row: to the columns it stores, and to the intercept.
         for p in range(size):
             i = rows[at(first + p)]
             change = psi[p] - table[at(i), MEMORY]

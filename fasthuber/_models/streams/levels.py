@@ -70,6 +70,8 @@ def with_lone_levels(memory: Memory, factors: tuple[range, ...], weights: Array)
     """
     theta, _, hessian = memory.past
     reserve = memory.reserve
+
+    # A level is lost if neither the Hessian nor the rows kept in reserve have seen it.
     is_lost = (weights > 0) & (hessian.diagonal == 0) & (hessian.mean == 0)
     if reserve:
         is_lost &= reserve.X.count(lambda values: values != 0, 0) == 0
@@ -81,6 +83,8 @@ def with_lone_levels(memory: Memory, factors: tuple[range, ...], weights: Array)
     if not (lost and memory.weight):
         return memory
     levels = np.array([j for j, _ in lost])
+
+    # A wide stream stores only the Hessian's diagonal.
     if not form_for(len(weights)).complete:
         curvatures = np.bincount(levels, weights[levels] / memory.weight, len(weights))
         return replace(
@@ -89,6 +93,8 @@ def with_lone_levels(memory: Memory, factors: tuple[range, ...], weights: Array)
                 hessian=hessian + DiagonalHessian(0.0, hessian.mean, curvatures)
             ),
         )
+
+    # A stand-in has the mean of every column, except that within its factor it has the lost level.
     rows = np.tile(hessian.mean, (len(lost), 1))
     for row, (j, factor) in zip(rows, lost, strict=True):
         row[factor.start : factor.stop] = 0.0

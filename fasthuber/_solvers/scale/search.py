@@ -103,6 +103,8 @@ class Search(NamedTuple):
         new_delta = wanted = delta + shortfall
         if self.trusted and self.trusted.delta != delta:
             slope = (shortfall - self.trusted.shortfall) / (delta - self.trusted.delta)
+            # Unless the shortfall falls with the threshold, the secant points the wrong way. Then
+            # take a long step in the shortfall's own direction.
             new_delta = delta - shortfall / slope if slope < 0 else delta + _LEAP_DOWN * shortfall
             new_delta = min(
                 max(new_delta, min(wanted, delta) / _LEAP_DOWN), _LEAP_UP * max(wanted, delta)
@@ -111,6 +113,7 @@ class Search(NamedTuple):
                 kept_slope = min(max(slope, _STEEPEST), _FLATTEST)
         elif delta / _NEAR < wanted < _NEAR * delta:
             new_delta = delta - shortfall / self.slope
+        # Where that step is of no use, bisect the bracket on a logarithmic scale.
         is_bracketed = low > 0 and high < inf
         if not low < new_delta < high or (is_bracketed and slope < _STEEPEST_SECANT):
             new_delta = (low * high) ** 0.5 if is_bracketed else wanted
