@@ -205,7 +205,7 @@ class Regressor(TableModel):
         draft.solver_ = state.solver
         draft.n_iter_ = state.n_iter
         draft.history_ = list(state.history)
-        draft.converged_, draft.excess_ = bool(state.converged), state.excess
+        draft.converged_, draft.excess_ = state.converged, state.excess
         draft.n_dropped_ = source.dropped
         warn_unless_converged(state, plan.settings)
         if not task.penalty.shrinks:

@@ -27,7 +27,7 @@ def judged(task: Task, state: State) -> State:
     if not task.options.certified:
         bound = min(bound, estimate)
     settled = state.mismatch <= task.rtol
-    converged = settled and bound <= task.options.tol
+    converged = bool(settled and bound <= task.options.tol)
     return state._replace(
         unit=unit, estimated_excess=estimate, excess=bound, settled=settled, converged=converged
     )
