@@ -1,9 +1,9 @@
 """Solve Newton systems by products with X itself, without forming the Gram matrix.
 
-The method is preconditioned conjugate gradients (Hestenes and Stiefel, 1952). A table with
-categorical columns and a smooth penalty is instead solved by eliminating the largest of them, if
-`elimination.py` can take it. The matrix is the scatter, the weighted Gram matrix of the centred
-columns, plus a ridge.
+The method is preconditioned conjugate gradients (Hestenes and Stiefel, 1952). The system's matrix
+is a ridge plus the scatter, which is the weighted Gram matrix of the centred columns. With a smooth
+penalty, most tables are instead solved by eliminating their largest categorical column: see
+`elimination.py`.
 
 The duality gap bounds the objective's distance from its minimum, and a gain is a decrease of the
 objective. When progress first slows, the solve looks at its total gain. If that exceeds

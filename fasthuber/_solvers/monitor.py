@@ -92,7 +92,8 @@ class Monitor:
         log_goal = math.log(max(goal.gap, _TINY))
         # The gap need not fall at every step, so its lowest value counts. Without that, SDCA would
         # hand over too early on text, and fits would take four times as long. The exception is a
-        # value that met the goal: since the fit still goes on, that estimate was too low.
+        # value that met the goal: the fit still goes on, so that value was too low an estimate, or
+        # belonged to an earlier threshold.
         if self._log_gaps and self._log_gaps[-1][1] > log_goal:
             log_gap = min(log_gap, self._log_gaps[-1][1])
         self._log_gaps.append((self._iterations, log_gap))

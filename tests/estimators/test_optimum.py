@@ -86,7 +86,7 @@ def test_without_a_gram_matrix(options, excused, seeds, compiled):
 
 @pytest.mark.parametrize("seed", [316, 1060])
 def test_the_threshold_recovers_from_a_leap_that_went_far_too_low(seed):
-    """These fits nearly interpolate. Below the right threshold, the residuals grow by orders."""
+    """These fits nearly interpolate. Below the right threshold, their residuals become huge."""
     assert check(seed, max_iter=100)
 
 

@@ -81,8 +81,8 @@ def take_turns(
 ) -> int:
     """Run tasks for the batches of `rows` until `claim` returns a negative code; return that.
 
-    Each step has two kinds of task. The first sum the gradient over a share of the batch's rows,
-    and the rest then update a range of the coefficients.
+    Each step has two kinds of task. First, several tasks each sum the gradient over a share of the
+    batch's rows. Then several tasks each update a range of the coefficients.
     """
     shares, width = len(shared.sums), len(shared.theta)
     while True:

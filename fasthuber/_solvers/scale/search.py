@@ -103,8 +103,8 @@ class Search(NamedTuple):
         new_delta = wanted = delta + shortfall
         if self.trusted and self.trusted.delta != delta:
             slope = (shortfall - self.trusted.shortfall) / (delta - self.trusted.delta)
-            # Unless the shortfall falls with the threshold, the secant points the wrong way. Then
-            # take a long step in the shortfall's own direction.
+            # The shortfall should fall as the threshold rises. If it doesn't, the secant points the
+            # wrong way, so take a long step in the shortfall's own direction.
             new_delta = delta - shortfall / slope if slope < 0 else delta + _LEAP_DOWN * shortfall
             new_delta = min(
                 max(new_delta, min(wanted, delta) / _LEAP_DOWN), _LEAP_UP * max(wanted, delta)
