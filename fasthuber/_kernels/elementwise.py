@@ -21,5 +21,10 @@ def clip(value: Any, low: Any, high: Any) -> Any:
     return np.minimum(np.maximum(value, low), high)
 
 
+def square(value: Any) -> Any:
+    """Use this for `value ** 2`, which Numba compiles to a loop that prevents vectorising."""
+    return value * value
+
+
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return np.where(condition, if_true, if_false)

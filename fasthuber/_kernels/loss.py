@@ -11,7 +11,7 @@ the objective is above its minimum; docs/derivations.md derives it.
 
 from typing import Any, NamedTuple, Protocol
 
-from .elementwise import clip, maximum, minimum, where
+from .elementwise import clip, maximum, minimum, square, where
 
 # Huber's loss has no curvature beyond its bounds. Newton's model gives such an outlier its IRLS
 # weight times a "slack" from 0 to 1, which falls as its dual value nears the bound.
@@ -168,7 +168,7 @@ class Bisquare(NamedTuple):
         return minimum(r * r, self.c * self.c) * (1.0 + root + root * root) * (1 / 6)
 
     def derivative(self, r: Any) -> Any:
-        return r * bisquare_root_weight(r, self.c) ** 2
+        return r * square(bisquare_root_weight(r, self.c))
 
     def curvature(self, r: Any) -> Any:
         root = bisquare_root_weight(r, self.c)
@@ -183,8 +183,8 @@ class Bisquare(NamedTuple):
         return squares * (old * old + old * new + new * new) * (1 / 6)
 
     def fenchel_gap(self, r: Any, dual: Any) -> Any:
-        psi = r * bisquare_root_weight(r, self.c) ** 2
-        return (psi - dual) ** 2 * (0.5 / _ASSUMED_CURVATURE)
+        psi = r * square(bisquare_root_weight(r, self.c))
+        return square(psi - dual) * (0.5 / _ASSUMED_CURVATURE)
 
     def infeasibility(self, dual: Any) -> Any:
         return 0.0 * dual  # Every dual value is feasible. The product keeps the shape of `dual`.
@@ -192,7 +192,7 @@ class Bisquare(NamedTuple):
     def newton_weight(self, r: Any, old_loss: Any, old_r: Any, dual: Any, old_weight: Any) -> Any:
         """Use the true curvature, but with a positive floor where that is small or negative."""
         root = bisquare_root_weight(r, self.c)
-        rejected = _REJECTED_WEIGHT / (1.0 + minimum(abs(r / self.c), _FARTHEST) ** 2)
+        rejected = _REJECTED_WEIGHT / (1.0 + square(minimum(abs(r / self.c), _FARTHEST)))
         least = maximum(_CONCAVE_SLACK * root * root, rejected)
         weight = maximum(root * (5.0 * root - 4.0), least)
         return where(abs(weight - old_weight) < _KEPT_SHARE * weight, old_weight, weight)

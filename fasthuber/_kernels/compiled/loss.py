@@ -19,6 +19,7 @@ compile_as(elementwise.minimum, lambda a, b: b if b < a else a)
 compile_as(elementwise.maximum, lambda a, b: b if b > a else a)
 compile_as(elementwise.clip, _clip)
 compile_as(elementwise.where, lambda test, if_true, if_false: if_true if test else if_false)
+helper(elementwise.square)
 helper(bisquare_root_weight)
 
 value = method_named("value")

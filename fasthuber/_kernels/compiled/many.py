@@ -10,6 +10,7 @@ convergence isn't proved is left for the caller's general solver.
 import numpy as np
 
 from ..arrays import Array
+from ..elementwise import square
 from ..layouts import Matrix, Rows
 from ..loss import Huber
 from ..operands import Groups, Results, SmallOptions
@@ -108,7 +109,7 @@ def _errors(
     parameters = d + tile[d, 0]  # The intercept's column holds 1, or 0 if none is fitted.
     squares = inliers = 0.0
     for i in range(n):
-        squares += s[i] * derivative(loss, r[i]) ** 2
+        squares += s[i] * square(derivative(loss, r[i]))
         inliers += s[i] * curvature(loss, r[i])
         missing[i] = direct[i] = indirect[i] = 0.0
     if threshold_is_estimated:
@@ -126,7 +127,7 @@ def _errors(
         if variance > 0:
             # For now, `missing` holds a row's largest share in any parameter's variance.
             for i in range(n):
-                missing[i] = max(missing[i], sensitivities[at(j), at(i)] ** 2 * (1.0 / variance))
+                missing[i] = max(missing[i], square(sensitivities[at(j), at(i)]) * (1.0 / variance))
         if j < d and variance == 0:  # A constant column is left out.
             parameters = parameters - 1
 
@@ -152,7 +153,7 @@ def _errors(
         for i in range(n):
             per_score = sensitivities[at(j), at(i)] - per_threshold * indirect[i]
             influence = per_score * derivative(loss, r[i]) + per_threshold * direct[i]
-            total += s[i] * (inflation * influence**2 + missing[i] * per_score**2)
+            total += s[i] * (inflation * square(influence) + missing[i] * square(per_score))
         if total > 0 and weight_sum > parameters:
             out[j] = (total / weight_sum) ** 0.5
 

@@ -1,12 +1,14 @@
 """Numba pipelines that leave out work which these kernels don't need, so they compile sooner.
 
-Three things are left out, which together are about a third of the time of compiling:
+Four things are left out, which together are over a third of the time of compiling:
 
 - Numba optimises every function and makes machine code of it, and then does both again inside each
   caller. Only the kernel's copy ever runs, so a helper stops at LLVM's intermediate form.
 - Numba optimises each function alone before it optimises the whole module. The wrapper that
   unpacks Python's arguments gains nothing from that. The loops keep this step, since sparse fits
   are a tenth slower without it.
+- LLVM unrolls the loops of the whole module, which multiplies the machine code that it must make.
+  The kernels wait for memory or are unrolled by hand, so they run no slower without that.
 - After it has inferred the types, Numba rewrites expressions of whole arrays. A kernel has none,
   since it cannot allocate.
 
@@ -16,10 +18,24 @@ raises, and `jit.py` takes Numba's usual pipeline.
 
 from typing import Any
 
+from llvmlite import binding as llvm
+from numba import config
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.registry import cpu_target
 from numba.core.typed_passes import NopythonRewrites
 
+
+def _passes_without_unrolling() -> tuple[Any, Any]:
+    """Return LLVM's optimisations of a module, and the builder that they run with."""
+    tuning = llvm.create_pipeline_tuning_options(speed_level=int(config.OPT))
+    tuning.loop_vectorization, tuning.loop_unrolling = True, False
+    builder = llvm.create_pass_builder(cpu_target.target_context.codegen()._tm, tuning)
+    return builder.getModulePassManager(), builder
+
+
+# Try all that is private now, so that a change in Numba fails the import and not a fit.
+_passes_without_unrolling()
 for _hook in "_optimize_functions", "_optimize_final_module", "_get_module_for_linking":
     getattr(JITCodeLibrary, _hook)
 
@@ -32,6 +48,10 @@ class _KernelLibrary(JITCodeLibrary):
             module.data_layout = self._final_module.data_layout  # Linking needs the two to agree.
         else:
             super()._optimize_functions(module)
+
+    def _optimize_final_module(self) -> None:
+        passes, builder = _passes_without_unrolling()
+        passes.run(self._final_module, builder)
 
 
 class _HelperLibrary(JITCodeLibrary):
