@@ -78,7 +78,7 @@ def _refuse_numbers_as_text(labels: Labels, column_name: str) -> None:
 
     levels = labels.levels
     # The pattern rules out most text ten times faster than a failed call of `float` does.
-    words = [*map(_WORD.match, map(str, levels))]
+    words = [*map(bool, map(_WORD.match, map(str, levels)))]
     if all(words):
         return
     numeric_levels = [

@@ -16,6 +16,7 @@ import numpy as np
 from .._data.blocks import Block
 from .._data.design import Design
 from .._kernels.arrays import Array, symmetric
+from .._solvers.problem import Problem
 from .basis import Basis
 from .influence import Terms
 from .model import Model, about_centre
@@ -30,6 +31,21 @@ NO_DECIDERS = 1e-3  # With fewer deciders than this, a coefficient rests on outl
 _NEGLIGIBLE_SHARE = 0.01  # Rows below this add less than 1 / 100 to `Σγ²`, all together.
 # Up to this share of a block's rows, a copy of them in NumPy is quicker than a kernel on them all.
 _WORTH_COPYING = 0.25
+
+
+def _about_mean_levels(vectors: Array, problem: Problem) -> Array:
+    """Move each categorical column's mean entry to the intercept, which changes no row's product.
+
+    Common levels then have small entries, so the bound on a row's shares is close. Measured from a
+    rare reference level, all entries would be large.
+    """
+    vectors = vectors.copy()
+    for factor in problem.shape.factors:
+        levels = slice(factor.start, factor.stop)
+        mean = problem.level_weights[levels] @ vectors[levels]
+        vectors[levels] -= mean
+        vectors[-1] += mean
+    return vectors
 
 
 class Responses(NamedTuple):
@@ -53,6 +69,7 @@ class Responses(NamedTuple):
         else:
             variances = np.einsum("jk,jk->j", solved @ survey_gram, solved)
         vectors = basis.vectors @ solved.T / np.sqrt(np.where(variances > 0, variances, np.inf))
+        vectors = _about_mean_levels(vectors, model.problem)
         scales = np.square(about_centre(vectors, centre)).max(axis=1, initial=0.0)
         return cls(vectors, scales, centre)
 
