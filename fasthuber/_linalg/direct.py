@@ -66,7 +66,8 @@ class DirectSystem(System):
         self._null = np.empty((len(self._units), 0))
         # A square root of the scaled matrix is kept only where Cholesky's method would lose digits.
         self._root: Array | None = None
-        self._whole_factor, self.least = self._cholesky(slice(None), 0.0)
+        self._whole_factor = self._cholesky(slice(None), 0.0)
+        self.least = self._least_of_whole_factor()
         if self.least < RESOLVED and not self._reuse_null(null):
             self._find_null(restricted)
         if typical_rows is not None and self._null.size:
@@ -127,20 +128,22 @@ class DirectSystem(System):
         """
         return 1.0 if self.penalty == Penalty() else _NULL_CURVATURE * len(self._units) ** 0.5
 
-    def _cholesky(self, free: Array | slice, damping: float) -> tuple[Array | None, float]:
-        """Return the Cholesky factor for the `free` columns, or None if the factorisation fails.
+    def _least_of_whole_factor(self) -> float:
+        """Estimate the least eigenvalue, once the matrix with its ridge has a unit diagonal."""
+        if self._whole_factor is None:
+            return 0.0
+        return least_eigenvalue(self._whole_factor / np.sqrt(1 + self._ridge(slice(None), 0.0)))
 
-        Also return the least eigenvalue, once the matrix with its ridge has a unit diagonal.
-        """
+    def _cholesky(self, free: Array | slice, damping: float) -> Array | None:
+        """Return the Cholesky factor for the `free` columns, or None if the factorisation fails."""
         matrix, null = self._scaled[free][:, free].copy(), self._null[free]
-        ridge = self._ridge(free, damping)
-        matrix.flat[:: len(matrix) + 1] += ridge
+        matrix.flat[:: len(matrix) + 1] += self._ridge(free, damping)
         if null.size:
             matrix += self._null_curvature * null @ null.T
         if not len(matrix):
-            return matrix, 1.0
+            return matrix
         factor, failed = lapack.dpotrf(matrix.T, overwrite_a=True)
-        return (None, 0.0) if failed else (factor, least_eigenvalue(factor / np.sqrt(1 + ridge)))
+        return None if failed else factor
 
     def _factor(self, free: Array, damping: float) -> Array:
         """Return a triangular factor for the `free` columns.
@@ -153,7 +156,7 @@ class DirectSystem(System):
         while factor is None and self._root is None:
             if not damping < _MOST_DAMPING:
                 raise ValueError("The Hessian is not positive definite")
-            factor = self._cholesky(free, damping)[0]
+            factor = self._cholesky(free, damping)
             damping = max(100 * damping, _NULL_CURVATURE)
         if factor is None and self._root is not None:
             ridge = np.diag(np.sqrt(self._ridge(free, damping)))

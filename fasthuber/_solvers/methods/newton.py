@@ -135,17 +135,19 @@ class Newton(Solver):
         ray = objective.along(self._theta, solution.move)
         first_slope = solution.slope - objective.penalty.slope(ray.w, -ray.move)
         # Search for a length only if the direction descends and the full step misses the goal.
-        if first_slope < 0 and self._state_at(objective, direction, self._theta).bound > goal.gap:
+        bound = self._bound(objective, direction)
+        if first_slope < 0 and bound > goal.gap:
 
             def attempt(t: float) -> Trial:
                 arguments = t, objective.loss, goal.expected_median
                 return Trial.of(t, self.problem.sum(try_length, *arguments, state=direction.lines))
 
             trial = search(trial, first_slope, ray, attempt, objective.loss.convex)
+        if trial is not direction.trial:
+            direction = direction._replace(trial=trial)
+            bound = self._bound(objective, direction)
         decrease = -trial.difference - ray.difference(trial.t)
-        state = self._state_at(
-            objective, direction._replace(trial=trial), self._take(trial.t * solution.move)
-        )
+        state = self._state_at(objective, direction, self._take(trial.t * solution.move), bound)
         self._theta = state.theta
         self._psi_rms = state.point.squares**0.5
         self._rows = self._rows._replace(t=trial.t)
@@ -157,9 +159,9 @@ class Newton(Solver):
 
     def check(self, goal: Goal, exact_below: float = np.inf) -> State:
         """Bound the duality gap of the latest point, by a step that is not taken."""
-        return self._state_at(
-            goal.objective, self._find_direction(goal, 0.0, exact_below), self._theta
-        )
+        direction = self._find_direction(goal, 0.0, exact_below)
+        bound = self._bound(goal.objective, direction)
+        return self._state_at(goal.objective, direction, self._theta, bound)
 
     def _derivatives(self, objective: Objective) -> tuple[Array, Hessian, RowState]:
         """Return the gradient, the Hessian, and the rows' residuals and curvatures."""
@@ -202,20 +204,26 @@ class Newton(Solver):
         self._rows = _Rows(lines, 0.0, objective.loss)
         return _Direction(hessian, solution, lines, Trial.of(t, sums))
 
-    def _state_at(self, objective: Objective, direction: _Direction, theta: Array) -> State:
-        """Return the state at `theta`, the point of the direction's trial, with its duality gap."""
-        hessian, (move, _, dual), lines, trial = direction
-        point = Point(self.problem, theta, trial.summary[0], trial.summary[1], lines, trial.t)
-        ray = objective.along(self._theta, move)
-        bound = dual.gap(
-            objective.penalty,
-            (self._theta + trial.t * move)[:-1],
-            point.rows_gap + ray.gap(trial.t),
-        )
+    def _point_at(self, direction: _Direction, theta: Array) -> Point:
+        totals, abs_residuals = direction.trial.summary
+        return Point(self.problem, theta, totals, abs_residuals, direction.lines, direction.trial.t)
+
+    def _bound(self, objective: Objective, direction: _Direction) -> float:
+        """Return the duality gap at the point of the direction's trial."""
         if self._subproblem and self._subproblem.system.unresolved:
-            bound = np.inf
-        model = Surrogate(theta, np.append(dual.gradient, 0.0), hessian)
-        return State(objective, point, 0, bound, bound, model=model)
+            return np.inf
+        (move, _, dual), t = direction.solution, direction.trial.t
+        point = self._point_at(direction, self._theta + t * move)
+        surrogates_gap = objective.along(self._theta, move).gap(t)
+        return dual.gap(objective.penalty, point.theta[:-1], point.rows_gap + surrogates_gap)
+
+    def _state_at(
+        self, objective: Objective, direction: _Direction, theta: Array, bound: float
+    ) -> State:
+        """Return the state at `theta`, the point of the direction's trial."""
+        gradient = np.append(direction.solution.dual.gradient, 0.0)
+        model = Surrogate(theta, gradient, direction.hessian)
+        return State(objective, self._point_at(direction, theta), 0, bound, bound, model=model)
 
     def _take(self, step: Array) -> Array:
         """Return theta plus `step`, by Kahan's compensated summation.
