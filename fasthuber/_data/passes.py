@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._kernels.arrays import Array, frozen
+from .._kernels.backend import kernels_of
 from .blocks import Block, Blocks, RowState, Shape
 from .crosstab import find_cells, large_factors
 from .design import Design, largest_magnitude
@@ -67,6 +68,10 @@ class Passes:
     @property
     def d(self) -> int:
         return self.blocks.shape.d
+
+    @property
+    def kernels(self) -> Any:
+        return kernels_of(self.blocks.compiled)
 
     @property
     def passes(self) -> int:

@@ -64,11 +64,11 @@ class Elimination:
         ridge: float,
         factorise: bool = False,
     ) -> None:
-        """`sums.cross` is overwritten, because a copy could be large. Say `factorise` if iteration
+        """The `sums` are overwritten, because a copy could be large. Say `factorise` if iteration
         on a like matrix has proved too slow.
         """
         columns, levels, gram, cross, crosstab = sums
-        gram, counts = symmetric(gram), cross[:, -1] + ridge
+        counts = cross[:, -1] + ridge
         if not hessian.intercept:  # Undo the centring, and drop the intercept.
             centre = hessian.rows.problem.centre[columns]
             half = np.outer(centre, gram[:-1, -1] + gram[-1, -1] / 2 * centre)
@@ -85,7 +85,7 @@ class Elimination:
         self._scales = np.sqrt(inverse)[:, None]
         self._dense = cross[:size]
         self._dense *= self._scales
-        border = gram - self._dense.T @ self._dense
+        border = symmetric(gram - hessian.rows.problem.kernels.table_gram(self._dense))
         self.complement: Complement | DenseComplement
         if not len(others):
             self._sparse: Any = np.empty((size, 0))

@@ -16,7 +16,6 @@ from .._data.blocks import Block, LocalBlocks
 from .._data.inputs import LARGEST, Data
 from .._data.passes import Passes
 from .._kernels.arrays import Array, dot
-from .._kernels.backend import kernels_of
 from .._kernels.operands import Distribution
 from .._linalg.numerics import ROUNDING
 
@@ -63,10 +62,6 @@ class Problem(Passes):
     def __post_init__(self) -> None:
         if self.count and 0 < self._range.high - self._range.low < _LEAST_RANGE:
             raise ValueError(f"y varies by less than {_LEAST_RANGE:g}: rescale it")
-
-    @property
-    def kernels(self) -> Any:
-        return kernels_of(self.blocks.compiled)
 
     def on_rows(self, data: Data, large: bool | None = None) -> "Problem":
         """Pose the same model on other rows, such as a sample.

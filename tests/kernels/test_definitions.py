@@ -25,6 +25,13 @@ def border(kernels, X):
     return np.triu(gram), cross
 
 
+def table_gram(kernels, X):
+    """The tables are full, mostly zeros, and a strided part of one that is mostly zeros."""
+    full = X.toarray().astype(float)
+    sparse = full * (np.arange(full.size).reshape(full.shape) % 7 == 0)
+    return tuple(np.triu(kernels.table_gram(table)) for table in (full, sparse, sparse[5:, :-1]))
+
+
 def sweep(kernels, X):
     loss, was_core = LOSSES[0], (np.arange(N) % 3 == 0).astype(np.uint8)
     query = SweepQuery(np.append(TRUTH[:-1], 0.0), 0.3, loss, loss.scaled(0.9), 0.5, 2.0, True)
@@ -62,6 +69,7 @@ OF_ROWS = {
     "normal_matvec": lambda k, X: k.normal_matvec(X, S, TRUTH),
     "sandwich": lambda k, X: np.triu(k.sandwich(X, CENTRE, S)),
     "border": border,
+    "table_gram": table_gram,
     "sandwich_diagonal": lambda k, X: k.sandwich_diagonal(X, CENTRE, S),
     "squared_norms": lambda k, X: (k.squared_norms(X), k.squared_norms(X, CENTRE, abs(TRUTH))),
     "projected_norms": lambda k, X: tuple(k.projected_norms(X, BASIS[:, :w]) for w in (0, 3, 17)),

@@ -6,7 +6,7 @@ takes and returns the same things. It lays out the scratch arrays, and calls a c
 
 from . import batches, coordinates, draws, finite_sum, many, saga, sdca, sgd, svmlight, turns
 from .histogram import distribution
-from .moments import border, sandwich, sandwich_diagonal
+from .moments import border, sandwich, sandwich_diagonal, table_gram
 from .passes import (
     gradient_pass,
     matvec,
@@ -47,6 +47,7 @@ __all__ = [
     "squared_norms",
     "svmlight",
     "sweep",
+    "table_gram",
     "total_difference",
     "total_loss",
     "turns",

@@ -8,6 +8,7 @@ into a tile: see `tiles.py`.
 
 import numpy as np
 
+from .. import reference
 from ..arrays import Array, frozen
 from ..layouts import Matrix, Rows
 from .jit import at, kernel, signed, summing_kernel
@@ -15,6 +16,10 @@ from .panels import DEPTH, SPARE
 from .rows import about, span, streamed
 from .scratch import TILE_ROWS, finish_gram, new_tile
 from .tiles import Tile, add_gram, load
+
+# Below this share of nonzeros, multiplying only those is quicker than BLAS on all values.
+_SPARSE_SHARE = 0.2
+_COUNTED_ROWS = 64  # This many rows show that share well enough.
 
 
 @kernel
@@ -47,6 +52,32 @@ def add_sandwich(
             load(X, rows, signed(0), count, tile)
             add_gram(X, rows, kept, count, tile, places, out)
             count = 0
+
+
+@kernel
+def add_products_of_nonzeros(table: Array, columns: Array, values: Array, out: Array) -> None:
+    """Add `table.T @ table` to the upper triangle of `out`. `columns` and `values` are scratch."""
+    for i in range(table.shape[0]):
+        count = 0
+        for j in range(table.shape[1]):  # This gathers the row's nonzeros without a branch.
+            value = table[at(i), at(j)]
+            columns[at(count)], values[at(count)] = j, value
+            count += value != 0.0
+        for first in range(count):
+            column, value = columns[at(first)], values[at(first)]
+            for second in range(first, count):
+                out[column, columns[at(second)]] += value * values[at(second)]
+
+
+def table_gram(table: Array) -> Array:
+    """Return the upper triangle of `table.T @ table`, skipping zeros if most values are."""
+    counted = table[:: len(table) // _COUNTED_ROWS + 1]
+    if np.count_nonzero(counted) >= _SPARSE_SHARE * counted.size:
+        return reference.table_gram(table)
+    width = table.shape[1]
+    out = np.zeros((width, width))
+    add_products_of_nonzeros(frozen(table), np.empty(width, np.uint64), np.empty(width), out)
+    return out
 
 
 def sandwich_diagonal(X: Matrix, centre: Array, s: Array) -> Array:
@@ -83,5 +114,6 @@ def border(
     places = np.full(X.d + 1, size, np.int32)
     places[np.append(columns, -1)] = np.arange(size)
     places[levels] = size + 1 + np.arange(len(levels))
-    out = _gram(X, centre, s, frozen(places), np.zeros((size + 1 + len(levels), size + 1)))
+    # The zeros are written out, since adding to untouched memory would fault each page twice.
+    out = _gram(X, centre, s, frozen(places), np.full((size + 1 + len(levels), size + 1), 0.0))
     return out[:size, :size].T, out[size + 1 :, :size]

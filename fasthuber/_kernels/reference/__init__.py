@@ -16,6 +16,7 @@ from .products import (
     sandwich,
     sandwich_diagonal,
     squared_norms,
+    table_gram,
 )
 from .residuals import evaluate, follow, reweigh, smoothing_bias, total_difference, total_loss
 from .small import fit_small
@@ -39,6 +40,7 @@ __all__ = [
     "smoothing_bias",
     "squared_norms",
     "sweep",
+    "table_gram",
     "total_difference",
     "total_loss",
 ]

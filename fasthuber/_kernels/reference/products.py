@@ -88,6 +88,14 @@ def border(
     return _gram_with_ones(chosen, s), cross
 
 
+def table_gram(table: Array) -> Array:
+    """Return `table.T @ table`, for a dense array that may be mostly zeros.
+
+    As with `sandwich`, callers must read only the upper triangle.
+    """
+    return table.T @ table
+
+
 def sandwich_diagonal(X: Matrix, centre: Array, s: Array) -> Array:
     """The last column of `sandwich` and its diagonal, side by side."""
     values = centred(X, centre)
