@@ -56,6 +56,20 @@ class Solution(NamedTuple):
     dual: DualPoint  # the dual values that the model predicts
 
 
+class Hints(NamedTuple):
+    """What one step's subproblem found that the next can use. It holds none of the matrices, so
+    those are freed before the next are built.
+    """
+
+    null: Array = np.empty((0, 0))  # the constant directions, as columns
+    needed_factorisation: bool = False
+    working_set: WorkingSet | None = None
+    descent_failed_at: Penalty | None = None  # a penalty at which coordinate descent was too slow
+
+
+NO_HINTS = Hints()
+
+
 class Subproblem:
     """The quadratic model of one Newton step, with the intercept eliminated by centring."""
 
@@ -64,10 +78,10 @@ class Subproblem:
         problem: Passes,
         hessian: Hessian,
         penalty: Penalty,
-        last: "Subproblem | None" = None,
+        hints: Hints = NO_HINTS,
         certified: bool = True,
     ) -> None:
-        """Choose the linear solver, and reuse what the `last` step found.
+        """Choose the linear solver, and use the `hints` of the last step.
 
         A fit that isn't `certified` needn't prove its convergence, and so needs no exact solve.
         """
@@ -75,29 +89,28 @@ class Subproblem:
         self.hessian = hessian if self._intercept else hessian.without_intercept()
         usable = self.hessian.varies
         usable[problem.pinned] = False
-        self._working_set: WorkingSet | None = last._working_set if last else None
-        # Whether coordinate descent has already proved too slow for this penalty.
-        self._descent_failed: bool = bool(
-            last and last._descent_failed and last.system.penalty == penalty
-        )
+        self._working_set = hints.working_set
+        self._descent_failed = hints.descent_failed_at == penalty
         self.system: System
         self._coordinates: MatrixFreeHessian | None = None
         if isinstance(self.hessian, MatrixFreeHessian):
             if not penalty.smooth and suits_coordinates(self.hessian):
                 self._coordinates = self.hessian
             most = int(min(max(gram_cost(problem.shape), _PRODUCTS), MOST_PRODUCTS))
-            factorise = bool(last and last.system.needed_factorisation)
+            factorise = hints.needed_factorisation
             self.system = IterativeSystem(
                 self.hessian, penalty, usable, most, factorise, certified or not self._coordinates
             )
         else:
             assert isinstance(self.hessian, FullHessian)
-            null = (
-                last.system.null
-                if last and last.system.null.size
-                else problem.collinear * usable[:, None]
-            )
+            null = hints.null if hints.null.size else problem.collinear * usable[:, None]
             self.system = DirectSystem(self.hessian, penalty, usable, null, problem.typical_rows)
+
+    def hints(self) -> Hints:
+        """Return what the next step can use. Solves by iteration add to that."""
+        system = self.system
+        failed_at = system.penalty if self._descent_failed else None
+        return Hints(system.null, system.needed_factorisation, self._working_set, failed_at)
 
     def tidy(self, theta: Array) -> Array:
         """Move the constant columns' coefficients into the intercept, which keeps the fitted

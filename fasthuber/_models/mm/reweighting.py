@@ -17,7 +17,7 @@ from ..._kernels.arrays import Array
 from ..._kernels.loss import Bisquare, bisquare_root_weight
 from ..._linalg.matrix_free import Curvatures, WeightedRows
 from ..._linalg.penalty import Penalty
-from ..._linalg.subproblem import Subproblem, first_form
+from ..._linalg.subproblem import NO_HINTS, Hints, Subproblem, first_form
 from ..._linalg.system import Accuracy
 from ..._solvers.problem import Problem
 from ..._solvers.scale.m_scale import log_step
@@ -40,11 +40,11 @@ _REJECTED_WEIGHT = 1e-3
 _SCALE_STEPS = 8  # Newton's method finds the M-scale well within this many steps.
 
 
-def _subproblem(problem: Problem, curvatures: RowState, last: Subproblem | None) -> Subproblem:
-    """Set up least squares with the weights `curvatures`. `last` is the previous step's system."""
+def _subproblem(problem: Problem, curvatures: RowState, hints: Hints) -> Subproblem:
+    """Set up least squares with the weights `curvatures`."""
     rows = WeightedRows(problem, curvatures)
     form = first_form(problem.shape, Penalty())
-    return Subproblem(problem, rows.hessian(form, rows.sums(form)), Penalty(), last)
+    return Subproblem(problem, rows.hessian(form, rows.sums(form)), Penalty(), hints)
 
 
 def _residuals_of_fits(X: Design, y: Array, thetas: Array) -> Array:
@@ -77,7 +77,7 @@ def partial_out(problem: Problem, numeric: Array, sample: Data) -> tuple[Array, 
     row's largest residual, so that each step needs one factorisation.
     """
     dummies = problem.with_pinned(numeric)
-    subproblem = None
+    hints = NO_HINTS
     thetas = np.zeros((problem.d + 1, len(numeric) + 1))
     thetas[numeric, np.arange(len(numeric))] = 1.0
     if problem.fit_intercept:
@@ -89,11 +89,12 @@ def partial_out(problem: Problem, numeric: Array, sample: Data) -> tuple[Array, 
     is_dense = np.average(residuals != 0, 0, sample.weights) > 0.5
     for _ in range(_PARTIALLING_STEPS):
         gradients, curvatures = problem.scan_map(_weigh_by_distance, thetas, units)
-        subproblem = _subproblem(dummies, curvatures, subproblem)
+        subproblem = _subproblem(dummies, curvatures, hints)
         for k, unit in enumerate(units):
             thetas[:, k] += subproblem.solve(
                 np.zeros(len(thetas)), gradients[:, k], unit, Accuracy(_RTOL * unit**2, 0.0)
             ).move
+        hints = subproblem.hints()
         residuals = _residuals_of_fits(sample.X, sample.y, thetas)
         units = np.where(is_dense, np.maximum(typical_sizes(residuals), least_units), units)
     return thetas, residuals
@@ -121,7 +122,7 @@ def reweight(problem: Problem, start: Guess, share: float) -> Guess:
     than Newton's, and so often find a lower minimum where levels have few rows.
     """
     theta, c = start.theta, start.delta
-    subproblem = None
+    hints = NO_HINTS
     for step in range(_MOST_STEPS):
         residuals = problem.scan_map(_residuals, theta)[1]
         previous_c = c
@@ -131,7 +132,8 @@ def reweight(problem: Problem, start: Guess, share: float) -> Guess:
         if step and c > (1 - _SETTLED) * previous_c:
             break
         gradient, curvatures = problem.scan_map(_weigh_by_bisquare, c, state=residuals)
-        subproblem = _subproblem(problem, curvatures, subproblem)
+        subproblem = _subproblem(problem, curvatures, hints)
         accuracy = Accuracy(_RTOL * _SETTLED * c * c, 0.0)
         theta = theta + subproblem.solve(theta, gradient, c, accuracy).move
+        hints = subproblem.hints()
     return Guess(theta, c)

@@ -19,7 +19,7 @@ from ..._kernels.arrays import Array, dot
 from ..._kernels.operands import GRADIENT, MEDIAN_SLOPE, THRESHOLD_SLOPE, SweepQuery
 from ..._linalg.hessian import DiagonalHessian, FullHessian, Hessian
 from ..._linalg.matrix_free import WeightedRows
-from ..._linalg.subproblem import Solution, Subproblem
+from ..._linalg.subproblem import NO_HINTS, Solution, Subproblem
 from ..._linalg.system import Accuracy
 from ..monitor import Patience
 from ..objective import Objective, Surrogate
@@ -82,7 +82,7 @@ class JointNewton(Solver):
 
     def start(self, theta: Array, goal: Goal, near: bool) -> State:
         self._core: RowState | None = None
-        self._subproblem: Subproblem | None = None
+        self._hints = NO_HINTS
         self._gram: Any = 0.0  # a running sum, to which each pass adds the core's change
         self._peak: Any = 0.0  # the largest that its diagonal has been
         self._last = self._read(theta, goal, _FIRST_MEDIAN_WINDOW)
@@ -164,7 +164,8 @@ class JointNewton(Solver):
         damping = np.maximum(missing_curvature, coreless * self._extents**2 / problem.shape.n)
         if damping.any():
             hessian += DiagonalHessian(0.0, hessian.mean, damping)
-        self._posed = self._subproblem = Subproblem(problem, hessian, penalty, self._subproblem)
+        self._posed = Subproblem(problem, hessian, penalty, self._hints)
+        self._hints = self._posed.hints()
         return not damping.any()
 
     def _solve(self, goal: Goal) -> Solution:

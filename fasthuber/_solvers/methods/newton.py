@@ -21,7 +21,7 @@ from ..._linalg.gap import term_size
 from ..._linalg.hessian import DiagonalHessian, FullHessian, Hessian
 from ..._linalg.matrix_free import WeightedRows
 from ..._linalg.numerics import ROUNDING
-from ..._linalg.subproblem import Solution, Subproblem, first_form, gram_cost
+from ..._linalg.subproblem import NO_HINTS, Solution, Subproblem, first_form, gram_cost
 from ..._linalg.system import Accuracy
 from ..monitor import Patience
 from ..objective import Objective, Surrogate
@@ -95,6 +95,7 @@ class _Direction(NamedTuple):
     solution: Solution
     lines: RowState
     trial: Trial
+    unresolved: bool  # see `System`; if so, the step gives no bound on the gap
 
 
 class Newton(Solver):
@@ -107,7 +108,7 @@ class Newton(Solver):
         self._form = first_form(self.problem.shape, goal.objective.penalty)
         for earlier in self.task.surrogates:  # A stream keeps the form that it can store.
             self._form = FullHessian if earlier.hessian.complete else DiagonalHessian
-        self._subproblem: Subproblem | None = None
+        self._hints = NO_HINTS
         self._cg_passes = 0  # the passes that iterative solves have taken
         point = self._restart(theta, goal)
         if not near:
@@ -190,19 +191,20 @@ class Newton(Solver):
         problem, objective = self.problem, goal.objective
         gradient, hessian, row_state = self._derivatives(objective)
         passes_before = problem.passes
-        subproblem = self._subproblem = Subproblem(
-            problem, hessian, objective.penalty, self._subproblem, self.options.certified
+        subproblem = Subproblem(
+            problem, hessian, objective.penalty, self._hints, self.options.certified
         )
         self._theta = subproblem.tidy(self._theta)
         solution = subproblem.solve(
             self._theta, gradient, self._psi_rms, Accuracy(goal.gap, exact_below)
         )
+        self._hints = subproblem.hints()
         if not hessian.complete:
             self._cg_passes += problem.passes - passes_before
         arguments = solution.move, t, objective.loss, goal.expected_median
         sums, lines = problem.scan_map(_try_step, *arguments, state=row_state)
         self._rows = _Rows(lines, 0.0, objective.loss)
-        return _Direction(hessian, solution, lines, Trial.of(t, sums))
+        return _Direction(hessian, solution, lines, Trial.of(t, sums), subproblem.system.unresolved)
 
     def _point_at(self, direction: _Direction, theta: Array) -> Point:
         totals, abs_residuals = direction.trial.summary
@@ -210,7 +212,7 @@ class Newton(Solver):
 
     def _bound(self, objective: Objective, direction: _Direction) -> float:
         """Return the duality gap at the point of the direction's trial."""
-        if self._subproblem and self._subproblem.system.unresolved:
+        if direction.unresolved:
             return np.inf
         (move, _, dual), t = direction.solution, direction.trial.t
         point = self._point_at(direction, self._theta + t * move)
