@@ -76,6 +76,7 @@ def reduced_rows(problem: Problem, sides: RowState) -> Data:
     """Build the smaller problem's rows: the near ones, and a weighted mean row for each side."""
     pieces, sums = problem.scan(_near_rows_and_sums, state=sides)
     near = join(pieces)
+    del pieces  # The last join below can then reuse their memory.
     x_sums, weights, y_sums = sums[:, :-2], sums[:, -2], sums[:, -1]
     has_rows = weights > 0
     if not has_rows.any():
