@@ -82,15 +82,6 @@ def routine(function: F) -> F:
     return register_jitable(**ANY_ORDER, **_INTERNAL, forceinline=False)(function)
 
 
-def pasted(function: F) -> F:
-    """A function whose source Numba pastes into each caller, which saves compile time.
-
-    Every other function is compiled alone, and then again in each function above it. A test for
-    None doesn't work in a pasted function.
-    """
-    return numba.njit(inline="always")(function)
-
-
 def _dispatch_on_first(choose: Callable[[type], Any], options: dict[str, Any]) -> Any:
     def dispatch(first: Any, *rest: Any) -> Any:
         return choose(type(first))(first, *rest)

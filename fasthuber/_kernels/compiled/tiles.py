@@ -12,7 +12,7 @@ import numpy as np
 from ..arrays import Array
 from ..layouts import Coded, Columns, Csr, Dense, Rows
 from .intrinsics import bits_float, float_bits, prefetch
-from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, pasted, routine, signed
+from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, routine, signed
 from .panels import add_products, add_tile_gram, multiply_tile
 from .rows import centred_dot, entry, span
 from .vectors import LANES, PANEL_COLUMNS, QUAD, short_axpy, transpose_quad
@@ -35,11 +35,6 @@ class Tile(NamedTuple):
 
 def _by_density(dense: Any, sparse: Any, coded: Any = None, options: Any = IN_ORDER) -> Any:
     return by_type({Dense: dense, Columns: dense, Csr: sparse, Coded: coded or sparse}, options)
-
-
-_multiply_tile = pasted(multiply_tile)
-_add_products = pasted(add_products)
-_add_tile_gram = pasted(add_tile_gram)
 
 
 @helper
@@ -97,7 +92,7 @@ load = by_type(
 
 
 def _dense_multiply(X: Rows, first: int, count: int, tile: Tile, theta: Array, out: Array) -> None:
-    _multiply_tile(tile.values, theta, padded(count), out)
+    multiply_tile(tile.values, theta, padded(count), out)
 
 
 def _sparse_multiply(X: Rows, first: int, count: int, tile: Tile, theta: Array, out: Array) -> None:
@@ -110,7 +105,7 @@ multiply = _by_density(_dense_multiply, _sparse_multiply)
 
 
 def _dense_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
-    _add_products(
+    add_products(
         tile.values, len(tile.centre) + 1, tile.vectors, signed(0), padded(count), out, signed(0)
     )
 
@@ -198,7 +193,7 @@ def _dense_gram(
 ) -> None:
     for p in range(count, padded(count)):
         weights[p] = 0.0
-    _add_tile_gram(tile.values, weights, padded(count), tile.vectors, out)
+    add_tile_gram(tile.values, weights, padded(count), tile.vectors, out)
 
 
 def _sparse_gram(
