@@ -4,11 +4,9 @@ Four things are left out, which together are over a third of the time of compili
 
 - Numba optimises every function and makes machine code of it, and then does both again inside each
   caller. Only the kernel's copy ever runs, so a helper stops at LLVM's intermediate form.
-- Numba optimises each function alone before it optimises the whole module. The wrapper that
-  unpacks Python's arguments gains nothing from that. The loops keep this step, since sparse fits
-  are a tenth slower without it.
-- LLVM unrolls the loops of the whole module, which multiplies the machine code that it must make.
-  The kernels wait for memory or are unrolled by hand, so they run no slower without that.
+- Numba optimises each function alone before it optimises the whole module, which repeats the work.
+- LLVM unrolls loops, which multiplies the machine code that it must make. Most kernels wait for
+  memory, and so run no slower without that. Where unrolling pays, it is written out by hand.
 - After it has inferred the types, Numba rewrites expressions of whole arrays. A kernel has none,
   since it cannot allocate.
 
@@ -40,21 +38,22 @@ for _hook in "_optimize_functions", "_optimize_final_module", "_get_module_for_l
     getattr(JITCodeLibrary, _hook)
 
 
-class _KernelLibrary(JITCodeLibrary):
-    """The code of a kernel, with its helpers and its wrapper for Python."""
+class _Library(JITCodeLibrary):
+    """Code whose functions are not optimised one by one."""
 
     def _optimize_functions(self, module: Any) -> None:
-        if module.name == "wrapper":
-            module.data_layout = self._final_module.data_layout  # Linking needs the two to agree.
-        else:
-            super()._optimize_functions(module)
+        module.data_layout = self._final_module.data_layout  # Linking needs the two to agree.
+
+
+class _KernelLibrary(_Library):
+    """The code of a kernel, with its helpers and its wrapper for Python."""
 
     def _optimize_final_module(self) -> None:
         passes, builder = _passes_without_unrolling()
         passes.run(self._final_module, builder)
 
 
-class _HelperLibrary(JITCodeLibrary):
+class _HelperLibrary(_Library):
     """The code of a function that is linked into its callers, and never runs by itself."""
 
     def _optimize_final_module(self) -> None:

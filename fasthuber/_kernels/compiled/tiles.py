@@ -111,15 +111,19 @@ def _dense_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None
 
 
 def _sparse_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
-    centre, vectors = tile.centre, tile.vectors
+    centre, vectors, intercept = tile.centre, tile.vectors, at(len(tile.centre))
     for p in range(count):
         start, stored = span(X, first + p)
+        a, b, c = vectors[0, at(p)], vectors[1, at(p)], vectors[2, at(p)]
         for k in range(stored):
             j, x = entry(X, start, k)
-            for v in range(PANEL_COLUMNS):
-                out[j, at(v)] += vectors[at(v), at(p)] * (x - centre[j])
-        for v in range(PANEL_COLUMNS):
-            out[at(len(centre)), at(v)] += vectors[at(v), at(p)]
+            x -= centre[j]
+            out[j, 0] += a * x
+            out[j, 1] += b * x
+            out[j, 2] += c * x
+        out[intercept, 0] += a
+        out[intercept, 1] += b
+        out[intercept, 2] += c
 
 
 _axpy_four = short_axpy(QUAD)
@@ -145,8 +149,8 @@ def _add_multiples(X: Coded, rows: Array, first: int, count: int, tile: Tile, ou
 
 
 def _coded_sums(X: Coded, first: int, count: int, tile: Tile, out: Array) -> None:
-    for p in range(count):
-        for v in range(PANEL_COLUMNS):
+    for v in range(PANEL_COLUMNS):
+        for p in range(count):
             tile.values[at(p), at(v)] = tile.vectors[at(v), at(p)]
     _add_multiples(X, tile.no_rows, first, count, tile, out)
 
