@@ -48,13 +48,11 @@ def test_prediction_interval(tmp_path):
     assert (tmp_path / "plot.png").exists()
 
 
-@pytest.mark.slow
 def test_big_data():
     errors = re.findall(r"worst coefficient ([\d.]+)", run("big_data.py"))
     assert len(errors) == 6 and max(map(float, errors)) < 0.1
 
 
-@pytest.mark.slow
 def test_methods(tmp_path):
     run("methods.py", tmp_path)
     text = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("index.md", "methods.md"))
@@ -77,7 +75,6 @@ def test_house_prices():
     assert "2930 houses, 0 dropped" in output and "Overall.Qual" in output
 
 
-@pytest.mark.slow
 def test_sparse_text_model():
     constant, model = map(
         float, re.findall(r"median error.*: ([\d.]+)", run("sparse_text_model.py"))

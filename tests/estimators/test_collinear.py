@@ -8,14 +8,13 @@ from sklearn.exceptions import ConvergenceWarning
 
 from fasthuber import FastHuberRegressor
 from tests import judge
-from tests.marks import slow
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"positive": True}, {"alpha": 1e-3, "l1_ratio": 1}], ids=str
 )
 @pytest.mark.parametrize("layout", ["C", "csr_int32"], indirect=True)
-@pytest.mark.parametrize("levels", [(2, 2), slow((3, 7, 2)), (70, 2, 5)], ids=str)
+@pytest.mark.parametrize("levels", [(2, 2), (3, 7, 2), (70, 2, 5)], ids=str)
 def test_many_rows_of_collinear_one_hots(layout, levels, options):
     """Few distinct values make rounding errors add up, along directions that X doesn't have."""
     rng = np.random.default_rng(0)

@@ -26,9 +26,8 @@ from fasthuber import (
 from tests import judge
 from tests.estimators import test_quantile
 from tests.estimators.test_tables import one_hots, sales
-from tests.marks import slow
 
-KINDS = ["dense", slow("fortran"), slow("memmap"), "csr", "pandas", slow("polars")]
+KINDS = ["dense", "fortran", "memmap", "csr", "pandas", "polars"]
 KINDS += ["dask array", "dask frame"]
 REFERENCES = [1, 7]  # of the one-hots
 PENALTIES = [{}, {"alpha": 0.01, "l1_ratio": 1.0}, {"alpha": 0.01}]
@@ -114,7 +113,7 @@ def test_every_cell(kind, estimator, penalties, tmp_path):
         assert is_right(model, X, *plain[1:]), (penalty, weighted, gaps)
 
 
-@pytest.mark.parametrize("kind", [slow("fortran"), slow("csr"), "pandas"])
+@pytest.mark.parametrize("kind", ["fortran", "csr", "pandas"])
 @pytest.mark.parametrize("estimator", [FastHuberRegressor, FastQuantileRegressor, FastMMRegressor])
 def test_any_thread_count_gives_the_same_bits(kind, estimator, tmp_path):
     data = cell(kind, 0, True, True, tmp_path, 250_000)[0]

@@ -9,7 +9,6 @@ import scipy.sparse as sp
 from fasthuber import FastHuberRegressor
 from tests import judge
 from tests.estimators.test_optimum import words
-from tests.marks import slow
 
 dense_and_csr = pytest.mark.parametrize("layout", ["C", "csr_int32"], indirect=True)
 
@@ -80,7 +79,7 @@ def test_smooth_spectra_have_no_cliff(n, d):
     assert model.history_[-1]["n_accesses"] < 1500 * n
 
 
-@pytest.mark.parametrize("absent", [slow(0.0), 0.02])
+@pytest.mark.parametrize("absent", [0.0, 0.02])
 def test_near_collinear_dense_columns_in_wide_data(absent):
     (X, y), rng = words(12_000, 7000), np.random.default_rng(1)
     start, length = rng.uniform(1.7e9, 1.73e9, 12_000), rng.exponential(30, 12_000)

@@ -9,7 +9,6 @@ from scipy.linalg import lapack
 from scipy.sparse.linalg import splu
 
 from fasthuber import FastHuberRegressor, FastMMRegressor, FastQuantileRegressor
-from tests.marks import slow
 
 
 def panel(kind, n=12_000):
@@ -76,7 +75,7 @@ def test_a_ring_is_factorised_unless_that_takes_too_much_memory(monkeypatch):
         direct.summary(X, y)
 
 
-@pytest.mark.parametrize("kind", ["ring", slow("three")])
+@pytest.mark.parametrize("kind", ["ring", "three"])
 def test_a_quantile_fit_converges(kind):
     assert FastQuantileRegressor(quantile=0.7).fit(*panel(kind)).converged_
 

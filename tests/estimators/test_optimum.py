@@ -193,7 +193,6 @@ def test_optimality_conditions_on_wide_sparse_data(options, compiled):
 @pytest.mark.parametrize("solver", ["auto", "saga"])
 @pytest.mark.parametrize("layout", ["C", "csr_int32"], indirect=True)
 @pytest.mark.parametrize(("l1_ratio", "positive"), [(1.0, False), (0.5, False), (1.0, True)])
-@pytest.mark.slow  # skglm compiles for half a minute.
 def test_equals_skglm(layout, solver, l1_ratio, positive, compiled):
     from skglm import GeneralizedLinearEstimator, datafits, penalties, solvers
 

@@ -11,7 +11,6 @@ from sklearn.exceptions import ConvergenceWarning
 from fasthuber import FastHuberRegressor
 from tests import judge
 from tests.estimators.test_optimum import words
-from tests.marks import slow
 
 N = 2200
 X = np.random.default_rng(0).standard_normal((N, 3))
@@ -48,7 +47,7 @@ def test_a_chunk_is_not_a_batch(layout, size):
     near_the_batch_fit(stream(layout(X), y, size), X, y)
 
 
-@pytest.mark.parametrize(("size", "delta"), [(1, None), slow(1, 1.0), (7, None), (7, 1.0)])
+@pytest.mark.parametrize(("size", "delta"), [(1, None), (1, 1.0), (7, None), (7, 1.0)])
 @pytest.mark.parametrize(
     ("row", "value"), [(0, 1e3), (2, 1e9), (1, 1e15), (1999, 1e9), (2100, 1e15)]
 )
@@ -129,7 +128,7 @@ def test_outliers_after_fit_are_outliers(count):
 
 
 @pytest.mark.parametrize("size", [1, 10])
-@pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
+@pytest.mark.parametrize("seed", [0, 1, 2])
 def test_a_tenth_of_gross_outliers_in_tiny_chunks(size, seed):
     spoilt = np.where(np.random.default_rng(seed).random(N) < 0.1, 1e9, y)
     model = stream(X, np.append(1e9, spoilt[1:]), size)
@@ -204,7 +203,7 @@ def test_collinear_one_hots_stay_small():
     assert_allclose(model.coef_[0] - model.coef_[1], 0.3, atol=0.02)
 
 
-@pytest.mark.parametrize("share", [slow(0.02), slow(0.1), 0.25])
+@pytest.mark.parametrize("share", [0.02, 0.1, 0.25])
 @pytest.mark.parametrize(("d", "size"), [(2, 30), (2, 3000), (30, 100), (150, 200)])
 def test_sentinels_across_contamination_width_and_chunk_size(share, d, size):
     rng = np.random.default_rng([d, size, int(100 * share)])

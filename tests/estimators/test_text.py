@@ -9,7 +9,6 @@ from sklearn.linear_model import ElasticNet
 from fasthuber import FastHuberRegressor, FastHuberRegressorCV, huber_path
 from fasthuber._linalg.coordinates import CoordinateDescent
 from tests.estimators.test_optimum import words
-from tests.marks import slow
 
 X, y = words(1200, 4000)
 X = X[:, :-2]
@@ -35,7 +34,7 @@ def test_coordinate_descent_equals_scikit_learn(options, monkeypatch):
     assert_allclose(model.predict(X), peer.predict(X), atol=1e-4)
 
 
-@pytest.mark.parametrize("compiled", [slow("numpy"), "numba"], indirect=True)
+@pytest.mark.parametrize("compiled", ["numpy", "numba"], indirect=True)
 def test_the_grid_brackets_the_best_penalty_and_stops_before_the_threshold_collapses(compiled):
     rng = np.random.default_rng(0)
     wide = sp.random_array((500, 3000), density=0.02, format="csr", random_state=rng)

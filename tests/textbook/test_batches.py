@@ -11,7 +11,6 @@ from fasthuber._data.pool import Pool
 from fasthuber._textbook import batches
 
 from .. import reference
-from ..marks import slow
 from .replay import SAMPLINGS, SCHEDULES, assert_close, check_sgd, path, point
 
 pytestmark = [pytest.mark.bounds, pytest.mark.filterwarnings("ignore:The run ended above")]
@@ -76,7 +75,7 @@ def test_strong_penalty(tall, shrink):
     check(X, X, y, batch_size=400, w0=np.ones(80), **settings)
 
 
-@pytest.mark.parametrize("batch_size", [slow(500_000), 4_000_000])
+@pytest.mark.parametrize("batch_size", [500_000, 4_000_000])
 def test_kernel_calls_that_end_inside_an_epoch_or_a_step(batch_size):
     """One thread takes so many rows in two calls, and three threads take them in one."""
     X, y, _ = reference.problem(4_000_000, 2)
