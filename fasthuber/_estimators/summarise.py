@@ -221,10 +221,9 @@ def summarise(
     # earlier ones; a coefficient is undetermined if it has an estimate but no standard error.
     is_left_out = np.isin(places, left_out)
     is_undetermined = covariance.undetermined[places] & ~is_left_out
-    # A reference level has no weight left in `problem` if its only row was set aside.
-    lone_references = [
-        k for k in reference_levels if not absorbed[k] and not problem.level_weights[k]
-    ]
+    # One cause of that is a reference level whose only row was set aside.
+    suspects = reference_levels if is_undetermined.any() else []
+    lone_references = [k for k in suspects if not absorbed[k] and not problem.level_weights[k]]
     if request.weight_type is None:
         warn_of_weights(problem)
     warn_unless_optimal(covariance.excess, request.allowed_excess)

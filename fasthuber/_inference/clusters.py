@@ -133,10 +133,9 @@ def _long_sums(
 
 def _pieces(X: Design, codes: Array, rows: Array, given: _Summing) -> list[tuple[Array, Any]]:
     """Sort the `rows` by cluster, and cut them into pieces, each with the function that sums it."""
-    rows = rows[
-        np.argsort(codes[rows].astype(np.min_scalar_type(len(given.counts))), kind="stable")
-    ]
-    edges = _runs(codes[rows])
+    narrow_codes = codes.astype(np.min_scalar_type(len(given.counts)))  # These sort quicker.
+    rows = rows.take(np.argsort(narrow_codes.take(rows), kind="stable"))
+    edges = _runs(narrow_codes.take(rows))
     lengths = np.diff(edges)
     is_long = lengths >= given.long_rows
     pieces = [(rows[edges[k] : edges[k + 1]], _long_sums) for k in np.flatnonzero(is_long)]
@@ -152,7 +151,7 @@ def _sum_block(block: Block, state: tuple[Terms, Array], given: _Summing) -> _Su
     """
     (terms, codes), width = state, given.basis.shape[1] + 1
     gram, concentration = np.zeros((width, width)), np.zeros(given.responses.vectors.shape[1])
-    if not len(counted := np.flatnonzero(block.weights)):
+    if not len(counted := np.flatnonzero(block.weights > 0)):
         return _Sums(gram, concentration, [])
     threshold_scores = terms.threshold_scores
     direct = block.weights * (0.0 if threshold_scores is None else threshold_scores)

@@ -33,18 +33,17 @@ _NEGLIGIBLE_SHARE = 0.01  # Rows below this add less than 1 / 100 to `Σγ²`, a
 _WORTH_COPYING = 0.25
 
 
-def _about_mean_levels(vectors: Array, problem: Problem) -> Array:
-    """Move each categorical column's mean entry to the intercept, which changes no row's product.
+def _about_typical_levels(vectors: Array, problem: Problem) -> Array:
+    """Move each categorical column's typical entry to the intercept. No row's product changes.
 
     Common levels then have small entries, so the bound on a row's shares is close. Measured from a
     rare reference level, all entries would be large.
     """
     vectors = vectors.copy()
-    for factor in problem.shape.factors:
-        levels = slice(factor.start, factor.stop)
-        mean = problem.level_weights[levels] @ vectors[levels]
-        vectors[levels] -= mean
-        vectors[-1] += mean
+    for k, factor in enumerate(problem.shape.factors):
+        typical = vectors[problem.typical_rows.codes()[:, k]].mean(axis=0)
+        vectors[factor.start : factor.stop] -= typical
+        vectors[-1] += typical
     return vectors
 
 
@@ -69,7 +68,7 @@ class Responses(NamedTuple):
         else:
             variances = np.einsum("jk,jk->j", solved @ survey_gram, solved)
         vectors = basis.vectors @ solved.T / np.sqrt(np.where(variances > 0, variances, np.inf))
-        vectors = _about_mean_levels(vectors, model.problem)
+        vectors = _about_typical_levels(vectors, model.problem)
         scales = np.square(about_centre(vectors, centre)).max(axis=1, initial=0.0)
         return cls(vectors, scales, centre)
 

@@ -39,11 +39,10 @@ def weighted_quantiles(values: Array, weights: Array, shares: Sequence[float]) -
     total. If it meets the share exactly, that value and the next are averaged.
     """
     if (weights == weights[0]).all():  # Sorting is several times quicker than finding the order.
-        values = np.sort(values)
+        values, running = np.sort(values), np.arange(1.0, len(values) + 1)
     else:
         order = np.argsort(values)
-        values, weights = values[order], weights[order]
-    running = np.cumsum(weights)
+        values, running = values[order], weights[order].cumsum()
     # Look just below and just above each share. Both find the same value, unless there is a tie.
     marks = np.array(shares)[:, None] + [-TIE, TIE]
     places = np.minimum(running.searchsorted(running[-1] * marks), len(values) - 1)
