@@ -99,7 +99,7 @@ def _tidy(codes: Array, levels: list[Any], declared: bool = False) -> Labels:
     if ordered != levels:
         places = {label: k for k, label in enumerate(ordered)}
         codes = recoded(codes, [places.get(label, -1) for label in levels])
-    return Labels(codes, ordered, declared, value_of)
+    return Labels(codes.astype(np.int32, copy=False), ordered, declared, value_of)
 
 
 def recoded(codes: Array, new_codes: list[int]) -> Array:
@@ -121,17 +121,17 @@ def without_views(column: Any) -> Any:
 def _from_pandas(series: Any, declared: bool) -> Labels:
     native = series.to_native()
     if native.dtype.name == "category":
-        codes, levels = native.array.codes.astype(np.int32), native.array.categories
+        codes, levels = native.array.codes, native.array.categories
         if not declared and len(codes) < len(levels):
             # Keep only the levels in use, so that a few rows are quick to read. The added −1 sorts
             # first, so a missing label's code stays −1 after the subtraction.
             used, places = np.unique(np.append(-1, codes), return_inverse=True)
-            codes, levels = (places[1:] - 1).astype(np.int32), levels[used[1:]]
+            codes, levels = places[1:] - 1, levels[used[1:]]
         return _tidy(codes, levels.tolist(), declared)
     if hasattr(native.dtype, "pyarrow_dtype"):
         return _from_arrow(native.array.__arrow_array__(), declared)
     codes, levels = native.array.factorize()
-    return _tidy(codes.astype(np.int32), list(levels.tolist()))
+    return _tidy(codes, list(levels.tolist()))
 
 
 def _from_arrow(column: Any, declared: bool) -> Labels:
@@ -152,7 +152,7 @@ def _from_polars(series: Any, declared: bool) -> Labels:
     """
     if declared and series.dtype == nw.Enum:
         codes = series.to_native().to_physical().cast(int).fill_null(-1).to_numpy()
-        return _tidy(codes.astype(np.int32), list(series.dtype.categories), True)
+        return _tidy(codes, list(series.dtype.categories), True)
     native = (
         series.cast(nw.String) if series.dtype in (nw.Categorical, nw.Enum) else series
     ).to_native()
@@ -165,7 +165,7 @@ def _from_polars(series: Any, declared: bool) -> Labels:
         # Python's datetimes stop at microseconds.
         finer = (found.to_physical() % 1000).to_list()
         levels = [_with_nanoseconds(*pair) for pair in zip(levels, finer, strict=True)]
-    return _tidy(codes.to_numpy().astype(np.int32), levels)
+    return _tidy(codes.to_numpy(), levels)
 
 
 def _with_nanoseconds(time: datetime.datetime, nanoseconds: int) -> Any:
@@ -198,7 +198,7 @@ def _from_array(values: Any, name: str) -> Labels:
     else:
         distinct, codes = np.unique(array, return_inverse=True)
         levels = list(distinct) if array.dtype.kind in "mM" else distinct.tolist()
-    return _tidy(np.where(np.ma.getmask(values), -1, codes).astype(np.int32), levels)
+    return _tidy(np.where(np.ma.getmask(values), -1, codes), levels)
 
 
 def as_labels(values: Any, name: str, declared: bool = True) -> Labels:

@@ -72,18 +72,19 @@ def with_mean_effects(theta: Array, factors: tuple[range, ...], weights: Array) 
     return theta
 
 
-def _live_codes(block: Block) -> tuple[Array, Array]:
-    """Return the positions in the whole data, and the codes, of the rows that have weight."""
-    live = np.arange(len(block.y)) if block.weights is None else np.flatnonzero(block.weights)
-    return live + block.start, block.X.codes() if block.weights is None else block.X.codes()[live]
+def _live_codes(block: Block) -> Array:
+    """Return the codes of the rows that have weight."""
+    return block.X.codes() if block.weights is None else block.X.codes()[block.weights > 0]
 
 
 def _count(block: Block, _state: Any) -> Array:
-    return np.bincount(_live_codes(block)[1].ravel(), minlength=block.X.d)
+    return np.bincount(_live_codes(block).ravel(), minlength=block.X.d)
 
 
 def _gather(block: Block, _state: Any) -> list[tuple[Array, Array]]:
-    return [_live_codes(block)]
+    """List the positions in the whole data, and the codes, of the rows that have weight."""
+    live = np.arange(len(block.y)) if block.weights is None else np.flatnonzero(block.weights)
+    return [(live + block.start, _live_codes(block))]
 
 
 def _without(block: Block, rows: Array) -> Data:
