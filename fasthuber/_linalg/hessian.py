@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from .._data.design import Design
-from .._kernels.arrays import Array
+from .._kernels.arrays import Array, symmetric
 from .numerics import ROUNDING
 
 Products = Callable[[Array], tuple[Array, Array]]
@@ -176,8 +176,7 @@ class FullHessian(StoredHessian):
         total = float(sums[-1, -1])
         first = sums[:-1, -1]
         shift, diagonal = _centred(total, first, sums.diagonal()[:-1])
-        upper = sums[:-1, :-1]
-        scatter = np.where(np.tri(len(centre), dtype=bool), upper.T, upper)
+        scatter = symmetric(sums[:-1, :-1])
         scatter -= shift[:, None] * first
         scatter.flat[:: len(centre) + 1] = diagonal
         return cls(total, centre + shift, diagonal, scatter, exact)
