@@ -221,7 +221,7 @@ def summarise(
     # earlier ones; a coefficient is undetermined if it has an estimate but no standard error.
     is_left_out = np.isin(places, left_out)
     is_undetermined = covariance.undetermined[places] & ~is_left_out
-    # One cause of that is a reference level whose only row was set aside.
+    # A reference level whose only row was set aside leaves coefficients undetermined.
     suspects = reference_levels.tolist() if is_undetermined.any() else []
     lone_references = [k for k in suspects if not absorbed[k] and not problem.level_weights[k]]
     if request.weight_type is None:

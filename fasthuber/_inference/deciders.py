@@ -34,10 +34,11 @@ _WORTH_COPYING = 0.25
 
 
 def _about_typical_levels(vectors: Array, problem: Problem) -> Array:
-    """Move each categorical column's typical entry to the intercept. No row's product changes.
+    """Centre each factor's level effects on those of typical rows, and adjust the intercept.
 
-    Common levels then have small entries, so the bound on a row's shares is close. Measured from a
-    rare reference level, all entries would be large.
+    Each column of `vectors` holds coefficients, and keeps its fitted values. Common levels then
+    have small effects, which tightens the bound in `_rows_that_matter`. Measured from a rare
+    reference level, all effects would be large.
     """
     vectors = vectors.copy()
     for k, factor in enumerate(problem.shape.factors):

@@ -57,8 +57,8 @@ class Solution(NamedTuple):
 
 
 class Hints(NamedTuple):
-    """What one step's subproblem found that the next can use. It holds none of the matrices, so
-    those are freed before the next are built.
+    """What one step's subproblem found that the next can use. A solver that keeps only this
+    frees a step's linear system before it builds the next.
     """
 
     null: Array = np.empty((0, 0))  # the constant directions, as columns
@@ -107,7 +107,7 @@ class Subproblem:
             self.system = DirectSystem(self.hessian, penalty, usable, null, problem.typical_rows)
 
     def hints(self) -> Hints:
-        """Return what the next step can use. Solves by iteration add to that."""
+        """Return what the next step can use. An iterative solve changes this, so ask after it."""
         system = self.system
         failed_at = system.penalty if self._descent_failed else None
         return Hints(system.null, system.needed_factorisation, self._working_set, failed_at)

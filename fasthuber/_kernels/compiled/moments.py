@@ -19,7 +19,7 @@ from .tiles import Tile, add_gram, load
 
 # Below this share of nonzeros, multiplying only those is quicker than BLAS on all values.
 _SPARSE_SHARE = 0.2
-_COUNTED_ROWS = 64  # This many rows show that share well enough.
+_COUNTED_ROWS = 64  # That share is estimated from this many rows, which is close enough.
 
 
 @kernel
@@ -70,7 +70,7 @@ def add_products_of_nonzeros(table: Array, columns: Array, values: Array, out: A
 
 
 def table_gram(table: Array) -> Array:
-    """Return the upper triangle of `table.T @ table`, skipping zeros if most values are."""
+    """Return the upper triangle of `table.T @ table`. In a sparse table, zeros are skipped."""
     counted = table[:: len(table) // _COUNTED_ROWS + 1]
     if np.count_nonzero(counted) >= _SPARSE_SHARE * counted.size:
         return reference.table_gram(table)
@@ -114,6 +114,7 @@ def border(
     places = np.full(X.d + 1, size, np.int32)
     places[np.append(columns, -1)] = np.arange(size)
     places[levels] = size + 1 + np.arange(len(levels))
-    # The zeros are written out, since adding to untouched memory would fault each page twice.
+    # `np.zeros` would be slower here: the system would set up each page of its memory twice, once
+    # when the kernel reads it and once when it writes.
     out = _gram(X, centre, s, frozen(places), np.full((size + 1 + len(levels), size + 1), 0.0))
     return out[:size, :size].T, out[size + 1 :, :size]
