@@ -22,8 +22,8 @@ def is_dask(value: Any) -> bool:
 
     An xarray object in memory has `__dask_graph__` too, but there it returns None.
     """
-    graph = getattr(value, "__dask_graph__", None)
-    return graph is not None and graph() is not None
+    # A frame would look for a column of that name, which is slow, so its type is asked.
+    return hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None
 
 
 def is_missing(item: Any) -> bool:

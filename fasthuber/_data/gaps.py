@@ -29,8 +29,8 @@ def complete_rows(numbers: Any, codes: Array, targets: Array) -> Array | None:
     if sp.issparse(numbers):
         places = np.flatnonzero(np.isnan(numbers.data))
         missing[np.searchsorted(numbers.indptr, places, "right") - 1] = True
-    elif numbers.size:
-        missing |= np.isnan(numbers.max(axis=1))
+    else:  # Only a NaN makes a sum of squares NaN. On short rows, `max` is several times slower.
+        missing |= np.isnan(np.einsum("ij,ij->i", numbers, numbers))
     return np.flatnonzero(~missing) if missing.any() else None
 
 

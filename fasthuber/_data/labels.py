@@ -128,7 +128,7 @@ def _from_pandas(series: Any, declared: bool) -> Labels:
             used, places = np.unique(np.append(-1, codes), return_inverse=True)
             codes, levels = places[1:] - 1, levels[used[1:]]
         return _tidy(codes, levels.tolist(), declared)
-    if hasattr(native.dtype, "pyarrow_dtype"):
+    if getattr(native.dtype, "storage", None) == "pyarrow":
         return _from_arrow(native.array.__arrow_array__(), declared)
     codes, levels = native.array.factorize()
     return _tidy(codes, list(levels.tolist()))
@@ -142,7 +142,10 @@ def _from_arrow(column: Any, declared: bool) -> Labels:
         .unify_dictionaries()
         .combine_chunks()
     )
-    codes = column.indices.cast(arrow.int32()).fill_null(-1).to_numpy()
+    indices = column.indices
+    if indices.null_count:
+        indices = indices.cast(arrow.int32()).fill_null(-1)
+    codes = indices.to_numpy().astype(np.int32, copy=False)
     return _tidy(codes, column.dictionary.to_pylist(), declared and is_dictionary)
 
 
@@ -207,7 +210,9 @@ def as_labels(values: Any, name: str, declared: bool = True) -> Labels:
     With `declared`, a categorical dtype fixes the levels and their order. Without it the levels are
     sorted, and those that no row has may be left out.
     """
-    series = nw.from_native(values, series_only=True, pass_through=True)
+    series = values
+    if not isinstance(values, nw.Series):
+        series = nw.from_native(values, series_only=True, pass_through=True)
     try:
         if not isinstance(series, nw.Series):
             return _from_array(values, name)

@@ -264,7 +264,7 @@ def _codes(split: SplitTable, encoding: Encoding, n: int) -> tuple[Array, dict[i
         if encoding.means is not None:
             gap = len(levels) - 1 if levels[-1] is None else len(levels)
         places = labels.codes
-        if labels.levels is not levels or gap >= 0:
+        if labels.levels != levels or gap >= 0:
             # A missing label's code, −1, picks the last entry.
             places = np.array([*encoding.places_of(j, labels), gap], np.int32).take(places)
         if places.max() == len(levels):

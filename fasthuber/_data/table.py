@@ -181,8 +181,10 @@ def names_of(value: Any, name: str) -> list[Any] | None:
 
 def columns_of(value: Any, name: str) -> list[Any]:
     """List the columns of a frame or a 2-D array. Any other value counts as one column."""
-    if isinstance(table := _wrapped(value, name), _Frame):
-        return [series.to_native() for series in table.frame.iter_columns()]
+    if isinstance(wrapped := _wrapped(value, name), _Frame):
+        return list(wrapped.frame.iter_columns())
+    if isinstance(wrapped, nw.Series):
+        return [wrapped]
     nested = isinstance(value, list) and value and isinstance(value[0], list | tuple)
     value = np.array(value, object) if nested else value
     return list(value.T) if getattr(value, "ndim", 1) == 2 else [value]
@@ -190,6 +192,8 @@ def columns_of(value: Any, name: str) -> list[Any]:
 
 def as_floats(value: Any, name: str) -> Array:
     """Convert an array, a series or a frame of numbers to floats, with NaN for missing values."""
+    if nw.dependencies.is_pandas_series(value) and value.dtype in (np.float64, np.int64):
+        value = value.to_numpy()  # Wrapping it would take several times as long.
     wrapped = _wrapped(value, name)
     if isinstance(wrapped, nw.Series):
         return as_numbers(wrapped, name)

@@ -88,10 +88,14 @@ def _residuals(block: Block, _state: Any, theta: Array, unit: float) -> tuple[No
     return None, r
 
 
-def _sample(block: Block, values: Array, share: float) -> list[Array]:
-    rows = spread_rows(len(values), math.ceil(share * len(values)))
-    rows = rows[block.weights[rows] > 0]
-    return [np.array([values[rows], block.weights[rows]])]
+def _sample(block: Block, values: Array, share: float) -> list[tuple[Array, Array]]:
+    weights = block.weights
+    if share < 1:
+        rows = spread_rows(len(values), math.ceil(share * len(values)))
+        values, weights = values[rows], weights[rows]
+    if not weights.all():
+        values, weights = values[weights > 0], weights[weights > 0]
+    return [(values, weights)]
 
 
 def residuals_of(problem: Problem, theta: Array, unit: float) -> RowState:
@@ -100,7 +104,8 @@ def residuals_of(problem: Problem, theta: Array, unit: float) -> RowState:
 
 def sample_of_values(problem: Problem, values: RowState) -> tuple[Array, Array]:
     """Sample the blocks' values, or take all if they are few. The weights returned sum to 1."""
-    sample, weights = np.hstack(problem.sum(_sample, _SAMPLE_ROWS / problem.count, state=values))
+    pieces = problem.sum(_sample, _SAMPLE_ROWS / problem.count, state=values)
+    sample, weights = map(np.concatenate, zip(*pieces, strict=True))
     return sample, weights / weights.sum()
 
 

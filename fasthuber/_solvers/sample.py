@@ -14,7 +14,8 @@ from .._data.inputs import Data
 from .._kernels.arrays import Array, frozen
 from .problem import Problem
 
-_ROWS_PER_LEVEL = 40  # This many rows give a level's effect to about a sixth of the noise.
+# This many rows give a level's effect to about a quarter of the noise. Twice as many save no step.
+_ROWS_PER_LEVEL = 20
 
 
 def _draw(block: Block, _state: Any, chance: float, level_chances: Array) -> list[Data]:

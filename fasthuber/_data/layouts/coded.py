@@ -52,7 +52,7 @@ class Categorical(Design):
     def columns(self, chosen: Array) -> Design:
         if np.array_equal(chosen, self.rows.numeric):
             return dense_design(self._numbers).on(self.compiled)
-        if np.isin(chosen, self.rows.numeric).all():
+        if self._is_numeric(chosen).all():
             places = np.searchsorted(self.rows.numeric, chosen)
             return dense_design(self._numbers.take(places, 1)).on(self.compiled)
         return trusted_csr(self.array()[:, chosen]).on(self.compiled)
@@ -104,7 +104,12 @@ class Categorical(Design):
         return self.rows.numeric.astype(np.intp)
 
     def always_stored(self, columns: Array, weights: Array) -> Array:
-        return np.isin(columns, self.rows.numeric)
+        return self._is_numeric(columns)
+
+    def _is_numeric(self, columns: Array) -> Array:
+        mask = np.zeros(self.d, bool)
+        mask[self.rows.numeric] = True
+        return mask[columns]
 
 
 def coded_design(numbers: Array, codes: Array, factors: tuple[range, ...], d: int) -> Design:
