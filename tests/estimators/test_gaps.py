@@ -4,6 +4,7 @@ import pickle
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
@@ -95,3 +96,19 @@ def test_a_small_ridge_splits_a_shared_gap_evenly():
     pair[has_none] = np.nan
     model = FastHuberRegressor(missing="indicator", alpha=1e-6).fit(pair, targets)
     assert_allclose(model.coef_[[1, 3]], 4, atol=0.2)
+
+
+@pytest.mark.parametrize("numeric_columns", [2, 12])
+@pytest.mark.parametrize("text", ["string[pyarrow]", "string[python]", object])
+def test_dropping_takes_the_rows_with_a_gap_and_no_others(text, numeric_columns):
+    numbers = np.random.default_rng(0).normal(size=(900, numeric_columns))
+    table = pd.DataFrame(numbers).add_prefix("x").assign(day=FULL.day.astype(object).astype(text))
+    table.loc[3, "x1"], table.loc[5, "day"] = np.nan, None
+    model = FastHuberRegressor(missing="drop").fit(table, y)
+    expected = FastHuberRegressor().fit(table.drop([3, 5]), np.delete(y, [3, 5]))
+    assert model.n_dropped_ == 2
+    assert_allclose(model.coef_, expected.coef_, rtol=1e-10)
+    # Infinities of both signs add up to NaN, and yet their row has no gap.
+    table.loc[7, ["x0", "x1"]] = np.inf, -np.inf
+    with pytest.raises(ValueError, match="infinity at row 7"):
+        FastHuberRegressor(missing="drop").fit(table, y)

@@ -22,7 +22,10 @@ HOLDINGS = {
         lambda k: pd.Series(np.array(list("pqrs"))[k]),
         lambda k: pd.Series(np.array(list("pqrs"))[k], dtype="category"),
         lambda k: pd.Series(np.array(list("pqrs"))[k], dtype=pd.ArrowDtype(pa.string())),
+        lambda k: pd.Series(np.array(list("pqrs"))[k], dtype="string[pyarrow]"),
+        lambda k: pd.Series(np.array(list("pqrs"))[k], dtype="string[python]"),
         lambda k: pa.array(np.array(list("pqrs"))[k], pa.string_view()),
+        lambda k: pa.DictionaryArray.from_arrays(k.astype("u8"), list("pqrs")),
         lambda k: pl.Series(np.array(list("pqrs"))[k], dtype=pl.Categorical),
         lambda k: pl.Series(np.array(list("pqrs"))[k], dtype=pl.Enum(list("pqrs"))).to_arrow(
             compat_level=pl.CompatLevel.newest()
