@@ -6,8 +6,9 @@ by more than that margin, they all stay inliers, and the step gives a bound on t
 
 Each pass also shows how the optimum moves with the threshold, and the median residual with both. So
 a step can aim at the threshold that the next point will ask for, which makes this Newton's method
-in the coefficients and the threshold together. There is no line search: where the steps stop
-shrinking, it fails, and `Newton` takes over. docs/derivations.md has the proof.
+in the coefficients and the threshold together. There is no line search. Where the steps stop
+shrinking or the core can give no bound, it fails, and `Newton` takes over. docs/derivations.md has
+the proof.
 """
 
 from typing import Any, NamedTuple
@@ -102,6 +103,10 @@ class JointNewton(Solver):
         self._last = self._read(self._last.point.theta + self._solve(goal).move, goal, window)
         return self._assess(goal)._replace(iterations=1)
 
+    def certify(self, state: State, goal: Goal) -> State:
+        """Fail if further steps would bring no proof, as when a rare level has only outliers."""
+        return state._replace(failed=state.failed or self._cannot_prove)
+
     def _read(self, theta: Array, goal: Goal, window: float) -> _Pass:
         """Make one pass at `theta`, and update the core's Gram matrix."""
         problem, centre, objective = self.problem, self.problem.centre, goal.objective
@@ -161,6 +166,8 @@ class JointNewton(Solver):
         missing_curvature = slope * typical_values / radius - hessian.diagonal - penalty.curvature
         missing_curvature[problem.pinned] = 0.0
         coreless = (self._extents > 0) & ~hessian.varies
+        if coreless.any():  # A column that varies only in rows without weight needs no damping.
+            coreless &= problem.column_moments[:-1].any(axis=1)
         damping = np.maximum(missing_curvature, coreless * self._extents**2 / problem.shape.n)
         if damping.any():
             hessian += DiagonalHessian(0.0, hessian.mean, damping)
@@ -192,11 +199,11 @@ class JointNewton(Solver):
         # The gap is a bound only if no residual can change by enough to leave the inliers.
         largest_change = dot(np.abs(move[:-1]), self._extents)
         largest_change += abs(move[-1] + dot(self.problem.centre, move[:-1]))
-        is_exact_model = (
-            objective.delta == last.delta and not theta[:-1][~self._posed.system.usable].any()
-        )
-        proved = undamped and is_exact_model and largest_change <= _CORE_MARGIN * last.delta
-        proved = proved and not self._posed.system.unresolved
+        is_near = objective.delta == last.delta and largest_change <= _CORE_MARGIN * last.delta
+        system = self._posed.system
+        is_exact_model = undamped and not system.unresolved and not theta[:-1][~system.usable].any()
+        proved = is_near and is_exact_model
+        self._cannot_prove = is_near and not is_exact_model
         estimate = min(gap, core_squares) if core_squares else gap
         overshot = not estimate <= max(self._least_estimate, _OVERSHOT_GAP * last.point.squares)
         self._least_estimate = min(self._least_estimate, estimate)
