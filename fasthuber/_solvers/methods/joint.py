@@ -39,6 +39,9 @@ _FIRST_MEDIAN_WINDOW, _MEDIAN_WINDOW = 0.12, 0.05
 # limit doubles with each step.
 _TRUST_RADIUS = 2.0
 _OVERSHOT_GAP = 1e-3  # A gap that rises above this share of the mean ψ² calls for a line search.
+# Near the optimum, a step that is not below this share of the last shows a cycle: some rows that
+# decide a rare column keep entering and leaving the core.
+_CYCLING_STEP_SHARE = 0.5
 _SUBPROBLEM_GAP_SHARE = 1e-3  # The subproblem is solved to this share of the fit's own goal.
 # Newton's change of the threshold is kept between these multiples of the plain rule's change. One
 # step also divides the threshold by at most `_MOST_GAIN`.
@@ -90,7 +93,8 @@ class JointNewton(Solver):
         return self.resume(self.task, State(goal.objective, self._last.point), goal)
 
     def resume(self, task: Task, last: State, goal: Goal) -> State:
-        self.task, self._least_estimate, self._steps = task, np.inf, 0
+        self.task, self._steps = task, 0
+        self._least_estimate = self._last_change = np.inf
         return self._assess(goal)
 
     def step(self, last: State, goal: Goal) -> State:
@@ -104,7 +108,7 @@ class JointNewton(Solver):
         return self._assess(goal)._replace(iterations=1)
 
     def certify(self, state: State, goal: Goal) -> State:
-        """Fail if further steps would bring no proof, as when a rare level has only outliers."""
+        """Fail if further steps would bring no proof: they cycle, or a column has no core rows."""
         return state._replace(failed=state.failed or self._cannot_prove)
 
     def _read(self, theta: Array, goal: Goal, window: float) -> _Pass:
@@ -203,7 +207,9 @@ class JointNewton(Solver):
         system = self._posed.system
         is_exact_model = undamped and not system.unresolved and not theta[:-1][~system.usable].any()
         proved = is_near and is_exact_model
-        self._cannot_prove = is_near and not is_exact_model
+        is_shrinking = largest_change < _CYCLING_STEP_SHARE * self._last_change
+        self._cannot_prove = not proved and (is_near or not is_shrinking)
+        self._last_change = largest_change
         estimate = min(gap, core_squares) if core_squares else gap
         overshot = not estimate <= max(self._least_estimate, _OVERSHOT_GAP * last.point.squares)
         self._least_estimate = min(self._least_estimate, estimate)
