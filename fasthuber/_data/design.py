@@ -68,6 +68,10 @@ class Design(ABC):
     def columns(self, chosen: Array) -> "Design":
         """Select some columns, usually as a copy."""
 
+    def transposed_columns(self, chosen: Array) -> Array:
+        """Copy some columns into the rows of a NumPy array, where they are quick to reduce."""
+        return np.ascontiguousarray(self.columns(chosen).toarray().T)
+
     @abstractmethod
     def array(self) -> Any:
         """The same values as a NumPy array or a SciPy CSR array; a view where that can be."""

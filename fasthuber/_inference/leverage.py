@@ -44,7 +44,7 @@ def _has_far_value(
     block: Block, _state: Any, columns: Array, medians: Array, limits: Array
 ) -> Array:
     """Return 1 for each column that has a far value in this block, and 0 for the others."""
-    values = np.ascontiguousarray(block.X.columns(columns).toarray().T)
+    values = block.X.transposed_columns(columns)
     largest = np.maximum(values.max(axis=1) - medians, medians - values.min(axis=1))
     return (largest > limits).astype(int)
 
@@ -73,8 +73,8 @@ def find_leverage(problem: Problem) -> list[Finding]:
     if not len(columns):
         return []
     # Estimate from a sample at what deviation a value is far out.
-    values = problem.blocks.sample(_SAMPLE_ROWS).X.columns(problem.dense_columns[columns]).toarray()
-    values = np.sort(values.T.astype(np.float64))
+    sample = problem.blocks.sample(_SAMPLE_ROWS).X
+    values = np.sort(sample.transposed_columns(problem.dense_columns[columns]).astype(np.float64))
     medians = values[:, values.shape[1] // 2]
     deviations = np.sort(np.abs(values - medians[:, None]))
     median_deviation = deviations[:, deviations.shape[1] // 2]

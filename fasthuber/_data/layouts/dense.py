@@ -41,10 +41,16 @@ class RowMajor(Design):
         return type(self)(rows, part.stop - part.start, self.d, self.mapped, (), self.compiled)
 
     def take(self, chosen: Array) -> Design:
-        return dense_design(self.array()[chosen]).on(self.compiled)
+        whole = self.array()
+        # `take` is over twice as quick as indexing, but would copy all of a strided array first.
+        rows = whole.take(chosen, 0) if whole.flags.c_contiguous else whole[chosen]
+        return dense_design(rows).on(self.compiled)
 
     def columns(self, chosen: Array) -> Design:
         return dense_design(np.ascontiguousarray(self.array()[:, chosen])).on(self.compiled)
+
+    def transposed_columns(self, chosen: Array) -> Array:
+        return self.array().T[chosen]
 
     def array(self) -> Array:
         data = self.rows.data

@@ -19,8 +19,8 @@ from ..._solvers.solve import solve
 from ..._solvers.state import State
 from ..._solvers.task import Guess, Task
 from ..fit import Report
-from .band import band_about
-from .reduction import SideCheck, assign_sides, reduced_rows
+from .band import assign_sides
+from .reduction import SideCheck, reduced_rows
 
 # The sample is fitted to this `tol`, which is well within its own sampling error.
 _SAMPLE_TOL = 1e-3
@@ -92,8 +92,7 @@ def fit_quantile(task: Task, report: Report = None) -> State:
     sample = problem.blocks.sample(plan.sample_rows, task.options.seed | 1)
     sample_task = _task_on_rows(task, sample, max(tol, _SAMPLE_TOL), max_iter)
     found = _solve(sample_task, History(sample_task.problem), None)
-    theta, band = band_about(task, sample, found, plan.band_share)
-    sides = assign_sides(problem, theta, band, tie=found.delta)
+    theta, sides = assign_sides(task, sample, found, plan.band_share)
     guess = Guess(theta, found.delta, near=False)
     # `Smoothing` sets a state's unit to its threshold times its median nonzero residual.
     assumed_median = _MEDIAN_MARGIN * (found.unit / found.delta)

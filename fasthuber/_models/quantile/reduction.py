@@ -16,25 +16,11 @@ from ..._kernels.arrays import Array, frozen
 from ..._linalg.direct import SUM_ROUNDING, DirectSystem
 from ..._linalg.penalty import Penalty
 from ..._solvers.problem import Problem
-from .band import Band, rows_hessian
+from .band import rows_hessian
 
 # The median nonzero residual is only the unit of `tol`, so this relative accuracy is enough.
 _MEDIAN_RTOL = 0.02
 _MEDIAN_WINDOW = 2.0  # The search for that median starts within this factor of its guess.
-
-
-def _block_sides(block: Block, _state: Any, theta: Array, band: Band, tie: float) -> Any:
-    r = block.residuals(theta)
-    # These are proportional to the standard errors of the fitted values.
-    errors = np.sqrt(block.X.projected_norms(band.basis))
-    sides = (r > band.high * errors + tie).astype(np.int8) - (r < band.low * errors - tie)
-    return None, sides
-
-
-def assign_sides(problem: Problem, theta: Array, band: Band, tie: float) -> RowState:
-    """Give each row its side of the `band` about the fit `theta`, in one pass."""
-    _, sides = problem.scan_map(_block_sides, theta, band, tie)
-    return sides
 
 
 def _near_rows_and_sums(block: Block, sides: Array) -> Any:
