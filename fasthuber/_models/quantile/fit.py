@@ -26,7 +26,7 @@ from .reduction import SideCheck, reduced_rows
 _SAMPLE_TOL = 1e-3
 _LEAST_ROWS = 10_000  # With fewer, the fit of a sample takes as long as that of all rows.
 # A row within this many standard errors of the sample's fit may yet change sides.
-_BAND_ERRORS = 3.5
+_BAND_ERRORS = 3.0
 _TAIL_ROWS = 10  # For each column, the sample needs this many rows beyond the quantile.
 # Solving all rows is as quick if the sample and the band, or the rows that changed sides, make up
 # more than this share of them.
