@@ -28,7 +28,7 @@ TRIALS = 30  # A line search evaluates at most this many slopes; it nearly alway
 WEAK_PIVOT = 1e-8
 SPARE_CURVATURE = 0.3  # This share of a column's mean square is added to its pivot if that is weak.
 # Subtracting outliers from the Gram matrix loses digits if they made up most of a diagonal entry.
-# So the matrix is computed afresh if an entry falls below this share of its value over all rows,
+# So a column is computed afresh if its entry falls below this share of its value over all rows,
 # which limits the loss to about one digit.
 _LEAST_UPDATED_SHARE = 0.1
 
@@ -111,10 +111,11 @@ def _updated_gram(
     crossed = (inliers != were_inliers).nonzero()[0]
     values = weighted.take(crossed, axis=1)
     gram = gram + (values * np.where(inliers[crossed], 1.0, -1.0)) @ values.T
-    if (gram.diagonal() >= _LEAST_UPDATED_SHARE * mean_squares).all():
-        return gram
-    values = weighted * inliers
-    return values @ values.T
+    inexact = ~(gram.diagonal() >= _LEAST_UPDATED_SHARE * mean_squares)
+    if inexact.any():
+        gram[inexact] = (weighted[inexact] * inliers) @ weighted.T
+        gram[:, inexact] = gram[inexact].T
+    return gram
 
 
 def _factorise(gram: Array, added_diagonal: Array, spare_pivots: Array) -> tuple[Array, bool]:

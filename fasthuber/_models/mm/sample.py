@@ -33,7 +33,7 @@ class Scaling(NamedTuple):
     intercept: bool
 
     def apply(self, X: Design) -> Array:
-        rows = np.empty((X.n, len(self.columns) + 1))
+        rows = np.empty((X.n, len(self.columns) + 1), order="F")  # NumPy is slow along short rows.
         np.subtract(_dense(X, self.columns), self.centre, out=rows[:, :-1])
         rows[:, -1] = self.intercept
         rows *= 1 / np.append(self.units, 1.0)
