@@ -171,3 +171,11 @@ def test_heavy_tailed_columns_take_few_steps(seed):
         X, np.exp(1.2 * (size + rng.normal(size=50_000)))
     )
     assert model.converged_ and model.n_iter_ <= 25
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_very_uneven_weights_waste_no_round(seed):
+    rng = np.random.default_rng(seed)
+    X, weights = rng.normal(size=(40_000, 20)), np.exp(2 * rng.normal(size=40_000))
+    model = FastQuantileRegressor(quantile=0.9).fit(X, X[:, 0] + rng.standard_t(3, 40_000), weights)
+    assert model.converged_ and model.n_iter_ < 40

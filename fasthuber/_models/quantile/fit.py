@@ -9,9 +9,11 @@ row, at its mean. By Jensen's inequality that can only lower the objective, and 
 while every row stays on its side. So the smaller problem's duality gap holds for the whole.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..._data.blocks import Block
 from ..._data.inputs import Data
+from ..._kernels.arrays import dot
 from ..._solvers import select
 from ..._solvers.history import History
 from ..._solvers.scale.smoothing import Smoothing
@@ -46,6 +48,10 @@ class _Plan(NamedTuple):
     band_share: float  # the share of all rows that the band holds on each side of the fit
 
 
+def _squared_shares(block: Block, _state: Any) -> float:
+    return dot(block.weights, block.weights)
+
+
 def _plan(task: Task) -> _Plan | None:
     """Size the sample and the band so that they cost about the same.
 
@@ -53,10 +59,13 @@ def _plan(task: Task) -> _Plan | None:
     """
     assert isinstance(task.rule, Smoothing)
     n, p, quantile = task.problem.count, task.problem.d + 1, task.rule.quantile
+    # Uneven weights make a sample as noisy as one with this many times fewer rows (Kish, 1965).
+    design_effect = n * task.problem.sum(_squared_shares)
     # A sample of m rows needs a band with the share `error / √m` on each side. The band's rows then
     # match the sample's when `m = n · error / √m`.
-    error = _BAND_ERRORS * (p * quantile * (1 - quantile)) ** 0.5
-    rows = int(max((n * error) ** (2 / 3), _TAIL_ROWS * p / min(quantile, 1 - quantile)))
+    error = _BAND_ERRORS * (design_effect * p * quantile * (1 - quantile)) ** 0.5
+    least_rows = design_effect * _TAIL_ROWS * p / min(quantile, 1 - quantile)
+    rows = int(max((n * error) ** (2 / 3), least_rows))
     share = error / rows**0.5
     saves_time = n >= _LEAST_ROWS and rows / n + 2 * share <= _MOST_ROW_SHARE
     return _Plan(rows, share) if select.is_narrow(task) and saves_time else None
