@@ -56,15 +56,13 @@ def _is_period(series: Any) -> bool:
 
 def _sparse_column(series: Any) -> Any:
     """Return the rows and values that a sparse pandas column stores, or None for another column."""
-    array: Any = getattr(series.to_native(), "array", None) if series.dtype == nw.Unknown else None
+    array: Any = getattr(series.to_native(), "array", None)
     if getattr(array, "fill_value", None) != 0 or array.dtype.kind not in "biuf":
         return None
     return array.sp_index.indices, array.sp_values
 
 
-def _is_text(series: Any) -> bool:
-    if series.dtype != nw.Object:
-        return series.dtype in _TEXT
+def _has_text(series: Any) -> bool:
     return any(isinstance(item, str | bytes) for item in series.to_numpy())
 
 
@@ -133,14 +131,15 @@ def split_frame(
         return float_array(frame.to_numpy(), name), {}  # This often makes no copy.
     factors, numeric = {}, []
     for j, series in enumerate(frame.iter_columns()):
-        column_name = f"{name}'s {column_label(names, j)}"
-        if j in listed or (from_dtype and series.dtype in _CATEGORIES):
+        column_name, dtype = f"{name}'s {column_label(names, j)}", series.dtype
+        if j in listed or (from_dtype and dtype in _CATEGORIES):
             factors[j] = as_labels(series, column_name, declared)
-        elif from_dtype and _is_text(series):
+        elif from_dtype and (dtype in _TEXT or (dtype == nw.Object and _has_text(series))):
             factors[j] = as_labels(series, column_name, declared)
             _refuse_numbers_as_text(factors[j], column_name)
         else:
-            numeric.append((series, column_name, _sparse_column(series)))
+            stored = _sparse_column(series) if dtype == nw.Unknown else None
+            numeric.append((series, column_name, stored))
     if any(stored for *_, stored in numeric):
         return _sparse_numbers(numeric, len(frame)), factors
     # Beside factors, the numbers end up row by row. If they are few, they are written so at once.
