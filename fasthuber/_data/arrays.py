@@ -22,7 +22,7 @@ def is_dask(value: Any) -> bool:
 
     An xarray object in memory has `__dask_graph__` too, but there it returns None.
     """
-    # A frame would look for a column of that name, which is slow, so its type is asked.
+    # The type is asked, because a pandas frame would slowly search its columns for that name.
     return hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None
 
 

@@ -23,7 +23,7 @@ _TEXT = (nw.String, nw.Binary)
 # NumPy converts these types itself. On a small table, narwhals' cast would take most of the time.
 _NEEDS_NO_CAST = (nw.Float64, nw.Float32, nw.Int64, nw.Int32)
 _CATEGORIES = (nw.Categorical, nw.Enum)
-# With more columns, it is quicker to write each in one piece and to transpose them afterwards.
+# Up to this many numeric columns, filling a row-major array is quicker than transposing it later.
 _MOST_COLUMNS_BY_ROWS = 7
 
 
@@ -142,7 +142,7 @@ def split_frame(
             numeric.append((series, column_name, stored))
     if any(stored for *_, stored in numeric):
         return _sparse_numbers(numeric, len(frame)), factors
-    # Beside factors, the numbers end up row by row. If they are few, they are written so at once.
+    # A design with factors stores its numbers in row-major order.
     by_rows = factors and len(numeric) <= _MOST_COLUMNS_BY_ROWS
     numbers = np.empty((len(frame), len(numeric)), order="C" if by_rows else "F")
     for j, (series, column_name, _) in enumerate(numeric):

@@ -193,7 +193,7 @@ def columns_of(value: Any, name: str) -> list[Any]:
 def as_floats(value: Any, name: str) -> Array:
     """Convert an array, a series or a frame of numbers to floats, with NaN for missing values."""
     if nw.dependencies.is_pandas_series(value) and value.dtype in (np.float64, np.int64):
-        value = value.to_numpy()  # Wrapping it would take several times as long.
+        value = value.to_numpy()  # This is several times quicker than through narwhals.
     wrapped = _wrapped(value, name)
     if isinstance(wrapped, nw.Series):
         return as_numbers(wrapped, name)

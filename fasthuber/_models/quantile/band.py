@@ -29,7 +29,8 @@ _KERNEL_WIDTH = 0.3
 # direction in which the sample doesn't then gets a huge standard error, and falls in the band.
 _RIDGE = 1e-6
 # A fitted value with a leverage of 1 / k rests on about k rows of the sample. It is trusted only if
-# this many of those are expected beyond the quantile. With half as many, fits still wasted rounds.
+# this many of those are expected beyond the quantile. With fewer, rows outside the band still
+# change sides now and then, and the fit has to be repeated.
 _LEAST_TAIL_ROWS = 3
 
 
@@ -71,7 +72,7 @@ def _sides(block: Block, errors: Array, theta: Array, low: float, high: float, t
 
 
 def _low_leverage_rows(problem: Problem, sample: Data, quantile: float) -> Data:
-    """Return the sample's rows of low leverage, with their shares of its whole weight as weights.
+    """Return the sample's rows of low leverage. Weights are divided by the whole sample's total.
 
     The fit bends to the other rows, such as those of a rare level, so their residuals understate
     its error. Once they are left out, all rows like them count as unseen, and fall in the band.

@@ -207,6 +207,7 @@ class JointNewton(Solver):
         system = self._posed.system
         is_exact_model = undamped and not system.unresolved and not theta[:-1][~system.usable].any()
         proved = is_near and is_exact_model
+        # More steps can bring a proof only by becoming short enough. They don't mend the model.
         is_shrinking = largest_change < _CYCLING_STEP_SHARE * self._last_change
         self._cannot_prove = not proved and (is_near or not is_shrinking)
         self._last_change = largest_change
