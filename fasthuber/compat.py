@@ -104,17 +104,17 @@ class HuberRegressor(ScaledResiduals):
         warm = options.flag("warm_start", self.warm_start)
         with self._pool() as pool:
             X = as_table(X)
-            rows = self._reader().learn(X, y, sample_weight, pool)
+            rows = self._reader().learn(X, y, sample_weight, pool).compact(pool)
             data, encoding = rows.data, rows.origin.encoding
             draft = self._draft(X, y, encoding.width)
             problem = Problem(LocalBlocks(data, pool, rows.origin), intercept)
             # The solver minimises a mean over the rows, and `alpha` is set against their sum.
             task = Task(problem, JointRule(epsilon), Penalty(alpha / problem.weight), settings)
-            warm = warm and len(getattr(self, "coef_", ())) == data.X.d
-            start = Guess(self._theta(), epsilon * self.scale_) if warm else None
+            warm = warm and len(getattr(self, "coef_", ())) == encoding.width
+            start = Guess(self._theta(encoding), epsilon * self.scale_) if warm else None
             state = descend(task, None, start)
             draft._set_theta(state.theta, encoding, np.empty(0))
-            residuals = data.y - data.X.predict(draft.coef_, draft.intercept_, pool)
+            residuals = data.y - data.X.predict(state.theta[:-1], draft.intercept_, pool)
         draft.scale_ = state.delta / epsilon
         draft.n_iter_ = state.n_iter
         draft.outliers_ = np.abs(residuals) > state.delta

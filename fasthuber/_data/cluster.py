@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial, reduce
 from itertools import accumulate, pairwise
 from typing import Any
@@ -29,6 +30,7 @@ from .options import warn
 from .pool import Pool
 from .reader import Reader, encoding_of
 from .table import as_floats, as_table, header_of, index_of
+from .used import renumbered, used_columns
 
 # One task adds up this many results, which keeps both the tree and each task small.
 _SUMMARIES_PER_TASK = 8
@@ -223,7 +225,22 @@ def read(
         for k in np.flatnonzero(counts)
     ]
     blocks = DaskBlocks(tasks, _Rounds())
-    return blocks, encoding or Encoding(blocks.shape.d, None, {}), sum(counts) - blocks.shape.n
+    n, d, stored, _, factors = blocks.shape
+    encoding = encoding or Encoding(d, None, {})
+    if stored < n * d and not factors:
+        found = blocks.sum(_used_columns)
+        if all(used is not None for used in found):
+            encoding = replace(encoding, used=np.unique(np.concatenate(found)))
+            blocks = blocks.derive(_renumbered, encoding.used)
+    return blocks, encoding, sum(counts) - n
+
+
+def _used_columns(block: Block, _state: Any) -> list[Array | None]:
+    return [used_columns(block.X)]
+
+
+def _renumbered(block: Block, used: Array) -> Data:
+    return block.data._replace(X=renumbered(block.X, used, Pool()))
 
 
 def persisted_together(*values: Any) -> list[Any]:
@@ -303,9 +320,11 @@ class DaskBlocks(Blocks):
         total, *states = dask.persist(total, *(pair[1] for pair in pairs), optimize_graph=False)
         return total.compute(optimize_graph=False), states
 
-    def derive(self, function: Callable[..., Data], *args: Any) -> Blocks:
+    def derive(self, function: Callable[..., Data], *args: Any) -> "DaskBlocks":
         call = dask.delayed(_BoundFunction(function, args), traverse=False)
-        return DaskBlocks([dask.delayed(_derive)(b, call) for b in self._blocks], self._rounds)
+        derived = DaskBlocks([dask.delayed(_derive)(b, call) for b in self._blocks], self._rounds)
+        derived._read_results = self._read_results  # The rows keep their placement.
+        return derived
 
     def distribute(self, values: Array) -> RowState:
         # A placement is a piece's first row, its length, and which of its rows were kept.

@@ -26,6 +26,8 @@ class Encoding:
     levels: dict[int, list[Any]]
     means: Array | None = None  # the means of the numeric columns, if those stand in for gaps
     gaps: tuple[int, ...] = ()  # the numeric columns whose gaps have a coefficient
+    # If a sparse matrix has empty columns, only these have a coefficient, in this order.
+    used: Array | None = None
 
     @cached_property
     def _coefficient_counts(self) -> Array:
@@ -49,6 +51,8 @@ class Encoding:
     @property
     def d(self) -> int:
         """The number of coefficients, without the intercept."""
+        if self.used is not None:
+            return len(self.used)
         return self.width + len(self.gaps) + sum(len(levels) - 1 for levels in self.levels.values())
 
     @property
@@ -58,7 +62,21 @@ class Encoding:
 
     def sources(self) -> Array:
         """Return the table's column that each coefficient belongs to."""
+        if self.used is not None:
+            return self.used
         return np.repeat(np.arange(self.width), self._coefficient_counts)
+
+    def widened(self, coefs: Array) -> Array:
+        """Put coefficients, which run along the last axis, among zeros for the empty columns."""
+        if self.used is None:
+            return coefs
+        whole = np.zeros((*coefs.shape[:-1], self.width))
+        whole[..., self.used] = coefs
+        return whole
+
+    def narrowed(self, coefs: Array) -> Array:
+        """Undo `widened`."""
+        return coefs if self.used is None else coefs[..., self.used]
 
     def label(self, coefficient: int) -> str:
         """Name the column that a coefficient belongs to, for a message."""
@@ -89,7 +107,8 @@ class Encoding:
     def with_levels_of(self, factors: dict[int, Labels]) -> tuple["Encoding", Array]:
         """Add the new levels of `factors`, in the order that one fit of all rows would give them.
 
-        Return the new encoding, and the place in it of each present coefficient.
+        Return the new encoding, and the place in it of each present coefficient. Without factors
+        nothing can move, and no places are listed.
         """
         levels = dict(self.levels)
         for j, old in self.levels.items():
@@ -107,7 +126,7 @@ class Encoding:
                 elif labels.declared and set(labels.levels) == set(levels[j]):
                     levels[j] = labels.levels
         if levels == self.levels:
-            return self, np.arange(self.d)
+            return self, np.arange(self.d if levels else 0)
         grown = replace(self, levels=levels)
         # The coefficients of numeric columns keep their order. Those of levels are looked up.
         places = np.flatnonzero(~np.isin(grown.sources(), list(levels)))
@@ -131,7 +150,7 @@ class Encoding:
     def coefficient_names(self) -> list[str]:
         """Give unique names, such as `distance`, `distance[missing]` and `carrier[UA]`."""
         names, gaps = [], set(self.gaps)
-        for j in range(self.width):
+        for j in range(self.width) if self.used is None else self.used.tolist():
             name = f"x{j}" if self.names is None else str(self.names[j])
             if j in self.levels:
                 names += [f"{name}[{text}]" for text in _texts(self.levels[j])]

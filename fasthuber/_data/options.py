@@ -3,18 +3,20 @@
 It also checks the memory that a job needs, draws seeds, and gives classes their public module name.
 """
 
+import contextlib
 import math
 import numbers
 import sys
 import warnings
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
-# Any machine has this much memory, so smaller jobs needn't ask how much there is.
-_SURELY_FITTING_BYTES = 1 << 30
+# A process that has imported NumPy and SciPy is taken to have this much memory to spare.
+_SURELY_FITTING_BYTES = 1 << 26
 
 
 def number(
@@ -67,16 +69,23 @@ def columns(name: str, value: Any, default: str) -> tuple[Any, ...]:
 
 
 def check_memory(count: int, what: str, bytes_each: int) -> None:
-    """Refuse `count` items of `bytes_each` bytes if they exceed the machine's whole memory."""
-    if count * bytes_each > _SURELY_FITTING_BYTES:
-        import psutil
+    """Refuse `count` items of `bytes_each` bytes if this process can't have so much memory."""
+    needed = count * bytes_each
+    if needed <= _SURELY_FITTING_BYTES:
+        return
+    import psutil
 
-        memory = psutil.virtual_memory().total
-        if count * bytes_each > memory:
-            raise ValueError(
-                f"{count:,} {what} need {count * bytes_each / 1e9:,.0f} GB: the limit with this "
-                f"machine's {memory / 1e9:.0f} GB of memory is {memory // bytes_each:,}"
-            )
+    limit = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):  # A container may have a limit, or "max".
+        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    reason = f"the limit with {limit / 1e9:.1f} GB of memory is {limit // bytes_each:,}"
+    if needed <= limit:
+        try:
+            np.empty(needed, np.uint8)  # This touches no page, but meets any limit of the process.
+            return
+        except MemoryError:
+            reason = "that is more than the limit on this process's memory leaves"
+    raise ValueError(f"{count:,} {what} need {needed / 1e9:,.1f} GB: {reason}")
 
 
 def seed(random_state: Any) -> int:

@@ -7,6 +7,7 @@ An `Encoding` records which coefficients each column of the table has.
 
 import numbers
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,8 +34,9 @@ from .layouts.coded import coded_design
 from .layouts.csr import trusted_csr
 from .pool import Pool
 from .table import SplitTable, Table
+from .used import renumbered, used_columns
 
-_COLUMN_BYTES = 128  # A fit takes at most this much memory for each column.
+_COLUMN_BYTES = 128  # A fit takes at most this much memory for each used column.
 _MISSING_HINT = (
     '; an estimator with missing="drop" leaves out such rows, '
     'and one with missing="indicator" keeps them'
@@ -82,6 +84,16 @@ class Rows(NamedTuple):
                 f"Every row has a missing value{self.origin.gaps}, so none is left. "
                 'With missing="indicator", gaps in X keep their rows'
             )
+
+    def compact(self, pool: Pool, known: Array | None = None) -> "Rows":
+        """Leave out the empty columns of a sparse X, but for those that are `known` already."""
+        used = used_columns(self.data.X, known)
+        encoding = replace(self.origin.encoding, used=used)
+        options.check_memory(encoding.d, "used columns of X", _COLUMN_BYTES)
+        return self._replace(
+            data=self.data._replace(X=renumbered(self.data.X, used, pool)),
+            origin=self.origin._replace(encoding=encoding),
+        )
 
     def checked(self, pool: Pool) -> Data:
         if len(self.data.y):
@@ -148,7 +160,6 @@ class Reader(NamedTuple):
             row_weights = as_weights(1.0 if weights is None else weights, "sample_weight", n)
             has_target = ~np.isnan(as_column(require_targets(y), "y", n))
             encoding = with_indicators(encoding, split, row_weights * has_target)
-        options.check_memory(encoding.d, "columns of X", _COLUMN_BYTES)
         rows = self.encode(table, split, encoding, require_targets(y), weights, pool)
         rows.require_some()
         return rows

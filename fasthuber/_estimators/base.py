@@ -130,9 +130,9 @@ class LinearModel(RegressorMixin, BaseEstimator):
             width, None if names is None else list(names), levels, self._means, self._gaps
         )
 
-    def _weights(self) -> Array:
+    def _weights(self, encoding: Encoding | None = None) -> Array:
         """Return a weight for each of the encoding's coefficients: its level's, or 1 if numeric."""
-        encoding = self._encoding()
+        encoding = encoding or self._encoding()
         weights = np.ones(encoding.d)
         for factor, (_, level_weights) in zip(encoding.factors, self._levels.values(), strict=True):
             weights[factor.start : factor.stop] = level_weights
@@ -148,8 +148,10 @@ class LinearModel(RegressorMixin, BaseEstimator):
             )
         return coef
 
-    def _theta(self) -> Array:
+    def _theta(self, encoding: Encoding) -> Array:
         """Return the coefficients, with 0 for levels that had no weight, and then the intercept."""
+        if encoding.used is not None:
+            return np.append(encoding.narrowed(self._coef(encoding.width)), self.intercept_)
         kept = self._weights() > 0
         theta = np.append(np.zeros(len(kept)), self.intercept_)
         theta[:-1][kept] = self._coef(int(kept.sum()))
@@ -157,7 +159,8 @@ class LinearModel(RegressorMixin, BaseEstimator):
 
     def _set_theta(self, theta: Array, encoding: Encoding, weights: Array) -> None:
         """Store `theta` as `coef_` and `intercept_`, with the levels and their `weights`."""
-        self.coef_ = theta[:-1] + 0.0  # Adding 0 makes a copy, and turns -0.0 into 0.0.
+        # Adding 0 makes a copy, and turns -0.0 into 0.0.
+        self.coef_ = encoding.widened(theta[:-1] + 0.0)
         self.intercept_ = float(theta[-1])
         if encoding.means is not None:
             self._means, self._gaps = encoding.means, encoding.gaps

@@ -173,7 +173,8 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         for_splitter, for_scorer, weighted = route(self, scorer, groups, params)
         with self._pool() as pool:
             table = as_table(X)
-            rows = self._reader().learn(table, y, sample_weight, pool)
+            given = self._reader().learn(table, y, sample_weight, pool)
+            rows = given.compact(pool)
             source = Source(LocalBlocks(rows.data, pool, rows.origin), rows.origin, rows.dropped)
             width = rows.origin.encoding.width
             draft = self._draft(table, y, width)
@@ -181,7 +182,7 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
 
             # Fit a path on each fold. The path replaces the task's alpha of 1.
             task = plan.task(source.blocks, 1.0)
-            splits = splits_of(self.cv, rows, for_splitter)
+            splits = splits_of(self.cv, given, for_splitter)
             source.blocks.check()
             alphas = choose_alphas(self.alphas, task, len(splits))[0]
             with progress_bar(self.verbose, total=len(alphas) * len(splits), unit="fit") as bar:

@@ -258,7 +258,7 @@ class Regressor(TableModel):
         request = request._replace(
             cov=cov, groups=groups, absorb=absorb, names=feature_names, weight_type=weight_type
         )
-        check_request(request, self._theta())
+        check_request(request, self.intercept_)
         X = as_table_unless_lazy(X)
         self._check_columns(X)
         request = request._replace(table_names=header_of(X)[0])
@@ -270,4 +270,5 @@ class Regressor(TableModel):
         warn_of_indexes(X=X, groups=groups)
         with self._pool() as pool:
             source = open_source(X, y, sample_weight, self._reader(), pool, self._encoding())
-            return summarise(source, self._theta(), self._weights(), request)
+            encoding = source.origin.encoding
+            return summarise(source, self._theta(encoding), self._weights(encoding), request)

@@ -11,6 +11,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from .._data import options
+from .._data.encoding import Encoding
 from .._data.blocks import LocalBlocks
 from .._data.gaps import INDICATOR_NEEDS
 from .._data.inputs import require_targets
@@ -145,17 +146,19 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
             return descend
         old, new = self._encoding(), source.origin.encoding
         same = (old.width, old.levels, old.gaps) == (new.width, new.levels, new.gaps)
-        if not same or len(self.coef_) != np.count_nonzero(self._weights()):
+        count = np.count_nonzero(self._weights()) if old.levels else old.d
+        if not same or len(self.coef_) != count:
             return descend
         delta = getattr(self, "delta_", 0.0)
         # A threshold of 0 tells the solver that there is no guess for it.
-        return partial(descend, start=Guess(self._theta(), delta if delta < np.inf else 0.0))
+        return partial(descend, start=Guess(self._theta(new), delta if delta < np.inf else 0.0))
 
     def _conclude(self, found: Fit, source: Source) -> None:
         scale = found.scale
         self._set_scales(found.state.delta, scale, 0.0 if scale else found.least_scale)
         # Keep a summary of the rows, so that `partial_fit` can go on from this fit.
-        self._memory = Memory.of_fit(found, scale or self._least_scale).to_state()
+        memory = Memory.of_fit(found, scale or self._least_scale)
+        self._memory = {**memory.to_state(), "used": source.origin.encoding.used}
         if found.state.lost_scale:
             options.warn(ZERO_SCALE_WARNING)
         warn_of_leverage(found.task.problem, source.origin)
@@ -170,7 +173,7 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         title = f"Huber regression: n = {{}}, scale = {self._positive_scale():.4g}"
         return SummaryRequest(plan, title, self._influence, allowed_excess(plan))
 
-    def _influence(self, model: Model, theta: Array) -> Influence:
+    def _influence(self, model: Model, theta: Array, encoding: Encoding) -> Influence:
         return huber_influence(
             model.problem, theta, self.delta_, self.scale_, self.delta is None, model.size
         )
@@ -207,9 +210,13 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         split = reader.split(table, self._encoding() if resuming else None)
         known = self._encoding() if resuming else encoding_of(table, split)
         encoding, old_places = known.with_levels_of(split.factors)
+        old_used = self._memory["used"] if resuming else None
         with self._pool() as pool:
             rows = reader.encode(table, split, encoding, require_targets(y), sample_weight, pool)
-            data = rows.checked(pool)
+            # A stream that has used all columns goes on with all.
+            if len(rows.data.y) and not (resuming and old_used is None):
+                rows = rows.compact(pool, old_used)
+            data, encoding = rows.checked(pool), rows.origin.encoding
             draft = self._draft(table, y, encoding.width)
             if not len(data.y) or (data.weights is not None and not data.weights.any()):
                 return self
@@ -229,6 +236,9 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
                     )
                     memory = with_more_columns(memory, old_places, encoding.d)
                     weights[old_places] += decay * self._weights()
+                elif old_used is not None:
+                    places = old_used if encoding.used is None else np.arange(len(old_used))
+                    memory = with_more_columns(memory, places, encoding.d)
                 stream = Stream(
                     memory.decayed(decay), min(self.delta_, UNBOUNDED), not self.scale_, task
                 )
@@ -243,7 +253,7 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         theta = with_references(update.memory.past.theta, factors, weights, plan.fit_intercept)
         draft._set_theta(theta, encoding, weights)
         draft._set_scales(update.delta, update.scale, update.floor)
-        draft._memory = update.memory.to_state()
+        draft._memory = {**update.memory.to_state(), "used": encoding.used}
         draft.solver_, draft.n_iter_ = "newton", max(update.steps, 1)
         draft.n_dropped_ = rows.dropped + (getattr(self, "n_dropped_", 0) if resuming else 0)
         if update.inexact:

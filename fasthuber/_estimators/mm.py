@@ -12,6 +12,7 @@ import numpy as np
 from scipy import optimize
 
 from .._data import options
+from .._data.encoding import Encoding
 from .._inference.influence import Influence, mm_influence
 from .._inference.model import Model
 from .._kernels.arrays import Array
@@ -129,7 +130,8 @@ class FastMMRegressor(ScaledResiduals, Regressor):
     def _conclude(self, found: Fit, source: Source) -> None:
         self.scale_, self.delta_ = found.scale, found.state.delta
         self._least_scale = 0.0 if self.scale_ else found.least_scale
-        self._s_theta = found.state.first_stage
+        if (first := found.state.first_stage) is not None:
+            self._s_theta = np.append(source.origin.encoding.widened(first[:-1]), first[-1])
         if found.state.lost_scale:
             options.warn(_EXACT_FIT)
 
@@ -153,7 +155,9 @@ class FastMMRegressor(ScaledResiduals, Regressor):
             plan, title, self._influence, allowed_excess(plan), resists_leverage=True
         )
 
-    def _influence(self, model: Model, theta: Array) -> Influence:
+    def _influence(self, model: Model, theta: Array, encoding: Encoding) -> Influence:
         # If the model was stored without its S-estimate, the final fit stands in for it.
-        s_theta = theta if self._s_theta is None else self._s_theta
+        s_theta = theta
+        if self._s_theta is not None:
+            s_theta = np.append(encoding.narrowed(self._s_theta[:-1]), self._s_theta[-1])
         return mm_influence(model.problem, theta, s_theta, self.delta_, self.scale_)

@@ -1,7 +1,8 @@
 """Fit Huber regressions along a falling grid of penalties, each fit starting from the last."""
 
 import numbers
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from .._models.path import follow_path
 from .._solvers.task import Guess, Task
 from .huber import as_threshold
 from .messages import ZERO_SCALE_WARNING, convergence_message
+from .pickles import migrated_path
 from .plan import Plan
 from .source import open_source
 
@@ -48,17 +50,25 @@ class Path:
     """
 
     alphas: Array
-    coefs: Array
     intercepts: Array
     deltas: Array
     converged: Array
-    _columns: Any = field(default=None, repr=False)  # the fields of the coefficients' `Encoding`
+    _coefs: Array = field(repr=False)  # those of the used columns
+    _columns: Any = field(repr=False)  # the fields of their `Encoding`
+
+    @cached_property
+    def coefs(self) -> Array:
+        return Encoding(*self._columns).widened(self._coefs)
 
     @property
     def coef_names(self) -> Array:
-        # If the columns were not stored, they are taken to be numeric and unnamed.
-        encoding = Encoding(*(self._columns or (self.coefs.shape[1], None, {})))
-        return np.array(encoding.coefficient_names(), object)
+        return np.array(replace(Encoding(*self._columns), used=None).coefficient_names(), object)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "coefs"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(migrated_path(state))
 
 
 def choose_alphas(alphas: Any, task: Task, paths: int = 1) -> tuple[Array, Guess | None]:
@@ -189,5 +199,5 @@ def huber_path(
         options.warn(ZERO_SCALE_WARNING)
     names = None if encoding.names is None else [str(name) for name in encoding.names]
     coefs = fits.thetas[:, :-1][:, kept]
-    columns = (encoding.width, names, encoding.only(kept).levels, None, encoding.gaps)
-    return Path(alphas, coefs, fits.thetas[:, -1].copy(), fits.deltas, fits.converged, columns)
+    columns = (encoding.width, names, encoding.only(kept).levels, None, encoding.gaps, encoding.used)
+    return Path(alphas, fits.thetas[:, -1].copy(), fits.deltas, fits.converged, coefs, columns)

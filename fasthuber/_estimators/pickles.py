@@ -5,7 +5,7 @@ Read "What must keep working" in docs/architecture.md before changing what is st
 
 from typing import Any
 
-FORMAT = 3
+FORMAT = 4
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
@@ -15,7 +15,10 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
     if version > FORMAT:
         raise ValueError(f"This pickle has format {version}: upgrade fasthuber")
     # Format 3 only added attributes, whose defaults in the classes serve older pickles.
-    return _from_format_1(state) if version == 1 else state
+    state = _from_format_1(state) if version == 1 else state
+    if version < 4 and "_memory" in state:
+        state["_memory"] = {**state["_memory"], "used": None}
+    return state
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
@@ -30,3 +33,11 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         memory = {name: value for name, value in state["_memory"].items() if name != "latest"}
         state["_memory"] = {**memory, "reserve": None, "lag": 0.0}
     return state
+
+
+def migrated_path(state: dict[str, Any]) -> dict[str, Any]:
+    """Before format 4 a `Path` stored the coefficients of all columns, and in format 1 no names."""
+    if "coefs" not in state:
+        return state
+    coefs = state["coefs"]
+    return {**state, "_coefs": coefs, "_columns": state.get("_columns") or (coefs.shape[1], None, {})}

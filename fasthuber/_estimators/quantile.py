@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._data import options
+from .._data.encoding import Encoding
 from .._inference.density import quantile_influence
 from .._inference.influence import Influence
 from .._inference.model import Model
@@ -136,7 +137,7 @@ class FastQuantileRegressor(Regressor):
             _ALLOWED_EXCESS,
         )
 
-    def _influence(self, model: Model, theta: Array) -> Influence:
+    def _influence(self, model: Model, theta: Array, encoding: Encoding) -> Influence:
         problem = model.problem
         columns = np.flatnonzero(model.reported[:-1])
         return quantile_influence(

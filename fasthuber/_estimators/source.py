@@ -39,6 +39,7 @@ def open_source(
         rows.require_some()
     else:  # `learn` makes the same two checks itself.
         rows = reader.learn(X, y, weights, pool)
+    rows = rows.compact(pool)
     return Source(
         LocalBlocks(rows.data, pool, rows.origin), rows.origin, rows.dropped, reader.missing
     )

@@ -53,7 +53,7 @@ class SummaryRequest(NamedTuple):
 
     plan: Plan
     title: str  # the heading, with a place for the sample size
-    influence_of: Callable[[Model, Array], Influence]  # takes the model and theta
+    influence_of: Callable[[Model, Array, Encoding], Influence]  # Its array is theta.
     allowed_excess: float  # A larger excess on the given rows draws a warning.
     resists_leverage: bool = False
     cov: Any = "sandwich"
@@ -69,10 +69,10 @@ def allowed_excess(plan: Plan) -> float:
     return max(_EXCESS_PER_TOL * plan.settings.tol, _HARMLESS_EXCESS)
 
 
-def check_request(request: SummaryRequest, theta: Array) -> None:
+def check_request(request: SummaryRequest, intercept: float) -> None:
     """Raise if the fit has no valid standard errors, or if the options conflict."""
     plan = request.plan
-    if theta[-1] and not plan.fit_intercept:
+    if intercept and not plan.fit_intercept:
         raise ValueError("fit_intercept has changed since the fit: fit again")
     if plan.alpha or plan.positive:
         kind = "a penalised fit (alpha > 0)" if plan.alpha else "a constrained fit (positive=True)"
@@ -212,7 +212,7 @@ def summarise(
         request.weight_type == "probability",
     )
     clusters = _clusterings(request.groups, source, problem)
-    influence = request.influence_of(model, theta)
+    influence = request.influence_of(model, theta, encoding)
     theta, left_out, covariance = errors_of(
         model, whole, theta, influence, clusters if request.cov == "sandwich" else None
     )
@@ -245,10 +245,17 @@ def summarise(
     # Assemble the table. `joint` has what tests of several coefficients need. A third clustering
     # is only the intersection of the first two, so it isn't counted.
     cluster_counts = tuple(clustering.number for clustering in clusters[:2])
+    params = np.where(is_left_out, np.nan, theta[places])
+    vectors = np.where((is_left_out | is_undetermined)[:, None], np.nan, covariance.basis[places])
+    if encoding.used is not None and encoding.width <= MOST_COLUMNS:
+        # Where all columns can be listed, the empty ones get NaN, so that rows line up with X.
+        first = int(shows_intercept)
+        shown = np.append(np.arange(first), encoding.used + first)
+        places = np.arange(-first, encoding.width)
+        params, vectors = (_among_nans(values, shown, len(places)) for values in (params, vectors))
+        names = distinct(["intercept"] * first + replace(named, used=None).coefficient_names())
     joint = {
-        "vectors": np.where(
-            (is_left_out | is_undetermined)[:, None], np.nan, covariance.basis[places]
-        ),
+        "vectors": vectors,
         "matrix": covariance.matrix,
         "unit": influence.unit,
         "nobs": model.size,
@@ -256,13 +263,8 @@ def summarise(
         "terms": _terms(named, places),
     }
     title = _title(request, source, model.size, cluster_counts, absorbed_columns)
-    summary = Summary(
-        np.where(is_left_out, np.nan, theta[places]),
-        names,
-        joint,
-        min(cluster_counts, default=np.inf) - 1,  # the degrees of freedom
-        title,
-    )
+    freedom = min(cluster_counts, default=np.inf) - 1
+    summary = Summary(params, names, joint, freedom, title)
     if not absorbed_columns:
         # To give intervals for fitted values, the summary must read new rows as the fit did.
         reading = {
@@ -272,9 +274,16 @@ def summarise(
             "missing": source.missing,
             "means": encoding.means,
             "gaps": encoding.gaps,
+            "used": encoding.used,
         }
         summary._allow_fitted_intervals(reading, theta, covariance.basis)
     return summary
+
+
+def _among_nans(values: Array, rows: Array, count: int) -> Array:
+    out = np.full((count, *values.shape[1:]), np.nan)
+    out[rows] = values
+    return out
 
 
 def _chosen(names: list[str], mask: Array) -> list[str]:

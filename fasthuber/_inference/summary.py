@@ -189,8 +189,11 @@ class Summary:
         reader = Reader(missing=reading.pop("missing"))
         if not (table.names is None or reading["names"] in (None, table.names)):
             raise ValueError("X's column names must be those of the fit, in the same order")
+        used = reading.pop("used", None)
         rows = reader.read(table, Encoding(**reading), None, None, Pool())
         matrix = rows.checked(Pool()).X
+        if used is not None and len(rows.data.y):
+            matrix = matrix.columns(used)
         out = np.empty((len(rows.data.y), 2))  # each row's fitted value, and its variance / unit²
         for part in matrix.chunks(len(self._matrix)) if len(out) else ():
             whitened = matrix[part].matmat(self._basis)

@@ -29,6 +29,15 @@ class Csr(NamedTuple):
     indptr: Array
 
 
+class Renumbered(NamedTuple):
+    """CSR arrays whose columns are renumbered as they are read, since they lie in a file."""
+
+    data: Array
+    indices: Array
+    indptr: Array
+    places: Array  # the new number of each column
+
+
 class Coded(NamedTuple):
     """Numeric columns beside categorical ones, whose one-hot columns are not stored.
 
@@ -41,7 +50,7 @@ class Coded(NamedTuple):
     factors: int  # the number of categorical columns
 
 
-Rows = Dense | Columns | Csr | Coded
+Rows = Dense | Columns | Csr | Renumbered | Coded
 
 
 class Matrix(Protocol):

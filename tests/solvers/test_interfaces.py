@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+from dataclasses import replace
 from importlib.util import resolve_name
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from fasthuber._data.layouts.coded import coded_design
 from fasthuber._data.layouts.csr import sparse_design
 from fasthuber._data.layouts.dense import dense_design
 from fasthuber._data.pool import Pool
+from fasthuber._data.used import renumbered
 from fasthuber._kernels.compiled.prox import prox
 from fasthuber._kernels.loss import Bisquare, Huber
 from fasthuber._linalg.hessian import DiagonalHessian, FullHessian
@@ -51,6 +53,11 @@ DESIGNS = {
     "rows": lambda: dense_design(A),
     "columns": lambda: dense_design(np.asfortranarray(A)),
     "csr": lambda: sparse_design(sp.csr_array(A), Pool()),
+    "renumbered": lambda: renumbered(
+        replace(sparse_design(sp.csr_array(np.c_[0 * A, A[:, ::-1]]), Pool()), mapped=True),
+        np.arange(23, 11, -1),
+        Pool(),
+    ),
     "coded": lambda: coded_design(NUMBERS, CODES.astype(np.int32), (range(1, 4), range(7, 11)), 12),
 }
 every_design = pytest.mark.parametrize("design", DESIGNS)

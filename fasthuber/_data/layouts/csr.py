@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..._kernels.arrays import Array, frozen
-from ..._kernels.layouts import Csr
+from ..._kernels.layouts import Csr, Renumbered
 from ..arrays import check_kind, float_type
 from ..design import Design, largest_magnitude
 from ..pool import Pool
@@ -55,24 +55,30 @@ class Sparse(Design):
         marks = np.linspace(int(indptr[0]), int(indptr[-1]), count + 1).astype(indptr.dtype)
         return np.append(edges, np.searchsorted(indptr, marks[:-1]))
 
+    def _columns_at(self, places: Array | slice) -> Array:
+        """The columns of some stored values."""
+        indices = self.rows.indices[places]
+        return self.rows.places[indices] if isinstance(self.rows, Renumbered) else indices
+
     def take(self, chosen: Array) -> Design:
-        data, indices, indptr = self.rows
+        data, indptr = self.rows.data, self.rows.indptr
         starts = indptr[chosen].astype(np.int64)
         counts = indptr[chosen + 1].astype(np.int64) - starts
         ends = np.append(0, np.cumsum(counts))
         # Find where each value of the result lies in the original arrays.
         places = np.repeat(starts - ends[:-1], counts) + np.arange(ends[-1])
-        rows = Csr(*map(frozen, (data[places], indices[places], ends.astype(indptr.dtype))))
+        arrays = data[places], self._columns_at(places), ends.astype(indptr.dtype)
+        rows = Csr(*map(frozen, arrays))
         return Sparse(rows, len(chosen), self.d, False, self.factors, self.compiled)
 
     def columns(self, chosen: Array) -> Design:
         return trusted_csr(self.array()[:, chosen]).on(self.compiled)
 
     def array(self) -> Any:
-        rows = self.rows
-        signed = f"i{rows.indices.itemsize}"
+        rows, indices = self.rows, self._columns_at(self._span)
+        signed = f"i{indices.itemsize}"
         indptr = (rows.indptr - rows.indptr[0]).astype(signed if self.stored < 2**31 else "i8")
-        arrays = rows.data[self._span], rows.indices[self._span].view(signed), indptr
+        arrays = rows.data[self._span], indices.view(signed), indptr
         return sp.csr_array(arrays, shape=(self.n, self.d))
 
     def toarray(self) -> Array:

@@ -8,10 +8,12 @@ from . import batches, coordinates, draws, finite_sum, many, saga, sdca, sgd, sv
 from .histogram import distribution
 from .moments import border, sandwich, sandwich_diagonal, table_gram
 from .passes import (
+    count_columns,
     gradient_pass,
     matvec,
     normal_matvec,
     presence,
+    renumber,
     rmatvec,
     squared_norms,
 )
@@ -24,6 +26,7 @@ __all__ = [
     "batches",
     "border",
     "coordinates",
+    "count_columns",
     "distribution",
     "draws",
     "evaluate",
@@ -36,6 +39,7 @@ __all__ = [
     "normal_matvec",
     "presence",
     "projected_norms",
+    "renumber",
     "reweigh",
     "rmatvec",
     "saga",

@@ -89,6 +89,20 @@ def add_presence(X: Rows, weights: Array, out: Array) -> None:
             out[streamed(X, start, k)[0]] += weights[i]
 
 
+@kernel
+def count_columns(indices: Array, counts: Array) -> None:
+    """Add to `counts` how often each column occurs in `indices`."""
+    for k in range(len(indices)):
+        counts[indices[k]] += 1.0
+
+
+@kernel
+def renumber(indices: Array, places: Array, out: Array) -> None:
+    """`out = places[indices]`."""
+    for k in range(len(indices)):
+        out[k] = places[indices[k]]
+
+
 def _transposed(X: Matrix) -> Dense:
     """View a column-major matrix as the rows of its transpose, which products read in order."""
     return Dense(X.rows.data, X.rows.stride, X.n)

@@ -1,7 +1,7 @@
 """Read the rows of a matrix in any layout. Only this file and `tiles.py` know how X is stored.
 
-The layouts are `Dense` (row-major), `Columns` (column-major), `Csr` (sparse), and `Coded`, whose
-rows hold numeric columns and a level's code for each of `X.factors` categorical columns.
+The layouts are `Dense` (row-major), `Columns` (column-major), `Csr` and `Renumbered` (sparse), and
+`Coded`, whose rows hold numeric columns and a level's code for each categorical column.
 
 A kernel walks row `i` of any layout the same way, and Numba picks the code at compile time:
 
@@ -17,14 +17,17 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..layouts import Coded, Columns, Csr, Dense, Rows
+from ..layouts import Coded, Columns, Csr, Dense, Renumbered, Rows
 from .intrinsics import prefetch
 from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, signed
 from .vectors import LANES, lane_axpy, lane_dot
 
 
-def _by_layout(dense: Any, columns: Any, csr: Any, coded: Any, options: Any = IN_ORDER) -> Any:
-    return by_type({Dense: dense, Columns: columns, Csr: csr, Coded: coded}, options)
+def _by_layout(
+    dense: Any, columns: Any, csr: Any, coded: Any, options: Any = IN_ORDER, renumbered: Any = None
+) -> Any:
+    kinds = {Dense: dense, Columns: columns, Csr: csr, Renumbered: renumbered or csr, Coded: coded}
+    return by_type(kinds, options)
 
 
 def _csr_span(X: Csr, i: int) -> tuple[Any, Any]:
@@ -51,6 +54,10 @@ entry = _by_layout(
     lambda X, start, k: (at(k), np.float64(X.data[at(start + k * X.stride)])),
     lambda X, start, k: (at(X.indices[at(start + k)]), np.float64(X.data[at(start + k)])),
     _coded_entry,
+    renumbered=lambda X, start, k: (
+        at(X.places[at(X.indices[at(start + k)])]),
+        np.float64(X.data[at(start + k)]),
+    ),
 )
 
 # Whether a row's columns lie scattered, so that it pays to prefetch their coefficients.

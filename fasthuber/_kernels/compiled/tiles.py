@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays import Array
-from ..layouts import Coded, Columns, Csr, Dense, Rows
+from ..layouts import Coded, Columns, Csr, Dense, Renumbered, Rows
 from .intrinsics import bits_float, float_bits, prefetch
 from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, routine, signed
 from .panels import add_products, add_tile_gram, multiply_tile
@@ -34,7 +34,8 @@ class Tile(NamedTuple):
 
 
 def _by_density(dense: Any, sparse: Any, coded: Any = None, options: Any = IN_ORDER) -> Any:
-    return by_type({Dense: dense, Columns: dense, Csr: sparse, Coded: coded or sparse}, options)
+    kinds = {Dense: dense, Columns: dense, Csr: sparse, Renumbered: sparse, Coded: coded or sparse}
+    return by_type(kinds, options)
 
 
 @helper
@@ -86,7 +87,8 @@ def _load_nothing(X: Rows, rows: Array, first: int, count: int, tile: Tile) -> N
 
 # Make `rows[first:][:count]` the tile's rows, or if `rows` is empty, `count` rows from `first` on.
 load = by_type(
-    {Dense: _load_by_rows, Columns: _load_by_columns, Csr: _load_nothing, Coded: _load_nothing},
+    {Dense: _load_by_rows, Columns: _load_by_columns}
+    | dict.fromkeys((Csr, Renumbered, Coded), _load_nothing),
     {**IN_ORDER, "forceinline": False},  # A sweep calls it twice, and one copy compiles sooner.
 )
 

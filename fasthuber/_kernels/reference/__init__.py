@@ -8,10 +8,12 @@ residuals.
 from .median import distribution
 from .products import (
     border,
+    count_columns,
     matvec,
     normal_matvec,
     presence,
     projected_norms,
+    renumber,
     rmatvec,
     sandwich,
     sandwich_diagonal,
@@ -24,6 +26,7 @@ from .sweeps import gradient_pass, sweep
 
 __all__ = [
     "border",
+    "count_columns",
     "distribution",
     "evaluate",
     "fit_small",
@@ -33,6 +36,7 @@ __all__ = [
     "normal_matvec",
     "presence",
     "projected_norms",
+    "renumber",
     "reweigh",
     "rmatvec",
     "sandwich",

@@ -132,3 +132,13 @@ def presence(X: Any, s: Array) -> Array:
     values = X.array()
     sums = np.bincount(values.indices, np.repeat(s, np.diff(values.indptr)), X.d)
     return sums.astype(np.float64, copy=False)
+
+
+def count_columns(indices: Array, counts: Array) -> None:
+    """Add to `counts` how often each column occurs in `indices`."""
+    np.add.at(counts, indices, counts.dtype.type(1))
+
+
+def renumber(indices: Array, places: Array, out: Array) -> None:
+    """`out = places[indices]`."""
+    out[:] = places[indices]

@@ -20,7 +20,7 @@ from .memory import Memory, form_for
 
 def with_more_columns(memory: Memory, places: Array, d: int) -> Memory:
     """Widen the memory to `d` columns, among which its present ones are at `places`."""
-    if len(places) == d:
+    if np.array_equal(places, np.arange(d)):
         return memory
 
     def widened(values: Array, length: int = d) -> Array:

@@ -1,0 +1,74 @@
+"""Renumber the used columns of a sparse matrix, so that the empty ones cost nothing.
+
+Hashing leaves most columns empty. A fit sees only the used ones, which are those in which a row
+stores a value. `used` lists their numbers in X, in their new order, and is None if X stays as it is.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .._kernels.arrays import Array, frozen
+from .._kernels.backend import is_small_job, kernels_of, should_compile
+from .._kernels.layouts import Csr, Renumbered
+from .design import BLOCK_VALUES, Design
+from .layouts.csr import Sparse
+from .pool import Pool
+
+# The coefficients of this many columns stay in the cache in any order, so they keep their own.
+# A summary relies on that: it reports fewer.
+_MOST_IN_ORDER = 1 << 13
+_FIRST_VALUES = 1 << 14  # These few values usually show that narrow data has no empty column.
+
+
+def _kernels(X: Design) -> Any:
+    return kernels_of(should_compile(not is_small_job(X.n, X.d, X.stored)))
+
+
+def _stretches(X: Design) -> list[slice]:
+    """Cut the stored values into stretches so short that Ctrl-C acts quickly."""
+    start, stop = int(X.rows.indptr[0]), int(X.rows.indptr[-1])
+    return [slice(k, min(k + BLOCK_VALUES, stop)) for k in range(start, stop, BLOCK_VALUES)]
+
+
+def used_columns(X: Design, known: Array | None = None) -> Array | None:
+    """List the `known` columns, and then X's other used ones. Return None if those are all.
+
+    Of many columns the frequent ones come first, which keeps their coefficients together.
+    """
+    if not isinstance(X, Sparse) or X.factors:
+        return None
+    first = X.rows.indices[int(X.rows.indptr[0]) : int(X.rows.indptr[-1])][:_FIRST_VALUES]
+    if X.d <= len(first) and len(np.unique(first)) == X.d:
+        return None
+    counts = np.zeros(X.d, np.float32)  # Unlike an integer, it can't wrap around to 0.
+    for part in _stretches(X):
+        _kernels(X).count_columns(X.rows.indices[part], counts)
+    known = np.empty(0, np.intp) if known is None else known
+    counts[known] = 0
+    new = np.flatnonzero(counts > 0)
+    if len(known) + len(new) == X.d:
+        return None
+    if len(new) > _MOST_IN_ORDER:
+        rarity = ~np.minimum(counts[new], 0xFFFF).astype(np.uint16)  # Short integers sort quickly.
+        new = new[np.argsort(rarity, kind="stable")]
+    # A fit needs a column, even if X stores nothing.
+    return np.append(known, new) if len(known) + len(new) else np.zeros(1, np.intp)
+
+
+def renumbered(X: Design, used: Array | None, pool: Pool) -> Design:
+    """Return X with only the columns `used`, which include all that it stores.
+
+    The values are never copied. The indices are, unless they lie in a file.
+    """
+    if used is None:
+        return X
+    data, indices, indptr = X.rows
+    places = np.zeros(X.d, np.uint32)
+    places[used] = np.arange(len(used))
+    if X.mapped:
+        return replace(X, rows=Renumbered(data, indices, indptr, frozen(places)), d=len(used))
+    kernels, new = _kernels(X), np.empty(len(indices), np.uint32)
+    list(pool.map(lambda part: kernels.renumber(indices[part], places, new[part]), _stretches(X)))
+    return replace(X, rows=Csr(data, frozen(new), indptr), d=len(used))
