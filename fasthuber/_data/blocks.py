@@ -124,7 +124,7 @@ def _take(block: Block, _state: Any, rows: Array) -> list[Data]:
 class Blocks(ABC):
     shape: Shape
     compiled: bool  # whether the blocks run compiled kernels
-    passes = 0  # how many times X has been read so far
+    passes = 0.0  # how many times X has been read so far
     rounds: int | None = None  # the number of round trips to a cluster so far, if there is one
     local: Data | None = None  # all rows, where this process can read any of them
     pool = Pool()

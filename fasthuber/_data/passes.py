@@ -74,7 +74,7 @@ class Passes:
         return kernels_of(self.blocks.compiled)
 
     @property
-    def passes(self) -> int:
+    def passes(self) -> float:
         """How many times X has been read so far."""
         return self.blocks.passes
 

@@ -24,7 +24,8 @@ _RUN_BYTES = 8 << 10
 _TILE_RUNS = 48  # A tile holds this many runs, which fit in a core's own cache.
 # Small data gets shorter runs, so that sorted rows still come in this many pieces.
 _LEAST_RUNS = 1024
-_SWEEP_RUN = 16  # `Sweeps` visits up to this many neighbouring rows together.
+# `Sweeps` visits up to this many neighbouring rows together. More slow the fit of sorted rows.
+_SWEEP_RUN = 16
 _MOST_VISITS = 64  # `Sweeps` visits a row at most this often an epoch, however important it is.
 
 
@@ -189,22 +190,23 @@ class Sweeps(RowOrder):
         sweeps = []  # The first lists all these rows, and the k-th those with k visits or more.
         while len(rows):
             sweeps.append(rows)
-            again = visits > len(sweeps)
+            again = np.flatnonzero(visits > len(sweeps))
             rows, visits = rows[again], visits[again]
-        order = np.concatenate(sweeps)
-        run = min(_SWEEP_RUN, len(order) // _LEAST_RUNS + 1)
-        # Each row of `_runs` is a run. The last is padded with the first rows of `order`.
-        self._runs = np.resize(order, (-(-len(order) // run), run))
-        self.n = self._runs.size
-        self._order = _Shuffle(len(self._runs), seed)
+        self._visits = np.concatenate(sweeps)
+        self._random = np.random.default_rng(seed)
 
-    def next_epoch(self) -> None:
-        self._order.next_epoch()
+    def next_epoch(self, awake: Array | None = None) -> None:
+        """With `awake`, only the rows that it marks are visited."""
+        visits = self._visits if awake is None else self._visits.compress(awake.take(self._visits))
+        run = min(_SWEEP_RUN, len(visits) // _LEAST_RUNS + 1)
+        # Each row of `runs` is a run. The few visits that are left over come last.
+        whole = len(visits) // run * run
+        runs = visits[:whole].reshape(-1, run)
+        self._order = np.append(runs.take(self._random.permutation(len(runs)), 0), visits[whole:])
+        self.n = len(visits)
 
     def rows(self, start: int, stop: int) -> Array:
-        run = self._runs.shape[1]
-        chosen = self._order.rows(-(-start // run), -(-stop // run))
-        return np.take(self._runs, chosen, axis=0).astype(np.int64).ravel()
+        return self._order[start:stop].astype(np.int64)
 
 
 def _unbiased(table: AliasTable, importance: Array) -> AliasTable:

@@ -16,9 +16,6 @@ from .design import BLOCK_VALUES, Design
 from .layouts.csr import Sparse
 from .pool import Pool
 
-# The coefficients of this many columns stay in the cache in any order, so they keep their own.
-# A summary relies on that: it reports fewer.
-_MOST_IN_ORDER = 1 << 13
 _FIRST_VALUES = 1 << 14  # These few values usually show that narrow data has no empty column.
 
 
@@ -35,24 +32,21 @@ def _stretches(X: Design) -> list[slice]:
 def used_columns(X: Design, known: Array | None = None) -> Array | None:
     """List the `known` columns, and then X's other used ones. Return None if those are all.
 
-    Of many columns the frequent ones come first, which keeps their coefficients together.
+    They keep their order. Putting the frequent ones first saves under a tenth of an epoch's time.
     """
     if not isinstance(X, Sparse) or X.factors:
         return None
     first = X.rows.indices[int(X.rows.indptr[0]) : int(X.rows.indptr[-1])][:_FIRST_VALUES]
     if X.d <= len(first) and len(np.unique(first)) == X.d:
         return None
-    counts = np.zeros(X.d, np.float32)  # Unlike an integer, it can't wrap around to 0.
+    is_new = np.zeros(X.d, bool)
     for part in _stretches(X):
-        _kernels(X).count_columns(X.rows.indices[part], counts)
+        _kernels(X).mark_columns(X.rows.indices[part], is_new)
     known = np.empty(0, np.intp) if known is None else known
-    counts[known] = 0
-    new = np.flatnonzero(counts > 0)
+    is_new[known] = False
+    new = np.flatnonzero(is_new)
     if len(known) + len(new) == X.d:
         return None
-    if len(new) > _MOST_IN_ORDER:
-        rarity = ~np.minimum(counts[new], 0xFFFF).astype(np.uint16)  # Short integers sort quickly.
-        new = new[np.argsort(rarity, kind="stable")]
     # A fit needs a column, even if X stores nothing.
     return np.append(known, new) if len(known) + len(new) else np.zeros(1, np.intp)
 

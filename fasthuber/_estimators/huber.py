@@ -11,8 +11,8 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from .._data import options
-from .._data.encoding import Encoding
 from .._data.blocks import LocalBlocks
+from .._data.encoding import Encoding
 from .._data.gaps import INDICATOR_NEEDS
 from .._data.inputs import require_targets
 from .._data.reader import encoding_of

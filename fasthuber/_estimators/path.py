@@ -199,5 +199,12 @@ def huber_path(
         options.warn(ZERO_SCALE_WARNING)
     names = None if encoding.names is None else [str(name) for name in encoding.names]
     coefs = fits.thetas[:, :-1][:, kept]
-    columns = (encoding.width, names, encoding.only(kept).levels, None, encoding.gaps, encoding.used)
+    columns = (
+        encoding.width,
+        names,
+        encoding.only(kept).levels,
+        None,
+        encoding.gaps,
+        encoding.used,
+    )
     return Path(alphas, fits.thetas[:, -1].copy(), fits.deltas, fits.converged, coefs, columns)

@@ -40,4 +40,8 @@ def migrated_path(state: dict[str, Any]) -> dict[str, Any]:
     if "coefs" not in state:
         return state
     coefs = state["coefs"]
-    return {**state, "_coefs": coefs, "_columns": state.get("_columns") or (coefs.shape[1], None, {})}
+    return {
+        **state,
+        "_coefs": coefs,
+        "_columns": state.get("_columns") or (coefs.shape[1], None, {}),
+    }

@@ -1,4 +1,4 @@
-"""Define the losses: Huber's (1964), whose two bounds may differ, and Tukey's bisquare.
+"""Define the losses: Huber's (1964), whose two bounds may differ, a quantile's, and the bisquare.
 
 A loss is a named tuple of its constants. Its formulas use only arithmetic and the functions of
 `elementwise.py`, so NumPy applies them to arrays and Numba compiles them for single residuals.
@@ -139,6 +139,36 @@ class Huber(NamedTuple):
         weight = minimum(slack * psi / r, 1.0)
         barely_changed = (old_weight * _KEEP_WITHIN > weight) & (old_weight < _KEEP_WITHIN * weight)
         return where(psi == r, 1.0, where(barely_changed, old_weight, weight))
+
+
+class Pinball(NamedTuple):
+    """The loss of quantile regression, whose slope is `low` below 0 and `high` above.
+
+    It has a kink, so Newton's method can't minimise it, and it lacks what only that method needs.
+    """
+
+    low: float
+    high: float
+
+    @property
+    def huber_threshold(self) -> float | None:
+        return None
+
+    def value(self, r: Any) -> Any:
+        return r * where(r > 0.0, self.high, self.low)
+
+    def derivative(self, r: Any) -> Any:
+        return where(r > 0.0, self.high, self.low)
+
+    def curvature(self, r: Any) -> Any:
+        """1 marks the rows at the kink."""
+        return 1.0 * (r == 0.0)
+
+    def fenchel_gap(self, r: Any, dual: Any) -> Any:
+        return r * (where(r > 0.0, self.high, self.low) - dual)
+
+    def infeasibility(self, dual: Any) -> Any:
+        return 0.0 * dual  # The one solver of this loss keeps its dual values within the bounds.
 
 
 def bisquare_root_weight(r: Any, c: Any) -> Any:

@@ -62,7 +62,9 @@ class Descent:
             if iterations_left <= 0 or (stalled and not self.successors):
                 # Give up, and return the best point with the tightest bound that can be found.
                 theta, delta, _ = monitor.best
-                state = self._judge(measure(task, theta, task.goal(delta, state), thorough=True))
+                goal = task.goal(delta, state)
+                last = self._solver.give_up(state, goal)
+                state = self._judge(last or measure(task, theta, goal, thorough=True))
                 history.add(state, True)
                 break
             if stalled:
@@ -102,5 +104,5 @@ class Descent:
         self._solver = self.successors.pop(0)(self.task)
         self._search = self._search.restarted(best.delta)
         return self._judge(
-            self._solver.take_over(best.theta, self.task.goal(best.delta, last), best.near)
+            self._solver.start(best.theta, self.task.goal(best.delta, last), best.near)
         )

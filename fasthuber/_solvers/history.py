@@ -23,11 +23,12 @@ class History:
         `last` record holds a bound on that, and the others an estimate.
         """
         self.iterations += state.iterations
+        passes = self._problem.passes - self._passes_at_start
         # The keys are public. An "epoch" is any solver's iteration, and an access is one row read.
         # A smoothed quantile loss is minimised as a multiple, `factor`, of the one that users see.
         record = {
             "epoch": float(self.iterations),
-            "n_accesses": (self._problem.passes - self._passes_at_start) * self._problem.shape.n,
+            "n_accesses": round(passes * self._problem.shape.n),
             "objective": state.value / state.objective.factor,
             "seconds": time.perf_counter() - self._start_time,
             "delta": state.delta,

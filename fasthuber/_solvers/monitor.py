@@ -44,14 +44,14 @@ class Monitor:
     def best(self) -> Guess:
         return Guess(self._best_theta, self._best_delta, self._best_distance <= _NEAR_EXCESS)
 
-    def watch(self, patience: Patience, passes: int) -> None:
+    def watch(self, patience: Patience, passes: float) -> None:
         """Begin with a new solver, after the given number of `passes`."""
         self._patience, self._passes_at_progress = patience, passes
         self._iterations = self._idle_steps = 0
         self._log_gaps: list[tuple[int, float]] = []
         self._last_delta = 0.0
 
-    def is_stalled(self, state: State, goal: Goal | None, passes: int) -> bool:
+    def is_stalled(self, state: State, goal: Goal | None, passes: float) -> bool:
         """Record a state, and return whether the solver has stalled.
 
         `goal` is that of the step which led to the state, or None at a solver's first point.
@@ -61,7 +61,7 @@ class Monitor:
             return True
         return goal is not None and (self._is_idle(state, goal) or self._is_slow(state, goal))
 
-    def _keep_if_best(self, state: State, passes: int) -> None:
+    def _keep_if_best(self, state: State, passes: float) -> None:
         distance = max(state.estimated_excess, state.mismatch**2)
         if distance < _PROGRESS * self._best_distance or state.delta < self._lowest_delta / 2:
             self._passes_at_progress = passes
@@ -88,7 +88,7 @@ class Monitor:
         """Whether, at its recent rate, the gap would reach the goal only after the budget."""
         trial, budget, _ = self._patience
         self._iterations += state.iterations
-        log_gap = math.log(max(state.estimate, state.gap_to_close, _TINY))
+        log_gap = math.log(max(state.estimate, _TINY))
         log_goal = math.log(max(goal.gap, _TINY))
         # The gap need not fall at every step, so its lowest value counts. Without that, SDCA would
         # hand over too early on text, and fits would take four times as long. The exception is a

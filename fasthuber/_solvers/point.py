@@ -57,12 +57,12 @@ def _evaluate(
     block: Block,
     _state: Any,
     theta: Array,
-    loss: Loss,
+    loss: Any,
     expected_median: float | None,
     duals: Array | None,
 ) -> Any:
     r = block.residuals(theta)
-    duals = None if duals is None else loss.derivative(duals[block.part])
+    duals = None if duals is None else np.clip(duals[block.part], loss.low, loss.high)
     return block_totals(block, r, duals, loss, expected_median), stationary_line(r)
 
 

@@ -1,24 +1,22 @@
 """Choose the solvers that suit the data's shape, the penalty and the options.
 
 Newton's method serves most fits. Options that ask for rows to be drawn select a stochastic solver.
-A ridge on sparse data that is too wide for a Gram matrix may first try L-BFGS or SDCA.
+A ridge on sparse data that is too wide for a Gram matrix goes to the primal-dual method, SDCA.
 """
 
 from .._linalg.subproblem import first_form
 from .methods.joint import JointNewton
-from .methods.lbfgs import Lbfgs
 from .methods.newton import Newton
 from .methods.saga import AveragedSgd, Saga
 from .methods.sdca import Sdca
 from .methods.small import MOST_SMALL_VALUES
 from .methods.solver import Solver
+from .scale.exact import ExactQuantile
 from .task import Task
 
 SOLVERS = ("auto", "sgd", "saga", "sdca", "newton")
-# With fewer rows for each column than this, SDCA needs far fewer passes than L-BFGS.
-_TALL_ROWS_PER_COLUMN = 10
-# With more columns than this and few rows for each, `SmallNewton` meets too many weak pivots.
-_ALWAYS_SMALL_COLUMNS = 64
+# With more columns than this, and fewer rows for each, `SmallNewton` meets too many weak pivots.
+_ALWAYS_SMALL_COLUMNS, _TALL_ROWS_PER_COLUMN = 64, 10
 _NAMED: dict[str, type[Solver]] = {"sgd": AveragedSgd, "saga": Saga, "sdca": Sdca}
 
 
@@ -72,21 +70,21 @@ def methods(task: Task, tall_and_near: bool = False) -> tuple[type[Solver], ...]
     `tall_and_near` says that the data has many rows for each column, and the start is near the
     optimum.
     """
-    blocks, shape, penalty = task.problem.blocks, task.problem.shape, task.penalty
+    if isinstance(task.rule, ExactQuantile):
+        return (Sdca,)
     if not task.has_huber_loss or task.surrogates:
         return (Newton,)
     if _draws_rows(task):
         return (_NAMED.get(task.options.solver, Saga),)
     if is_narrow(task):
         return (JointNewton, Newton) if tall_and_near else (Newton,)
-    is_sparse_ridge = penalty.smooth and penalty.curvature > 0 and shape.stored < shape.n * shape.d
-    if not is_sparse_ridge:
-        return (Newton,)
-    may_draw = (
-        task.options.solver == "auto"
-        and blocks.compiled
-        and blocks.local
-        and not blocks.local.X.mapped
-    )
-    later = (Sdca, Newton) if may_draw else (Newton,)
-    return (Lbfgs, *later) if task.problem.count >= _TALL_ROWS_PER_COLUMN * shape.d else later
+    may_compile = task.options.solver == "auto" and task.problem.blocks.compiled
+    return (Sdca, Newton) if may_compile and is_sparse_ridge(task) else (Newton,)
+
+
+def is_sparse_ridge(task: Task) -> bool:
+    """Whether this is a ridge on sparse rows that are at hand, and too wide for a Gram matrix."""
+    shape, penalty = task.problem.shape, task.penalty
+    is_ridge = penalty.smooth and penalty.curvature > 0
+    is_sparse = shape.stored < shape.n * shape.d
+    return is_ridge and is_sparse and bool(task.problem.blocks.local) and not is_narrow(task)

@@ -27,8 +27,6 @@ class State(NamedTuple):
     iterations: int = 0  # the iterations of that step
     estimate: float = np.inf  # an estimate of the gap
     bound: float = np.inf  # an upper bound on the gap; only this can end a fit
-    # L-BFGS's cheap forecast of `bound`, by which its progress is judged; 0 for other solvers
-    gap_to_close: float = 0.0
     decrease: float | None = None  # the decrease of the objective, if a line search made sure of it
     failed: bool = False  # whether this solver's further steps would be in vain
     model: Surrogate | None = None  # a quadratic model of the loss, if one is at hand

@@ -151,13 +151,18 @@ def test_a_lost_scale_is_reported():
 
 @pytest.mark.parametrize("l1_ratio", [0.0, 1.0])
 def test_a_path_on_tall_data_keeps_to_one_pass_a_step(l1_ratio, monkeypatch):
-    rng, take_overs, take_over = np.random.default_rng(0), [], Newton.take_over
-    monkeypatch.setattr(Newton, "take_over", lambda *args: take_overs.append(1) or take_over(*args))
+    rng, starts, start = np.random.default_rng(0), [], Newton.start
+
+    def watched(solver, *args):
+        starts.append(solver.problem.shape.n)
+        return start(solver, *args)
+
+    monkeypatch.setattr(Newton, "start", watched)
     tall = rng.normal(size=(100_000, 6))
     targets = tall.sum(axis=1) + rng.standard_t(3, len(tall))
     alphas = np.geomspace(0.1, 0.01, 6)
     path = huber_path(tall, targets, alphas=alphas, l1_ratio=l1_ratio)
-    assert path.converged.all() and not take_overs
+    assert path.converged.all() and len(tall) not in starts
     for k, alpha in enumerate(alphas):
         model = FastHuberRegressor(alpha=alpha, l1_ratio=l1_ratio)
         model.coef_, model.intercept_ = path.coefs[k], path.intercepts[k]

@@ -32,11 +32,11 @@ def table_gram(kernels, X):
     return tuple(np.triu(kernels.table_gram(table)) for table in (full, sparse, sparse[5:, :-1]))
 
 
-def count_and_renumber(kernels, _):
-    indices, counts = frozen(np.uint32([3, 0, 3, 5])), np.ones(6, np.float32)
-    kernels.count_columns(indices, counts)
+def mark_and_renumber(kernels, _):
+    indices, marks = frozen(np.uint32([3, 0, 3, 5])), np.arange(6) == 1
+    kernels.mark_columns(indices, marks)
     kernels.renumber(indices, np.arange(6, dtype=np.uint32) * 7, new := np.empty(4, np.uint32))
-    return counts, new
+    return marks, new
 
 
 def sweep(kernels, X):
@@ -82,8 +82,8 @@ OF_ROWS = {
     "projected_norms": lambda k, X: tuple(k.projected_norms(X, BASIS[:, :w]) for w in (0, 3, 17)),
     "presence": lambda k, X: k.presence(X, S) if X.is_sparse else 0.0,
     "gradient_pass": lambda k, X: k.gradient_pass(X, Y, S, TRUTH, LOSSES[0]),
-    "count_columns": count_and_renumber,
-    "renumber": count_and_renumber,
+    "mark_columns": mark_and_renumber,
+    "renumber": mark_and_renumber,
     "sweep": sweep,
     "fit_small": fit_small,
 }

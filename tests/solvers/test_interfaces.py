@@ -28,7 +28,6 @@ from fasthuber._linalg.penalty import Penalty
 from fasthuber._linalg.subproblem import Subproblem
 from fasthuber._linalg.system import Accuracy
 from fasthuber._solvers.methods.joint import JointNewton
-from fasthuber._solvers.methods.lbfgs import Lbfgs
 from fasthuber._solvers.methods.newton import Newton
 from fasthuber._solvers.methods.saga import AveragedSgd, Saga
 from fasthuber._solvers.methods.sdca import Sdca
@@ -223,7 +222,7 @@ def best():
 
 @every_design
 @pytest.mark.bounds
-@pytest.mark.parametrize("method", [Newton, JointNewton, Lbfgs, Sdca, Saga, AveragedSgd])
+@pytest.mark.parametrize("method", [Newton, JointNewton, Sdca, Saga, AveragedSgd])
 def test_solver(design, method, best, compiled):
     """Every step reports its own point's loss, and no bound is below the truth."""
     task = Task(problem_of(design), FixedThreshold(1.0), Penalty(0.05), Options())

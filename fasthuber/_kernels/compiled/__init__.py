@@ -8,8 +8,8 @@ from . import batches, coordinates, draws, finite_sum, many, saga, sdca, sgd, sv
 from .histogram import distribution
 from .moments import border, sandwich, sandwich_diagonal, table_gram
 from .passes import (
-    count_columns,
     gradient_pass,
+    mark_columns,
     matvec,
     normal_matvec,
     presence,
@@ -26,7 +26,6 @@ __all__ = [
     "batches",
     "border",
     "coordinates",
-    "count_columns",
     "distribution",
     "draws",
     "evaluate",
@@ -35,6 +34,7 @@ __all__ = [
     "follow",
     "gradient_pass",
     "many",
+    "mark_columns",
     "matvec",
     "normal_matvec",
     "presence",

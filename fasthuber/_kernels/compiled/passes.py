@@ -90,10 +90,10 @@ def add_presence(X: Rows, weights: Array, out: Array) -> None:
 
 
 @kernel
-def count_columns(indices: Array, counts: Array) -> None:
-    """Add to `counts` how often each column occurs in `indices`."""
+def mark_columns(indices: Array, marks: Array) -> None:
+    """`marks[indices] = True`."""
     for k in range(len(indices)):
-        counts[indices[k]] += 1.0
+        marks[indices[k]] = True
 
 
 @kernel

@@ -1,42 +1,87 @@
-"""Take steps of stochastic dual coordinate ascent (Shalev-Shwartz and Zhang, 2013).
+"""Take the steps of the primal-dual method that `_solvers/methods/sdca.py` describes.
 
-Row `i` has the values `xᵢ`, the weight `sᵢ`, the residual `rᵢ`, and a dual value `νᵢ` in the range
-of ψ, the loss's derivative. The coefficients are `w = constant − scales · Σ sᵢ νᵢ xᵢ`. A step gives
-one row the best dual value for the others as they stand:
+Row `i` has the values `xᵢ`, the weight `sᵢ`, the residual `rᵢ`, and a dual value `νᵢ` between the
+bounds of the loss's slope. A step changes one dual value, and the coefficients follow:
 
-    νᵢ ← ψ(νᵢ + rateᵢ · (rᵢ − νᵢ)),    rateᵢ = 1 / (1 + sᵢ · Σ scalesⱼ xᵢⱼ²)
+    νᵢ ← clip(νᵢ + rateᵢ · (rᵢ − curvature · νᵢ)),    w ← w − scales · sᵢ · Δνᵢ · xᵢ
 
-The caller supplies the rates, and lengthens them a little (over-relaxation).
+`curvature` is that of the loss's conjugate: 1 for Huber's loss, and 0 for a quantile's.
 """
+
+from typing import NamedTuple
 
 from ..arrays import Array
 from ..layouts import Rows
-from ..loss import Loss
 from .jit import at, kernel
-from .loss import derivative
 from .rows import about, centred_dot, entry, look_ahead, span
 
 TARGET, WEIGHT, RATE, DUAL = range(4)  # These are the columns of `table`.
 
 
+class Rule(NamedTuple):
+    low: float
+    high: float
+    curvature: float
+    margin: float  # A row may rest if it presses on its bound by more than this.
+
+
 @kernel
 def take_steps(
-    X: Rows, centre: Array | None, scales: Array, table: Array, rows: Array, loss: Loss, w: Array
+    X: Rows,
+    centre: Array | None,
+    table: Array,
+    rows: Array,
+    rule: Rule,
+    w: Array,
+    scales: Array,
+    awake: Array,
+    sums: Array,
 ) -> None:
-    """Take a step for each of `rows`. The intercept is last in `w` and in `scales`."""
-    b, b_scales = w[-1], scales[-1]
+    """Take a step for each of `rows`. The intercept is last in `w` and in `scales`.
+
+    A row's error is `rᵢ − curvature · νᵢ`, which is 0 at the optimum unless `νᵢ` is at a bound.
+    `sums` gains the weight of the rows between the bounds, and their weighted errors and squared
+    errors. `awake` notes which rows may not rest.
+    """
+    low, high, curvature, margin = rule
+    b, b_scale = w[-1], scales[-1]
+    free = errors = squares = 0.0
     for p in range(len(rows)):
         ahead = look_ahead(X, rows, p, table, w)
         i = rows[p]
-        old = table[at(i), DUAL]
-        r = centred_dot(X, i, w, centre, ahead) + (b - table[at(i), TARGET])
-        new = derivative(loss, old + (r - old) * table[at(i), RATE])
-        if new != old:
-            table[at(i), DUAL] = new
-            change = (old - new) * table[at(i), WEIGHT]
-            start, count = span(X, i)
-            for k in range(count):
-                j, x = entry(X, start, k)
-                w[j] += change * about(x, centre, j) * scales[j]
-            b += change * b_scales
+        old, weight = table[at(i), DUAL], table[at(i), WEIGHT]
+        error = centred_dot(X, i, w, centre, ahead) + (b - table[at(i), TARGET] - curvature * old)
+        wanted = old + error * table[at(i), RATE]
+        new = low if wanted < low else wanted
+        new = high if new > high else new
+        if new == old:
+            awake[at(i)] = abs(error) <= margin
+            continue
+        awake[at(i)] = True
+        table[at(i), DUAL] = new
+        change = (old - new) * weight
+        start, count = span(X, i)
+        for k in range(count):
+            j, x = entry(X, start, k)
+            w[j] += change * about(x, centre, j) * scales[j]
+        b += change * b_scale
+        weight = weight if new == wanted else 0.0
+        free += weight
+        errors += weight * abs(error)
+        squares += weight * error * error
     w[-1] = b
+    sums[0] += free
+    sums[1] += errors
+    sums[2] += squares
+
+
+@kernel
+def move_centres(
+    columns: Array, share: float, proximal: Array, pull: Array, w: Array, scales: Array
+) -> None:
+    """Move the proximal centres of some `columns` this `share` of the way to `w`."""
+    for k in range(len(columns)):
+        j = columns[k]
+        change = share * (proximal[j] * w[j] - pull[j])
+        pull[j] += change
+        w[j] += change * scales[j]

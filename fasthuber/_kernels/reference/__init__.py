@@ -8,7 +8,7 @@ residuals.
 from .median import distribution
 from .products import (
     border,
-    count_columns,
+    mark_columns,
     matvec,
     normal_matvec,
     presence,
@@ -26,12 +26,12 @@ from .sweeps import gradient_pass, sweep
 
 __all__ = [
     "border",
-    "count_columns",
     "distribution",
     "evaluate",
     "fit_small",
     "follow",
     "gradient_pass",
+    "mark_columns",
     "matvec",
     "normal_matvec",
     "presence",

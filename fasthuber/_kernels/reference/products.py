@@ -134,11 +134,9 @@ def presence(X: Any, s: Array) -> Array:
     return sums.astype(np.float64, copy=False)
 
 
-def count_columns(indices: Array, counts: Array) -> None:
-    """Add to `counts` how often each column occurs in `indices`."""
-    np.add.at(counts, indices, counts.dtype.type(1))
+def mark_columns(indices: Array, marks: Array) -> None:
+    marks[indices] = True
 
 
 def renumber(indices: Array, places: Array, out: Array) -> None:
-    """`out = places[indices]`."""
     out[:] = places[indices]

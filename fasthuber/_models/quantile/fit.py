@@ -11,11 +11,14 @@ while every row stays on its side. So the smaller problem's duality gap holds fo
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..._data.blocks import Block
 from ..._data.inputs import Data
-from ..._kernels.arrays import dot
+from ..._kernels.arrays import dot, weighted_quantiles
 from ..._solvers import select
 from ..._solvers.history import History
+from ..._solvers.scale.exact import ExactQuantile
 from ..._solvers.scale.smoothing import Smoothing
 from ..._solvers.solve import solve
 from ..._solvers.state import State
@@ -75,6 +78,20 @@ def _solve(task: Task, history: History, start: Guess | None) -> State:
     return solve(task, start or Guess(task.problem.constant_fit(), near=False), history)
 
 
+def _solve_exactly(task: Task, history: History) -> State:
+    """Minimise the exact loss by the primal-dual method, from the constant fit."""
+    assert isinstance(task.rule, Smoothing)
+    problem, quantile = task.problem, task.rule.quantile
+    theta = np.zeros(problem.d + 1)
+    if problem.fit_intercept:
+        assert problem.blocks.local
+        _, y, weights = problem.blocks.local
+        weights = np.ones(len(y)) if weights is None else weights
+        theta[-1] = weighted_quantiles(y[weights > 0], weights[weights > 0], [quantile])[0]
+    exact = task._replace(rule=ExactQuantile(quantile, task.options.tol))
+    return solve(exact, Guess(theta, near=False), history)
+
+
 def _task_on_rows(task: Task, data: Data, tol: float, max_iter: int, median: float = 0.0) -> Task:
     """Pose the same task on other rows.
 
@@ -91,6 +108,8 @@ def _task_on_rows(task: Task, data: Data, tol: float, max_iter: int, median: flo
 def fit_quantile(task: Task, report: Report = None) -> State:
     problem, tol, max_iter = task.problem, task.options.tol, task.options.max_iter
     history = History(problem, report)
+    if select.is_sparse_ridge(task):
+        return _solve_exactly(task, history)
     plan = _plan(task)
     if not plan:
         return _solve(task, history, None)

@@ -1,7 +1,9 @@
 """Give solvers without a Hessian the columns' variances and a bound on the duality gap.
 
 The gap bounds how far the objective is above its minimum. It is computed from a dual value for each
-row, which must lie within the bounds of ψ, the residual clipped to the threshold.
+row, which must lie within the bounds of ψ, the loss's derivative. A column's part of the gap is the
+square of its gradient over the ridge. The intercept has no ridge, and a column in large units next
+to none. So the dual values are first balanced: moved a little, so that those gradients vanish.
 """
 
 from typing import Any
@@ -9,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..._data.blocks import Block
+from ..._data.design import Design
 from ..._kernels.arrays import Array, dot
-from ..._kernels.loss import Huber
 from ..._linalg.gap import DualPoint
 from ..._linalg.hessian import DiagonalHessian
 from ..._linalg.numerics import ROUNDING
@@ -21,24 +23,47 @@ from .solver import Solver
 
 # A model keeps at least this share of the curvature, however few the inliers are.
 _LEAST_INLIERS = 0.01
+_SUM_ROUNDINGS = 16  # A gradient's rounding error is within this many roundings of one term.
+_NO_COLUMNS = np.empty(0, np.intp)
 
 
-def _duals(block: Block, r: Array, loss: Huber, given: Array | None) -> tuple[Array, Array]:
-    """Return the dual values, and the room between each and its nearer bound."""
-    duals = loss.derivative(r if given is None else np.ascontiguousarray(given[block.part]))
-    return duals, np.minimum(loss.high - duals, duals - loss.low)
+def _duals(block: Block, r: Array, loss: Any, given: Array | None) -> tuple[Array, Array]:
+    """Return the dual values, and the room between each and its nearer bound, from 0 to 1/2."""
+    duals = np.clip(r if given is None else given[block.part], loss.low, loss.high)
+    return duals, np.minimum(loss.high - duals, duals - loss.low) / (loss.high - loss.low)
 
 
-def _sum_duals_and_room(block: Block, r: Array, *loss_and_duals: Any) -> tuple[float, float]:
-    duals, room = _duals(block, r, *loss_and_duals)
-    return dot(block.weights, duals), dot(block.weights, room)
+def _centred_columns(X: Design, columns: Array, centre: Array) -> Array:
+    """Copy a few columns, less their centre, with a last column of ones."""
+    values = X.columns(columns).toarray() if len(columns) else np.empty((X.n, 0))
+    return np.column_stack([values - centre, np.ones(X.n)])
 
 
-def _balance(block: Block, r: Array, loss: Huber, given: Array | None, shift: float) -> Any:
-    """Lower each dual value by `shift` times its room, and return their gradient and sums."""
+def _imbalance(
+    block: Block, r: Array, loss: Any, given: Array | None, columns: Array, centre: Array
+) -> tuple[Array, Array]:
+    """Sum the gradient of some columns and the intercept, and their Gram matrix by room."""
     duals, room = _duals(block, r, loss, given)
-    duals -= shift * room
-    return block.X.rmatvec(block.weights * duals), block_totals(block, r, duals, loss, None)[0]
+    gradient, gram = np.zeros(len(columns) + 1), np.zeros((len(columns) + 1,) * 2)
+    for part in block.X.chunks(len(columns), block.X.d) if len(columns) else [slice(0, len(r))]:
+        values = _centred_columns(block.X[part], columns, centre)
+        weighted = values.T * block.weights[part]
+        gradient += weighted @ duals[part]
+        gram += (weighted * room[part]) @ values
+    return gradient, gram
+
+
+def _balanced_sums(block: Block, r: Array, loss: Any, given: Array | None, shift: Array) -> Any:
+    """Lower each dual value by its room times its fitted value under `shift`.
+
+    Return their gradient, their mean square, and the rows' part of the gap.
+    """
+    duals, room = _duals(block, r, loss, given)
+    duals -= room * (block.X.matvec(shift[:-1], shift[-1]) if shift[:-1].any() else shift[-1])
+    duals = np.clip(duals, loss.low, loss.high)
+    weighted = block.weights * duals
+    rows_gap = float(block_totals(block, r, duals, loss, None)[0][4])
+    return block.X.rmatvec(weighted), dot(weighted, duals), rows_gap
 
 
 class FirstOrder(Solver):
@@ -59,35 +84,46 @@ class FirstOrder(Solver):
         inliers = max(1 - point.outlying, _LEAST_INLIERS)
         return Surrogate(point.theta, gradient, self._moments.scaled(inliers))
 
-    def gaps(self, objective: Objective, point: Point, duals: Array | None) -> tuple[float, float]:
+    def gaps(
+        self, objective: Objective, point: Point, duals: Array | None, large: Array = _NO_COLUMNS
+    ) -> tuple[float, float]:
         """Return the duality gap and an optimistic estimate of it, at `duals` or else at ψ.
 
-        A free intercept needs dual values that sum to 0, so each gives up a share of the room
-        between it and its bound. If there is too little room, the gap is infinite.
+        Those are balanced for the intercept, and under a ridge for the `large` columns.
         """
-        loss_and_duals = objective.loss, duals
         penalty, w = objective.penalty, point.theta[:-1]
-        total, room = (
-            point.sum(_sum_duals_and_room, *loss_and_duals)
-            if self.problem.fit_intercept
-            else (0, 0)
+        shift = self._shift(objective, point, duals, large)
+        gradient, squares, rows_gap = point.sum(_balanced_sums, objective.loss, duals, shift)
+        self.problem.blocks.passes += 1 + 2 * bool(len(large))
+        mean, variances = self.columns.mean, self.columns.diagonal
+        level = gradient[-1] * self.problem.fit_intercept
+        gradient = gradient[:-1] - mean * level
+
+        # A gradient that is only rounding error is charged at its column's own variance.
+        rounding = _SUM_ROUNDINGS * ROUNDING * squares**0.5
+        is_rounding = np.abs(gradient + penalty.gradient(w)) <= rounding * (
+            np.sqrt(variances) + np.abs(mean)
         )
-        balanced = abs(total) <= room
-        shift = total / room if room and balanced else 0.0
-        gradient, sums = point.sum(_balance, *loss_and_duals, shift)
-        self.problem.blocks.passes += 1
-        variances = self.columns.diagonal
-        rows_gap = float(sums[4])  # the rows' part of the duality gap
-        least_curvature = np.where(
-            self.usable, np.maximum(ROUNDING**2 * variances, penalty.curvature), np.inf
-        )
-        dual = DualPoint(
-            gradient[:-1] - self.columns.mean * gradient[-1], least_curvature, variances
-        )
+        least = np.where(is_rounding & penalty.smooth, variances, ROUNDING**2 * variances)
+        least = np.where(self.usable, np.maximum(least, penalty.curvature), np.inf)
+        dual = DualPoint(gradient, least, variances)
+        rows_gap += level**2 / 2
         # The estimate counts on each column's whole variance as curvature, which a bound can't.
-        estimate = dual._replace(convexity=np.maximum(least_curvature, variances)).gap(
-            penalty, w, rows_gap
-        )
-        if not balanced:
-            return np.inf, estimate + total**2 / 2
-        return dual.gap(penalty, w, rows_gap), estimate
+        hopeful = dual._replace(convexity=np.maximum(least, variances))
+        bound = dual.gap(penalty, w, rows_gap) if abs(level) <= rounding else np.inf
+        return bound, hopeful.gap(penalty, w, rows_gap)
+
+    def _shift(
+        self, objective: Objective, point: Point, duals: Array | None, large: Array
+    ) -> Array:
+        """Find the theta with which `_balanced_sums` balances the dual values."""
+        ridge, mean = objective.penalty.curvature, self.columns.mean[large]
+        gradient, gram = point.sum(_imbalance, objective.loss, duals, large, mean)
+        gradient[:-1] += ridge * point.theta[large]
+        if not self.problem.fit_intercept:
+            gradient[-1] = gram[-1] = gram[:, -1] = 0.0
+        units = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1.0))
+        found = np.linalg.lstsq(gram / units / units[:, None], gradient / units)[0] / units
+        shift = np.zeros(self.problem.d + 1)
+        shift[large], shift[-1] = found[:-1], found[-1] - dot(mean, found[:-1])
+        return shift

@@ -109,6 +109,7 @@ class Saga(Stochastic):
             # The usual step can be too long, as where rows come in storage order.
             self._step = self._step / 2
             self._best_value, self._epochs_since_best = np.inf, 0
+        self._sampler.next_epoch()
         for rows in self.stretches(self._sampler, CALL_ROWS, self._batch):
             self._run(rows, self._step, objective)
         return self.w
@@ -162,6 +163,7 @@ class AveragedSgd(Saga):
             self._delta_at_restart = delta
             self._rows, self._snapshots = 0, 0
         stretch_length = max(X.n // _SNAPSHOTS, _LEAST_STRETCH, rows_per_snapshot)
+        self._sampler.next_epoch()
         for rows in self.stretches(self._sampler, stretch_length, self._batch):
             slowing = 1 + self._rows / (_SLOWING_ROWS * (X.d + 1 + self._batch))
             self._run(rows, self._step / _STEP_SHARE / slowing**0.5, objective)

@@ -1,143 +1,260 @@
-"""Fit a ridge by stochastic dual coordinate ascent (Shalev-Shwartz and Zhang, 2013).
+"""Fit a ridge by a stochastic primal-dual method, with one update for each sampled row.
 
-Each row has a dual value, and a step improves one of them. The method needs no step size, and its
-duality gap is cheap to compute.
+Each row has a dual value `ν`, and `z = Σ sᵢ νᵢ xᵢ` for the rows' weights `s`. Plain dual coordinate
+ascent (SDCA; Shalev-Shwartz and Zhang, 2013) keeps `w = −z / alpha`. It crawls where `alpha` is
+faint beside the rows' squared norms, and can't fit an intercept. So a column may get a proximal
+term, which is an extra ridge about a centre of its own:
 
-Its speed falls as `‖x‖²/(alpha·n)` grows, for `n` rows `x` and a ridge `alpha`, and the intercept
-has no penalty at all. So the intercept and the columns of largest mean square get a proximal term:
-an extra ridge, whose centre follows them from epoch to epoch. That changes the speed, and not the
-answer.
+    w = (pull − z) / (alpha + proximal),    pull = proximal · centre
+
+The centres follow `w` many times an epoch, as in PURE-CD (Alacaoglu, Fercoq and Cevher, 2020), so
+the terms change the speed and not the answer. Strong terms make the dual values quick, and the
+centres slow. The two parts of the duality gap show which of those lags, and the terms are adjusted.
+
+The same steps serve Huber's loss and a quantile's exact one. Huber's threshold is found on the way,
+from the dual values. A row whose dual value presses on a bound rests for a few epochs, as in
+LIBLINEAR's shrinking: of a quantile's rows, that is usually most.
 """
+
+from typing import Any
 
 import numpy as np
 
+from ..._data.blocks import Block
 from ..._data.sampling import RowOrder, Sweeps, sampler_for
 from ..._kernels.arrays import Array, dot
+from ..._kernels.loss import Pinball
 from ..._linalg.penalty import Penalty
 from ..monitor import Patience
 from ..state import State
 from ..task import Goal, Task
-from .newton import measure
 from .stochastic import CALL_ROWS, Stochastic
 
-# A proximal term tops up each column's ridge to a share of its mean square. That share is a row's
-# number of stored values over the number of rows, raised to this if it is smaller.
-_LEAST_CONVEXITY_SHARE = 5e-3
-# Raising it to `_LEAST_CONVEXITY_SHARE` may multiply the share by at most this factor.
-_MOST_ROW_SHARES = 50
-_OVERRELAXATION = 1.3  # Each step is lengthened by this factor. Any value below 2 still ascends.
-_EPOCHS_PER_STEP = 2  # The residuals cost a pass, so they are computed only after this many epochs.
-# Near the end, where progress can be predicted, one step may run up to this many epochs.
-_MOST_EPOCHS = 5
-_STEADY_RATE = 0.1  # If the gap's logarithm falls by less in an epoch, its rate predicts nothing.
-_FAINT_RIDGE = 1e-12  # A ridge below this share of a column's variance gives no tight gap.
-# The ratio of the gap to its rows' part falls in time, so only this power of the last one is
-# expected.
-_CALIBRATION_POWER = 0.8
-_MOST_CALIBRATION = 1e6  # A larger ratio would postpone the next proof for too long.
-# The trial and the budget are in epochs. `Newton` costs about as much as the budget.
-_PATIENCE = Patience(trial=13, budget=150)
-_TINY = 1e-300  # It keeps a logarithm finite.
+# The constants of the steps were tuned on text, one-hots and hashed crosses. The time hardly
+# depends on them, except that near an exact fit a relaxation of 1.4 diverges.
+_DUAL_RELAXATION = 1.1  # A dual step is this multiple of the best one for its row alone.
+_CENTRE_RELAXATION = 1.5  # A frequent column's centre moves this many times its way in an epoch.
+_MOVES = 8  # It does so in this many moves. A column of fewer rows than that moves once.
+_PROXIMAL_SHARE = 1 / 6  # This scales all proximal terms, until the gap's parts adjust them.
+# Each row beyond one for each column gives about this share of a row's curvature, as a ridge would.
+_CURVATURE_OF_ROWS = 0.3
+_BALANCED_GAPS = 0.3  # The method is quickest where the columns' gap is this share of the rows'.
+
+_RESTING_EPOCHS = 3  # A row rests for at most this many epochs in a row.
+_RESTING_MARGIN = 2.0  # It must press on its bound by this many typical errors of the other rows.
+_STEP_PASSES = 10  # The residuals cost a pass, so they are computed after at most this much work.
+_FAR_THRESHOLD = 0.03  # A threshold that is further off than this share is moved after each epoch.
+# The gap overstates a column's error by its proximal term over the ridge. Where that ratio is above
+# this, as for a raw number, the proof first balances the column exactly. It takes at most 256.
+_LARGE_RATIO, _MOST_LARGE = 1000, 256
+_MOST_CALIBRATION = 1e6  # A larger one would postpone the next proof for too long.
+# Switch to Newton's method if, after 30 epochs, the rate predicts over 400 more.
+_PATIENCE = Patience(trial=30, budget=400)
+
+
+def _dual_sum(block: Block, _state: Any, duals: Array) -> Array:
+    return block.X.rmatvec(block.weights * duals[block.part])
 
 
 class Sdca(Stochastic):
     name = "sdca"
-    _convexity: Array  # the strong convexity of each column: the penalty's, and the proximal term's
-    _proximal: Array  # the proximal term's part of that
+    _order: RowOrder
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self._chosen_by_user = task.options.solver == self.name
-        if not self._chosen_by_user:
+        if task.has_huber_loss and not self._chosen_by_user:
             self.patience = _PATIENCE
 
     def start(self, theta: Array, goal: Goal, near: bool) -> State:
         state = super().start(theta, goal, near)
-        self._proximal_centre = self.w.copy()
-        self._calibration = 1.0  # what the gap has lately been, over the rows' part of it
-        self._log_gap, self._rate = np.inf, 0.0  # the rows' log gap, and its fall an epoch
-        return state
+        problem, loss = self.problem, goal.objective.loss
+        self._duals = self.table[:, self.kernels.sdca.DUAL]
+        self._weights = self.table[:, self.kernels.sdca.WEIGHT].copy()
+        self._curvature = float(not isinstance(loss, Pinball))  # that of the loss's conjugate
+        self._awake, self._margin = np.ones(self.X.n, bool), np.inf
+        self._balance = 1.0  # the factor by which the proximal terms have been adjusted
+        self._calibration = 1.0  # what the gap has lately been, over its cheap estimate
+        self._rows_gap = self._columns_gap = self._mismatch = np.inf
+        self._measure_columns()
+        # Clipped dual values show the median residual only if that is well within the threshold.
+        self._steers = (self.task.rule.ratio or 0.0) > 1.2
+        # Until `_prepare` gives the columns a ridge or a proximal term, `pull` equals `z`.
+        self._convexity = self._pull = np.zeros_like(self.w)
+        if not near:
+            return state
+        self._duals[:] = np.concatenate([loss.derivative(line.r) for line in state.point.lines])
+        self._pull = problem.scan(_dual_sum, self._duals)
+        self._pull[:-1] -= self.centre * self._pull[-1]
+        self._prepare(goal.objective.penalty)
+        self._rows_gap, self._columns_gap = 0.0, self._gap_of_columns()
+        return state._replace(estimate=self._columns_gap)
 
-    def take_over(self, theta: Array, goal: Goal, near: bool) -> State:
-        """Start from zero coefficients, and keep only the mean of the fit.
+    def _measure_columns(self) -> None:
+        """Find the proportions of the proximal terms, and the scales that set their strength.
 
-        L-BFGS leaves an error along collinear columns, which the proximal term would remove far
-        more slowly than it learns everything from nothing.
+        A column's term grows with the square of its values, which makes it free of their unit, and
+        with the cube root of their number.
         """
-        mean_fit = theta[-1] + dot(self.columns.mean, theta[:-1])
-        return self.start(np.append(np.zeros(self.problem.d), mean_fit), goal, False)
+        problem, usable = self.problem, self.usable
+        presence = problem.level_weights * usable
+        sizes = np.divide(self.squares, presence, out=np.zeros(problem.d), where=usable)
+        some = sizes[usable][:: int(usable.sum()) // 2000 + 1]  # These are enough for a median.
+        typical = float(np.median(some)) if len(some) else 1.0
+        counts = np.append(presence, 1.0) * problem.count
+        self._proportions = np.append(sizes, 1.0) / typical * np.cbrt(counts)
+        self._offsets = self.columns.mean - self.centre  # the means that kernels don't subtract
+        self._is_frequent = counts >= _MOVES
+        self._row_norm = typical * max(presence.sum(), 1.0)  # without the columns' units
+        spare_rows = max(problem.count / max(usable.sum(), 1) - 1, 0.0)
+        self._rows_ridge = _CURVATURE_OF_ROWS * typical * spare_rows / problem.count
 
     def _prepare(self, penalty: Penalty) -> None:
-        """Set the proximal terms and the rows' rates for a new penalty, keeping the dual values."""
-        X, table = self.X, self.table
-        # `descent` is minus the sum of the rows, each times its weight and its dual value.
-        descent = np.zeros_like(self.w)
-        if self.penalty:
-            descent = self._convexity * self.w - self._proximal * self._proximal_centre
-        has_weight = table[:, self.kernels.sdca.WEIGHT] > 0
-        share = (X.stored / X.n + 1) / int(np.count_nonzero(has_weight))
-        share = min(max(share, _LEAST_CONVEXITY_SHARE), _MOST_ROW_SHARES * share, 1.0)
-        ridge = np.append(np.full(X.d, penalty.curvature), 0.0)
-        self._convexity = np.maximum(ridge, share * np.append(self.squares, 1.0))
-        self._proximal = self._convexity - ridge
-        scales = np.append(self.usable, self.problem.fit_intercept) / self._convexity
-        w = (descent + self._proximal * self._proximal_centre) * scales
+        """Set the proximal terms, the rows' rates and their order, keeping `w` and the duals."""
+        problem, ridge = self.problem, penalty.curvature
+        # As in any accelerated method, the best term is the geometric mean of two curvatures.
+        least_curvature = ridge + self._rows_ridge * self._curvature
+        strength = (least_curvature / problem.count) ** 0.5 * self._row_norm**0.5
+        terms = _PROXIMAL_SHARE * self._balance * strength * self._proportions
+        # A term above the column's own curvature would hold its centre back for nothing.
+        terms = np.minimum(terms, np.append(self.squares, 1.0))
+        ridges = np.append(np.full(problem.d, ridge), 0.0)
+        convexity = np.maximum(ridges, terms)
+        may_move = np.append(self.usable, problem.fit_intercept)
+        self._pull = (self._pull + (convexity - self._convexity) * self.w) * may_move
+        self._convexity, self._proximal = convexity, convexity - ridges
+        scales = may_move / convexity
         # A sparse row finds a column's two values in one cache line; a dense one wants vectors.
-        self.w, self._scales = np.array([w, scales], order="F" if X.is_sparse else "C")
-        constants = self.row_constants(scales) + 1
-        table[:, self.kernels.sdca.RATE] = _OVERRELAXATION / constants
-        self._order = self._row_order(constants * has_weight)
+        self.w, self._scales = np.array([self.w, scales], order="F" if self.X.is_sparse else "C")
+
+        has_term = self._proximal > 0
+        is_frequent = self._is_frequent & has_term
+        self._frequent = np.flatnonzero(is_frequent)
+        self._rare = np.flatnonzero(~is_frequent & (has_term | (self._pull != 0)))
+        large = np.flatnonzero(self._proximal[:-1] > _LARGE_RATIO * ridge)
+        self._large = np.sort(large[np.argsort(self._proximal[large])[-_MOST_LARGE:]])
+
+        constants = self.row_constants(scales) + self._curvature
+        # An empty row of a quantile without an intercept has no constant, and goes to its bound.
+        self.table[:, self.kernels.sdca.RATE] = _DUAL_RELAXATION / np.maximum(constants, 1e-12)
+        seed, has_weight = self.options.seed + self.epochs, self._weights > 0
+        if self._chosen_by_user:
+            self._order = sampler_for(self.options.sampling, constants * has_weight, seed, self.X)
+        else:  # Runs of neighbouring rows take half the time of independent draws.
+            self._order = Sweeps(np.sqrt(constants + 1e-12) * has_weight, seed)
+        self._rest_left = 0
         self.penalty = penalty
 
-    def _row_order(self, importance: Array) -> RowOrder:
-        """Unless the caller chose this solver, rows come in runs of neighbours, which is faster."""
-        seed = self.options.seed + self.epochs
-        if self._chosen_by_user:
-            return sampler_for(self.options.sampling, importance, seed, self.X)
-        return Sweeps(importance, seed)
-
     def step(self, last: State, goal: Goal) -> State:
-        objective = goal.objective
-        if objective.penalty != self.penalty:
-            self._prepare(objective.penalty)
-        epochs = min(self._epochs_to_go(goal), goal.most_iterations)
-        for _ in range(epochs):
-            # The proximal centre moves to `w`, which shifts `w` in turn. Before the first epoch it
-            # stays where it was.
-            moved = self.w - self._proximal_centre
-            self._proximal_centre = self.w.copy()
-            if self.epochs:
-                self.w += self._proximal * self._scales * moved
-            else:
-                self._proximal_centre -= moved
-            for rows in self.stretches(self._order, CALL_ROWS):
-                arrays = self.kernel_centre, self._scales, self.table, rows
-                self.kernels.sdca.take_steps(self.X.rows, *arrays, objective.loss, self.w)
-        point = self.evaluate(self.w, goal, self.table[:, self.kernels.sdca.DUAL])
+        """Run epochs until the gap seems small enough, or it is time to compute the residuals."""
+        task, aim = self.task, self.options.tol * last.unit
+        if self._rebalanced(aim) or goal.objective.penalty != self.penalty:
+            self._prepare(goal.objective.penalty)
+        steers = self._steers and not last.at_floor
+        delta = last.delta if steers else goal.objective.delta
+        if delta != last.delta:
+            self._rest_left = 0
+        # The loop's own search for the threshold needs the residuals more often.
+        most_passes = _STEP_PASSES if steers or not task.rule.ratio or goal.final else 2
+        last_pass, epochs = self.problem.passes + most_passes, 0
+        most_epochs = min(goal.most_iterations, 3 * most_passes)
+        while True:
+            self._epoch(task.rule.loss(delta))
+            epochs += 1
+            is_near = self._calibration * (self._rows_gap + self._columns_gap) <= aim
+            if epochs >= most_epochs or self.problem.passes >= last_pass:
+                break
+            # A new threshold wakes all rows, so a small change waits until they wake anyway.
+            is_due = is_near or not self._rest_left or self._mismatch > _FAR_THRESHOLD
+            if steers and is_due and self.epochs > 1:
+                wanted = self._implied_threshold(delta)
+                self._mismatch = abs(wanted / delta - 1)
+                if self._mismatch > task.rtol / 2:
+                    delta, self._rest_left = wanted, 0
+                    continue
+            if is_near:
+                break
+        goal = task.goal(delta)
+        point = self.evaluate(self.w, goal, self._duals)
         self._rows_gap = point.rows_gap
-        log_gap = np.log(max(self._rows_gap, _TINY))
-        self._rate = (self._log_gap - log_gap) / epochs
-        self._log_gap = log_gap
-        estimate = self._calibration * self._rows_gap
-        model = self.model(objective, point)
-        return State(objective, point, epochs, estimate, model=model)
+        estimate = self._calibration * (self._rows_gap + self._columns_gap)
+        return State(
+            goal.objective, point, epochs, estimate, model=self.model(goal.objective, point)
+        )
 
-    def _epochs_to_go(self, goal: Goal) -> int:
-        """Once the threshold has settled, the steady fall of the gap tells when to look again."""
-        if not (goal.final and _STEADY_RATE < self._rate < np.inf and goal.gap > 0):
-            return _EPOCHS_PER_STEP
-        left = np.log(self._calibration) + self._log_gap - np.log(goal.gap)
-        return int(np.clip(np.ceil(left / self._rate + _STEADY_RATE), 1, _MOST_EPOCHS))
+    def _epoch(self, loss: Any) -> None:
+        """Step through the rows that are awake, and estimate the two parts of the gap."""
+        kernels, order = self.kernels.sdca, self._order
+        if self._rest_left and isinstance(order, Sweeps):
+            order.next_epoch(self._awake)
+            self._rest_left -= 1
+        else:
+            order.next_epoch()
+            self._rest_left = _RESTING_EPOCHS
+        columns = self._proximal, self._pull, self.w, self._scales
+        rule = kernels.Rule(loss.low, loss.high, self._curvature, self._margin)
+        sums = np.zeros(3)
+        kernels.move_centres(self._rare, 1.0, *columns)
+        for rows in self.stretches(order, min(CALL_ROWS, order.n // _MOVES + 1)):
+            kernels.move_centres(self._frequent, _CENTRE_RELAXATION * len(rows) / order.n, *columns)
+            arrays = self.kernel_centre, self.table, rows, rule, self.w, self._scales
+            kernels.take_steps(self.X.rows, *arrays, self._awake, sums)
+        free_weight, errors, squares = sums.tolist()
+        self._margin = _RESTING_MARGIN * (squares / free_weight) ** 0.5 if free_weight else np.inf
+        if not free_weight:  # No row that is awake can move.
+            self._rest_left = 0
+        self._rows_gap = squares / 2 if self._curvature else errors * (loss.high - loss.low) / 2
+        self._columns_gap = self._gap_of_columns()
+
+    def _gap_of_columns(self) -> float:
+        """Estimate the columns' part of the gap, once a proof has balanced the dual values."""
+        assert self.penalty
+        ridge, large = self.penalty.curvature, self._large
+        gradient = self._pull - self._proximal * self.w  # It equals z + alpha · w.
+        gradient = gradient[:-1] - self._offsets * gradient[-1]
+        gradient[large] *= np.sqrt(_LARGE_RATIO * ridge / self._proximal[large])
+        return dot(gradient, gradient) / (2 * ridge)
+
+    def _rebalanced(self, aim: float) -> bool:
+        """Weaken the proximal terms if the centres lag, and strengthen them if the rows do.
+
+        That costs a pass, which doesn't pay near the end. A quantile's rows have a gap of first
+        order, which can't be compared with the columns'.
+        """
+        rows, columns = self._rows_gap, self._columns_gap
+        if not (self._curvature and rows and 2 * aim < self._calibration * (rows + columns) < np.inf):
+            return False
+        factor = max((_BALANCED_GAPS * rows / max(columns, rows / 50)) ** 0.25, 0.5)
+        if 0.7 < factor < 1.4:
+            return False
+        self._balance *= factor
+        return True
+
+    def _implied_threshold(self, delta: float) -> float:
+        """Apply the threshold's rule to the dual values.
+
+        An inlier's dual value is an average of its residuals, and so has far less noise.
+        """
+        ratio, sizes = self.task.rule.ratio, np.abs(self._duals)
+        assert ratio
+
+        def zoom(low: float, high: float) -> Any:
+            return self.kernels.distribution(sizes, self._weights, low, high)
+
+        expected, reach = delta / ratio, 1 + min(3 * self._mismatch + 0.02, 2.0)
+        median = zoom(expected / reach, expected * reach).median(zoom, self.task.rtol + 0.01)
+        # Early dual values are too small, so the threshold may only fall to a third at once.
+        return self.problem.floored(max(ratio * median, delta / 3), self.uncentred(self.w))
 
     def certify(self, state: State, goal: Goal) -> State:
-        """Compute the whole duality gap, and recalibrate the estimate from the rows' part by it."""
-        if not state.iterations:
+        """Compute the whole duality gap, and recalibrate the estimate by it."""
+        if not self.penalty:
             return state
-        bound = self.gaps(state.objective, state.point, self.table[:, self.kernels.sdca.DUAL])[0]
-        faint = state.objective.penalty.curvature < _FAINT_RIDGE * self.columns.diagonal.max()
-        if bound > goal.gap and faint:
-            bound = min(bound, measure(self.task, state.theta, goal).bound)
-        if self._rows_gap > 0:
-            ratio = max(bound / self._rows_gap, 1.0)
-            self._calibration = min(ratio**_CALIBRATION_POWER, _MOST_CALIBRATION)
+        bound = self.gaps(state.objective, state.point, self._duals, self._large)[0]
+        if estimate := self._rows_gap + self._columns_gap:
+            self._calibration = min(max(bound / estimate, 1.0), _MOST_CALIBRATION)
         return state._replace(estimate=bound, bound=bound)
+
+    def give_up(self, last: State, goal: Goal) -> State:
+        """Keep the last point. On such data, Newton's bound could cost more than the whole fit."""
+        return self.certify(last, goal)._replace(iterations=0)

@@ -23,13 +23,13 @@ class Solver(ABC):
     def step(self, last: State, goal: Goal) -> State:
         """Make at least one iteration from this solver's `last` state."""
 
-    def take_over(self, theta: Array, goal: Goal, near: bool) -> State:
-        """Start at the point where another solver stalled."""
-        return self.start(theta, goal, near)
-
     def certify(self, state: State, goal: Goal) -> State:
         """Spend more on a tighter bound on the latest state's distance from the optimum."""
         return state
+
+    def give_up(self, last: State, goal: Goal) -> State | None:
+        """Return the state at which to end an unconverged fit, or None to leave that to the loop."""
+        return None
 
     def resume(self, task: Task, last: State, goal: Goal) -> State:
         """Make the latest point the start of a task that differs in its penalty alone."""

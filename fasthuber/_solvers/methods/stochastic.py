@@ -68,15 +68,14 @@ class Stochastic(FirstOrder):
         return out
 
     def stretches(self, order: RowOrder, most_rows: int, batch: int = 1) -> Iterator[Array]:
-        """Start an epoch, and return its rows in stretches of whole batches, one for each call.
+        """Return an epoch's rows in stretches of whole batches, one for each call.
 
         A stretch has at most `most_rows` rows, unless a single batch is longer.
         """
         length = min(most_rows, _CALL_VALUES // (self.X.stored // self.X.n + ROW_COST))
         length = max(1, length // batch) * batch
-        order.next_epoch()
         self.epochs += 1
-        self.problem.blocks.passes += 1
+        self.problem.blocks.passes += order.n / self.X.n
         return (
             order.rows(start, min(start + length, order.n)) for start in range(0, order.n, length)
         )
