@@ -1,7 +1,7 @@
 """Renumber the used columns of a sparse matrix, so that the empty ones cost nothing.
 
-Hashing leaves most columns empty. A fit sees only the used ones, which are those in which a row
-stores a value. `used` lists their numbers in X, in their new order, and is None if X stays as it is.
+Hashing leaves most columns empty. A fit sees only the used ones, in which some row stores a value.
+`used` lists their numbers in X, in their new order. It is None if X stays as it is.
 """
 
 from dataclasses import replace

@@ -20,7 +20,7 @@ from .._data.pool import Pool
 from .._data.progress import progress_bar
 from .._data.table import as_table
 from .._kernels.arrays import Array, frozen
-from .._models.held_out import Fold, held_out_loss, shared_scale
+from .._models.held_out import Fold, Watch, held_out_loss, shared_scale
 from .._models.levels import with_mean_effects
 from .._solvers import select
 from .._solvers.scale.rule import GAUSSIAN_MAD
@@ -55,7 +55,8 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
     Parameters
     ----------
     alphas : int or array-like
-        The penalties, or how many to take from the data, as in `huber_path`.
+        The penalties, or how many to take from the data, as in `huber_path`. A ridge on wide sparse
+        data takes them nearer to its likely best, and stops once the held-out loss plainly rises.
     cv : int, splitter or iterable of (train, test)
         As in scikit-learn. An integer gives folds of neighbouring rows, unshuffled.
     scoring : str or callable, optional
@@ -184,29 +185,38 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
             task = plan.task(source.blocks, 1.0)
             splits = splits_of(self.cv, given, for_splitter)
             source.blocks.check()
-            alphas = choose_alphas(self.alphas, task, len(splits))[0]
-            with progress_bar(self.verbose, total=len(alphas) * len(splits), unit="fit") as bar:
-                fit_fold = partial(_fit_fold, plan, rows.data, alphas, bool(scorer), pool, bar)
-                results = list(pool.map(fit_fold, splits))
-            folds = [fold for fold, _ in results]
+            # Faint ridges on wide data are slow, so each fold stops once it has passed its best.
+            is_automatic = np.ndim(self.alphas) == 0
+            may_stop = is_automatic and select.is_sparse_ridge(task)
+            grid = choose_alphas(self.alphas, task, len(splits), near_best=may_stop)[0]
+            scoring = Scoring(scorer, copy.copy(model), X, rows, task.problem, for_scorer, weighted)
+            for stops in (True, False) if may_stop else (False,):
+                with progress_bar(self.verbose, total=len(grid) * len(splits), unit="fit") as bar:
+                    fit_fold = partial(
+                        _fit_fold, plan, rows.data, grid, bool(scorer), stops, pool, bar
+                    )
+                    results = list(pool.map(fit_fold, splits))
 
-            # Compare the penalties on the held-out rows, and fit all rows with the best.
-            if scorer:
-                scoring = Scoring(
-                    scorer, copy.copy(model), X, rows, task.problem, for_scorer, weighted
-                )
-                losses = criteria = np.array([scoring.losses(fold, alphas) for fold in folds])
-            else:
-                losses, criteria = _huber_losses(task, folds)
-            if np.isnan(criteria).any(axis=0).all():
-                raise ValueError("scoring gave NaN for every alpha")
-            chosen = int(np.nanargmin(criteria.mean(axis=0)))
+                # Compare on the held-out rows the penalties that all folds have fitted.
+                alphas = grid[: min(len(fold.deltas) for fold, _ in results)]
+                folds = [fold.first(len(alphas)) for fold, _ in results]
+                if scorer:
+                    losses = criteria = np.array([scoring.losses(fold, alphas) for fold in folds])
+                else:
+                    losses, criteria = _huber_losses(task, folds)
+                if np.isnan(criteria).any(axis=0).all():
+                    raise ValueError("scoring gave NaN for every alpha")
+                chosen = int(np.nanargmin(criteria.mean(axis=0)))
+                # If the last of them is best, some fold has stopped too soon.
+                if chosen < len(alphas) - 1 or len(alphas) == len(grid):
+                    break
+
+            # Fit all rows with the best.
             best.alpha = model.alpha = float(alphas[chosen])
             best = best._fit_draft(model, best._plan(best.__dict__), source)
         if failures := [failure for _, failure in results if failure]:
             options.warn(failures[0], ConvergenceWarning)
-        grid_is_automatic = np.ndim(self.alphas) == 0
-        if grid_is_automatic and len(alphas) > 2 and chosen == len(alphas) - 1 and best.scale_:
+        if is_automatic and len(alphas) > 2 and chosen == len(alphas) - 1 and best.scale_:
             _warn_if_falling(losses.mean(axis=0), alphas)
         # Repeat the fitted attributes of the best estimator on this one.
         fitted = {
@@ -225,6 +235,7 @@ def _fit_fold(
     data: Data,
     alphas: Array,
     with_scales: bool,
+    stops: bool,
     pool: Pool,
     bar: Any,
     split: tuple[Array, Array],
@@ -238,7 +249,8 @@ def _fit_fold(
     if not select.is_narrow(task):
         tol = max(task.options.tol, min(_FOLD_LOOSENING * task.options.tol, _FOLD_TOL))
         task = task._replace(options=task.options._replace(tol=tol, certified=False))
-    fits = fit_path(task, alphas, None, with_scales, bar)
+    watch = Watch(held_out, data.weights).is_past_best if stops else None
+    fits = fit_path(task, alphas, None, with_scales, bar, watch)
     if factors := data.X.factors:  # A level with no training rows gets its column's mean effect.
         for theta in fits.thetas:
             theta[:] = with_mean_effects(theta, factors, task.problem.level_weights)

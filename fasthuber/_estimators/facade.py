@@ -21,7 +21,7 @@ from .._models.levels import level_weights
 from .._solvers.problem import Problem
 from .._solvers.state import Record
 from .base import LinearModel
-from .messages import fit_progress, warn_if_underdetermined, warn_unless_converged
+from .messages import check_determined, fit_progress, warn_unless_converged
 from .plan import Plan
 from .source import Source, open_source
 from .summarise import SummaryRequest, check_request, summarise
@@ -198,6 +198,7 @@ class Regressor(TableModel):
         """Fit the rows of `source`, and store the results in `draft`, an unfitted copy of self."""
         task = plan.task(source.blocks)
         encoding = source.origin.encoding
+        check_determined(task, source.origin)
         with fit_progress(self.verbose, plan.settings.tol) as report:
             found = fit(task, self._procedure(source), report)
         problem, state = task.problem, found.state
@@ -208,8 +209,6 @@ class Regressor(TableModel):
         draft.converged_, draft.excess_ = state.converged, state.excess
         draft.n_dropped_ = source.dropped
         warn_unless_converged(state, plan.settings)
-        if not task.penalty.shrinks:
-            warn_if_underdetermined(problem, source.origin)
         draft._conclude(found, source)
         if source.blocks.rounds is not None:
             draft.n_rounds_ = source.blocks.rounds

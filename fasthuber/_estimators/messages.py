@@ -10,10 +10,12 @@ from .._data import options
 from .._data.inputs import Origin
 from .._data.progress import progress_bar
 from .._inference.leverage import LeverageWarning, find_leverage
+from .._kernels.loss import Bisquare
+from .._models.grid import first_alpha
 from .._models.levels import count_parameters
 from .._solvers.problem import Problem
 from .._solvers.state import Record, State
-from .._solvers.task import Options
+from .._solvers.task import Options, Task
 
 ZERO_SCALE_WARNING = (
     "Over half of the rows fit exactly (counted by weight), so scale_ is 0 and the other rows "
@@ -25,6 +27,10 @@ FAR_STREAM_WARNING = (
     "rows a great deal. With over 1,024 columns, partial_fit needs many rows per column. Go on "
     "with more rows, raise alpha, or use fit, on a memory map if need be"
 )
+# With more sparse columns than this share of the rows, an unpenalised fit of clicks or text predicts
+# worse than a constant.
+_CROWDED = 0.25
+_MOST_FREE_COLUMNS = 100  # An exact fit of so few columns is quick, and may be what the user wants.
 _MOST_FINDINGS = 3  # A warning names at most this many columns, so that it stays readable.
 
 
@@ -39,12 +45,15 @@ def convergence_message(state: State, settings: Options, where: str = "") -> str
     if excess <= settings.tol:
         result = f"an excess of {excess:.2g}, but a threshold {mismatch:.2%} off"
     if state.n_iter < settings.max_iter:
+        has_delta = state.objective.loss.huber_threshold and state.objective.factor == 1
+        remedy = "alpha or tol, or give a larger delta" if has_delta else "alpha or tol"
+        remedy = "tol" if isinstance(state.objective.loss, Bisquare) else remedy
         advice = (
-            "It had stopped making progress: raise alpha or tol, or give a larger delta. If X "
+            f"It had stopped making progress: raise {remedy}. If X "
             "holds fill values such as 1e30, or raw powers, rounding may be the cause: drop those "
             "rows, or centre the columns before taking powers"
         )
-    elif state.solver == "newton" or settings.solver == "auto":
+    elif settings.solver in ("auto", "newton"):
         advice = "Raise max_iter, tol or alpha"
     else:
         advice = "Raise max_iter or tol, or use solver='auto'"
@@ -57,21 +66,32 @@ def warn_unless_converged(state: State, settings: Options) -> None:
         options.warn(convergence_message(state, settings), ConvergenceWarning)
 
 
-def warn_if_underdetermined(problem: Problem, origin: Origin) -> None:
-    """Warn if a fit with no penalty has more parameters than rows."""
+def check_determined(task: Task, origin: Origin) -> None:
+    """Before a fit with no penalty, refuse or warn of too many parameters for its rows."""
+    problem = task.problem
+    rows, is_sparse = problem.count, problem.shape.stored < problem.shape.n * problem.d
+    if task.penalty.shrinks or problem.d + 1 <= rows * (_CROWDED if is_sparse else 1):
+        return
     p = count_parameters(problem)
+    columns = p + len(problem.shape.factors) - bool(problem.fit_intercept or problem.shape.factors)
     # Each factor is the range of a categorical column's coefficients, one for each level.
     widest = max(problem.shape.factors, key=len, default=range(0))
-    if p <= problem.count:
-        return
-    advice = "Give alpha, or more rows"
-    if 2 * len(widest) > p:  # One column has most of the parameters.
-        name = origin.encoding.label(widest.start)
-        advice = f"X's {name} has {len(widest)} levels: leave it out, or give alpha"
-    options.warn(
-        f"The fit has {p} parameters and only {problem.count} rows{origin.gaps}, so its "
-        f"coefficients are not unique, and it says nothing of other rows. {advice}"
+    advice = (
+        "Use fewer columns, or a penalty: FastHuberRegressorCV chooses one, and "
+        f"alpha={first_alpha(problem):.2g} is a first guess"
     )
+    if widest:
+        advice += f". X's {origin.encoding.label(widest.start)} has the most levels, {len(widest)}"
+    counts = f"The fit has {p} parameters and only {rows} rows{origin.gaps}"
+    if columns >= rows and columns > _MOST_FREE_COLUMNS and task.penalty.smooth:
+        raise ValueError(f"{counts}, so any targets can be fitted exactly. {advice}")
+    if p > rows:
+        options.warn(
+            f"{counts}, so its coefficients are not unique, and it says nothing of other rows. "
+            + advice
+        )
+    elif is_sparse and not widest and columns > max(_CROWDED * rows, _MOST_FREE_COLUMNS):
+        options.warn(f"{counts}, so it overfits, and may predict worse than a constant. {advice}")
 
 
 def warn_of_leverage(problem: Problem, origin: Origin) -> None:

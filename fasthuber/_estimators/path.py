@@ -1,6 +1,7 @@
 """Fit Huber regressions along a falling grid of penalties, each fit starting from the last."""
 
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,8 +17,9 @@ from .._data.progress import progress_bar
 from .._data.reader import Reader
 from .._data.table import as_table_unless_lazy
 from .._kernels.arrays import Array
-from .._models.grid import grid
+from .._models.grid import grid, grid_near_best
 from .._models.path import follow_path
+from .._solvers.state import State
 from .._solvers.task import Guess, Task
 from .huber import as_threshold
 from .messages import ZERO_SCALE_WARNING, convergence_message
@@ -71,11 +73,14 @@ class Path:
         self.__dict__.update(migrated_path(state))
 
 
-def choose_alphas(alphas: Any, task: Task, paths: int = 1) -> tuple[Array, Guess | None]:
+def choose_alphas(
+    alphas: Any, task: Task, paths: int = 1, near_best: bool = False
+) -> tuple[Array, Guess | None]:
     """Return the penalties in falling order, and a start for the first fit if one is known.
 
     `alphas` is a list of penalties, or how many to take from the data. The coefficients of `paths`
-    such paths, at 8 bytes each, must fit in memory.
+    such paths, at 8 bytes each, must fit in memory. With `near_best`, ridges from the data span only
+    those that may predict best.
     """
     if not isinstance(alphas, numbers.Integral) and np.ndim(alphas) == 0:
         raise TypeError(f"alphas must be a count, or a list such as [0.1, 1.0]; got {alphas!r}")
@@ -84,6 +89,8 @@ def choose_alphas(alphas: Any, task: Task, paths: int = 1) -> tuple[Array, Guess
     if count > MOST_ALPHAS:
         raise ValueError(f"alphas asks for {count:,} fits; the limit is {MOST_ALPHAS:,}")
     options.check_memory(count, "alphas", 8 * paths * (task.problem.d + 1))
+    if near_best:
+        return grid_near_best(task.problem, count), None
     return grid(task, count) if given is None else (np.sort(given)[::-1].copy(), None)
 
 
@@ -102,10 +109,12 @@ def fit_path(
     first: Guess | None = None,
     with_scales: bool = False,
     bar: Any = None,
+    is_past_best: Callable[[State], bool] | None = None,
 ) -> PathFits:
     """Fit each penalty in turn, starting from `first`, and advance the progress `bar`.
 
-    Each fit's scale is computed only if `with_scales` is set.
+    Each fit's scale is computed only if `with_scales` is set. The path ends early at a fit for
+    which `is_past_best` is true.
     """
     count = len(alphas)
     # Of the fits that fail, keep the largest excess (the relative distance above the minimum) and
@@ -131,7 +140,10 @@ def fit_path(
         lost_scale = lost_scale or state.lost_scale
         if bar is not None:
             bar.update(1)
-    failed = alphas[~fits.converged]
+        if is_past_best and is_past_best(state):
+            fits = PathFits(*(values[: k + 1] for values in fits[:4]), "", False)
+            break
+    failed = alphas[: len(fits.deltas)][~fits.converged]
     where = (
         f" at {len(failed)} of the alphas, the largest being {failed[0]:.3g},"
         if len(failed)
@@ -199,12 +211,6 @@ def huber_path(
         options.warn(ZERO_SCALE_WARNING)
     names = None if encoding.names is None else [str(name) for name in encoding.names]
     coefs = fits.thetas[:, :-1][:, kept]
-    columns = (
-        encoding.width,
-        names,
-        encoding.only(kept).levels,
-        None,
-        encoding.gaps,
-        encoding.used,
-    )
+    levels = encoding.only(kept).levels
+    columns = (encoding.width, names, levels, None, encoding.gaps, encoding.used)
     return Path(alphas, fits.thetas[:, -1].copy(), fits.deltas, fits.converged, coefs, columns)

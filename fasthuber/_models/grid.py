@@ -9,6 +9,7 @@ lower end to the noise.
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
 from .._data.blocks import Block
 from .._data.inputs import Data
@@ -31,6 +32,10 @@ _TOP_MARGIN = 1.001
 _ROUGH_SETTINGS = Options(tol=1e-2, max_iter=30, certified=False)
 # A ridge of this many times the total variance leaves next to nothing of the coefficients.
 _STRONG = 10
+_LARGE = 100  # In that total, a column's values count as at most this many typical squares.
+# A ridge this many times `first_alpha` fits at most one parameter for so many rows, which is as good
+# as none. A ridge so many times below it is as good as no penalty.
+_REACH = 1000.0
 # With more rows for each column than this, a grid may end at a nearly unpenalised fit.
 _TALL_ROWS_PER_COLUMN = 2
 # A rough fit samples this many rows, or this many for each column if that is more.
@@ -72,6 +77,23 @@ class Grid(NamedTuple):
     null: Guess  # the fit with no coefficient
 
 
+def first_alpha(problem: Problem) -> float:
+    """Guess a ridge: a typical row's squared norm, without any raw columns, over the rows' number.
+
+    On clicks and text, cross-validation chooses about that.
+    """
+    X = problem.typical_rows
+    values = sp.csr_array(X.array()).data.astype(np.float64)
+    squares = values[values != 0] ** 2
+    norm = float(np.median(squares)) * len(squares) / X.n if len(squares) else 1.0
+    return norm / max(problem.weight, problem.count)
+
+
+def grid_near_best(problem: Problem, count: int) -> Array:
+    """Return `count` falling ridges about `first_alpha`, one in each equal part of the range."""
+    return first_alpha(problem) * _REACH ** (1 - (2 * np.arange(count) + 1) / count)
+
+
 def _without_columns(block: Block) -> Data:
     return Data(dense_design(np.zeros((len(block.y), 1))), block.y, block.weights)
 
@@ -109,9 +131,12 @@ def grid(task: Task, count: int) -> Grid:
         ridge = min(ridge, typical_variance / depth.ridge)
     strongest = penalty.scaled(0.0).violation(gradient).max()
     lasso = _TOP_MARGIN * (strongest if strongest > 0 else np.abs(gradient).max())
-    top, bottom = penalty.grid_ends(
-        (_STRONG * variances.sum(), ridge), (lasso, lasso / depth.lasso)
-    )
+    # A few columns in large units would waste the grid on penalties that leave nothing else.
+    presence = problem.level_weights[columns.varies]
+    total_variance = np.minimum(
+        variances, _LARGE * np.median(variances / presence) * presence
+    ).sum()
+    top, bottom = penalty.grid_ends((_STRONG * total_variance, ridge), (lasso, lasso / depth.lasso))
     rough = task._replace(problem=_sampled(problem), options=_ROUGH_SETTINGS)
     if penalty.l1 and lasso > 0 and not tall:
         return Grid(

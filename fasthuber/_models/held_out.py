@@ -9,18 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._data.blocks import Block
 from .._data.design import BLOCK_VALUES
 from .._data.inputs import Data
 from .._kernels.arrays import Array, weighted_median
-from .._kernels.loss import Loss
+from .._kernels.loss import Huber, Loss
 from .._solvers.problem import Problem
 from .._solvers.scale.rule import GAUSSIAN_MAD
+from .._solvers.state import State
 
 # At most this many held-out rows set the shared threshold. They give it to under 1%.
 _SCALE_ROWS = 100_000
 # A prediction is clipped to `centre ± _CLIPPING_FACTOR · (spread + |y − centre|)`, where the centre
 # is the median target, or 0 without an intercept. Only a bad value in X puts it so far out.
 _CLIPPING_FACTOR = 10
+# A path has passed its best penalty once two fits in a row have this multiple of its least loss.
+_PLAINLY_WORSE = 1.003
 
 
 class Fold(NamedTuple):
@@ -50,6 +54,31 @@ class Fold(NamedTuple):
             farthest = _CLIPPING_FACTOR * (spread + np.abs(y - centre))
             fitted = np.clip(X.matmat(self.thetas).T, centre - farthest, centre + farthest)
             yield np.ascontiguousarray(fitted), y, np.ones(len(y)) if weights is None else weights
+
+    def first(self, count: int) -> "Fold":
+        return Fold(self.rows, self.thetas[:, :count], self.deltas[:count], self.scales[:count])
+
+
+def _all_residuals(_block: Block, r: Array) -> list[Array]:
+    return [r]
+
+
+class Watch:
+    """Follows a fold's held-out loss along its path, to tell when the best penalty has passed."""
+
+    def __init__(self, rows: Array, weights: Array | None) -> None:
+        self._rows, self._weights = rows, None if weights is None else weights[rows]
+        self._losses: list[float] = []
+        self._delta = 0.0
+
+    def is_past_best(self, state: State) -> bool:
+        """Held-out rows have no weight in the fit, so their residuals come with its own."""
+        self._delta = self._delta or state.delta  # All fits are judged at the first threshold.
+        r = np.concatenate(state.point.sum(_all_residuals))[self._rows]
+        farthest = _CLIPPING_FACTOR * self._delta
+        losses = Huber(-self._delta, self._delta).value(np.clip(r, -farthest, farthest))
+        self._losses.append(float(np.average(losses, weights=self._weights)))
+        return min(self._losses[-2:]) > _PLAINLY_WORSE * min(self._losses)
 
 
 def shared_scale(problem: Problem, folds: list[Fold]) -> float:

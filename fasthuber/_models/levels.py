@@ -18,10 +18,11 @@ from .._solvers.problem import Problem
 def count_parameters(problem: Problem) -> int:
     """Count an unpenalised fit's parameters, assuming that only the factors are collinear."""
     factors = problem.shape.factors
-    # Each factor loses its empty levels and one reference level.
-    redundant = sum(int((problem.level_weights[f.start : f.stop] == 0).sum()) + 1 for f in factors)
-    # A factor's dummies sum to 1, so the constant is a parameter even without an intercept.
-    return problem.d - redundant + (problem.fit_intercept or bool(factors))
+    is_full = problem.shape.stored == problem.shape.n * problem.d
+    used = problem.d if is_full else int(np.count_nonzero(problem.level_weights))
+    # Each factor loses its reference level. Its dummies sum to 1, so the constant is a parameter
+    # even without an intercept.
+    return used - len(factors) + (problem.fit_intercept or bool(factors))
 
 
 def level_weights(problem: Problem) -> Array:

@@ -4,7 +4,8 @@ Newton's method serves most fits. Options that ask for rows to be drawn select a
 A ridge on sparse data that is too wide for a Gram matrix goes to the primal-dual method, SDCA.
 """
 
-from .._linalg.subproblem import first_form
+from .._linalg.subproblem import MOST_GRAM_COLUMNS, first_form
+from .methods.interior import InteriorPoint
 from .methods.joint import JointNewton
 from .methods.newton import Newton
 from .methods.saga import AveragedSgd, Saga
@@ -17,6 +18,8 @@ from .task import Task
 SOLVERS = ("auto", "sgd", "saga", "sdca", "newton")
 # With more columns than this, and fewer rows for each, `SmallNewton` meets too many weak pivots.
 _ALWAYS_SMALL_COLUMNS, _TALL_ROWS_PER_COLUMN = 64, 10
+# With more columns than this, and fewer rows for each, a smoothed quantile takes too many steps.
+_FEW_COLUMNS, _CROWDED_ROWS_PER_COLUMN = 100, 60
 _NAMED: dict[str, type[Solver]] = {"sgd": AveragedSgd, "saga": Saga, "sdca": Sdca}
 
 
@@ -71,7 +74,8 @@ def methods(task: Task, tall_and_near: bool = False) -> tuple[type[Solver], ...]
     optimum.
     """
     if isinstance(task.rule, ExactQuantile):
-        return (Sdca,)
+        per_row = (Sdca,) if is_sparse_ridge(task) else ()
+        return (*per_row, InteriorPoint) if task.problem.d <= MOST_GRAM_COLUMNS else per_row
     if not task.has_huber_loss or task.surrogates:
         return (Newton,)
     if _draws_rows(task):
@@ -80,6 +84,16 @@ def methods(task: Task, tall_and_near: bool = False) -> tuple[type[Solver], ...]
         return (JointNewton, Newton) if tall_and_near else (Newton,)
     may_compile = task.options.solver == "auto" and task.problem.blocks.compiled
     return (Sdca, Newton) if may_compile and is_sparse_ridge(task) else (Newton,)
+
+
+def needs_no_smoothing(task: Task) -> bool:
+    """Whether a quantile's exact loss is the quicker one to minimise."""
+    problem, d = task.problem, task.problem.d
+    # Newton's method eliminates large factors, which beats any full Gram matrix.
+    has_gram = is_narrow(task) or (d <= MOST_GRAM_COLUMNS and not problem.shape.factors)
+    is_crowded = d > _FEW_COLUMNS and problem.count < _CROWDED_ROWS_PER_COLUMN * d
+    suits_interior = has_gram and is_crowded and task.penalty.smooth and bool(problem.blocks.local)
+    return suits_interior or is_sparse_ridge(task)
 
 
 def is_sparse_ridge(task: Task) -> bool:

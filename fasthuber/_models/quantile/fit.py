@@ -108,7 +108,7 @@ def _task_on_rows(task: Task, data: Data, tol: float, max_iter: int, median: flo
 def fit_quantile(task: Task, report: Report = None) -> State:
     problem, tol, max_iter = task.problem, task.options.tol, task.options.max_iter
     history = History(problem, report)
-    if select.is_sparse_ridge(task):
+    if select.needs_no_smoothing(task):
         return _solve_exactly(task, history)
     plan = _plan(task)
     if not plan:

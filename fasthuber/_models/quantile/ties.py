@@ -12,6 +12,7 @@ import numpy as np
 
 from ..._data.blocks import Block
 from ..._kernels.arrays import Array, dot
+from ..._kernels.loss import Pinball
 from ..._linalg.matrix_free import Curvatures, WeightedRows
 from ..._linalg.penalty import Penalty
 from ..._linalg.subproblem import Subproblem, first_form
@@ -68,6 +69,9 @@ def _through_inliers(problem: Problem, fit: Fit) -> Array:
 def snapped(problem: Problem, fit: Fit, quantile: float) -> Array:
     """Return the fit's theta, or a rounder one that is as good on all of the problem's rows."""
     theta, delta, size = fit.theta, fit.state.delta, fit.state.unit / fit.state.delta
+    is_smoothed = not isinstance(fit.state.objective.loss, Pinball)
+    if not is_smoothed:  # Where targets tie, the error of such a fit is about its gap.
+        delta = fit.task.options.tol * size
     if delta > _TIED * size:
         return theta
     squares, presence = problem.column_moments[:-1, 1], problem.level_weights
@@ -83,7 +87,7 @@ def snapped(problem: Problem, fit: Fit, quantile: float) -> Array:
         rise = problem.scan(_rise, theta, move, quantile) if move.any() else 0.0
         return rise + fit.task.penalty.difference(theta[:-1], move[:-1]) <= _SLACK * size
 
-    if not fit.task.penalty.shrinks:
+    if is_smoothed and not fit.task.penalty.shrinks:
         pinned = references(problem.shape.factors, presence, problem.fit_intercept)
         exact = rounded(_through_inliers(problem.with_pinned(pinned), fit), _LEFT_ERROR * delta)
         if is_no_worse(exact):

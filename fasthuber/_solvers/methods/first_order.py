@@ -13,6 +13,7 @@ import numpy as np
 from ..._data.blocks import Block
 from ..._data.design import Design
 from ..._kernels.arrays import Array, dot
+from ..._linalg.direct import SUM_ROUNDING
 from ..._linalg.gap import DualPoint
 from ..._linalg.hessian import DiagonalHessian
 from ..._linalg.numerics import ROUNDING
@@ -23,8 +24,12 @@ from .solver import Solver
 
 # A model keeps at least this share of the curvature, however few the inliers are.
 _LEAST_INLIERS = 0.01
-_SUM_ROUNDINGS = 16  # A gradient's rounding error is within this many roundings of one term.
 _NO_COLUMNS = np.empty(0, np.intp)
+
+
+def weighted_sum(block: Block, _state: Any, values: Array) -> Array:
+    """Sum the rows, with a last column of ones, each times its weight and its entry of `values`."""
+    return block.X.rmatvec(block.weights * values[block.part])
 
 
 def _duals(block: Block, r: Array, loss: Any, given: Array | None) -> tuple[Array, Array]:
@@ -100,7 +105,7 @@ class FirstOrder(Solver):
         gradient = gradient[:-1] - mean * level
 
         # A gradient that is only rounding error is charged at its column's own variance.
-        rounding = _SUM_ROUNDINGS * ROUNDING * squares**0.5
+        rounding = ROUNDING * (squares * (self.problem.count + 256)) ** 0.5
         is_rounding = np.abs(gradient + penalty.gradient(w)) <= rounding * (
             np.sqrt(variances) + np.abs(mean)
         )
@@ -110,7 +115,10 @@ class FirstOrder(Solver):
         rows_gap += level**2 / 2
         # The estimate counts on each column's whole variance as curvature, which a bound can't.
         hopeful = dual._replace(convexity=np.maximum(least, variances))
-        bound = dual.gap(penalty, w, rows_gap) if abs(level) <= rounding else np.inf
+        is_balanced = (
+            abs(level) <= SUM_ROUNDING * squares**0.5
+        )  # They may have had too little room.
+        bound = dual.gap(penalty, w, rows_gap) if is_balanced else np.inf
         return bound, hopeful.gap(penalty, w, rows_gap)
 
     def _shift(

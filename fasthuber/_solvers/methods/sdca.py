@@ -9,25 +9,27 @@ term, which is an extra ridge about a centre of its own:
 
 The centres follow `w` many times an epoch, as in PURE-CD (Alacaoglu, Fercoq and Cevher, 2020), so
 the terms change the speed and not the answer. Strong terms make the dual values quick, and the
-centres slow. The two parts of the duality gap show which of those lags, and the terms are adjusted.
+centres slow, so their strength is adjusted until both make like progress.
 
 The same steps serve Huber's loss and a quantile's exact one. Huber's threshold is found on the way,
 from the dual values. A row whose dual value presses on a bound rests for a few epochs, as in
 LIBLINEAR's shrinking: of a quantile's rows, that is usually most.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
-from ..._data.blocks import Block
 from ..._data.sampling import RowOrder, Sweeps, sampler_for
 from ..._kernels.arrays import Array, dot
 from ..._kernels.loss import Pinball
 from ..._linalg.penalty import Penalty
+from ..._linalg.subproblem import MOST_GRAM_COLUMNS
 from ..monitor import Patience
 from ..state import State
 from ..task import Goal, Task
+from .first_order import weighted_sum
 from .stochastic import CALL_ROWS, Stochastic
 
 # The constants of the steps were tuned on text, one-hots and hashed crosses. The time hardly
@@ -35,10 +37,9 @@ from .stochastic import CALL_ROWS, Stochastic
 _DUAL_RELAXATION = 1.1  # A dual step is this multiple of the best one for its row alone.
 _CENTRE_RELAXATION = 1.5  # A frequent column's centre moves this many times its way in an epoch.
 _MOVES = 8  # It does so in this many moves. A column of fewer rows than that moves once.
-_PROXIMAL_SHARE = 1 / 6  # This scales all proximal terms, until the gap's parts adjust them.
+_PROXIMAL_SHARE = 1 / 6  # This scales all proximal terms, until `_rebalanced` adjusts them.
 # Each row beyond one for each column gives about this share of a row's curvature, as a ridge would.
 _CURVATURE_OF_ROWS = 0.3
-_BALANCED_GAPS = 0.3  # The method is quickest where the columns' gap is this share of the rows'.
 
 _RESTING_EPOCHS = 3  # A row rests for at most this many epochs in a row.
 _RESTING_MARGIN = 2.0  # It must press on its bound by this many typical errors of the other rows.
@@ -47,13 +48,10 @@ _FAR_THRESHOLD = 0.03  # A threshold that is further off than this share is move
 # The gap overstates a column's error by its proximal term over the ridge. Where that ratio is above
 # this, as for a raw number, the proof first balances the column exactly. It takes at most 256.
 _LARGE_RATIO, _MOST_LARGE = 1000, 256
-_MOST_CALIBRATION = 1e6  # A larger one would postpone the next proof for too long.
-# Switch to Newton's method if, after 30 epochs, the rate predicts over 400 more.
-_PATIENCE = Patience(trial=30, budget=400)
-
-
-def _dual_sum(block: Block, _state: Any, duals: Array) -> Array:
-    return block.X.rmatvec(block.weights * duals[block.part])
+_CALIBRATION_GROWTH = 30  # One failed proof makes the estimate at most this much more cautious.
+# Switch to a method with a Hessian if, after 30 epochs, the rate predicts over 400 more. For a
+# quantile that method is far dearer, and the first rate says less.
+_PATIENCE, _QUANTILE_PATIENCE = Patience(trial=30, budget=400), Patience(trial=150, budget=380)
 
 
 class Sdca(Stochastic):
@@ -65,6 +63,8 @@ class Sdca(Stochastic):
         self._chosen_by_user = task.options.solver == self.name
         if task.has_huber_loss and not self._chosen_by_user:
             self.patience = _PATIENCE
+        elif not task.has_huber_loss and task.problem.d <= MOST_GRAM_COLUMNS:
+            self.patience = _QUANTILE_PATIENCE
 
     def start(self, theta: Array, goal: Goal, near: bool) -> State:
         state = super().start(theta, goal, near)
@@ -74,6 +74,7 @@ class Sdca(Stochastic):
         self._curvature = float(not isinstance(loss, Pinball))  # that of the loss's conjugate
         self._awake, self._margin = np.ones(self.X.n, bool), np.inf
         self._balance = 1.0  # the factor by which the proximal terms have been adjusted
+        self._last_look: tuple[Array, Array] | None = None  # `w` and the dual values a step ago
         self._calibration = 1.0  # what the gap has lately been, over its cheap estimate
         self._rows_gap = self._columns_gap = self._mismatch = np.inf
         self._measure_columns()
@@ -84,7 +85,7 @@ class Sdca(Stochastic):
         if not near:
             return state
         self._duals[:] = np.concatenate([loss.derivative(line.r) for line in state.point.lines])
-        self._pull = problem.scan(_dual_sum, self._duals)
+        self._pull = problem.scan(weighted_sum, self._duals)
         self._pull[:-1] -= self.centre * self._pull[-1]
         self._prepare(goal.objective.penalty)
         self._rows_gap, self._columns_gap = 0.0, self._gap_of_columns()
@@ -113,7 +114,7 @@ class Sdca(Stochastic):
         """Set the proximal terms, the rows' rates and their order, keeping `w` and the duals."""
         problem, ridge = self.problem, penalty.curvature
         # As in any accelerated method, the best term is the geometric mean of two curvatures.
-        least_curvature = ridge + self._rows_ridge * self._curvature
+        least_curvature = ridge + self._rows_ridge
         strength = (least_curvature / problem.count) ** 0.5 * self._row_norm**0.5
         terms = _PROXIMAL_SHARE * self._balance * strength * self._proportions
         # A term above the column's own curvature would hold its centre back for nothing.
@@ -156,13 +157,12 @@ class Sdca(Stochastic):
             self._rest_left = 0
         # The loop's own search for the threshold needs the residuals more often.
         most_passes = _STEP_PASSES if steers or not task.rule.ratio or goal.final else 2
-        last_pass, epochs = self.problem.passes + most_passes, 0
-        most_epochs = min(goal.most_iterations, 3 * most_passes)
+        first_pass, passes = self.problem.passes, 0.0
         while True:
             self._epoch(task.rule.loss(delta))
-            epochs += 1
+            passes = self.problem.passes - first_pass
             is_near = self._calibration * (self._rows_gap + self._columns_gap) <= aim
-            if epochs >= most_epochs or self.problem.passes >= last_pass:
+            if passes >= min(most_passes, goal.most_iterations - 0.5):
                 break
             # A new threshold wakes all rows, so a small change waits until they wake anyway.
             is_due = is_near or not self._rest_left or self._mismatch > _FAR_THRESHOLD
@@ -174,13 +174,17 @@ class Sdca(Stochastic):
                     continue
             if is_near:
                 break
+        iterations = min(math.ceil(passes), goal.most_iterations)
         goal = task.goal(delta)
         point = self.evaluate(self.w, goal, self._duals)
         self._rows_gap = point.rows_gap
         estimate = self._calibration * (self._rows_gap + self._columns_gap)
-        return State(
-            goal.objective, point, epochs, estimate, model=self.model(goal.objective, point)
-        )
+        model = self.model(goal.objective, point)
+        return State(goal.objective, point, iterations, estimate, model=model)
+
+    def resume(self, task: Task, last: State, goal: Goal) -> State:
+        self._last_look, self._mismatch = None, np.inf
+        return super().resume(task, last, goal)
 
     def _epoch(self, loss: Any) -> None:
         """Step through the rows that are awake, and estimate the two parts of the gap."""
@@ -216,15 +220,20 @@ class Sdca(Stochastic):
         return dot(gradient, gradient) / (2 * ridge)
 
     def _rebalanced(self, aim: float) -> bool:
-        """Weaken the proximal terms if the centres lag, and strengthen them if the rows do.
+        """Adjust the proximal terms so that coefficients and dual values travel alike.
 
-        That costs a pass, which doesn't pay near the end. A quantile's rows have a gap of first
-        order, which can't be compared with the columns'.
+        Each distance is measured in the lengths of its own steps, as for the primal weight of PDLP
+        (Applegate and others, 2021). A change costs a pass, which doesn't pay near the end.
         """
-        rows, columns = self._rows_gap, self._columns_gap
-        if not (self._curvature and rows and 2 * aim < self._calibration * (rows + columns) < np.inf):
+        if not self.epochs:
             return False
-        factor = max((_BALANCED_GAPS * rows / max(columns, rows / 50)) ** 0.25, 0.5)
+        last, self._last_look = self._last_look, (self.w.copy(), self._duals.copy())
+        if last is None or self._calibration * (self._rows_gap + self._columns_gap) < 2 * aim:
+            return False
+        rates = self.table[:, self.kernels.sdca.RATE]
+        primal = dot(self._convexity, (self.w - last[0]) ** 2)
+        dual = dot(self._weights / rates, (self._duals - last[1]) ** 2)
+        factor = min(max((dual / primal) ** 0.25, 0.5), 2.0) if primal and dual else 1.0
         if 0.7 < factor < 1.4:
             return False
         self._balance *= factor
@@ -251,8 +260,9 @@ class Sdca(Stochastic):
         if not self.penalty:
             return state
         bound = self.gaps(state.objective, state.point, self._duals, self._large)[0]
+        most = _CALIBRATION_GROWTH * self._calibration
         if estimate := self._rows_gap + self._columns_gap:
-            self._calibration = min(max(bound / estimate, 1.0), _MOST_CALIBRATION)
+            self._calibration = min(max(bound / estimate, 1.0), most)
         return state._replace(estimate=bound, bound=bound)
 
     def give_up(self, last: State, goal: Goal) -> State:

@@ -28,7 +28,7 @@ class Solver(ABC):
         return state
 
     def give_up(self, last: State, goal: Goal) -> State | None:
-        """Return the state at which to end an unconverged fit, or None to leave that to the loop."""
+        """Return the state at which an unconverged fit ends, or None to let the loop choose."""
         return None
 
     def resume(self, task: Task, last: State, goal: Goal) -> State:

@@ -54,5 +54,6 @@ class ExactQuantile(ScaleRule):
         typical = min(median / (1 + _TYPICAL_RTOL) or state.value / delta, delta)
         # Keep it above what rounding lets a fit resolve.
         rounding = problem.unavoidable_rounding(state.theta, typical)
-        typical = max(typical, rounding / max(self._tol, FINEST_TOL))
+        floor = problem.floored(0.0, np.zeros_like(state.theta))
+        typical = max(typical, floor, rounding / max(self._tol, FINEST_TOL))
         return state._replace(wanted=delta, mismatch=0.0, unit=delta * typical)
