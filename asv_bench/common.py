@@ -1,6 +1,7 @@
 """Problems, the measure of accuracy, and settings that the benchmarks share."""
 
 import functools
+import itertools
 import runpy
 import time
 import tracemalloc
@@ -93,6 +94,20 @@ def sparse_flights():
         codes = table.groupby(keys.split()).ngroup().to_numpy()
         blocks.append(sp.csr_matrix((np.ones(len(codes)), codes, np.arange(len(codes) + 1))))
     return sp.hstack(blocks, format="csr"), table["arr_delay"].to_numpy()
+
+
+@functools.cache
+def hashed_flights(rows, bits=20):
+    """Six fields of the flights and all their pairs, hashed as the fields of a click log are."""
+    table = flight_table()[:rows]
+    names = ["hour", "carrier", "origin", "dest", "tailnum", "day"]
+    fields = [[name] for name in names] + list(map(list, itertools.combinations(names, 2)))
+    hashes = [pd.util.hash_pandas_object(table[keys], index=False).to_numpy() for keys in fields]
+    columns = ((np.column_stack(hashes) + np.arange(21, dtype="u8")) % (1 << bits)).astype(np.int32)
+    arrays = np.ones(columns.size), columns.ravel(), np.arange(len(table) + 1, dtype=np.int32) * 21
+    X = sp.csr_array(arrays, (len(table), 1 << bits))
+    X.sum_duplicates()
+    return X, table["arr_delay"].to_numpy()
 
 
 # name: (builder, alpha)

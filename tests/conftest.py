@@ -100,3 +100,10 @@ def kernels_under_bounds_checks(monkeypatch):
     """Small data would otherwise run on NumPy, and no bounds of a kernel would be checked."""
     if os.environ.get("NUMBA_BOUNDSCHECK"):
         monkeypatch.setenv("FASTHUBER_BACKEND", "numba")
+
+
+@pytest.fixture
+def no_gram_matrix(monkeypatch):
+    """Sends small data to the solvers of data that is too wide for a Gram matrix."""
+    monkeypatch.setattr("fasthuber._linalg.subproblem.MOST_GRAM_COLUMNS", 0)
+    monkeypatch.setattr("fasthuber._linalg.subproblem._ALWAYS_GRAM", 0)

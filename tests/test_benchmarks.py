@@ -5,11 +5,11 @@ import math
 
 import pytest
 
-from asv_bench import epochs, fits, jobs, peers, scaling
+from asv_bench import epochs, fits, jobs, peers, scaling, wide
 
 SUITES = [
     suite
-    for module in (epochs, fits, jobs, peers, scaling)
+    for module in (epochs, fits, jobs, peers, scaling, wide)
     for name, suite in inspect.getmembers(module, inspect.isclass)
     if suite.__module__ == module.__name__ and not name.startswith("_")
 ]

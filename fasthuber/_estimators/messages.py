@@ -27,8 +27,8 @@ FAR_STREAM_WARNING = (
     "rows a great deal. With over 1,024 columns, partial_fit needs many rows per column. Go on "
     "with more rows, raise alpha, or use fit, on a memory map if need be"
 )
-# With more sparse columns than this share of the rows, an unpenalised fit of clicks or text predicts
-# worse than a constant.
+# With more sparse columns than this share of the rows, an unpenalised fit of clicks or text
+# predicts worse than a constant.
 _CROWDED = 0.25
 _MOST_FREE_COLUMNS = 100  # An exact fit of so few columns is quick, and may be what the user wants.
 _MOST_FINDINGS = 3  # A warning names at most this many columns, so that it stays readable.

@@ -79,8 +79,8 @@ def choose_alphas(
     """Return the penalties in falling order, and a start for the first fit if one is known.
 
     `alphas` is a list of penalties, or how many to take from the data. The coefficients of `paths`
-    such paths, at 8 bytes each, must fit in memory. With `near_best`, ridges from the data span only
-    those that may predict best.
+    such paths, at 8 bytes each, must fit in memory. With `near_best`, ridges from the data span
+    only those that may predict best.
     """
     if not isinstance(alphas, numbers.Integral) and np.ndim(alphas) == 0:
         raise TypeError(f"alphas must be a count, or a list such as [0.1, 1.0]; got {alphas!r}")
@@ -141,7 +141,7 @@ def fit_path(
         if bar is not None:
             bar.update(1)
         if is_past_best and is_past_best(state):
-            fits = PathFits(*(values[: k + 1] for values in fits[:4]), "", False)
+            fits = PathFits._make([*(values[: k + 1] for values in fits[:4]), "", False])
             break
     failed = alphas[: len(fits.deltas)][~fits.converged]
     where = (

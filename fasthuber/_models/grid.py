@@ -33,8 +33,8 @@ _ROUGH_SETTINGS = Options(tol=1e-2, max_iter=30, certified=False)
 # A ridge of this many times the total variance leaves next to nothing of the coefficients.
 _STRONG = 10
 _LARGE = 100  # In that total, a column's values count as at most this many typical squares.
-# A ridge this many times `first_alpha` fits at most one parameter for so many rows, which is as good
-# as none. A ridge so many times below it is as good as no penalty.
+# A ridge this many times `first_alpha` fits at most one parameter for so many rows, which is as
+# good as none. A ridge so many times below it is as good as no penalty.
 _REACH = 1000.0
 # With more rows for each column than this, a grid may end at a nearly unpenalised fit.
 _TALL_ROWS_PER_COLUMN = 2

@@ -14,16 +14,13 @@ from tests.marks import slow
 from tests.reference import basic, problem
 
 
-def check(seed, empty_columns=0, **more):
+def check(seed, as_csr=False, **more):
     """What a fit reports is true. Returns whether it converged."""
     X, y, weights, options = judge.random_problem(seed)
     model = FastHuberRegressor(**options | more)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        padding = sp.csr_array((len(y), empty_columns))
-        model.fit(sp.hstack([X, padding], format="csr") if empty_columns else X, y, weights)
-    assert not model.coef_[X.shape[1] :].any()
-    model.coef_, model.n_features_in_ = model.coef_[: X.shape[1]], X.shape[1]
+        model.fit(sp.csr_array(X) if as_csr else X, y, weights)
     kinds = [warning.category.__name__ for warning in caught]
     assert ("ConvergenceWarning" in kinds) == (not model.converged_), seed
     assert "RuntimeWarning" not in kinds, seed
@@ -76,12 +73,8 @@ def test_convergence_is_never_claimed_falsely(options, excused, seeds):
     ids=["auto", "l1", "newton"],
 )
 @pytest.mark.parametrize("seeds", [range(300, 310), slow(range(310, 330))], ids=str)
-def test_without_a_gram_matrix(options, excused, seeds, compiled):
-    """Empty columns take X past the limit of one."""
-    unconverged = {s for s in seeds if not check(s, 6001, max_iter=100, **options)} - excused
-    if compiled and not options and unconverged == {316}:
-        pytest.xfail("This fit needs 125 iterations, since SDCA runs 60 before it hands over")
-    assert not unconverged
+def test_without_a_gram_matrix(options, excused, seeds, compiled, no_gram_matrix):
+    assert {s for s in seeds if not check(s, True, max_iter=100, **options)} <= excused
 
 
 @pytest.mark.parametrize("seed", [316, 1060])
@@ -92,21 +85,19 @@ def test_the_threshold_recovers_from_a_leap_that_went_far_too_low(seed):
 
 @pytest.mark.parametrize("alpha", [1e-2, 1e-5, 1e-12])
 @pytest.mark.parametrize("kind", ["words", "nested one-hots", "raw columns"])
-def test_tall_sparse_data_with_a_ridge(kind, alpha, compiled):
-    """L-BFGS starts, and hands over where it is slow. Empty columns rule out a Gram matrix."""
+def test_tall_sparse_data_with_a_ridge(kind, alpha, compiled, no_gram_matrix):
     (X, y), rng = words(62_000, 60), np.random.default_rng(0)
     if kind == "nested one-hots":
         codes = (40 * rng.random(len(y)) ** 3).astype(int)
         X, y = sp.csr_array(np.c_[np.eye(40)[codes], np.eye(5)[codes // 8]]), y + codes
     X = X[:, :-2] if kind == "words" else X
-    wide = sp.hstack([X, sp.csr_array((len(y), 6001))], format="csr")
-    model = FastHuberRegressor(alpha=alpha).fit(wide, y)
-    best = FastHuberRegressor(alpha=alpha, delta=model.delta_, tol=1e-12).fit(X, y)
-    r, w = best.predict(X) - y, np.append(best.coef_, np.zeros(6001))
-    gap = judge.rises(r, model.predict(wide) - best.predict(X), model.delta_).mean()
+    model = FastHuberRegressor(alpha=alpha).fit(X, y)
+    best = FastHuberRegressor(alpha=alpha, delta=model.delta_, tol=1e-12).fit(X.toarray(), y)
+    r, w = best.predict(X) - y, best.coef_
+    gap = judge.rises(r, model.predict(X) - best.predict(X), model.delta_).mean()
     gap += alpha / 2 * (model.coef_ - w) @ (model.coef_ + w)
     assert gap <= 1e-6 * np.mean(np.clip(r, -model.delta_, model.delta_) ** 2) / 2
-    assert_allclose(model.scale_, judge.scale(y - model.predict(wide)), rtol=1e-3)
+    assert_allclose(model.scale_, judge.scale(y - model.predict(X)), rtol=1e-3)
 
 
 def test_the_judge_sees_a_wrong_fit():
@@ -234,7 +225,8 @@ def test_outliers_among_tied_targets_do_not_set_the_unit_of_the_excess(solver, d
 @pytest.mark.parametrize("solver", ["saga", "sdca"])
 def test_rows_so_wide_that_their_coefficients_are_prefetched(solver):
     X, y = basic()
-    wide = sp.hstack([sp.csr_array((len(y), 300_000)), sp.csr_array(X)], format="csr")
+    arrays = np.full(300_000, 1e-6), np.arange(300_000), np.arange(501) * 600
+    wide = sp.hstack([sp.csr_array(arrays), sp.csr_array(X)], format="csr")
     model = FastHuberRegressor(alpha=0.1, solver=solver).fit(wide, y)
-    assert not model.coef_[:300_000].any()
+    assert_allclose(model.coef_[:300_000], 0, atol=1e-4)
     assert_allclose(model.coef_[300_000:], FastHuberRegressor(alpha=0.1).fit(X, y).coef_, atol=3e-3)

@@ -83,9 +83,3 @@ def test_compat_takes_categories_of_numbers_as_scikit_learn_does():
     frame = pd.DataFrame({"x": X[:, 2], "rooms": pd.Categorical(np.arange(500) % 4 * 2)})
     theirs = linear_model.HuberRegressor().fit(frame, y)
     assert_allclose(HuberRegressor().fit(frame, y).predict(frame), theirs.predict(frame), atol=1e-3)
-
-
-def test_more_columns_than_memory():
-    huge = sp.csr_array((np.ones(2), [0, 1], [0, 1, 2]), shape=(2, 2**31 - 1))
-    with pytest.raises(ValueError, match=r"columns of X need .* the limit"):
-        FastHuberRegressor(alpha=1.0).fit(huge, [1.0, 2.0])

@@ -253,7 +253,7 @@ def test_other_containers():
 
 
 def test_messages_name_the_column_at_fault():
-    with pytest.warns(UserWarning, match="column 'id' has 900 levels: leave it out"):
+    with pytest.raises(ValueError, match="column 'id' has the most levels, 900"):
         FastHuberRegressor().fit(X.assign(id=[f"n{k}" for k in range(900)]), y)
     model, gaps = FastHuberRegressor(missing="drop"), X.assign(age=X.price[:300] ** 2)
     assert "column 'age' is missing in 600 of 900" in str(model.fit(gaps, y).summary(gaps, y))

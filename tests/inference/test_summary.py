@@ -102,12 +102,12 @@ def test_names_stay_text():
 
 @pytest.mark.filterwarnings("ignore:The fit has 5004 parameters")
 def test_where_it_does_not_apply():
-    wide = sp.hstack([X, sp.csr_array((500, 5000))], format="csr")
+    wide = sp.eye_array(5001, format="csr")[np.arange(25_005) % 5001]
     for arguments, message in [
         ({"model": {"alpha": 0.1}}, "penalised"),
         ({"model": {"positive": True}}, "constrained"),
         ({"y": X[:, 0]}, "scale_ is 0"),
-        ({"X": wide}, "at most 5000 columns"),
+        ({"X": wide, "y": np.resize(y, 25_005)}, "at most 5000 columns"),
         ({"sample_weight": np.full(500, 1 / 500)}, "must exceed p = 4"),
         ({"groups": np.zeros(500)}, "at least 2 groups"),
         ({"groups": pd.Series([None, *"ab" * 249, "c"])}, "missing at row 0"),

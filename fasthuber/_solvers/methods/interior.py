@@ -82,7 +82,7 @@ class InteriorPoint(FirstOrder):
         return State(objective, point, 1, point.rows_gap, failed=not now > 1e-6 * goal.gap)
 
     def certify(self, state: State, goal: Goal) -> State:
-        """Balance the dual values for every column, by the last step's system, and bound the gap."""
+        """Balance the dual values for every column, by the last system, and bound the gap."""
         if not state.iterations:
             return state
         duals = self._duals(state.objective.loss)

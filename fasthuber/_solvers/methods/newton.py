@@ -109,7 +109,7 @@ class Newton(Solver):
         for earlier in self.task.surrogates:  # A stream keeps the form that it can store.
             self._form = FullHessian if earlier.hessian.complete else DiagonalHessian
         self._hints = NO_HINTS
-        self._cg_passes = 0  # the passes that iterative solves have taken
+        self._cg_passes = 0.0  # the passes that iterative solves have taken
         point = self._restart(theta, goal)
         if not near:
             self._rows = self._rows._replace(loss=self._rows.loss.scaled(_IRLS_SCALING))

@@ -48,7 +48,7 @@ _FAR_THRESHOLD = 0.03  # A threshold that is further off than this share is move
 # The gap overstates a column's error by its proximal term over the ridge. Where that ratio is above
 # this, as for a raw number, the proof first balances the column exactly. It takes at most 256.
 _LARGE_RATIO, _MOST_LARGE = 1000, 256
-_CALIBRATION_GROWTH = 30  # One failed proof makes the estimate at most this much more cautious.
+_CALIBRATION_GROWTH = 5  # One failed proof makes the estimate at most this much more cautious.
 # Switch to a method with a Hessian if, after 30 epochs, the rate predicts over 400 more. For a
 # quantile that method is far dearer, and the first rate says less.
 _PATIENCE, _QUANTILE_PATIENCE = Patience(trial=30, budget=400), Patience(trial=150, budget=380)
@@ -75,6 +75,7 @@ class Sdca(Stochastic):
         self._awake, self._margin = np.ones(self.X.n, bool), np.inf
         self._balance = 1.0  # the factor by which the proximal terms have been adjusted
         self._last_look: tuple[Array, Array] | None = None  # `w` and the dual values a step ago
+        self._change = 0.0  # the latest change of the threshold
         self._calibration = 1.0  # what the gap has lately been, over its cheap estimate
         self._rows_gap = self._columns_gap = self._mismatch = np.inf
         self._measure_columns()
@@ -170,7 +171,10 @@ class Sdca(Stochastic):
                 wanted = self._implied_threshold(delta)
                 self._mismatch = abs(wanted / delta - 1)
                 if self._mismatch > task.rtol / 2:
-                    delta, self._rest_left = wanted, 0
+                    # A change that undoes the last one shows an overshoot, and is halved.
+                    change = wanted - delta
+                    self._change = change / 2 if change * self._change < 0 else change
+                    delta, self._rest_left = delta + self._change, 0
                     continue
             if is_near:
                 break
@@ -194,7 +198,7 @@ class Sdca(Stochastic):
             self._rest_left -= 1
         else:
             order.next_epoch()
-            self._rest_left = _RESTING_EPOCHS
+            self._rest_left = _RESTING_EPOCHS if isinstance(order, Sweeps) else 0
         columns = self._proximal, self._pull, self.w, self._scales
         rule = kernels.Rule(loss.low, loss.high, self._curvature, self._margin)
         sums = np.zeros(3)
