@@ -1,6 +1,11 @@
 """Big sparse data: hashed crosses of the flights, with the time and the peak memory of each job."""
 
+import pickle
+import tempfile
 from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
 
 from fasthuber import FastHuberRegressor, FastHuberRegressorCV, FastQuantileRegressor
 
@@ -41,3 +46,31 @@ class Wide(Timed):
         return self.model.history_[-1]["n_accesses"] / len(self.data[1])
 
     track_passes.unit = "passes"
+
+
+class Mapped(Timed):
+    """The ridge again, from arrays on disk, and the size of the stored model."""
+
+    def setup(self):
+        (X, self.y), self.folder = hashed_flights(ROWS), tempfile.TemporaryDirectory()
+        paths = {name: f"{self.folder.name}/{name}.npy" for name in ("data", "indices", "indptr")}
+        for name, path in paths.items():
+            np.save(path, getattr(X, name))
+        self.X = sp.csr_array(tuple(np.load(path, "r") for path in paths.values()), X.shape)
+        self.model = FastHuberRegressor(alpha=10 / ROWS).fit(self.X, self.y)
+
+    def teardown(self):
+        self.folder.cleanup()
+
+    def time_fit(self):
+        self.model.fit(self.X, self.y)
+
+    def track_allocated(self):
+        return allocated(self.time_fit)
+
+    track_allocated.unit = "bytes"
+
+    def track_pickle(self):
+        return len(pickle.dumps(self.model))
+
+    track_pickle.unit = "bytes"

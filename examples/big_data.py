@@ -1,16 +1,20 @@
-"""Fit data from svmlight files, from Parquet batches, from a memory map and on a Dask cluster.
+"""Fit data from part files, from Parquet batches, from a memory map and on a Dask cluster.
 
-python examples/big_data.py              # small files, in a temporary folder
-python examples/big_data.py --memmap 3   # only a 3 GB memory map, with half as much memory
+python examples/big_data.py                 # small files, in a temporary folder
+python examples/big_data.py --gigabytes 3   # only part files of 3 GB as CSR, in half that memory
 """
 
 import argparse
+import pickle
+import shutil
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 from sklearn.datasets import dump_svmlight_file
 
 from fasthuber import FastHuberRegressor, iter_svmlight, load_svmlight
@@ -62,7 +66,6 @@ def from_files(paths):
     """Dask arrays with a block for each svmlight file."""
     import dask
     import dask.array as da
-    import scipy.sparse as sp
 
     parts = [dask.delayed(load_svmlight, nout=2)(path, n_jobs=1, **LAYOUT) for path in paths]
     blocks = [da.from_delayed(X, (np.nan, WIDTH), meta=sp.csr_array((0, 0))) for X, _ in parts]
@@ -83,35 +86,73 @@ def cluster(folder):
         show(f"Dask, svmlight, {model.n_rounds_} rounds", model)
 
 
-def memory_map(path, gigabytes):
-    targets = []
-    with path.open("wb") as file:
-        for seed in range(max(round(gigabytes * 1e9 / (8 * WIDTH * 50_000)), 1)):
-            X, y = rows(50_000, seed)
-            X.tofile(file)
-            targets.append(y)
-    X = np.memmap(path, np.float64, "r").reshape(-1, WIDTH)
+def memory_map(path):
+    X, y = rows(100_000)
+    np.save(path, X)
+    show("dense memory map", FastHuberRegressor().fit(np.load(path, mmap_mode="r"), y))
+
+
+def clicks(n, seed):
+    """Rows of 50 fields, hashed into 2²² columns. A few values of each field are very common."""
+    rng = np.random.default_rng(seed)
+    values = (2000 ** rng.random((n, 50))).astype(np.int64) + 2000 * np.arange(50)
+    columns = (values * 2654435761 % 2**22).astype(np.int32)
+    X = sp.csr_array(
+        (np.ones(50 * n), columns.ravel(), np.arange(n + 1, dtype=np.int32) * 50), (n, 2**22)
+    )
+    X.sort_indices()
+    return X, np.sin(values).sum(axis=1) / 5 + rng.standard_t(3, n)
+
+
+@contextmanager
+def stage(name):
     start = time.perf_counter()
-    model = FastHuberRegressor().fit(X, np.concatenate(targets))
-    show(f"{X.nbytes / 1e9:.2f} GB map, {time.perf_counter() - start:.1f} s", model)
+    yield
+    print(f"{name:<28}{time.perf_counter() - start:.2f} s", flush=True)
+
+
+def parts_to_model(folder, gigabytes):
+    """From a folder of svmlight files to a stored model, without ever holding the rows."""
+    (folder / "parts").mkdir()
+    for k in range(round(gigabytes / 0.012)):
+        path = folder / f"parts/part-{k:05}"
+        if k < 8:
+            dump_svmlight_file(*clicks(20_000, k), str(path), zero_based=True)
+        else:  # Writing text is slow, so the other parts are copies.
+            shutil.copy(folder / f"parts/part-{k % 8:05}", path)
+    (folder / "parts/_SUCCESS").touch()
+
+    with stage("parse the parts"):
+        layout = {"n_features": 2**22, "zero_based": True}
+        X, y = load_svmlight(folder / "parts", memmap=folder / "arrays", **layout)
+    with stage(f"fit {12 * X.nnz / 1e9:.2f} GB from disk"):
+        model = FastHuberRegressor(alpha=2e-4).fit(X, y)
+    with stage("store and reopen"):
+        size = (folder / "model.pickle").write_bytes(pickle.dumps(model))
+        model = pickle.loads((folder / "model.pickle").read_bytes())
+    new, targets = clicks(10_000, seed=99)
+    errors = [np.median(np.abs(targets - guess)) for guess in (model.predict(new), np.median(y))]
+    print(f"{size / 1e6:.1f} MB stored; converged: {model.converged_}")
+    print("median error on new rows {:.3f}, and of a constant {:.3f}".format(*errors))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--memmap", type=float, metavar="GB", help="Unix only; at least 2")
-    gigabytes = parser.parse_args().memmap
+    parser.add_argument("--gigabytes", type=float, help="Unix only; at least 2")
+    gigabytes = parser.parse_args().gigabytes
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if gigabytes:
             import resource
 
             resource.setrlimit(resource.RLIMIT_DATA, (int(gigabytes * 0.5e9),) * 2)
-            memory_map(folder / "X.bin", gigabytes)
+            parts_to_model(folder, gigabytes)
             return
+        parts_to_model(folder, 0.024)
         svmlight(write_svmlight(folder / "rows.svm", 50_000))
         write_parquet(folder / "rows.parquet")
         parquet(folder / "rows.parquet")
-        memory_map(folder / "X.bin", 0.08)
+        memory_map(folder / "X.npy")
         cluster(folder)
 
 

@@ -23,4 +23,5 @@ def test_benchmarks_run(suite, monkeypatch):
     getattr(instance, "setup", lambda *_: None)(*first)
     names = [name for name in dir(suite) if name.startswith(("time_", "track_", "peakmem_"))]
     results = {name: getattr(instance, name)(*first) for name in names}
+    getattr(instance, "teardown", lambda *_: None)(*first)
     assert results and all(math.isfinite(results[n]) for n in names if n.startswith("track_"))

@@ -49,8 +49,15 @@ def test_prediction_interval(tmp_path):
 
 
 def test_big_data():
-    errors = re.findall(r"worst coefficient ([\d.]+)", run("big_data.py"))
+    errors = re.findall(r"worst coefficient ([\d.]+)", output := run("big_data.py"))
     assert len(errors) == 6 and max(map(float, errors)) < 0.1
+    model, constant = re.search(r"new rows ([\d.]+), and of a constant ([\d.]+)", output).groups()
+    assert "converged: True" in output and float(model) < float(constant)
+
+
+@pytest.mark.slow
+def test_big_data_under_a_memory_cap():
+    assert "converged: True" in run("big_data.py", "--gigabytes", "2")
 
 
 def test_methods(tmp_path):

@@ -111,6 +111,10 @@ class Design(ABC):
     def _edges(self, count: int, values: int) -> Array:
         return np.linspace(0, self.n, count + 1).astype(np.int64)
 
+    def page_in(self) -> None:
+        """Have the system read these rows from their file. Only CSR is read in random runs."""
+        raise NotImplementedError
+
     def row_major(self) -> "Design":
         """Return a layout that suits reading rows in random order."""
         return self
@@ -185,14 +189,15 @@ class Design(ABC):
         """For each column, the weight of the rows that store it."""
         return self.kernels.presence(self, weights)
 
-    def count(self, test: Callable[[Array], Array], axis: int) -> Array:
+    def count(self, test: Callable[[Array], Array], axis: int, rows: Array | None = None) -> Array:
         """Count the values that pass `test`. It must be false for 0, as implicit zeros are skipped.
 
-        SciPy's own comparisons would sort the caller's rows in place.
+        The mask `rows` limits the count to some rows. SciPy's own comparisons would sort the
+        caller's rows in place.
         """
         passed = self.array()
         passed.data = test(passed.data).astype(np.int64)
-        return passed.sum(axis=axis)
+        return (passed if rows is None else passed[rows]).sum(axis=axis)
 
     def common_columns(self) -> Array:
         """Find the columns that over half of the rows store."""

@@ -26,7 +26,7 @@ class Encoding:
     levels: dict[int, list[Any]]
     means: Array | None = None  # the means of the numeric columns, if those stand in for gaps
     gaps: tuple[int, ...] = ()  # the numeric columns whose gaps have a coefficient
-    # If a sparse matrix has empty columns, only these have a coefficient, in this order.
+    # If a sparse matrix has empty columns, only these have a coefficient.
     used: Array | None = None
 
     @cached_property
@@ -138,6 +138,25 @@ class Encoding:
             old_labels = Labels(codes=places[:0], levels=old)  # Only the levels are read.
             moved[before.start : before.stop] = np.add(grown.places_of(j, old_labels), after.start)
         return grown, moved
+
+    def places_of_coefficients(self, other: "Encoding") -> Array:
+        """Find the place here of each coefficient of `other`, or −1 if there is none.
+
+        Columns match by position, and levels by label.
+        """
+        columns = other.sources()
+        if not (self.levels or self.gaps or other.levels or other.gaps):
+            return np.where(columns < self.width, columns, -1)
+        places = np.full(len(columns), -1)
+        here, there = self.sources(), np.searchsorted(columns, np.arange(other.width + 1))
+        for j in range(min(self.width, other.width)):
+            start, stop = np.searchsorted(here, [j, j + 1])
+            found = np.arange(there[j + 1] - there[j])
+            if j in self.levels and j in other.levels:
+                found = np.array(self.places_of(j, Labels(found, other.levels[j])))
+            if (j in self.levels) == (j in other.levels):
+                places[there[j] : there[j + 1]] = np.where(start + found < stop, start + found, -1)
+        return places
 
     def only(self, kept: Array) -> "Encoding":
         """Remove the levels whose coefficients aren't `kept`."""

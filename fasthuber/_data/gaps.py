@@ -5,6 +5,8 @@ marks it. A gap in a categorical column becomes one more level. Below, `numbers`
 columns with NaN for a gap, and `codes` the categorical ones with −1 for a gap.
 """
 
+import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._kernels.arrays import Array
+from .design import BLOCK_VALUES
 from .encoding import Encoding
 from .frames import column_label
 from .layouts.dense import is_mapped
@@ -21,17 +24,46 @@ INDICATOR_NEEDS = 'missing="indicator" needs a frame or a dense array in memory,
 INDICATOR_NEEDS += 'for {}, use missing="drop", or fill the gaps and add their indicators yourself'
 
 
-def complete_rows(numbers: Any, codes: Array, targets: Array) -> Array | None:
-    """Return the indices of the rows that have no gap, or None if no row has one."""
-    missing: Any = np.isnan(targets)
+def rows_with_gaps(numbers: Any, codes: Array) -> Array:
+    """Mark the rows of X that have a gap."""
+    missing = np.zeros(len(codes), bool)
     for column in codes.T:
         missing |= column < 0
-    if sp.issparse(numbers):
-        places = np.flatnonzero(np.isnan(numbers.data))
-        missing[np.searchsorted(numbers.indptr, places, "right") - 1] = True
-    else:  # Only a NaN makes a sum of squares NaN. On short rows, `max` is several times slower.
-        missing |= np.isnan(np.einsum("ij,ij->i", numbers, numbers))
-    return np.flatnonzero(~missing) if missing.any() else None
+    if not sp.issparse(numbers):
+        # Only a NaN makes a sum of squares NaN. On short rows, `max` is several times slower.
+        return missing | np.isnan(np.einsum("ij,ij->i", numbers, numbers))
+    for start in range(0, numbers.nnz, BLOCK_VALUES):
+        places = start + np.flatnonzero(np.isnan(numbers.data[start : start + BLOCK_VALUES]))
+        missing[
+            np.searchsorted(numbers.indptr, places.astype(numbers.indptr.dtype), "right") - 1
+        ] = True
+    return missing
+
+
+def lies_in_file(numbers: Any) -> bool:
+    return is_mapped(numbers.data if sp.issparse(numbers) else numbers)
+
+
+def kept_rows(numbers: Any, kept: Array) -> Any:
+    """Copy some rows. Those of a memory map go to a temporary file, which is mapped in turn."""
+    if not (lies_in_file(numbers) and len(kept) and numbers.size):
+        return numbers[kept]
+    parts = np.array_split(kept, min(numbers.size // BLOCK_VALUES + 1, len(kept)))
+
+    def spilled(piece_of: Callable[[Array], Array], dtype: Any) -> Array:
+        with tempfile.TemporaryFile() as file:
+            for part in parts:
+                file.write(np.ascontiguousarray(piece_of(part), dtype).tobytes())
+            file.write(bytes(8))  # An empty file can't be mapped.
+            file.flush()
+            return np.memmap(file, dtype, "r")[: -8 // np.dtype(dtype).itemsize]
+
+    if not sp.issparse(numbers):
+        return spilled(lambda part: numbers[part], numbers.dtype).reshape(len(kept), -1)
+    data = spilled(lambda part: numbers[part].data, numbers.dtype)
+    indices = spilled(lambda part: numbers[part].indices, numbers.indices.dtype)
+    indptr = np.append(0, np.diff(numbers.indptr)[kept].cumsum()).astype(numbers.indptr.dtype)
+    return sp.csr_array((data, indices, indptr), (len(kept), numbers.shape[1]))
 
 
 def most_gaps(numbers: Any, codes: Array, targets: Array, encoding: Encoding) -> str:

@@ -18,7 +18,7 @@ from . import options
 from .design import Design
 from .encoding import Encoding
 from .frames import column_label
-from .gaps import complete_rows, filled, most_gaps, with_indicators
+from .gaps import filled, kept_rows, lies_in_file, most_gaps, rows_with_gaps, with_indicators
 from .inputs import (
     Data,
     Origin,
@@ -54,10 +54,11 @@ class Rows(NamedTuple):
     # For a prediction: masks of the rows whose level or gap the fit did not see, by column. Such a
     # level has been read as its column's first, and such a gap as its mean.
     unseen: dict[int, Array]
+    void: Array  # rows of a memory map that lack a target, and stay in `data` with no weight
 
     @property
     def dropped(self) -> int:
-        return self.total - len(self.data.y)
+        return self.total - len(self.data.y) + len(self.void)
 
     def kept(self, values: Array) -> Array:
         """From one value for each row that was given, select those of the rows that were kept."""
@@ -65,10 +66,11 @@ class Rows(NamedTuple):
 
     def spread(self, values: Array) -> Array:
         """Put values back among all the rows that were given, with NaN for the dropped ones."""
-        if self.origin.rows is None:
+        if not self.dropped:
             return values
         out = np.full((self.total, *values.shape[1:]), np.nan)
-        out[self.origin.rows] = values
+        out[self.kept(np.arange(self.total))] = values
+        out[self.void] = np.nan
         return out
 
     def unseen_label(self, j: int) -> str:
@@ -229,12 +231,19 @@ class Reader(NamedTuple):
         warn_of_indexes(X=table, y=y, sample_weight=weights)
 
         # Drop the rows that still have a gap. If most do, note the worst column for messages.
-        kept = None if self.missing == "raise" else complete_rows(numbers, codes, targets)
-        gaps = ""
+        kept, void, gaps = None, np.empty(0, np.intp), ""
+        if self.missing != "raise":
+            in_x, in_y = rows_with_gaps(numbers, codes), np.isnan(targets)
+            if lies_in_file(numbers) and in_y.any() and not in_y.all() and not in_x.any():
+                # Rather than copy a whole file, give those rows no weight.
+                void, targets = np.flatnonzero(in_y), frozen(np.nan_to_num(targets))
+                row_weights = frozen(~in_y * (1.0 if row_weights is None else row_weights))
+            elif in_x.any() or in_y.any():
+                kept = np.flatnonzero(~(in_x | in_y))
         if kept is not None:
             if 2 * len(kept) < n and not keeps_gaps:
                 gaps = most_gaps(numbers, codes, targets, encoding)
-            numbers, codes, targets = numbers[kept], codes[kept], frozen(targets[kept])
+            numbers, codes, targets = kept_rows(numbers, kept), codes[kept], frozen(targets[kept])
             row_weights = None if row_weights is None else frozen(row_weights[kept])
             unseen = {j: mask[kept] for j, mask in unseen.items()}
         # An unseen level or gap matters only in a row of positive weight.
@@ -250,6 +259,7 @@ class Reader(NamedTuple):
             n,
             split.factors,
             unseen,
+            void,
         )
 
 

@@ -6,6 +6,7 @@ chance should be proportional. A run is a stretch of neighbouring rows, which is
 a tile is a group of runs whose draws are shuffled together.
 """
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -26,6 +27,9 @@ _TILE_RUNS = 48  # A tile holds this many runs, which fit in a core's own cache.
 _LEAST_RUNS = 1024
 # `Sweeps` visits up to this many neighbouring rows together. More slow the fit of sorted rows.
 _SWEEP_RUN = 16
+# A window of a mapped matrix has at most this many bytes, in so many pieces. A piece is then long
+# enough for a disk to read at full speed.
+_WINDOW_BYTES, _WINDOW_PIECES = 256 << 20, 32
 _MOST_VISITS = 64  # `Sweeps` visits a row at most this often an epoch, however important it is.
 
 
@@ -181,9 +185,14 @@ class Sweeps(RowOrder):
 
     Rows come in short runs of neighbours, in a new order each epoch. Runs are far quicker to
     read than single rows. Only a method that needs no unbiased draws can use this order.
+
+    A large matrix in a file is visited a window at a time, which the system's cache can hold. A
+    window is some long pieces from all over the file, so sorted rows need few more epochs.
     """
 
-    def __init__(self, importance: Array, seed: int) -> None:
+    def __init__(self, importance: Array, seed: int, X: Design) -> None:
+        windows = math.ceil(X.n * X.row_bytes / _WINDOW_BYTES) if X.mapped else 1
+        self._X, self._pieces = X, windows * _WINDOW_PIECES if windows > 1 else 0
         rows = np.flatnonzero(importance > 0).astype(np.min_scalar_type(-len(importance)))
         visits = importance[rows] * (len(rows) / importance.sum())
         visits = np.minimum(np.rint(visits), _MOST_VISITS)
@@ -202,10 +211,27 @@ class Sweeps(RowOrder):
         # Each row of `runs` is a run. The few visits that are left over come last.
         whole = len(visits) // run * run
         runs = visits[:whole].reshape(-1, run)
-        self._order = np.append(runs.take(self._random.permutation(len(runs)), 0), visits[whole:])
+        order = self._random.permutation(len(runs))
+        self._unread: list[tuple[int, int]] = []  # each piece, after the place where it is needed
+        if self._pieces:
+            order = order[self._by_window(runs[order, 0], run)]
+        self._order = np.append(runs.take(order, 0), visits[whole:])
         self.n = len(visits)
 
+    def _by_window(self, first_rows: Array, run: int) -> Array:
+        """Deal the pieces into windows, and return the order that sorts the runs by window."""
+        window_of = self._random.permutation(self._pieces) // _WINDOW_PIECES
+        pieces = first_rows.astype(np.int64) * self._pieces // self._X.n
+        windows = window_of[pieces].astype(np.min_scalar_type(window_of.max()))
+        starts = run * np.append(0, np.bincount(windows, minlength=window_of.max()).cumsum())
+        needed = np.flatnonzero(np.bincount(pieces))
+        self._unread = sorted(zip(starts[window_of[needed]], needed, strict=True), reverse=True)
+        return np.argsort(windows, kind="stable")
+
     def rows(self, start: int, stop: int) -> Array:
+        while self._unread and self._unread[-1][0] < stop:
+            piece, n = int(self._unread.pop()[1]), self._X.n
+            self._X[piece * n // self._pieces : (piece + 1) * n // self._pieces].page_in()
         return self._order[start:stop].astype(np.int64)
 
 

@@ -217,4 +217,4 @@ def check_shape(shape: tuple[int, ...]) -> None:
             raise ValueError(f"X has no {what} (shape={shape}) while a minimum of 1 is required.")
     if shape[1] > MOST_COLUMNS:
         raise ValueError(f"X has {shape[1]} columns; the most allowed is {MOST_COLUMNS}")
-    check_memory(shape[1], "columns of X", bytes_each=12)  # a coefficient and a new number each
+    check_memory(shape[1], "columns of X", bytes_each=9)  # a coefficient and a mark each

@@ -1,7 +1,7 @@
 """Renumber the used columns of a sparse matrix, so that the empty ones cost nothing.
 
 Hashing leaves most columns empty. A fit sees only the used ones, in which some row stores a value.
-`used` lists their numbers in X, in their new order. It is None if X stays as it is.
+`used` lists their numbers in X. It is None if X stays as it is.
 """
 
 from dataclasses import replace
@@ -11,7 +11,7 @@ import numpy as np
 
 from .._kernels.arrays import Array, frozen
 from .._kernels.backend import is_small_job, kernels_of, should_compile
-from .._kernels.layouts import Csr, Renumbered
+from .._kernels.layouts import Csr, Renumbered, ranks_of
 from .design import BLOCK_VALUES, Design
 from .layouts.csr import Sparse
 from .pool import Pool
@@ -30,7 +30,7 @@ def _stretches(X: Design) -> list[slice]:
 
 
 def used_columns(X: Design, known: Array | None = None) -> Array | None:
-    """List the `known` columns, and then X's other used ones. Return None if those are all.
+    """List the columns that X uses or that are `known` already. Return None if those are all.
 
     They keep their order. Putting the frequent ones first saves under a tenth of an epoch's time.
     """
@@ -39,16 +39,13 @@ def used_columns(X: Design, known: Array | None = None) -> Array | None:
     first = X.rows.indices[int(X.rows.indptr[0]) : int(X.rows.indptr[-1])][:_FIRST_VALUES]
     if X.d <= len(first) and len(np.unique(first)) == X.d:
         return None
-    is_new = np.zeros(X.d, bool)
+    is_used = np.zeros(X.d, bool)
     for part in _stretches(X):
-        _kernels(X).mark_columns(X.rows.indices[part], is_new)
-    known = np.empty(0, np.intp) if known is None else known
-    is_new[known] = False
-    new = np.flatnonzero(is_new)
-    if len(known) + len(new) == X.d:
-        return None
-    # A fit needs a column, even if X stores nothing.
-    return np.append(known, new) if len(known) + len(new) else np.zeros(1, np.intp)
+        _kernels(X).mark_columns(X.rows.indices[part], is_used)
+    if known is not None:
+        is_used[known] = True
+    is_used[0] |= not is_used.any()  # A fit needs a column, even if X stores nothing.
+    return None if is_used.all() else np.flatnonzero(is_used)
 
 
 def renumbered(X: Design, used: Array | None, pool: Pool) -> Design:
@@ -59,10 +56,9 @@ def renumbered(X: Design, used: Array | None, pool: Pool) -> Design:
     if used is None:
         return X
     data, indices, indptr = X.rows
-    places = np.zeros(X.d, np.uint32)
-    places[used] = np.arange(len(used))
+    ranks = ranks_of(used, X.d)
     if X.mapped:
-        return replace(X, rows=Renumbered(data, indices, indptr, frozen(places)), d=len(used))
+        return replace(X, rows=Renumbered(data, indices, indptr, ranks), d=len(used))
     kernels, new = _kernels(X), np.empty(len(indices), np.uint32)
-    list(pool.map(lambda part: kernels.renumber(indices[part], places, new[part]), _stretches(X)))
+    list(pool.map(lambda part: kernels.renumber(indices[part], ranks, new[part]), _stretches(X)))
     return replace(X, rows=Csr(data, frozen(new), indptr), d=len(used))

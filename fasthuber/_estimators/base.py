@@ -27,7 +27,7 @@ from .._data.reader import Reader
 from .._data.table import as_table_unless_lazy, header_of
 from .._kernels.arrays import Array
 from .names import are_text, check_names
-from .pickles import FORMAT, migrated
+from .pickles import restored, stored
 from .predictor import Predictor
 
 # A fit replaces these attributes. Any other attribute is a subclass's or the user's, and stays.
@@ -66,10 +66,21 @@ class LinearModel(RegressorMixin, BaseEstimator):
         return hasattr(self, "coef_")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "format": FORMAT}
+        return stored(self.__dict__, self._encoding() if hasattr(self, "coef_") else None)
+
+    def __copy__(self) -> Self:
+        """Unlike a pickle, a copy keeps all that the model holds."""
+        new = type(self).__new__(type(self))
+        new.__dict__.update(self.__dict__)
+        return new
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        new = memo[id(self)] = copy.copy(self)
+        new.__dict__ = copy.deepcopy(self.__dict__, memo)
+        return new
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(migrated(state))
+        self.__dict__.update(restored(state))
 
     def _pool(self) -> Pool:
         return Pool(getattr(self, "n_jobs", None))

@@ -176,7 +176,7 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
             table = as_table(X)
             given = self._reader().learn(table, y, sample_weight, pool)
             rows = given.compact(pool)
-            source = Source(LocalBlocks(rows.data, pool, rows.origin), rows.origin, rows.dropped)
+            source = Source.of(rows, pool, self.missing)
             width = rows.origin.encoding.width
             draft = self._draft(table, y, width)
             model = best._draft(table, None, width)  # Given y, it would repeat any warning about y.

@@ -23,13 +23,13 @@ from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure, descend
 from .._models.levels import level_weights, references, with_references
 from .._models.streams import learn
-from .._models.streams.levels import with_lone_levels, with_more_columns
+from .._models.streams.levels import with_columns, with_lone_levels
 from .._models.streams.memory import Memory
 from .._models.streams.stream import Stream
 from .._solvers.scale.rule import UNBOUNDED
-from .._solvers.task import Guess
+from .._solvers.task import Guess, Task
 from .facade import Regressor, ScaledResiduals
-from .messages import FAR_STREAM_WARNING, ZERO_SCALE_WARNING, warn_of_leverage
+from .messages import DISCOUNT_WARNING, FAR_STREAM_WARNING, ZERO_SCALE_WARNING, warn_of_leverage
 from .plan import Plan
 from .source import Source
 from .summarise import SummaryRequest, allowed_excess
@@ -74,7 +74,8 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         divided by half the mean square of the residuals clipped at the threshold. The automatic
         threshold is found to within `√tol`.
     warm_start : bool
-        Whether `fit` starts from the current coefficients, if X has the same columns and levels.
+        Whether `fit` starts from the current coefficients. Levels are matched by label and
+        columns by position, and new ones start from 0.
     {common options}
 
     Attributes
@@ -141,27 +142,32 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         return Plan.of(given)
 
     def _procedure(self, source: Source) -> Procedure:
-        """Start from the current fit if `warm_start` is set and the columns match, else afresh."""
+        """With `warm_start`, start from the current fit. New columns and levels start from 0."""
         if not (self.warm_start and hasattr(self, "coef_")):
             return descend
         old, new = self._encoding(), source.origin.encoding
-        same = (old.width, old.levels, old.gaps) == (new.width, new.levels, new.gaps)
-        count = np.count_nonzero(self._weights()) if old.levels else old.d
-        if not same or len(self.coef_) != count:
+        count = int(np.count_nonzero(self._weights())) if old.levels else old.d
+        if len(self.coef_) != count:
             return descend
+        coef = self._theta(old)[:-1] if old.levels else self._coef(count)
+        places = old.places_of_coefficients(new)
+        theta = np.append(np.where(places >= 0, coef[places], 0.0), self.intercept_)
         delta = getattr(self, "delta_", 0.0)
         # A threshold of 0 tells the solver that there is no guess for it.
-        return partial(descend, start=Guess(self._theta(new), delta if delta < np.inf else 0.0))
+        return partial(descend, start=Guess(theta, delta if delta < np.inf else 0.0))
 
     def _conclude(self, found: Fit, source: Source) -> None:
         scale = found.scale
         self._set_scales(found.state.delta, scale, 0.0 if scale else found.least_scale)
         # Keep a summary of the rows, so that `partial_fit` can go on from this fit.
         memory = Memory.of_fit(found, scale or self._least_scale)
-        self._memory = {**memory.to_state(), "used": source.origin.encoding.used}
+        self._remember(memory, source.origin.encoding, found.task)
         if found.state.lost_scale:
             options.warn(ZERO_SCALE_WARNING)
         warn_of_leverage(found.task.problem, source.origin)
+
+    def _remember(self, memory: Memory, encoding: Encoding, task: Task) -> None:
+        self._memory = {**memory.to_state(), "used": encoding.used, "ridge": task.penalty.curvature}
 
     def _set_scales(self, delta: float, scale: float, floor: float) -> None:
         """Store the threshold, the scale, and the `floor` that stands in for a scale of 0."""
@@ -181,7 +187,8 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, decay: float = 1.0) -> Self:
         """Update the fit with one chunk of rows, which need not be centred or scaled.
 
-        It goes on from `fit` or from earlier chunks, and may keep up to 32 MB of their rows. Of
+        It goes on from `fit` or from earlier chunks, and may keep up to 32 MB of their rows in
+        memory, which a pickle leaves out. Of
         the options, it uses those that define the objective and the input, and `n_jobs`. It
         removes `converged_`, `excess_` and `history_`. A chunk of zero weight changes nothing.
 
@@ -234,11 +241,15 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
                     memory = with_lone_levels(
                         memory, self._encoding().factors if factors else (), self._weights()
                     )
-                    memory = with_more_columns(memory, old_places, encoding.d)
+                    old = np.arange(len(old_places))
+                    memory = with_columns(memory, old, old_places, encoding.d, encoding.factors)
                     weights[old_places] += decay * self._weights()
                 elif old_used is not None:
-                    places = old_used if encoding.used is None else np.arange(len(old_used))
-                    memory = with_more_columns(memory, places, encoding.d)
+                    old = np.arange(len(old_used))
+                    new = (
+                        old_used if encoding.used is None else encoding.used.searchsorted(old_used)
+                    )
+                    memory = with_columns(memory, old, new, encoding.d, ())
                 stream = Stream(
                     memory.decayed(decay), min(self.delta_, UNBOUNDED), not self.scale_, task
                 )
@@ -253,7 +264,9 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         theta = with_references(update.memory.past.theta, factors, weights, plan.fit_intercept)
         draft._set_theta(theta, encoding, weights)
         draft._set_scales(update.delta, update.scale, update.floor)
-        draft._memory = {**update.memory.to_state(), "used": encoding.used}
+        draft._remember(update.memory, encoding, task)
+        if update.memory.discounted and not stream.memory.discounted and decay == 1:
+            options.warn(DISCOUNT_WARNING)
         draft.solver_, draft.n_iter_ = "newton", max(update.steps, 1)
         draft.n_dropped_ = rows.dropped + (getattr(self, "n_dropped_", 0) if resuming else 0)
         if update.inexact:

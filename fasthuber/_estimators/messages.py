@@ -31,6 +31,12 @@ FAR_STREAM_WARNING = (
 # predicts worse than a constant.
 _CROWDED = 0.25
 _MOST_FREE_COLUMNS = 100  # An exact fit of so few columns is quick, and may be what the user wants.
+DISCOUNT_WARNING = (
+    "This stream's fit has moved far since its earlier rows, as it does when rows are sorted or "
+    "their relation shifts. Those rows now count for less, so the result will differ from that of "
+    "fit. Shuffle the rows, or for the exact fit from disk give fit a memory map, such as "
+    "load_svmlight(..., memmap=folder) makes. To follow a shift on purpose, give decay"
+)
 _MOST_FINDINGS = 3  # A warning names at most this many columns, so that it stays readable.
 
 

@@ -7,19 +7,20 @@ from .._data.blocks import Blocks, LocalBlocks
 from .._data.encoding import Encoding
 from .._data.inputs import Origin, require_targets
 from .._data.pool import Pool
-from .._data.reader import Reader
+from .._data.reader import Reader, Rows
 
 
 class Source(NamedTuple):
     blocks: Blocks
     origin: Origin  # the caller's columns, and row numbers unless X is Dask's, for messages
     dropped: int  # the number of rows left out for a missing value
+    total: int  # the number of rows that were given
     missing: str = "raise"  # the estimator's option for missing values
 
-    @property
-    def total(self) -> int:
-        """The number of rows that were given."""
-        return self.blocks.shape.n + self.dropped
+    @classmethod
+    def of(cls, rows: Rows, pool: Pool, missing: str) -> "Source":
+        blocks = LocalBlocks(rows.data, pool, rows.origin)
+        return cls(blocks, rows.origin, rows.dropped, rows.total, missing)
 
 
 def open_source(
@@ -33,13 +34,10 @@ def open_source(
         from .._data import cluster
 
         blocks, encoding, dropped = cluster.read(X, y, weights, reader, fitted)
-        return Source(blocks, Origin(encoding), dropped, reader.missing)
+        return Source(blocks, Origin(encoding), dropped, blocks.shape.n + dropped, reader.missing)
     if fitted:
         rows = reader.read(X, fitted, require_targets(y), weights, pool)
         rows.require_some()
     else:  # `learn` makes the same two checks itself.
         rows = reader.learn(X, y, weights, pool)
-    rows = rows.compact(pool)
-    return Source(
-        LocalBlocks(rows.data, pool, rows.origin), rows.origin, rows.dropped, reader.missing
-    )
+    return Source.of(rows.compact(pool), pool, reader.missing)

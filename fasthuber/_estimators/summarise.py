@@ -126,7 +126,8 @@ def _first_unlabelled_row(block: Block, marks: Array) -> list[int]:
 
     `marks` is `-1 - i` for row `i` if that has no label, and 0 for every other row.
     """
-    return (-1 - marks[marks < 0][:1]).tolist()
+    counts = marks < 0 if block.weights is None else (marks < 0) & (block.weights > 0)
+    return (-1 - marks[counts][:1]).tolist()
 
 
 def _clusterings(groups: Any, source: Source, problem: Problem) -> list[Clustering]:
@@ -137,7 +138,7 @@ def _clusterings(groups: Any, source: Source, problem: Problem) -> list[Clusteri
             "With Dask input, groups may have only one column: compute() the data for two"
         )
     for codes in columns:
-        if codes.min() < 0:  # A missing label matters only in a row that was kept.
+        if codes.min() < 0:  # A missing label matters only in a row that has weight.
             marks = source.blocks.distribute(np.where(codes < 0, -1 - np.arange(len(codes)), 0))
             # Summing the blocks' lists joins them, in the order of the rows.
             if unlabelled := source.blocks.sum(_first_unlabelled_row, state=marks):
@@ -267,16 +268,19 @@ def summarise(
     summary = Summary(params, names, joint, freedom, title)
     if not absorbed_columns:
         # To give intervals for fitted values, the summary must read new rows as the fit did.
+        kept = level_weights > 0  # A stored summary holds no label that had no weight.
         reading = {
             "width": encoding.width,
             "names": encoding.names,
-            "levels": encoding.levels,
+            "levels": encoding.only(kept).levels,
             "missing": source.missing,
             "means": encoding.means,
             "gaps": encoding.gaps,
             "used": encoding.used,
         }
-        summary._allow_fitted_intervals(reading, theta, covariance.basis)
+        summary._allow_fitted_intervals(
+            reading, theta[np.append(kept, True)], covariance.basis[np.append(kept, True)]
+        )
     return summary
 
 

@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from .arrays import Array
+import numpy as np
+
+from .arrays import Array, frozen
 
 
 class Dense(NamedTuple):
@@ -35,7 +37,18 @@ class Renumbered(NamedTuple):
     data: Array
     indices: Array
     indptr: Array
-    places: Array  # the new number of each column
+    ranks: Array  # see `ranks_of`
+
+
+def ranks_of(used: Array, width: int) -> Array:
+    """Build the table that renumbers the sorted columns `used` from 0. It is small, to stay cached.
+
+    A word serves 32 columns. Its low half marks the used ones, and its high half counts all those
+    before them.
+    """
+    marks = np.bincount(used >> 5, 2.0 ** (used & 31), width // 32 + 1).astype(np.uint64)
+    counts = np.bitwise_count(marks).astype(np.uint64)
+    return frozen((counts.cumsum() - counts) << 32 | marks)
 
 
 class Coded(NamedTuple):

@@ -201,12 +201,14 @@ def test_compressed_files(tmp_path, suffix, library):
 
 def test_the_base_and_the_width():
     assert load_svmlight(io.BytesIO(CLEAN + b"1 0:0"))[0].shape == (4, 5)
-    assert load_svmlight(io.BytesIO(CLEAN), n_features=9)[0][0, 0] == 2
+    assert load_svmlight(io.BytesIO(CLEAN), n_features=9, zero_based=False)[0][0, 0] == 2
+    assert load_svmlight(io.BytesIO(CLEAN), n_features=4)[0][0, 0] == 2
     for text, options, message in [
         (CLEAN, {"n_features": 3}, "line 3: '4:7'.*n_features=3"),
         (CLEAN + b"1 0:1", {"n_features": 4}, "line 3: '4:7'.*start at 0"),
         (b"1 0:1", {"zero_based": False}, "line 1: '0:1'"),
         (CLEAN, {"query_id": True}, "line 1: .*no qid"),
+        (CLEAN, {"n_features": 9}, "neither the index 0 nor 9.*zero_based"),
         (b"", {}, "is empty"),
     ]:
         with pytest.raises(ValueError, match=message):

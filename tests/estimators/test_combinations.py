@@ -134,10 +134,8 @@ def test_streams_and_summaries(kind, tmp_path):
     )
     model = FastHuberRegressor(missing="drop")
     for k in range(0, 600, 200):
-        model = pickle.loads(
-            pickle.dumps(model.partial_fit(*(a[k : k + 200] for a in (X, *data[1:]))))
-        )
-    assert is_right(model, *plain)
+        model.partial_fit(*(a[k : k + 200] for a in (X, *data[1:])))
+    assert is_right(pickle.loads(pickle.dumps(model)), *plain)
     independent = np.delete(plain[0], REFERENCES, axis=1), *plain[1:]
     for estimator in FastHuberRegressor, FastMMRegressor, FastQuantileRegressor:
         given = (

@@ -227,9 +227,12 @@ def test_sentinels_in_rare_levels(kind):
     assert np.abs(streamed.predict(table) - batch.predict(table)).max() < 0.3
 
 
-def test_a_real_shift_is_followed():
+def test_a_real_shift_is_followed_and_reported_once():
     tall, level = np.tile(X, (10, 1)), np.repeat([0.0, 100.0], [4000, 18_000])
-    assert stream(tall, np.tile(y, 10) + level, 500).intercept_ == pytest.approx(100, abs=0.7)
+    with pytest.warns(UserWarning, match="count for less.*exact fit from disk") as caught:
+        model = stream(tall, np.tile(y, 10) + level, 500)
+    assert model.intercept_ == pytest.approx(100, abs=0.7) and len(caught) == 1
+    stream(tall, np.tile(y, 10) + level, 500, decay=0.99)  # That asks to follow a shift.
 
 
 @pytest.mark.parametrize("solver", ["saga", "sdca", "sgd"])
@@ -251,7 +254,8 @@ def test_the_reserve_is_bounded():
     rng = np.random.default_rng(0)
     wide = rng.normal(size=(5000, 1000))
     model = FastHuberRegressor(delta=1.0).partial_fit(wide, wide[:, 0] + rng.normal(size=5000))
-    assert 30e6 < len(pickle.dumps(model)) < 32e6 + 8.2e6
+    assert 30e6 < len(pickle.dumps(vars(model))) < 32e6 + 8.2e6
+    assert len(pickle.dumps(model)) < 8.2e6
 
 
 @pytest.mark.parametrize("options", [{}, {"alpha": 1e-3}, {"fit_intercept": False}], ids=str)
@@ -286,3 +290,38 @@ def test_a_level_of_one_row_outlives_later_chunks(levels):
     for start in 1, 400:
         model.partial_fit(table[start : start + 300], targets[start : start + 300])
     assert model.predict(table[:1]) == pytest.approx(50, abs=0.2)
+
+
+def shops(kind, n=15_000):
+    """Two numbers that go with each other and with the effects of 1,100 shops."""
+    rng = np.random.default_rng(0)
+    shop = rng.integers(1100, size=n)
+    factors, effect = {"shop": pd.Categorical(shop)}, rng.normal(size=1100)[shop]
+    if kind == "two factors":
+        town = np.where(rng.random(n) < 0.8, shop // 8, rng.integers(138, size=n))
+        factors["town"], effect = pd.Categorical(town), effect + rng.normal(size=138)[town]
+    u = effect + rng.normal(size=n)
+    table = pd.DataFrame({"u": u, "v": u + 0.3 * rng.normal(size=n), **factors})
+    targets = 2 * u - table["v"].to_numpy() + 2 * effect + rng.standard_t(4, n)
+    return table, np.where((kind == "sentinels") & (rng.random(n) < 0.05), 9999, targets)
+
+
+@pytest.mark.filterwarnings("ignore:This stream is still far")
+@pytest.mark.parametrize("after_fit", [False, True])
+@pytest.mark.parametrize("kind", ["one factor", "two factors", "sentinels"])
+def test_slopes_beside_many_levels_in_one_pass(kind, after_fit):
+    table, targets = shops(kind)
+    whole, model = FastHuberRegressor().fit(table, targets), FastHuberRegressor()
+    start = 7500 * after_fit
+    if after_fit:
+        model = pickle.loads(pickle.dumps(model.fit(table[:start], targets[:start])))
+    stream(table[start:], targets[start:], 2500, model=model)
+    assert (np.abs(model.coef_ - whole.coef_)[:2] < whole.summary(table, targets).bse).all()
+
+
+def test_too_many_pairs_of_levels_are_dropped(monkeypatch):
+    monkeypatch.setattr("fasthuber._models.streams.bordered._MOST_PAIRS", 100)
+    table, targets = shops("two factors")
+    model = stream(table, targets, 7500)
+    assert len(pickle.dumps(vars(model))) < 200 * len(model.coef_)
+    assert_allclose(model.coef_[:2], [2, -1], atol=0.1)

@@ -141,7 +141,7 @@ import resource, scipy.sparse as sp, fasthuber
 resource.setrlimit(resource.RLIMIT_AS, (4 << 30,) * 2)
 fasthuber.FastHuberRegressor(alpha=1).fit(sp.csr_array((2, 500_000_000)), [1, 2])"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "ValueError: 500,000,000 columns of X need 6.0 GB" in done.stderr
+    assert "ValueError: 500,000,000 columns of X need 4.5 GB" in done.stderr
 
 
 @pytest.mark.parametrize("estimator", [FastHuberRegressor, FastQuantileRegressor, FastMMRegressor])

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 from fasthuber._kernels import compiled, reference
 from fasthuber._kernels.arrays import frozen
+from fasthuber._kernels.layouts import ranks_of
 from fasthuber._kernels.loss import Bisquare, Huber
 from fasthuber._kernels.operands import Line, SmallOptions, SweepQuery
 from tests.solvers.test_interfaces import DESIGNS, TRUTH, WEIGHTS, N, Y
@@ -33,9 +34,9 @@ def table_gram(kernels, X):
 
 
 def mark_and_renumber(kernels, _):
-    indices, marks = frozen(np.uint32([3, 0, 3, 5])), np.arange(6) == 1
+    indices, marks = frozen(np.uint32([31, 0, 3, 69])), np.arange(70) == 1
     kernels.mark_columns(indices, marks)
-    kernels.renumber(indices, np.arange(6, dtype=np.uint32) * 7, new := np.empty(4, np.uint32))
+    kernels.renumber(indices, ranks_of(np.array([0, 3, 31, 69]), 70), new := np.empty(4, np.uint32))
     return marks, new
 
 

@@ -53,8 +53,8 @@ DESIGNS = {
     "columns": lambda: dense_design(np.asfortranarray(A)),
     "csr": lambda: sparse_design(sp.csr_array(A), Pool()),
     "renumbered": lambda: renumbered(
-        replace(sparse_design(sp.csr_array(np.c_[0 * A, A[:, ::-1]]), Pool()), mapped=True),
-        np.arange(23, 11, -1),
+        replace(sparse_design(sp.csr_array(np.kron(A, [0, 0, 0, 1])), Pool()), mapped=True),
+        np.arange(3, 48, 4),
         Pool(),
     ),
     "coded": lambda: coded_design(NUMBERS, CODES.astype(np.int32), (range(1, 4), range(7, 11)), 12),

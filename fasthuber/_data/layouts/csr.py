@@ -3,6 +3,7 @@
 Kernels don't check bounds and neither do SciPy's conversions, so the structure is checked first.
 """
 
+import mmap
 from dataclasses import replace
 from typing import Any, Self
 
@@ -55,10 +56,18 @@ class Sparse(Design):
         marks = np.linspace(int(indptr[0]), int(indptr[-1]), count + 1).astype(indptr.dtype)
         return np.append(edges, np.searchsorted(indptr, marks[:-1]))
 
+    def page_in(self) -> None:
+        """Touch each page in order, which makes the system read ahead in long runs."""
+        for array in self.rows.data, self.rows.indices:
+            array[self._span].view(np.uint8)[:: mmap.PAGESIZE].sum()
+
     def _columns_at(self, places: Array | slice) -> Array:
         """The columns of some stored values."""
         indices = self.rows.indices[places]
-        return self.rows.places[indices] if isinstance(self.rows, Renumbered) else indices
+        if not isinstance(self.rows, Renumbered):
+            return indices
+        self.kernels.renumber(frozen(indices), self.rows.ranks, new := np.empty(len(indices), "u4"))
+        return new
 
     def take(self, chosen: Array) -> Design:
         data, indptr = self.rows.data, self.rows.indptr

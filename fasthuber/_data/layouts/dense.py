@@ -70,8 +70,9 @@ class RowMajor(Design):
     def presence(self, weights: Array) -> Array:
         return np.full(self.d, weights.sum())
 
-    def count(self, test: Callable[[Array], Array], axis: int) -> Array:
-        return test(self.array()).sum(axis=axis)
+    def count(self, test: Callable[[Array], Array], axis: int, rows: Array | None = None) -> Array:
+        passed = test(self.array())
+        return (passed if rows is None else passed[rows]).sum(axis=axis)
 
     def common_columns(self) -> Array:
         return np.arange(self.d)

@@ -6,8 +6,9 @@ and an "offset" is a position in a block's text, in bytes.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +19,9 @@ from ..._kernels.compiled import svmlight as kernels
 from ..._kernels.compiled.decimals import powers_of_ten
 from ..._kernels.compiled.svmlight import Limits, Parsed
 from ..pool import Pool
+from ..progress import progress_bar
 from ..table import MOST_COLUMNS
-from .source import MOST_LINE, LongLine, whole_lines
+from .source import MOST_LINE, LongLine, total_bytes, whole_lines
 
 _WORD = re.compile(rb"[^ \t\r\n#]*")
 _NUMBER = re.compile(
@@ -67,14 +69,14 @@ class Fault(NamedTuple):
     word: bytes
     reason: str
 
-    def error(self, earlier_lines: int = 0) -> ValueError:
+    def message(self, earlier_lines: int) -> str:
         word = repr(self.word[:_SHOWN_BYTES]).removeprefix("b")
         if len(self.word) > _SHOWN_BYTES:
             word += "..."
         hint = ""
         if b"\0" in self.word or not self.word.isascii():
             hint = ". The file must be ASCII or UTF-8, and not UTF-16 or an archive"
-        return ValueError(f"line {earlier_lines + self.line + 1}: {word} {self.reason}{hint}")
+        return f"line {earlier_lines + self.line + 1}: {word} {self.reason}{hint}"
 
 
 class Piece(NamedTuple):
@@ -88,9 +90,11 @@ class Piece(NamedTuple):
     # The range of the indices includes those of explicit zeros, which are not stored.
     least_index: int
     greatest_index: int  # -1 if the block has no index
-    # Under "auto", an index equal to `n_features` is a fault only if the file also has an index 0.
-    fault_if_zero_based: Fault | None
-    share: float  # the share of the file that has been read, or 0 if that is unknown
+    # Under "auto", an index equal to `n_features` is a fault only if some file has an index 0.
+    # It is a `Fault` within its block, and then the message that names its file and line.
+    fault_if_zero_based: Any
+    bytes_read: int  # of its file, before any decompression
+    share: float = 0.0  # the share of all files that has been read, or 0 if that is unknown
 
 
 def _fault(text: bytes, offset: int, reason: str) -> Fault:
@@ -130,9 +134,9 @@ def _sort(ends: Array, indices: Array) -> tuple[Array, Array]:
     return order, order[1:][np.diff(keys[order]) == 0]
 
 
-def _parse(form: Format, block: tuple[bytes, float]) -> tuple[int, Piece | Fault]:
+def _parse(form: Format, block: tuple[bytes, int]) -> tuple[int, Piece | Fault]:
     """Return the block's number of lines, and its rows or else its first fault."""
-    text, share = block
+    text, bytes_read = block
 
     # The kernel can't allocate. A row needs a line and a value a colon, so count those first.
     view = np.frombuffer(text, np.uint8)
@@ -183,30 +187,39 @@ def _parse(form: Format, block: tuple[bytes, float]) -> tuple[int, Piece | Fault
         values, indices, ends = matrix.data, matrix.indices, matrix.indptr
     queries = out.queries[:rows]
     return lines, Piece(
-        targets, queries, ends, indices, values, least, greatest, fault_if_zero_based, share
+        targets, queries, ends, indices, values, least, greatest, fault_if_zero_based, bytes_read
     )
 
 
-def pieces_of(source: Any, form: Format, n_jobs: int | None, verbose: Any) -> Iterator[Piece]:
-    """Yield the rows of each block, in the file's order.
+def _pieces_of_file(file: Any, form: Format, pool: Pool) -> Iterator[Piece]:
+    """Yield the rows of each block, in the file's order. Raise `ValueError` at the first fault."""
+    earlier_lines, name = 0, f"{file}: " if isinstance(file, Path) else ""
+    try:
+        for lines, piece in pool.stream(partial(_parse, form), whole_lines(file)):
+            if isinstance(piece, Fault):
+                raise ValueError(piece.message(earlier_lines))
+            fault = piece.fault_if_zero_based
+            yield piece._replace(fault_if_zero_based=fault and name + fault.message(earlier_lines))
+            earlier_lines += lines
+    except LongLine as error:
+        reason = f"starts a line that is longer than the limit of {MOST_LINE:,} bytes"
+        raise ValueError(name + Fault(earlier_lines, error.args[0], reason).message(0)) from None
+    except ValueError as error:
+        raise ValueError(name + str(error)) from None
 
-    Raise `ValueError` at the first fault, or at the end if the file has no rows.
-    """
-    earlier_lines = rows = 0
-    with Pool(n_jobs) as pool:
-        try:
-            for lines, piece in pool.stream(partial(_parse, form), whole_lines(source, verbose)):
-                if isinstance(piece, Fault):
-                    raise piece.error(earlier_lines)
-                fault = piece.fault_if_zero_based
-                if fault is not None:  # Count its line from the start of the file.
-                    fault = fault._replace(line=earlier_lines + fault.line)
-                yield piece._replace(fault_if_zero_based=fault)
-                earlier_lines += lines
-                rows += len(piece.targets)
-        except LongLine as error:
-            reason = f"starts a line that is longer than the limit of {MOST_LINE:,} bytes"
-            raise Fault(earlier_lines, error.args[0], reason).error() from None
+
+def pieces_of(
+    files: list[Any], form: Format, n_jobs: int | None, verbose: Any
+) -> Generator[Piece, None, None]:
+    """Yield the rows of all files in turn. Raise `ValueError` at the end if none has any."""
+    total, done, rows = total_bytes(files), 0, 0
+    with Pool(n_jobs) as pool, progress_bar(verbose, total=total, unit="B", unit_scale=True) as bar:
+        for file in files:
+            start = done
+            for piece in _pieces_of_file(file, form, pool):
+                bar.update(start + piece.bytes_read - done)
+                done, rows = start + piece.bytes_read, rows + len(piece.targets)
+                yield piece._replace(share=min(done / total, 1.0) if total else 0.0)
     if not rows:
-        detail = ", only blanks and comments" if earlier_lines else ""
-        raise ValueError("The file is empty: it has no rows" + detail)
+        what = "The file is empty: it has" if len(files) == 1 else "All files are empty: they have"
+        raise ValueError(f"{what} no rows" + (", only blanks and comments" if done else ""))

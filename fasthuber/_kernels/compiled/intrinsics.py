@@ -105,6 +105,18 @@ def trailing_zeros(word: np.uint64) -> np.uint64:
     return np.uint64((int(word) & -int(word)).bit_length() - 1 if word else 64)
 
 
+def _count_ones(_: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.uint64(types.uint64), generate
+
+
+@in_llvm(_count_ones)
+def count_ones(word: np.uint64) -> np.uint64:
+    return np.uint64(int(word).bit_count())
+
+
 def _float_bits(_: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], ir.IntType(64))

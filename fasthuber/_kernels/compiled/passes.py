@@ -11,7 +11,7 @@ from ..layouts import Columns, Dense, Matrix, Rows
 from ..loss import Loss
 from .jit import kernel
 from .loss import derivative
-from .rows import about, add_in_fours, row_axpy, row_dot, row_square, span, streamed
+from .rows import about, add_in_fours, rank, row_axpy, row_dot, row_square, span, streamed
 
 
 @kernel
@@ -97,10 +97,10 @@ def mark_columns(indices: Array, marks: Array) -> None:
 
 
 @kernel
-def renumber(indices: Array, places: Array, out: Array) -> None:
-    """`out = places[indices]`."""
+def renumber(indices: Array, ranks: Array, out: Array) -> None:
+    """Write the columns' new numbers to `out`, from the table of `ranks_of`."""
     for k in range(len(indices)):
-        out[k] = places[indices[k]]
+        out[k] = rank(ranks, indices[k])
 
 
 def _transposed(X: Matrix) -> Dense:

@@ -18,7 +18,7 @@ import numpy as np
 
 from ..arrays import Array
 from ..layouts import Coded, Columns, Csr, Dense, Renumbered, Rows
-from .intrinsics import prefetch
+from .intrinsics import count_ones, prefetch
 from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, signed
 from .vectors import LANES, lane_axpy, lane_dot
 
@@ -28,6 +28,14 @@ def _by_layout(
 ) -> Any:
     kinds = {Dense: dense, Columns: columns, Csr: csr, Renumbered: renumbered or csr, Coded: coded}
     return by_type(kinds, options)
+
+
+@helper
+def rank(ranks: Array, j: Any) -> Any:
+    """Return the new number of column `j`, from the table of `ranks_of`."""
+    word = ranks[at(j) >> at(5)]
+    earlier = (at(1) << (at(j) & at(31))) - at(1)
+    return (word >> at(32)) + count_ones(word & earlier)
 
 
 def _csr_span(X: Csr, i: int) -> tuple[Any, Any]:
@@ -55,7 +63,7 @@ entry = _by_layout(
     lambda X, start, k: (at(X.indices[at(start + k)]), np.float64(X.data[at(start + k)])),
     _coded_entry,
     renumbered=lambda X, start, k: (
-        at(X.places[at(X.indices[at(start + k)])]),
+        rank(X.ranks, X.indices[at(start + k)]),
         np.float64(X.data[at(start + k)]),
     ),
 )

@@ -138,5 +138,7 @@ def mark_columns(indices: Array, marks: Array) -> None:
     marks[indices] = True
 
 
-def renumber(indices: Array, places: Array, out: Array) -> None:
-    out[:] = places[indices]
+def renumber(indices: Array, ranks: Array, out: Array) -> None:
+    """Write the columns' new numbers to `out`, from the table of `ranks_of`."""
+    words, earlier = ranks[indices >> 5], (np.uint64(1) << (indices & 31)) - np.uint64(1)
+    out[:] = (words >> 32) + np.bitwise_count(words & earlier)

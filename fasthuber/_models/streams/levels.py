@@ -15,49 +15,46 @@ from ..._data.layouts.dense import dense_design
 from ..._kernels.arrays import Array, frozen
 from ..._linalg.hessian import DiagonalHessian, FullHessian, StoredHessian
 from ..._solvers.objective import Surrogate
+from .bordered import BorderedHessian, border_columns
 from .memory import Memory, form_for
 
 
-def with_more_columns(memory: Memory, places: Array, d: int) -> Memory:
-    """Widen the memory to `d` columns, among which its present ones are at `places`."""
-    if np.array_equal(places, np.arange(d)):
+def with_columns(
+    memory: Memory, old: Array, new: Array, d: int, factors: tuple[range, ...]
+) -> Memory:
+    """Move the memory's columns `old` to the places `new`, among `d` columns.
+
+    The other old columns must be empty, and so are the other new ones.
+    """
+    if len(memory.seen) == d == len(old) and np.array_equal(old, new):
         return memory
 
-    def widened(values: Array, length: int = d) -> Array:
-        """Move the values to their new places. One beyond the columns' is the intercept's."""
-        out = np.zeros(length)
-        out[np.append(places, d)[: len(values)]] = values
+    def moved(values: Array) -> Array:
+        """Move rows to their new places. One beyond the columns' is the intercept's."""
+        out = np.zeros((d + len(values) - len(memory.seen), *values.shape[1:]))
+        out[new], out[d:] = values[old], values[len(memory.seen) :]
         return out
 
-    theta, gradient, old_hessian = memory.past
-    hessian: StoredHessian = DiagonalHessian(
-        old_hessian.total, widened(old_hessian.mean), widened(old_hessian.diagonal)
-    )
-    if form_for(d).complete and isinstance(old_hessian, FullHessian):
-        scatter = np.zeros((d, d))
-        scatter[np.ix_(places, places)] = old_hessian.scatter
-        hessian = FullHessian(hessian.total, hessian.mean, hessian.diagonal, scatter)
-    seen = memory.seen
-    if not form_for(d).complete:
-        # A stream that has only now become wide hasn't counted the rows that store each column.
-        # The means give that count for dummies, and a column that varies gets one more.
-        seen = widened(
-            seen
-            if len(seen)
-            else np.abs(old_hessian.mean) * memory.rows + (old_hessian.diagonal > 0)
-        )
+    theta, gradient, before = memory.past
+    fields = before.total, moved(before.mean), moved(before.diagonal)
+    hessian: StoredHessian = DiagonalHessian(*fields)
+    if form_for(d).complete:
+        hessian = FullHessian(*fields, moved(moved(FullHessian.like(before).scatter).T))
+    elif len(columns := border_columns(d, factors)):
+        table = BorderedHessian.around(before, old[np.isin(new, columns)])
+        move = sp.csr_array((np.ones(len(old)), (new, old)), (d, len(memory.seen)))
+        pairs = sp.csr_array(move @ table.pairs @ move.T)
+        hessian = BorderedHessian(*fields, columns, moved(table.border), pairs, moved(table.loose))
     reserve = memory.reserve
     if reserve:
-        X = sp.csr_array(reserve.X.array())
-        reserve = reserve._replace(
-            X=trusted_csr(sp.csr_array((X.data, places[X.indices], X.indptr), (X.shape[0], d)))
-        )
-    past = Surrogate(widened(theta, d + 1), widened(gradient, d + 1), hessian)
+        X = sp.csr_array(reserve.X.array())[:, old]
+        X = sp.csr_array((X.data, new[X.indices], X.indptr), (X.shape[0], d))
+        reserve = reserve._replace(X=trusted_csr(X))
     return replace(
         memory,
-        past=past,
-        drift_gradient=widened(memory.drift_gradient, d + 1),
-        seen=seen,
+        past=Surrogate(moved(theta), moved(gradient), hessian),
+        drift_gradient=moved(memory.drift_gradient),
+        seen=moved(memory.seen),
         reserve=reserve,
     )
 

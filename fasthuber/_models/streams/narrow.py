@@ -64,9 +64,8 @@ def learn(stream: Stream, data: Data) -> Update:
     for _ in range(_DISCOUNTS):
         if (deserved := _deserved_share(joined, state)) >= _TRUSTED:
             break
-        stream = stream._replace(
-            memory=stream.memory.faded(deserved if deserved > _FORGOTTEN else 0.0)
-        )
+        memory = stream.memory.faded(deserved if deserved > _FORGOTTEN else 0.0)
+        stream = stream._replace(memory=replace(memory, discounted=True))
         joined = stream.joined(data)
         state = _fit(joined)
     # Split the rows into those that wait in the reserve and those that settle.
@@ -79,7 +78,8 @@ def learn(stream: Stream, data: Data) -> Update:
     if len(settling):
         state = state if memory.weight else _unbroken(joined, state)
         rows = data if len(settling) == len(data.y) else data.take(settling)
-        memory = joined.settled(state, rows, joined.past.gradient_at(state.theta), sizes)
+        gradient = joined.past.gradient_at(state.theta)
+        memory = joined.settled(state.theta, state.objective.loss, rows, gradient, sizes)
     else:
         # No row settles, so the surrogate is only expanded about the new fit.
         drift, slope = joined.drift(theta)

@@ -16,6 +16,7 @@ import numpy as np
 from ..._data.blocks import LocalBlocks
 from ..._data.inputs import Data
 from ..._kernels.arrays import Array, dot, weighted_median
+from ..._kernels.loss import Loss
 from ..._linalg.hessian import StoredHessian
 from ..._solvers.objective import Surrogate
 from ..._solvers.point import Sizes
@@ -25,7 +26,7 @@ from ..._solvers.scale.rule import GAUSSIAN_MAD, ScaleRule
 from ..._solvers.solve import solve
 from ..._solvers.state import State
 from ..._solvers.task import Guess, Options, Task
-from .memory import Memory, binned, form_for, summarise
+from .memory import Memory, binned, count_nonzeros, stored_form, summarise
 
 MOST_STEPS = 50  # A chunk gets at most this many Newton steps.
 # With fewer rows per parameter than this, the fit may still move far, and outliers may become
@@ -66,8 +67,7 @@ class Stream(NamedTuple):
     def past(self) -> Surrogate:
         """The settled rows' share of the loss."""
         theta, gradient, hessian = self.memory.past
-        stored = form_for(len(theta) - 1).like(hessian)
-        return Surrogate(theta, gradient * self.share, stored.scaled(self.share))
+        return Surrogate(theta, gradient * self.share, stored_form(hessian).scaled(self.share))
 
     def running_rule(self, sizes: Sizes) -> ScaleRule:
         """Return a rule that pools new residuals with `sizes`, unless the threshold is fixed."""
@@ -103,12 +103,14 @@ class Stream(NamedTuple):
         product = past.hessian.matvec(move)
         return max(self.share * memory.drift + dot(move, 2 * slope + product), 0.0), slope + product
 
-    def settled(self, state: State, data: Data, gradient: Array, sizes: Sizes) -> Memory:
+    def settled(
+        self, theta: Array, loss: Loss, data: Data, gradient: Array, sizes: Sizes
+    ) -> Memory:
         """Return the memory with the rows of `data` added to its surrogate and its histogram.
 
         `gradient` and `sizes` are those of the rows that settled earlier.
         """
-        memory, problem, theta = self.memory, self.task.problem, state.theta
+        memory, problem = self.memory, self.task.problem
         blocks = LocalBlocks(data, problem.blocks.pool)
         both = Problem(blocks, problem.fit_intercept, earlier_weight=memory.weight)
         rows = memory.rows + both.count
@@ -116,14 +118,14 @@ class Stream(NamedTuple):
         growth = problem.weight / both.weight
         # Early outliers may yet become inliers, so they keep more of their curvature.
         outlier_curvature = min(1.0, _YOUNG_ROWS_PER_PARAMETER * (problem.d + 1) / rows)
-        new = summarise(both, theta, state.objective.loss, outlier_curvature)
+        new = summarise(both, theta, loss, outlier_curvature)
         earlier = self.past.hessian
         assert isinstance(earlier, StoredHessian)
-        past = Surrogate(
-            theta, new.gradient + growth * gradient, new.hessian + earlier.scaled(growth)
-        )
+        gradient = new.gradient + growth * gradient
+        past = Surrogate(theta, gradient, new.hessian + earlier.scaled(growth))
         absolute_residuals = np.abs(data.X.predict(theta[:-1], theta[-1], blocks.pool) - data.y)
         weights = np.ones(len(absolute_residuals)) if data.weights is None else data.weights
+        is_inlier = (weights > 0) & (loss.curvature(absolute_residuals) > 0)
         weights = np.append(sizes[1] * growth, weights / both.weight)
         drift, slope = self.drift(theta)
         sizes = binned(np.append(sizes[0], absolute_residuals), weights / weights.sum())
@@ -135,6 +137,7 @@ class Stream(NamedTuple):
             drift=drift * growth,
             drift_gradient=slope * growth,
             sizes=sizes,
+            seen=memory.seen + count_nonzeros(data.X, is_inlier),
         )
 
     def update(self, state: State, memory: Memory, sizes: Sizes, far: bool = False) -> "Update":

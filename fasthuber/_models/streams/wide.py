@@ -1,10 +1,11 @@
-"""Learn from a chunk that has so many columns that the stream keeps only a diagonal Hessian.
+"""Learn from a chunk that has too many columns for the stream to keep a whole Hessian.
 
-A quadratic with that Hessian stands in for the loss of the earlier rows.
+A quadratic stands in for the loss of the earlier rows. For a table its Hessian is sparse, and
+otherwise a diagonal. A diagonal overstates the curvature of correlated columns, so it counts half,
+which doubles the steps.
 
-A diagonal overstates the curvature of correlated columns, and early chunks of wide data overfit. So
-the diagonal counts half, which doubles the steps, and later residuals count for more. No rows are
-discounted or kept, since a diagonal can tell neither their drift nor their leverage.
+Early chunks of wide data overfit, so later residuals count for more in the scale. No rows are
+discounted or kept, since such a Hessian can tell neither their drift nor their leverage.
 """
 
 from dataclasses import replace
@@ -17,12 +18,16 @@ from ..._linalg.hessian import DiagonalHessian
 from ..._solvers.point import evaluate
 from ..._solvers.scale.rule import FixedThreshold
 from ..._solvers.state import State
+from .bordered import BorderedHessian, border_columns
 from .stream import Stream, Update
 
 # A chunk is fitted to this tolerance, which is far below the error of a diagonal Hessian.
 _TOL = 1e-4
 # Only this share of the diagonal counts, since it overstates the curvature of correlated columns.
 _DIAGONAL_SHARE = 0.5
+# A table's levels get this share of the damping. More would pass their effects on to the slopes,
+# and this is still enough to keep a new level from a gross outlier.
+_TABLE_DAMPING = 0.03
 # A column that fewer rows than this have stored may yet turn out to be as large as most.
 _RARE = 64
 # The lag is the share of recent chunks' ψ² that their updates removed, where ψ is the loss's
@@ -46,9 +51,12 @@ def learn(stream: Stream, chunk: Data) -> Update:
     # `share` is the earlier rows' share of the weight. In the histogram of absolute residuals they
     # get `share**3` of the total, since the chunk has `1 − share`.
     sizes = memory.sizes[0], memory.sizes[1] * share**3 / (1 + share + share**2)
-    past = stream.past
-    diagonal = _DIAGONAL_SHARE * past.hessian.diagonal + _damping(stream, chunk, live, seen)
-    past = past._replace(hessian=replace(past.hessian, diagonal=diagonal))
+    past, hessian = stream.past, stream.past.hessian
+    is_table = len(border_columns(problem.d, problem.shape.factors)) > 0
+    damping = _damping(stream, chunk, live, seen) * (_TABLE_DAMPING if is_table else 1.0)
+    damping -= 0.0 if is_table else (1 - _DIAGONAL_SHARE) * hessian.diagonal
+    extra = DiagonalHessian(0.0, hessian.mean, damping)
+    past = past._replace(hessian=hessian + extra if share else extra)
     rule = stream.running_rule(sizes) if share else task.rule
     # The first chunk starts from a constant fit.
     if not share:
@@ -65,8 +73,11 @@ def learn(stream: Stream, chunk: Data) -> Update:
     is_informative = share > _GROWN and before.squares > problem.floored(0.0, past.theta) ** 2
     rate = min(problem.count / _LAG_ROWS, 1.0)
     lag = memory.lag + rate * ((gain if is_informative else 0.0) - memory.lag)
-    memory = stream.settled(state, chunk, past.gradient_at(state.theta), sizes)
-    return stream.update(state, replace(memory, seen=seen, lag=lag), sizes, lag > _FAR)
+    # An exact Hessian lets later chunks undo the damping. With any other, that could diverge.
+    is_exact = is_table and not (isinstance(hessian, BorderedHessian) and hessian.loose.any())
+    gradient = (stream.past if is_exact else past).gradient_at(state.theta)
+    memory = stream.settled(state.theta, state.objective.loss, chunk, gradient, sizes)
+    return stream.update(state, replace(memory, lag=lag), sizes, lag > _FAR)
 
 
 def _damping(stream: Stream, chunk: Data, live: Array, seen: Array) -> Array:

@@ -143,7 +143,7 @@ class Sdca(Stochastic):
         if self._chosen_by_user:
             self._order = sampler_for(self.options.sampling, constants * has_weight, seed, self.X)
         else:  # Runs of neighbouring rows take half the time of independent draws.
-            self._order = Sweeps(np.sqrt(constants + 1e-12) * has_weight, seed)
+            self._order = Sweeps(np.sqrt(constants + 1e-12) * has_weight, seed, self.X)
         self._rest_left = 0
         self.penalty = penalty
 
