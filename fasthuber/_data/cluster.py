@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial, reduce
-from itertools import accumulate, pairwise
+from itertools import accumulate, combinations
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
+from dask.base import collections_to_expr
+from dask.core import flatten
+from dask.optimization import cull
 
 from .._kernels.arrays import Array
 from .._kernels.backend import should_compile
@@ -25,15 +28,15 @@ from .blocks import Block, Blocks, RowState, Shape, add, join, sample_of
 from .encoding import Encoding
 from .frames import column_label
 from .gaps import INDICATOR_NEEDS
-from .inputs import DIFFERENT_INDEXES, Data, as_column, as_weights, require_targets
-from .options import warn
+from .inputs import REORDERED_INDEX, Data, as_column, as_weights, check_indexes, require_targets
 from .pool import Pool
 from .reader import Reader, encoding_of
-from .table import as_floats, as_table, header_of, index_of
+from .table import as_floats, as_table, index_of
 from .used import renumbered, used_columns
 
 # One task adds up this many results, which keeps both the tree and each task small.
 _SUMMARIES_PER_TASK = 8
+_BARRIER = re.compile("(shuffle-)?barrier-")
 
 
 def _pieces(value: Any, name: str) -> list[Any]:
@@ -56,17 +59,19 @@ def _index_sums(piece: Any) -> tuple[int, int]:
     return int(hashes.sum()), int(hashes @ np.arange(len(hashes), dtype=np.uint64))
 
 
-def _warn_of_indexes(sums: dict[str, Any], lengths: dict[str, list[int]]) -> None:
-    """Warn if the inputs' pandas indexes differ. `sums` has the `_index_sums` of their pieces."""
+def _check_indexes(sums: dict[str, Any], lengths: dict[str, list[int]]) -> None:
+    """Refuse pandas indexes that differ only in order. `sums` has their pieces' `_index_sums`."""
 
-    def digest(name: str) -> int:
-        # This is Σ row number × hash, which doesn't depend on how the rows are cut into pieces.
+    def digests(name: str) -> tuple[int, int]:
+        # These are Σ hash and Σ row number × hash, however the rows are cut into pieces.
         pieces = zip(accumulate(lengths.get(name, []), initial=0), sums[name], strict=False)
-        return sum(start * plain + weighted for start, (plain, weighted) in pieces) % 2**64
+        ordered = sum(start * plain + weighted for start, (plain, weighted) in pieces)
+        return sum(plain for plain, _ in sums[name]) % 2**64, ordered % 2**64
 
-    for first, name in pairwise(sums):
-        if digest(first) != digest(name):
-            warn(DIFFERENT_INDEXES.format(first, name))
+    for first, name in combinations(sums, 2):
+        (labels, order), (other_labels, other_order) = digests(first), digests(name)
+        if labels == other_labels and order != other_order:
+            raise ValueError(REORDERED_INDEX.format(first, name))
 
 
 def _recut(value: Any, name: str, pieces: Any, lengths: Any, wanted: list[int]) -> list[Any]:
@@ -115,7 +120,7 @@ def _read(X: Any, y: Any, weights: Any, start: int, reader: Reader, encoding: An
     If every row is dropped, the result is `(None, None)`.
     """
     with _counting_from(start):
-        # `read` has compared the pandas indexes. Arrays have none, so no block warns again.
+        # `read` has compared the pandas indexes. Arrays have none, so no block compares them again.
         y = as_floats(y, "y")
         weights = None if weights is None else as_floats(weights, "weights")
         table = as_table(X)
@@ -177,19 +182,26 @@ def _encoding(X: Any, reader: Reader) -> Encoding | None:
     """Find the encoding of a Dask frame. An array has only numbers, and gets None."""
     if reader.missing == "indicator":
         raise ValueError(INDICATOR_NEEDS.format("Dask input"))
-    if header_of(X)[0] is None:
+    if not hasattr(X, "columns"):
         if reader.listed:
             raise ValueError("A Dask array has no categorical columns: give X as a Dask frame")
         return None
-    table = as_table(X._meta_nonempty.reset_index(drop=True))
+    table = as_table(_example_of(X))
     split = reader.split(table)
-    for j, labels in split.factors.items():
-        if not (labels.declared and X[X.columns[j]].cat.known):
+    for j in split.factors:
+        if not (X.dtypes.iloc[j] == "category" and X[X.columns[j]].cat.known):
             raise ValueError(
                 f"A Dask frame needs all levels of X's {column_label(table.names, j)} declared in "
                 "its dtype: call the frame's categorize method, or give it a CategoricalDtype"
             )
     return encoding_of(table, split)
+
+
+def _example_of(X: Any) -> Any:
+    """Make up some rows of a frame's dtypes. Dask can't for Arrow's dictionaries, so use text."""
+    dictionaries = [name for name, dtype in X.dtypes.items() if str(dtype).startswith("dictionary")]
+    text = X._meta.astype(dict.fromkeys(dictionaries, "string"))
+    return sys.modules["dask.dataframe"].utils.meta_nonempty(text).reset_index(drop=True)
 
 
 def read(
@@ -199,9 +211,8 @@ def read(
     named = {"X": X, "y": require_targets(y), "sample_weight": weights}
     encoding = fitted or _encoding(X, reader)
     # Evaluate the lazy inputs once, and fetch only each piece's length and index sums.
-    lazy = {name: value for name, value in named.items() if is_dask(value)}
-    held = dict(zip(lazy, persisted_together(*lazy.values()), strict=True))
-    pieces = {name: _pieces(value, name) for name, value in held.items()}
+    held = dict(zip(named, persisted_together(*named.values()), strict=True))
+    pieces = {name: _pieces(value, name) for name, value in held.items() if is_dask(value)}
     lengths = {name: list(map(dask.delayed(_length), p)) for name, p in pieces.items()}
     index_sums = {
         name: list(map(dask.delayed(_index_sums), pieces.get(name, [value])))
@@ -217,7 +228,7 @@ def read(
         _recut(named[name], name, pieces.get(name), lengths.get(name), counts)
         for name in ("y", "sample_weight")
     )
-    _warn_of_indexes(index_sums, lengths)
+    _check_indexes(index_sums, lengths)
     starts = np.cumsum([0, *counts]).tolist()
     call = dask.delayed(_BoundFunction(_read, (reader, encoding)), traverse=False)
     tasks = [
@@ -243,22 +254,56 @@ def _renumbered(block: Block, used: Array) -> Data:
     return block.data._replace(X=renumbered(block.X, used, Pool()))
 
 
-def persisted_together(*values: Any) -> list[Any]:
-    """Persist any collections among these from one evaluation of what they have in common.
+def _shuffles(graph: Any, keys: Any) -> set[str]:
+    """Name the shuffles that some keys depend on, and whose rows come in order of arrival.
 
-    After a merge or a shuffle, a second evaluation may order the rows differently.
+    Each such shuffle has one barrier task. Rechunking an array has one too, but keeps the order.
     """
+    return {
+        str(key)
+        for key, task in cull(graph, list(flatten(keys)))[0].items()
+        if _BARRIER.match(str(key[0] if isinstance(key, tuple) else key))
+        and "Rechunk" not in type(getattr(task, "spec", None)).__name__
+    }
+
+
+def persisted_together(*values: Any) -> list[Any]:
+    """Persist any collections among these values, whose rows must belong together.
+
+    Each evaluation of a shuffle, as in a merge, may order the rows anew. So all values must come
+    from the same one.
+    """
+    lazy = list(filter(is_dask, values))
     # Dask's tuning merges a file's partitions by how many columns are read. So X and y would be
     # cut differently.
     with dask.config.set({"optimization.tune.active": False}):
-        held = iter(dask.persist(*filter(is_dask, values)))
+        plan = collections_to_expr(lazy).optimize()
+        graph = dict(plan.__dask_graph__())
+        shuffles = [_shuffles(graph, keys) for keys in plan.__dask_keys__()]
+        shuffles += [set() for value in values if not (is_dask(value) or _is_constant(value))]
+        if any(found != shuffles[0] for found in shuffles):
+            raise ValueError(
+                "X, y, the weights or the groups come from a merge or a shuffle, and not all from "
+                "one evaluation of it, so their rows may be in different orders. First persist the "
+                "frame, with frame = frame.persist(), and then take them all from it"
+            )
+        held = iter(dask.persist(*lazy))
     return [next(held) if is_dask(value) else value for value in values]
+
+
+def _is_constant(value: Any) -> bool:
+    return value is None or np.isscalar(value)
 
 
 def computed_together(X: Any, y: Any, weights: Any, function: Callable[[Any], Any]) -> Any:
     """Compute `function(X)`, y and the weights into memory, with their rows in the same order."""
     X, y, weights = persisted_together(X, y, weights)
-    return [v.compute() if is_dask(v) else v for v in (function(X), y, weights)]
+    index = X.index if index_of(getattr(X, "_meta", None)) is not None else index_of(X)
+    fitted, index, y, weights = (
+        v.compute() if is_dask(v) else v for v in (function(X), index, y, weights)
+    )
+    check_indexes(X=None if index is None else index.to_series(), y=y, sample_weight=weights)
+    return fitted, y, weights
 
 
 class _Rounds:
@@ -355,7 +400,7 @@ def _apply(function: Callable[[Any], Array], X: Any, start: float) -> Array:
 def map_rows(function: Callable[..., Array], X: Any) -> Any:
     """Apply `function` lazily to each piece of X, for a Dask array of one value a row."""
     pieces, shared = _pieces(X, "X"), dask.delayed(function, traverse=False)
-    lengths = X.chunks[0] if header_of(X)[0] is None else [np.nan] * len(pieces)
+    lengths = [np.nan] * len(pieces) if hasattr(X, "columns") else X.chunks[0]
     parts = [
         da.from_delayed(dask.delayed(_apply)(shared, piece, start), (length,), np.float64)
         for piece, length, start in zip(pieces, lengths, np.cumsum([0, *lengths]), strict=False)

@@ -104,6 +104,30 @@ class Encoding:
         wanted = map(value_of, labels.levels) if value_of else labels.levels
         return [places.get(value, len(levels)) for value in wanted]
 
+    @cached_property
+    def _kinds(self) -> dict[int, set[str]]:
+        return {j: _kinds(levels) for j, levels in self.levels.items()}
+
+    def check_types(self, factors: dict[int, Labels]) -> None:
+        """Refuse a factor none of whose labels has a type of the fit's, as zip codes read anew."""
+        for j, labels in factors.items():
+            if not labels.levels or labels.value_of:
+                continue
+            old, new = self._kinds[j], _kinds(labels.levels)
+            if old and not old & new:
+                raise ValueError(
+                    f"X's {column_label(self.names, j)} holds {' and '.join(sorted(new))}, such as "
+                    f"{labels.levels[0]!r}, but in the fit it held {' and '.join(sorted(old))}, "
+                    f"such as {self.levels[j][0]!r}: convert it to that type"
+                )
+
+    def indicators(self) -> Array:
+        """List the coefficients that stand for gaps."""
+        if self.means is None:
+            return np.empty(0, np.intp)
+        columns = [*self.gaps, *(j for j, levels in self.levels.items() if levels[-1] is None)]
+        return np.sort(np.cumsum(self._coefficient_counts)[columns] - 1)
+
     def with_levels_of(self, factors: dict[int, Labels]) -> tuple["Encoding", Array]:
         """Add the new levels of `factors`, in the order that one fit of all rows would give them.
 
@@ -188,6 +212,11 @@ class Encoding:
         columns = np.append(places[numbers.col], codes)
         values = np.append(numbers.data, np.ones(codes.size))
         return sp.csr_array((values, (rows, columns)), shape=(n, self.d))
+
+
+def _kinds(levels: list[Any]) -> set[str]:
+    types = {kind.__name__ for kind in set(map(type, levels))} - {"NoneType"}
+    return {{"str": "text", "bytes": "bytes"}.get(name, "numbers") for name in types}
 
 
 def _texts(levels: list[Any]) -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._kernels.arrays import Array
-from .arrays import ENCODE_HINT, TIME_HINT, float_array
+from .arrays import ENCODE_HINT, TIME_HINT, float_array, is_missing
 from .labels import Labels, as_labels
 
 # This matches text that can't be a number: it starts with a letter, but not with "nan", "inf" or
@@ -31,17 +31,34 @@ def column_label(names: Sequence[Any] | None, j: int) -> str:
     return f"column {j}" if names is None else f"column {names[j]!r}"
 
 
+def _holds_objects(series: Any) -> bool:
+    """Whether it is a pandas column of objects, whose type narwhals guesses from a few cells."""
+    return getattr(series.to_native(), "dtype", None) is np.dtype(object)
+
+
+def _arrow_numbers(series: Any) -> Array | None:
+    """Convert Arrow's integers and decimals of any size to floats, or else return None."""
+    arrow, native = nw.dependencies.get_pyarrow(), series.to_native()
+    kind = getattr(getattr(native, "dtype", None), "pyarrow_dtype", None)
+    if series.implementation.is_pyarrow():
+        kind = native.type
+    elif kind is not None:
+        native = native.array.__arrow_array__()
+    if kind is None or not (arrow.types.is_integer(kind) or arrow.types.is_decimal(kind)):
+        return None
+    return native.cast(arrow.float64(), safe=False).to_numpy()
+
+
 def as_numbers(series: Any, column_name: str) -> Array:
     """Convert a series to floats, with NaN for missing values. Errors call it `column_name`."""
     dtype = series.dtype
+    if dtype not in (nw.Float64, nw.Float32) and (values := _arrow_numbers(series)) is not None:
+        return values
     if dtype.is_numeric() or dtype == nw.Boolean:
         values = (series if dtype in _NEEDS_NO_CAST else series.cast(nw.Float64)).to_numpy()
         return np.asarray(values, np.float32 if dtype == nw.Float32 else np.float64)
-    if (
-        dtype in (nw.Object, nw.Unknown)
-        and not _is_period(series)
-        and series.implementation.is_pandas_like()
-    ):
+    is_untyped = _holds_objects(series) or (dtype == nw.Unknown and not _is_period(series))
+    if is_untyped and series.implementation.is_pandas_like():
         return float_array(np.asarray(series.to_native()), column_name)
     if series.is_null().all():  # A library can't tell the type of a column that has no value.
         return np.full(len(series), np.nan)
@@ -57,12 +74,15 @@ def _is_period(series: Any) -> bool:
 def _sparse_column(series: Any) -> Any:
     """Return the rows and values that a sparse pandas column stores, or None for another column."""
     array: Any = getattr(series.to_native(), "array", None)
-    if getattr(array, "fill_value", None) != 0 or array.dtype.kind not in "biuf":
+    fill = getattr(array, "fill_value", None)
+    if is_missing(fill) or fill != 0 or array.dtype.kind not in "biuf":
         return None
     return array.sp_index.indices, array.sp_values
 
 
-def _has_text(series: Any) -> bool:
+def _is_text(series: Any, dtype: Any) -> bool:
+    if dtype not in (*_TEXT, nw.Object) or not _holds_objects(series):
+        return dtype in _TEXT
     return any(isinstance(item, str | bytes) for item in series.to_numpy())
 
 
@@ -115,7 +135,7 @@ def _sparse_numbers(numeric: list[Any], n: int) -> Any:
 
 def split_frame(
     frame: Any,
-    names: Sequence[Any],
+    names: Sequence[Any] | None,
     name: str,
     listed: Collection[int],
     from_dtype: bool,
@@ -134,7 +154,7 @@ def split_frame(
         column_name, dtype = f"{name}'s {column_label(names, j)}", series.dtype
         if j in listed or (from_dtype and dtype in _CATEGORIES):
             factors[j] = as_labels(series, column_name, declared)
-        elif from_dtype and (dtype in _TEXT or (dtype == nw.Object and _has_text(series))):
+        elif from_dtype and _is_text(series, dtype):
             factors[j] = as_labels(series, column_name, declared)
             _refuse_numbers_as_text(factors[j], column_name)
         else:
@@ -153,7 +173,7 @@ def split_frame(
 def decoded(frame: Any) -> Any:
     """Replace each categorical column whose levels are numbers by those numbers."""
     for series in list(frame.iter_columns()):
-        labels = as_labels(series, "X") if series.dtype == nw.Categorical else None
+        labels = as_labels(series, "X") if series.dtype in _CATEGORIES else None
         if labels and not any(isinstance(level, str | bytes) for level in labels.levels):
             # A missing label's code, −1, picks the last entry.
             values = np.array([*labels.levels, np.nan], np.float64)[labels.codes]

@@ -1,5 +1,6 @@
 """Check X, y and the weights. Every value passes these checks before a kernel relies on it."""
 
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,14 @@ from .design import Design
 from .encoding import Encoding
 from .layouts.csr import sparse_design
 from .layouts.dense import dense_design
-from .options import warn
 from .pool import Pool
 from .table import as_floats, as_table, index_of
 
 LARGEST = 1e100  # No value may be larger, so that sums of squares stay finite.
-DIFFERENT_INDEXES = "{} and {} have different indexes; their rows are matched by position"
+REORDERED_INDEX = (
+    "{0} and {1} have the same index labels in different orders, so it is unclear which rows "
+    "belong together. To match them by label, reindex {1}; by position, call its to_numpy method"
+)
 
 
 class Data(NamedTuple):
@@ -62,16 +65,26 @@ def as_data(X: Any, y: Any, weights: Any, pool: Pool) -> Data:
     checked = None if weights is None else as_weights(weights, "sample_weight", matrix.n)
     if checked is not None and not checked.any():
         raise ValueError("sample_weight is zero in every row")
-    warn_of_indexes(X=X, y=y, sample_weight=weights)
+    check_indexes(X=X, y=y, sample_weight=weights)
     return Data(matrix, targets, checked)
 
 
-def warn_of_indexes(**named: Any) -> None:
+def check_indexes(**named: Any) -> None:
+    """Refuse pandas objects with the same labels in different orders, as after sorting only one.
+
+    Rows are otherwise matched by position, whatever their labels.
+    """
     indexes = [(name, index_of(value)) for name, value in named.items()]
     indexes = [(name, index) for name, index in indexes if index is not None]
-    for name, index in indexes[1:]:
-        if not index.equals(indexes[0][1]):
-            warn(DIFFERENT_INDEXES.format(indexes[0][0], name))
+    for (first, one), (second, other) in combinations(indexes, 2):
+        is_comparable = len(one) == len(other) and one.nlevels == other.nlevels
+        if (
+            is_comparable
+            and not one.equals(other)
+            and one.isin(other).all()
+            and other.isin(one).all()
+        ):
+            raise ValueError(REORDERED_INDEX.format(first, second))
 
 
 def as_matrix(X: Any, pool: Pool) -> Design:

@@ -20,6 +20,9 @@ from .arrays import is_missing
 
 # This captures a timestamp's digits past the microseconds, which Python's datetime can't hold.
 _NANOSECONDS = re.compile(r"\.\d{6}(\d*)")
+_CLOCK_DURATION = re.compile(r"(?:(-?\d+) days?,? \+?)?(\d+):(\d\d):(\d\d)(?:\.(\d+))?")
+_NANOSECONDS_IN = {"nanoseconds": 1, "microseconds": 10**3, "milliseconds": 10**6, "seconds": 10**9}
+_NANOSECONDS_IN |= {"minutes": 60 * 10**9, "hours": 3600 * 10**9, "days": 86400 * 10**9}
 
 
 class Labels(NamedTuple):
@@ -41,6 +44,20 @@ def time_of(level: Any) -> Any:
         return datetime.datetime.fromisoformat(level), finer_digits
     except (TypeError, ValueError):
         return level
+
+
+def duration_of(level: Any) -> Any:
+    """Turn a duration's text, as Python, pandas or NumPy writes it, into nanoseconds."""
+    if clock := isinstance(level, str) and _CLOCK_DURATION.fullmatch(level):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups()[:4])
+        whole = ((24 * days + hours) * 60 + minutes) * 60 + seconds
+        return "duration", whole * 10**9 + int((clock[5] or "").ljust(9, "0"))
+    count, _, unit = str(level).partition(" ")
+    return (
+        ("duration", int(count) * _NANOSECONDS_IN[unit])
+        if unit in _NANOSECONDS_IN and count.lstrip("-").isdigit()
+        else level
+    )
 
 
 def number_of(level: Any) -> Any:
@@ -76,8 +93,8 @@ def in_order(levels: Iterable[Any]) -> list[Any]:
 def _tidy(codes: Array, levels: list[Any], declared: bool = False) -> Labels:
     """Give missing labels the code −1, merge equal levels, and sort them unless `declared`.
 
-    Levels of other types than `str` and `int` are first converted to built-in ones. Times and
-    decimals also get the function by which they are compared, `Labels.value_of`.
+    Levels of other types than `str` and `int` are first converted to built-in ones. Times,
+    durations and decimals also get the function by which they are compared, `Labels.value_of`.
     """
     value_of: Any = None
     kinds = set(map(type, levels))
@@ -91,6 +108,8 @@ def _tidy(codes: Array, levels: list[Any], declared: bool = False) -> Labels:
             for time, level in zip(times, levels, strict=True):
                 first_spellings.setdefault(time, level)
             levels = [first_spellings[time] for time in times]
+        elif any(issubclass(kind, datetime.timedelta | np.timedelta64) for kind in kinds):
+            value_of = duration_of
         elif decimal.Decimal in kinds:
             value_of = number_of
     distinct = dict.fromkeys(levels)
@@ -137,16 +156,19 @@ def _from_pandas(series: Any, declared: bool) -> Labels:
 def _from_arrow(column: Any, declared: bool) -> Labels:
     arrow, column = nw.dependencies.get_pyarrow(), without_views(column)
     is_dictionary = arrow.types.is_dictionary(column.type)
-    column = (
-        (column if is_dictionary else column.dictionary_encode())
-        .unify_dictionaries()
-        .combine_chunks()
-    )
-    indices = column.indices
-    if indices.null_count:
-        indices = indices.cast(arrow.int32()).fill_null(-1)
-    codes = indices.to_numpy().astype(np.int32, copy=False)
-    return _tidy(codes, column.dictionary.to_pylist(), declared and is_dictionary)
+    chunks = column.chunks if is_dictionary else [column.dictionary_encode().combine_chunks()]
+    # Each chunk may have a dictionary of its own, which may hold a null. Arrow's own merging
+    # refuses that, and keeps indices that may be too short. So the dictionaries are encoded anew.
+    merged = arrow.concat_arrays([chunk.dictionary for chunk in chunks]).dictionary_encode()
+    places = np.append(merged.indices.fill_null(-1).to_numpy(), np.int32(-1))
+    starts = np.cumsum([0, *(len(chunk.dictionary) for chunk in chunks)])
+    codes = [
+        np.append(places[start:stop], places[-1]).take(
+            chunk.indices.cast(arrow.int32()).fill_null(-1).to_numpy()
+        )
+        for chunk, start, stop in zip(chunks, starts, starts[1:], strict=False)
+    ]
+    return _tidy(np.concatenate(codes), merged.dictionary.to_pylist(), declared and is_dictionary)
 
 
 def _from_polars(series: Any, declared: bool) -> Labels:
@@ -210,9 +232,14 @@ def as_labels(values: Any, name: str, declared: bool = True) -> Labels:
     With `declared`, a categorical dtype fixes the levels and their order. Without it the levels are
     sorted, and those that no row has may be left out.
     """
-    series = values
-    if not isinstance(values, nw.Series):
-        series = nw.from_native(values, series_only=True, pass_through=True)
+    # A library's bare arrays become its series, since NumPy would turn large ids into floats.
+    series, arrow, pandas = values, nw.dependencies.get_pyarrow(), nw.dependencies.get_pandas()
+    if arrow and isinstance(values, arrow.Array):
+        series = arrow.chunked_array([values])
+    elif pandas and isinstance(values, pandas.api.extensions.ExtensionArray | pandas.Index):
+        series = pandas.Series(values.to_flat_index() if hasattr(values, "nlevels") else values)
+    if not isinstance(series, nw.Series):
+        series = nw.from_native(series, series_only=True, pass_through=True)
     try:
         if not isinstance(series, nw.Series):
             return _from_array(values, name)

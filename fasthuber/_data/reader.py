@@ -25,9 +25,9 @@ from .inputs import (
     as_column,
     as_design,
     as_weights,
+    check_indexes,
     check_values,
     require_targets,
-    warn_of_indexes,
 )
 from .labels import Labels
 from .layouts.coded import coded_design
@@ -149,7 +149,9 @@ class Reader(NamedTuple):
         if not self.categories:
             return table.decoded().split()
         if fitted:
-            return table.split(fitted.levels, declared=declared)
+            split = table.split(fitted.levels, declared=declared)
+            fitted.check_types(split.factors)
+            return split
         listed = positions(self.listed, table.names, table.shape[1], "categorical_features")
         return table.split(listed, from_dtype=True)
 
@@ -228,7 +230,7 @@ class Reader(NamedTuple):
         row_weights = None if weights is None else as_weights(weights, "sample_weight", n)
         if y is not None:
             self._check_targets(targets)
-        warn_of_indexes(X=table, y=y, sample_weight=weights)
+        check_indexes(X=table, y=y, sample_weight=weights)
 
         # Drop the rows that still have a gap. If most do, note the worst column for messages.
         kept, void, gaps = None, np.empty(0, np.intp), ""

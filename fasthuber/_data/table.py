@@ -17,6 +17,7 @@ from .._kernels.arrays import Array
 from .arrays import float_array, is_dask
 from .frames import as_numbers, decoded, split_frame
 from .labels import Labels, as_labels, without_views
+from .names import real_names
 from .options import check_memory
 
 _NO_TABLE = (
@@ -56,7 +57,7 @@ class Table(ABC):
 class _Frame(Table):
     frame: Any  # a narwhals frame
     name: str  # what errors call the frame
-    names: list[Any]
+    names: list[Any] | None
     index: Any
 
     def __post_init__(self) -> None:
@@ -89,10 +90,9 @@ class _Matrix(Table):
             return SplitTable(values, {})
         if listed:
             factors = {j: as_labels(values[:, j], f"X's column {j}") for j in sorted(listed)}
-            return SplitTable(
-                float_array(values[:, [j for j in range(self.shape[1]) if j not in factors]], "X"),
-                factors,
-            )
+            others = [j for j in range(self.shape[1]) if j not in factors]
+            numbers = values[:, others] if others else np.empty((len(values), 0))
+            return SplitTable(float_array(numbers, "X"), factors)
         # Kernels read integers as they are, so a file of them needn't be loaded to be converted.
         as_is = type(values) is np.memmap and values.dtype.kind in "iu" and values.dtype.isnative
         return SplitTable(values if as_is else float_array(values, "X"), {})
@@ -132,7 +132,7 @@ def _wrapped(value: Any, name: str) -> Any:
             f"{name} is lazy, and this call needs it in memory: call its collect() or compute()"
         )
     if isinstance(wrapped, nw.DataFrame):
-        return _Frame(wrapped, name, wrapped.columns if names is None else names, index)
+        return _Frame(wrapped, name, real_names(wrapped.columns if names is None else names), index)
     return wrapped
 
 
@@ -168,7 +168,7 @@ def header_of(X: Any) -> tuple[list[Any] | None, int | None]:
     if isinstance(X, Table):
         return X.names, X.shape[1]
     if hasattr(getattr(X, "_meta", None), "columns"):
-        return X.columns.tolist(), len(X.columns)
+        return real_names(X.columns.tolist()), len(X.columns)
     is_known = len(X.shape) == 2 and not np.isnan(X.shape[1])
     return None, int(X.shape[1]) if is_known else None
 

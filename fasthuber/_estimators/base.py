@@ -20,13 +20,13 @@ from sklearn.utils.validation import check_is_fitted
 from .._data import options
 from .._data.arrays import is_dask
 from .._data.encoding import Encoding
-from .._data.inputs import require_targets
+from .._data.inputs import check_indexes, require_targets
 from .._data.labels import built_in
+from .._data.names import check_names
 from .._data.pool import Pool
 from .._data.reader import Reader
 from .._data.table import as_table_unless_lazy, header_of
 from .._kernels.arrays import Array
-from .names import are_text, check_names
 from .pickles import restored, stored
 from .predictor import Predictor
 
@@ -36,6 +36,7 @@ _FITTED = (
     *("history_", "n_rounds_", "n_dropped_", "n_features_in_", "feature_names_in_", "outliers_"),
     *("alpha_", "alphas_", "loss_path_", "best_estimator_", "_least_scale", "_levels", "_memory"),
     "_s_theta",
+    "_is_tied",
     "_names",
     "_means",
     "_gaps",
@@ -109,7 +110,7 @@ class LinearModel(RegressorMixin, BaseEstimator):
     def _name_columns(self, names: list[Any] | None, width: int) -> None:
         self.n_features_in_ = int(width)
         self.__dict__.pop("feature_names_in_", None)
-        if are_text(names):
+        if names and all(isinstance(name, str) for name in names):
             self.feature_names_in_: Array = np.array(names, object)
         elif names:
             self._names = list(map(built_in, names))
@@ -134,12 +135,9 @@ class LinearModel(RegressorMixin, BaseEstimator):
             )
 
     def _encoding(self) -> Encoding:
-        names = getattr(self, "feature_names_in_", None)
         width = getattr(self, "n_features_in_", np.size(self.coef_))
         levels = {j: labels for j, (labels, _) in self._levels.items()}
-        return Encoding(
-            width, None if names is None else list(names), levels, self._means, self._gaps
-        )
+        return Encoding(width, self._fitted_names(), levels, self._means, self._gaps)
 
     def _weights(self, encoding: Encoding | None = None) -> Array:
         """Return a weight for each of the encoding's coefficients: its level's, or 1 if numeric."""
@@ -226,6 +224,7 @@ class LinearModel(RegressorMixin, BaseEstimator):
             from .._data import cluster
 
             return self._reader().complete(*cluster.computed_together(X, y, weights, self.predict))
+        check_indexes(X=X, y=y, sample_weight=weights)
         return self._reader().complete(self.predict(X), y, weights)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

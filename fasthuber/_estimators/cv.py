@@ -11,11 +11,11 @@ from typing import Any, Self
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import check_scoring
-from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
+from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping
 
 from .._data import options
 from .._data.blocks import LocalBlocks
-from .._data.inputs import Data
+from .._data.inputs import Data, check_indexes
 from .._data.pool import Pool
 from .._data.progress import progress_bar
 from .._data.table import as_table
@@ -84,7 +84,7 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
     """
 
     verbose: Any = False  # Pickles of formats 1 and 2 lack it.
-    __metadata_request__fit = {"groups": True}
+    __metadata_request__fit = {"groups": UNUSED}  # Only the splitter may ask for them.
 
     def __init__(
         self,
@@ -174,6 +174,7 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         for_splitter, for_scorer, weighted = route(self, scorer, groups, params)
         with self._pool() as pool:
             table = as_table(X)
+            check_indexes(X=table, y=y, groups=groups)
             given = self._reader().learn(table, y, sample_weight, pool)
             rows = given.compact(pool)
             source = Source.of(rows, pool, self.missing)
@@ -222,7 +223,7 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         fitted = {
             k: v
             for k, v in vars(best).items()
-            if k.endswith("_") or k in ("_least_scale", "_levels", "_means", "_gaps")
+            if k.endswith("_") or k in ("_least_scale", "_names", "_levels", "_means", "_gaps")
         }
         draft.__dict__.update(
             fitted, alpha_=best.alpha, alphas_=alphas, loss_path_=losses.T, best_estimator_=best
@@ -268,7 +269,9 @@ def _huber_losses(task: Task, folds: list[Fold]) -> tuple[Array, Array]:
     theta = folds[0].thetas[:, -1]
     # `ratio` is the threshold over the median absolute residual. It is 0 if the user gave `delta`,
     # and `rule.first` then returns that threshold.
-    delta = (rule.ratio or 0.0) * GAUSSIAN_MAD * shared_scale(problem, folds)
+    tied_scales = [scale for fold in folds for scale in fold.scales if scale]
+    scale = min(tied_scales) if tied_scales else shared_scale(problem, folds)
+    delta = (rule.ratio or 0.0) * GAUSSIAN_MAD * scale
     loss = rule.loss(rule.first(problem, theta, problem.floored(delta, theta)))
     both = list(problem.blocks.pool.map(lambda fold: held_out_loss(problem, fold, loss), folds))
     losses, differences = np.swapaxes(both, 0, 1)

@@ -11,9 +11,9 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from .._data.arrays import is_dask
-from .._data.inputs import require_targets, warn_of_indexes
+from .._data.inputs import as_column, check_indexes, require_targets
 from .._data.reader import Reader
-from .._data.table import as_table, as_table_unless_lazy, header_of
+from .._data.table import as_table, as_table_unless_lazy, index_of
 from .._inference.summary import Summary
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure, fit
@@ -114,6 +114,7 @@ class ScaledResiduals(LinearModel):
     """This base class adds standardised residuals to a model that estimates the noise's scale."""
 
     scale_: float
+    _is_tied = False  # whether most targets tie, so that the scale is that of the other rows
     _least_scale: float  # the least threshold that a fit allows, which stands in for a scale of 0
 
     def _positive_scale(self) -> float:
@@ -131,13 +132,17 @@ class ScaledResiduals(LinearModel):
 
         Parameters
         ----------
-        X : array, frame or sparse matrix of shape (m, d)
-            The features.
+        X : array, frame, sparse matrix or Dask collection of shape (m, d)
+            The features. The result is in memory in any case.
         y : array-like of shape (m,)
             The targets.
         """
         if is_dask(X):
-            raise TypeError("X is lazy: use (y - predict(X)) / scale_, which stays lazy")
+            from .._data import cluster
+
+            fitted, y, _ = cluster.computed_together(X, require_targets(y), None, self.predict)
+            self._reader().complete(fitted, y, None)  # This checks the targets.
+            return (as_column(y, "y", len(fitted)) - fitted) / (self.scale_ or self._least_scale)
         X = as_table(X)
         predictor = self._predictor(X)
         with self._pool() as pool:
@@ -200,7 +205,7 @@ class Regressor(TableModel):
         encoding = source.origin.encoding
         check_determined(task, source.origin)
         with fit_progress(self.verbose, plan.settings.tol) as report:
-            found = fit(task, self._procedure(source), report)
+            found = fit(task, self._procedure(source), report, encoding.indicators())
         problem, state = task.problem, found.state
         draft._set_theta(self._coefficients(problem, found), encoding, level_weights(problem))
         draft.solver_ = state.solver
@@ -260,13 +265,13 @@ class Regressor(TableModel):
         check_request(request, self.intercept_)
         X = as_table_unless_lazy(X)
         self._check_columns(X)
-        request = request._replace(table_names=header_of(X)[0])
-        if is_dask(groups):
+        if groups is not None and (is_dask(X) or is_dask(groups)):
             from .._data import cluster
 
             X, y, sample_weight, groups = cluster.persisted_together(X, y, sample_weight, groups)
-            request = request._replace(groups=groups.compute())
-        warn_of_indexes(X=X, groups=groups)
+            request = request._replace(groups=groups.compute() if is_dask(groups) else groups)
+        labelled = y.compute() if is_dask(y) and index_of(request.groups) is not None else y
+        check_indexes(X=X, y=labelled, groups=request.groups)
         with self._pool() as pool:
             source = open_source(X, y, sample_weight, self._reader(), pool, self._encoding())
             encoding = source.origin.encoding

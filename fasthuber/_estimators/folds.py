@@ -39,7 +39,7 @@ def route(
     routed = process_routing(
         owner, "fit", **params, **({} if groups is None else {"groups": groups})
     )
-    for_splitter = {"groups": groups, **routed.get("splitter", {}).get("split", {})}
+    for_splitter = dict(routed.get("splitter", {}).get("split", {}))
     if not scorer:
         return for_splitter, {}, True
     # The scorer gets the weights unless it declines them (False) or asks for others by name.

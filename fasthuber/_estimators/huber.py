@@ -83,7 +83,8 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
     delta_ : float
         The threshold of the fit. It is no test of outliers: 18% of Gaussian noise lies beyond it.
     scale_ : float
-        The weighted median absolute residual over 0.67449, or 0 if most rows fit exactly.
+        The weighted median absolute residual over 0.67449, or 0 if most rows fit exactly. Where
+        most targets tie and that would leave it at 0, it is that of the other rows.
     {common attributes}
 
     Examples
@@ -157,7 +158,7 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         return partial(descend, start=Guess(theta, delta if delta < np.inf else 0.0))
 
     def _conclude(self, found: Fit, source: Source) -> None:
-        scale = found.scale
+        scale, self._is_tied = found.scale, bool(found.state.tied_scale)
         self._set_scales(found.state.delta, scale, 0.0 if scale else found.least_scale)
         # Keep a summary of the rows, so that `partial_fit` can go on from this fit.
         memory = Memory.of_fit(found, scale or self._least_scale)
@@ -180,8 +181,10 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         return SummaryRequest(plan, title, self._influence, allowed_excess(plan))
 
     def _influence(self, model: Model, theta: Array, encoding: Encoding) -> Influence:
+        # Off a tie, few rows lie beyond the threshold, so its own error hardly matters.
+        estimated = self.delta is None and not self._is_tied
         return huber_influence(
-            model.problem, theta, self.delta_, self.scale_, self.delta is None, model.size
+            model.problem, theta, self.delta_, self.scale_, estimated, model.size
         )
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, decay: float = 1.0) -> Self:
@@ -264,6 +267,7 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         theta = with_references(update.memory.past.theta, factors, weights, plan.fit_intercept)
         draft._set_theta(theta, encoding, weights)
         draft._set_scales(update.delta, update.scale, update.floor)
+        draft._is_tied = update.memory.tie is not None
         draft._remember(update.memory, encoding, task)
         if update.memory.discounted and not stream.memory.discounted and decay == 1:
             options.warn(DISCOUNT_WARNING)

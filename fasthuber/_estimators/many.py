@@ -21,9 +21,9 @@ from .._data.inputs import (
     as_column,
     as_design,
     as_weights,
+    check_indexes,
     check_values,
     require_targets,
-    warn_of_indexes,
 )
 from .._data.labels import as_labels
 from .._data.pool import Pool
@@ -231,7 +231,7 @@ def fit_many(
             if groups is None
             else _by_group(groups, y, weights, drop_missing)
         )
-        warn_of_indexes(X=table, y=y, groups=groups, sample_weight=sample_weight)
+        check_indexes(X=table, y=y, groups=groups, sample_weight=sample_weight)
 
         # Fit the subsets that have enough rows. Under a penalty one row is enough.
         k, d = len(labels), matrix.d

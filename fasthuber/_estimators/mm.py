@@ -129,6 +129,7 @@ class FastMMRegressor(ScaledResiduals, Regressor):
 
     def _conclude(self, found: Fit, source: Source) -> None:
         self.scale_, self.delta_ = found.scale, found.state.delta
+        self._is_tied = bool(found.state.tied_scale)
         self._least_scale = 0.0 if self.scale_ else found.least_scale
         if (first := found.state.first_stage) is not None:
             self._s_theta = np.append(source.origin.encoding.widened(first[:-1]), first[-1])
@@ -160,4 +161,6 @@ class FastMMRegressor(ScaledResiduals, Regressor):
         s_theta = theta
         if self._s_theta is not None:
             s_theta = np.append(encoding.narrowed(self._s_theta[:-1]), self._s_theta[-1])
-        return mm_influence(model.problem, theta, s_theta, self.delta_, self.scale_)
+        return mm_influence(
+            model.problem, theta, None if self._is_tied else s_theta, self.delta_, self.scale_
+        )

@@ -97,7 +97,7 @@ def choose_alphas(
 class PathFits(NamedTuple):
     thetas: Array  # a row for each penalty: the coefficients, and then the intercept
     deltas: Array  # the thresholds
-    scales: Array  # 0 unless they were asked for
+    scales: Array  # 0 unless they were asked for, or are those of the rows off a tie
     converged: Array
     failure: str  # a warning about the fit that was farthest from converging; empty if all did
     lost_scale: bool  # whether any fit had a scale of 0
@@ -134,7 +134,7 @@ def fit_path(
         fits.thetas[k] = found.theta + 0.0  # Adding 0 turns -0.0 into 0.0.
         fits.deltas[k] = as_threshold(state.delta)
         fits.converged[k] = state.converged
-        fits.scales[k] = found.scale if with_scales else 0.0
+        fits.scales[k] = found.scale if with_scales else state.tied_scale
         if not state.converged:
             worst = max(worst, (state.excess, convergence_message(state, task.options, "{}")))
         lost_scale = lost_scale or state.lost_scale

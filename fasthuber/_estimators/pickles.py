@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._data.encoding import Encoding
+from .._data.names import real_names
 from .._models.streams.levels import with_columns
 from .._models.streams.memory import Memory
 from .._models.streams.private import without_rows
@@ -68,6 +69,8 @@ def restored(state: dict[str, Any]) -> dict[str, Any]:
         state[name][places] = values
     # Format 3 only added attributes, whose defaults in the classes serve older pickles.
     state = _from_format_1(state) if version == 1 else state
+    if version < 4 and state.get("_names"):
+        state["_names"] = real_names(state["_names"])
     if version < 4 and "_memory" in state:
         state["_memory"] = _memory_from_format_3(state["_memory"])
     return state
@@ -77,7 +80,7 @@ def _memory_from_format_3(memory: dict[str, Any]) -> dict[str, Any]:
     """Count the rows of a narrow stream's columns, which formats 1 to 3 did not."""
     past: dict[str, Any] = {**memory["past"], "border": None}
     mean, scatter = past["mean"], past["scatter"]
-    memory = {**memory, "past": past, "discounted": False, "used": None, "ridge": 0.0}
+    memory = {**memory, "past": past, "discounted": False, "tie": None, "used": None, "ridge": 0.0}
     if scatter.ndim == 2 or not len(memory["seen"]):
         # The mean of a 0/1 column gives its count. Any other column is taken to be in all rows.
         variances = (scatter.diagonal() if scatter.ndim == 2 else scatter) / (past["total"] or 1.0)

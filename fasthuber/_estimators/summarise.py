@@ -61,7 +61,6 @@ class SummaryRequest(NamedTuple):
     absorb: Any = "auto"
     names: Any = None  # the caller's `feature_names`
     weight_type: Any = None
-    table_names: Any = None  # the names of X's own columns, which need not be text
 
 
 def allowed_excess(plan: Plan) -> float:
@@ -178,11 +177,7 @@ def summarise(
     intercept = request.plan.fit_intercept
 
     # Choose what to report: all but absorbed factors, levels without weight and reference levels.
-    absorbed_columns = _absorbed(
-        request.absorb,
-        replace(encoding, names=request.table_names or encoding.names),
-        level_weights,
-    )
+    absorbed_columns = _absorbed(request.absorb, encoding, level_weights)
     if absorbed_columns and not source.blocks.local:
         raise ValueError(
             "With Dask input no effects can be absorbed: give absorb=[], or compute() the data"

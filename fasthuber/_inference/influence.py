@@ -262,16 +262,17 @@ def _bisquare_terms(
 
 
 def mm_influence(
-    problem: Problem, theta: Array, s_theta: Array, delta: float, scale: float
+    problem: Problem, theta: Array, s_theta: Array | None, delta: float, scale: float
 ) -> Influence:
-    """`s_theta` is the S-estimate, whose residuals gave the scale."""
+    """`s_theta` is the S-estimate, whose residuals gave the scale. None takes that as known."""
     loss = Bisquare(delta / scale)
     s_loss = Bisquare(TUNING)
-    s_residuals = residuals_of(problem, s_theta, scale)
+    s_residuals = residuals_of(problem, theta if s_theta is None else s_theta, scale)
     r, weights = sample_of_values(problem, s_residuals)
     r = np.clip(r, -TUNING, TUNING)
     mean = dot(weights, s_loss.value(r))
     slope = dot(weights, s_loss.derivative(r) * r) or np.inf
+    slope = np.inf if s_theta is None else slope
     terms = problem.scan_map(_bisquare_terms, theta, scale, loss, mean, slope, state=s_residuals)[1]
     r, weights = sample_of_values(problem, problem.map(_residuals_of_terms, state=terms)[1])
     return Influence(terms, scale, _typical(loss, r, weights), convex=False)

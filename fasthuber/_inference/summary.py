@@ -9,6 +9,7 @@ from scipy import special
 
 from .._data import options
 from .._data.encoding import Encoding, distinct
+from .._data.names import check_names
 from .._data.pool import Pool
 from .._data.reader import Reader
 from .._data.table import as_table
@@ -187,8 +188,7 @@ class Summary:
         table = as_table(X)
         reading = dict(self._reading)
         reader = Reader(missing=reading.pop("missing"))
-        if not (table.names is None or reading["names"] in (None, table.names)):
-            raise ValueError("X's column names must be those of the fit, in the same order")
+        check_names("the model", reading["names"], table.names)
         used = reading.pop("used", None)
         rows = reader.read(table, Encoding(**reading), None, None, Pool())
         matrix = rows.checked(Pool()).X

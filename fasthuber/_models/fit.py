@@ -1,21 +1,28 @@
 """Run a fitting procedure under the conventions for factors, which are categorical columns.
 
-Without a penalty, rows that are alone in a level are set aside while the procedure runs. Each
-factor then gets a reference level, whose coefficient is 0.
+Without a penalty, rows that are alone in a level are set aside while the procedure runs. What
+collinear columns leave open is then settled, and each factor gets a reference level, whose
+coefficient is 0.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from .._kernels.arrays import Array
+from .._linalg.penalty import Penalty
 from .._solvers import select
 from .._solvers.history import History
 from .._solvers.problem import Problem
 from .._solvers.solve import begin_warm, solve
 from .._solvers.state import Record, State
 from .._solvers.task import Guess, Task
+from .collinear import canonical, is_determined
 from .levels import Singletons, references, with_references
+from .ties import past_ties
 
+_NONE = np.empty(0, np.intp)
 Report = Callable[[Record], None] | None
 Procedure = Callable[[Task, Report], State]
 
@@ -27,7 +34,7 @@ class Fit(NamedTuple):
 
     @property
     def scale(self) -> float:
-        return self.task.rule.scale(self.task.problem, self.state)
+        return self.state.tied_scale or self.task.rule.scale(self.task.problem, self.state)
 
     @property
     def least_scale(self) -> float:
@@ -37,37 +44,46 @@ class Fit(NamedTuple):
 def descend(task: Task, report: Report = None, start: Guess | None = None) -> State:
     """Minimise a convex loss. `start`, if given, comes from a user's earlier fit."""
     history = History(task.problem, report)
-    if start:
-        return begin_warm(task, start).run(history)
-    state = solve(task, None, history)
-    if not state.n_iter:  # Finding the start was a step too.
+    state = begin_warm(task, start).run(history) if start else solve(task, None, history)
+    if not (start or state.n_iter):  # Finding the start was a step too.
         history.records[-1]["epoch"] = 1.0
-    return state._replace(n_iter=max(state.n_iter, 1))
+        state = state._replace(n_iter=1)
+    return past_ties(task, state, history)
 
 
-def fit(task: Task, procedure: Procedure = descend, report: Report = None) -> Fit:
-    """Run `procedure`. Without a penalty, set lone rows aside and give factors reference levels.
+def fit(
+    task: Task, procedure: Procedure = descend, report: Report = None, indicators: Array = _NONE
+) -> Fit:
+    """Run `procedure`. Without a penalty, settle what the data leaves open.
 
     Unless there is a constraint, all levels are free while the solver runs, which conditions the
-    problem far better.
+    problem far better. `indicators` lists the columns that stand for gaps.
     """
     select.check(task)
     whole = task.problem
-    factors = whole.shape.factors
-    if task.penalty.shrinks or not factors:
+    factors, intercept = whole.shape.factors, whole.fit_intercept
+    if factors and not (task.penalty.shrinks or task.penalty.smooth):
+        # Under a constraint, the choice of reference changes the fit.
+        pinned = references(factors, whole.level_weights, intercept)
+        task = task._replace(problem=whole.with_pinned(pinned))
+    if task.penalty != Penalty():
         state = procedure(task, report)
         return Fit(state.theta, state, task)
-    weights, intercept = whole.level_weights, whole.fit_intercept
-    if not task.penalty.smooth:  # Under a constraint, the choice of reference changes the fit.
-        task = task._replace(problem=whole.with_pinned(references(factors, weights, intercept)))
-        state = procedure(task, report)
-        return Fit(state.theta, state, task)
-    alone = Singletons.of(whole.blocks)
-    blocks = whole.blocks if alone.everything else alone.left_out(whole.blocks)
     # A factor's dummies sum to 1, so an intercept changes no fitted value. The solver always gets
     # one, since that lets it centre the columns.
-    if blocks is not whole.blocks or not intercept:
-        task = task._replace(problem=Problem(blocks, fit_intercept=True))
+    if factors and not intercept:
+        whole = Problem(whole.blocks, fit_intercept=True)
+    alone = Singletons.of(whole.blocks)
+    blocks = whole.blocks if alone.everything else alone.left_out(whole.blocks)
+    task = task._replace(problem=whole if blocks is whole.blocks else Problem(blocks, True))
     state = procedure(task, report)
-    theta = with_references(alone.fitted(whole.blocks, state.theta), factors, weights, intercept)
+    theta = alone.fitted(whole.blocks, state.theta)
+    # On wide sparse columns, conjugate gradients find the shortest solution by themselves.
+    may_be_open = factors or select.has_gram(task)
+    if may_be_open and (
+        len(alone.rows) or not is_determined(task.problem, state.model and state.model.hessian)
+    ):
+        theta = canonical(whole, theta, indicators)
+    if factors:
+        theta = with_references(theta, factors, whole.level_weights, intercept)
     return Fit(theta, state, task)

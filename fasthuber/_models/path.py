@@ -8,6 +8,7 @@ from .._solvers.history import History
 from .._solvers.solve import begin, begin_warm, resume
 from .._solvers.task import Guess, Task
 from .fit import Fit, fit
+from .ties import past_ties
 
 
 def follow_path(task: Task, alphas: Array, first: Guess | None = None) -> Iterator[Fit]:
@@ -25,5 +26,5 @@ def follow_path(task: Task, alphas: Array, first: Guess | None = None) -> Iterat
             descent = resume(descent, penalised)
         else:
             descent = begin_warm(penalised, first) if first else begin(penalised, None)
-        state = descent.run(history)
+        state = past_ties(penalised, descent.run(history), history)
         yield Fit(state.theta, state, penalised)

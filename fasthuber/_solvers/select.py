@@ -50,7 +50,12 @@ def check(task: Task) -> None:
 
 def is_narrow(task: Task) -> bool:
     """Whether Newton's method will run with a Gram matrix."""
-    return not _draws_rows(task) and first_form(task.problem.shape, task.penalty).complete
+    return not _draws_rows(task) and has_gram(task)
+
+
+def has_gram(task: Task) -> bool:
+    """Whether a Gram matrix costs little beside the fit."""
+    return first_form(task.problem.shape, task.penalty).complete
 
 
 def is_small(task: Task) -> bool:
@@ -90,9 +95,11 @@ def needs_no_smoothing(task: Task) -> bool:
     """Whether a quantile's exact loss is the quicker one to minimise."""
     problem, d = task.problem, task.problem.d
     # Newton's method eliminates large factors, which beats any full Gram matrix.
-    has_gram = is_narrow(task) or (d <= MOST_GRAM_COLUMNS and not problem.shape.factors)
+    affords_gram = is_narrow(task) or (d <= MOST_GRAM_COLUMNS and not problem.shape.factors)
     is_crowded = d > _FEW_COLUMNS and problem.count < _CROWDED_ROWS_PER_COLUMN * d
-    suits_interior = has_gram and is_crowded and task.penalty.smooth and bool(problem.blocks.local)
+    suits_interior = (
+        affords_gram and is_crowded and task.penalty.smooth and bool(problem.blocks.local)
+    )
     return suits_interior or is_sparse_ridge(task)
 
 

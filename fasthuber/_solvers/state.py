@@ -47,6 +47,7 @@ class State(NamedTuple):
     solver: str = ""
     n_iter: int = 0
     history: Sequence[Record] = ()
+    tied_scale: float = 0.0  # the scale, where it is that of the rows off a tie of most targets
     first_stage: Array | None = None  # the theta that gave the scale, where a fit has two stages
 
     @property

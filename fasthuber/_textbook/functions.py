@@ -13,7 +13,7 @@ from .._data.inputs import (
     as_matrix,
     as_vector,
     as_weights,
-    warn_of_indexes,
+    check_indexes,
 )
 from .._data.pool import Pool
 from .._kernels.arrays import Array, frozen
@@ -184,5 +184,5 @@ def lipschitz(X: Any, *, fit_intercept: bool = False, sample_weight: Any = None)
         weights = as_weights(sample_weight, "sample_weight", matrix.n)
         if not weights.any():
             raise ValueError("sample_weight is zero in every row")
-        warn_of_indexes(X=X, sample_weight=sample_weight)
+        check_indexes(X=X, sample_weight=sample_weight)
     return row_constants(matrix, relative_weights(weights), fit_intercept, Pool())

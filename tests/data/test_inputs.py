@@ -168,15 +168,15 @@ def test_kinds_of_vector(convert):
     assert value == fasthuber.objective(X, y, X[0], sample_weight=weights)
 
 
-def test_different_indexes_are_matched_by_position_with_a_warning():
+def test_indexes_are_refused_if_reordered_and_else_matched_by_position():
     frame, backwards = pd.DataFrame(X), np.arange(20)[::-1]
     expected = fasthuber.objective(frame, pd.Series(y), X[0])
-    with pytest.warns(UserWarning, match="X and y have different indexes") as caught:
-        assert fasthuber.objective(frame, pd.Series(y, backwards), X[0]) == expected
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="y and sample_weight have different indexes"):
+    assert fasthuber.objective(frame, pd.Series(y, backwards + 100), X[0]) == expected
+    with pytest.raises(ValueError, match="X and y have the same index labels"):
+        fasthuber.objective(frame, pd.Series(y, backwards), X[0])
+    with pytest.raises(ValueError, match="y and sample_weight have the same index labels"):
         fasthuber.objective(X, pd.Series(y), X[0], sample_weight=pd.Series(weights, backwards))
-    with pytest.warns(UserWarning, match="X and sample_weight have different indexes"):
+    with pytest.raises(ValueError, match="X and sample_weight have the same index labels"):
         fasthuber.lipschitz(frame, sample_weight=pd.Series(weights, backwards))
 
 

@@ -76,7 +76,7 @@ def test_frames_of_unknown_and_empty_partitions(client):
     at_the_optimum(model, frame[names].to_numpy(float), frame.y.to_numpy(), frame.s.to_numpy())
     assert model.score(lazy[names], lazy.y) == pytest.approx(model.score(frame[names], frame.y))
     FastHuberRegressor().fit(lazy[names], frame.y)
-    with pytest.warns(UserWarning, match="X and y have different indexes"):
+    with pytest.raises(ValueError, match="X and y have the same index labels"):
         FastHuberRegressor().fit(lazy[names], frame.y[::-1])
     with pytest.raises(ValueError, match="same order"):
         model.predict(lazy[names[::-1]])

@@ -95,7 +95,7 @@ def test_names_come_from_any_table():
     batch, years = pa.record_batch({"x": x, "k": k}), pd.DataFrame({2019: x, 2020: k})
     with pytest.raises(ValueError, match="same order"):
         FastHuberRegressor().fit(batch, y).predict(batch.select(["k", "x"]))
-    with pytest.warns(UserWarning, match="another order"):
+    with pytest.raises(ValueError, match="same order"):
         FastHuberRegressor().fit(years, y).predict(years[[2020, 2019]])
     odd = pd.DataFrame({1: x, 0: k})
     assert (

@@ -24,6 +24,7 @@ from ..._solvers.state import State
 from ..._solvers.task import Guess, Task
 from ..fit import Report, descend
 from ..levels import count_parameters
+from ..ties import scale_off_ties
 from .dummies import numeric_columns, with_lost_levels
 from .starts import find_starts
 
@@ -104,11 +105,13 @@ def fit_mm(task: Task, report: Report = None) -> State:
     # With p parameters and n rows, a share of (1 − p/n) / 2 allows for the degrees of freedom.
     share = (1 - _rank(problem) / max(problem.weight, problem.count)) / 2
     first = _s_estimate(task._replace(rule=MScale(share)), numeric, share, history)
-    # A threshold at its floor means a scale of 0, which leaves the second stage nothing to do.
-    if first.at_floor:
+    # A threshold at its floor means a scale of 0. Unless ties caused that, the fit is exact.
+    tied_scale = scale_off_ties(problem, first)
+    if first.at_floor and not tied_scale:
         return first._replace(n_iter=max(first.n_iter, 1))
-    second = task._replace(rule=FixedBisquare(rule.tuning, first.wanted / TUNING))
-    last = _descend(second, numeric, Guess(first.theta), history)._replace(first_stage=first.theta)
+    second = task._replace(rule=FixedBisquare(rule.tuning, tied_scale or first.wanted / TUNING))
+    last = _descend(second, numeric, Guess(first.theta), history)
+    last = last._replace(first_stage=first.theta, tied_scale=tied_scale)
     if first.converged:
         return last
     return last._replace(

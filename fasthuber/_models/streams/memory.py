@@ -7,7 +7,7 @@ derivative of the loss.
 
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import scipy.sparse as sp
@@ -24,6 +24,7 @@ from ..._solvers.objective import Surrogate
 from ..._solvers.point import Sizes
 from ..._solvers.problem import Problem
 from ..fit import Fit
+from ..ties import tied_share
 from .bordered import BorderedHessian, border_columns, border_sums, level_products
 
 # Up to this many columns a stream keeps a whole Hessian, which then takes 8 MB.
@@ -139,6 +140,14 @@ def _rows_of_columns(fit: Fit, hessian: Hessian) -> Array:
     return counts
 
 
+class Tie(NamedTuple):
+    """Where most targets tie, this is what sets the scale."""
+
+    value: float
+    share: float  # the share of the settled rows' weight that ties
+    sizes: Sizes  # the other settled rows' distances from the value
+
+
 @dataclass(frozen=True)
 class Memory:
     """Holds the rows so far: the settled ones as weighted means, and the reserve as it is."""
@@ -153,6 +162,7 @@ class Memory:
     reserve: Data | None = None  # the rows that haven't settled
     lag: float = 0.0  # for wide data, the share of late chunks' ψ² that their updates removed
     discounted: bool = False  # whether a drift of the fit has ever discounted earlier rows
+    tie: Tie | None = None
 
     @classmethod
     def empty(cls, d: int) -> "Memory":
@@ -177,7 +187,12 @@ class Memory:
         )
         sizes = (_GAUSSIAN * scale, _EQUAL)
         no_drift = np.zeros(problem.d + 1)
-        return cls(problem.weight, float(problem.count), past, 0.0, no_drift, sizes, seen)
+        memory = cls(problem.weight, float(problem.count), past, 0.0, no_drift, sizes, seen)
+        if state.tied_scale:
+            share = tied_share(problem)
+            others = _GAUSSIAN * scale, _EQUAL * (1 - share)
+            memory = replace(memory, tie=Tie(problem.median_target, share, others))
+        return memory
 
     def faded(self, factor: float) -> "Memory":
         """Multiply the weight of the settled rows."""
@@ -198,7 +213,10 @@ class Memory:
         if self.weight > _NEGLIGIBLE * weight:
             return self
         return replace(
-            Memory.empty(len(self.seen)), reserve=self.reserve, discounted=self.discounted
+            Memory.empty(len(self.seen)),
+            reserve=self.reserve,
+            discounted=self.discounted,
+            tie=self.tie,
         )
 
     def to_state(self) -> dict[str, Any]:
@@ -222,6 +240,7 @@ class Memory:
             "reserve": reserve,
             "lag": self.lag,
             "discounted": self.discounted,
+            "tie": self.tie and tuple(self.tie),
         }
 
     @classmethod
@@ -248,6 +267,7 @@ class Memory:
             reserve,
             state["lag"],
             state["discounted"],
+            state["tie"] and Tie(*state["tie"]),
         )
 
 

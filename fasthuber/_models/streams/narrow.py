@@ -22,9 +22,9 @@ from ..._kernels.arrays import Array
 from ..._linalg.direct import DirectSystem, whitening
 from ..._linalg.hessian import DiagonalHessian, FullHessian
 from ..._solvers.scale.rule import FixedThreshold
+from ..._solvers.solve import solve
 from ..._solvers.state import State
 from ..._solvers.task import Options
-from ..fit import descend
 from .memory import summarise
 from .stream import MOST_STEPS, Stream, Update
 
@@ -94,9 +94,8 @@ def _fit(stream: Stream) -> State:
     """Fit the task's rows, together with the surrogate if any rows have settled."""
     memory = stream.memory
     if not memory.weight:
-        return descend(
-            stream.task._replace(options=Options("newton", tol=_FIRST_TOL, max_iter=MOST_STEPS))
-        )
+        options = Options("newton", tol=_FIRST_TOL, max_iter=MOST_STEPS)
+        return solve(stream.task._replace(options=options))
     past = stream.past
     ridge = DiagonalHessian(0.0, past.hessian.mean, _RIDGE * past.hessian.diagonal)
     rule = stream.running_rule((memory.sizes[0], memory.sizes[1] * stream.share))

@@ -26,7 +26,8 @@ from ..._solvers.scale.rule import GAUSSIAN_MAD, ScaleRule
 from ..._solvers.solve import solve
 from ..._solvers.state import State
 from ..._solvers.task import Guess, Options, Task
-from .memory import Memory, binned, count_nonzeros, stored_form, summarise
+from ..ties import scale_off_ties
+from .memory import Memory, Tie, binned, count_nonzeros, stored_form, summarise
 
 MOST_STEPS = 50  # A chunk gets at most this many Newton steps.
 # With fewer rows per parameter than this, the fit may still move far, and outliers may become
@@ -37,6 +38,17 @@ _GROSS = 1e4
 # A fit's tolerance shrinks with the chunk's share of the stream's weight, down to this share.
 _LEAST_SHARE = 1e-9
 _SCALE_RTOL = 1e-3  # The running scale is found to this share, like that of `fit`.
+
+
+def with_rows(tie: Tie, weight: float, data: Data) -> Tie:
+    """Add the targets of `data` to a tie of earlier rows, which have this total `weight`."""
+    weights = np.ones(len(data.y)) if data.weights is None else data.weights
+    total, is_tied = weight + weights.sum(), data.y == tie.value
+    sizes = np.append(tie.sizes[0], np.abs(data.y - tie.value))
+    shares = np.append(tie.sizes[1] * weight, weights * ~is_tied) / total
+    return Tie(
+        tie.value, (tie.share * weight + dot(weights, is_tied)) / total, binned(sizes, shares)
+    )
 
 
 class Stream(NamedTuple):
@@ -137,6 +149,7 @@ class Stream(NamedTuple):
             drift=drift * growth,
             drift_gradient=slope * growth,
             sizes=sizes,
+            tie=memory.tie and with_rows(memory.tie, memory.weight, data),
             seen=memory.seen + count_nonzeros(data.X, is_inlier),
         )
 
@@ -147,13 +160,18 @@ class Stream(NamedTuple):
         median = residuals.median(_SCALE_RTOL, sizes if len(sizes[0]) else None)
         delta = state.delta
         scale = median / GAUSSIAN_MAD
-        inexact = False
+        inexact, tie = False, None
         if rule.ratio:
             delta = problem.floored(rule.ratio * median, theta)
             scale = scale if delta == rule.ratio * median else 0.0
             young = self.memory.rows + problem.count <= _YOUNG_ROWS_PER_PARAMETER * (problem.d + 1)
             inexact = not (scale or young or residuals.is_exact_fit())
-        return Update(memory, delta, scale, problem.floored(0.0, theta), inexact, far, state.n_iter)
+            # The rule of ties counts shares of this task's rows alone.
+            alone = replace(problem, earlier_weight=0.0)
+            if not scale and scale_off_ties(alone, state._replace(at_floor=True)):
+                tie = Tie(alone.median_target, 1.0, (np.empty(0), np.empty(0)))
+        floor = problem.floored(0.0, theta)
+        return Update(memory, delta, scale, floor, inexact, far, state.n_iter, tie)
 
 
 class Update(NamedTuple):
@@ -166,3 +184,4 @@ class Update(NamedTuple):
     inexact: bool  # whether the threshold is at its floor although some rows aren't fitted exactly
     far: bool  # whether the chunks show the fit to be far from the optimum
     steps: int
+    tie: Tie | None  # the tie that has just taken the threshold to its floor, if one has
