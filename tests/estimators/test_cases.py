@@ -94,9 +94,8 @@ def test_exact_line_with_an_outlier(make, layout):
 
 def test_mostly_zero_targets(layout):
     claims = np.where(np.arange(500) % 5 == 0, np.exp(y / 3), 0.0)
-    with pytest.warns(UserWarning, match="Over half"):
-        assert FastHuberRegressor().fit(layout(X), claims).converged_
-    assert FastHuberRegressor(delta=1.0).fit(layout(X), claims).coef_[2] > 0.05
+    model = FastHuberRegressor().fit(layout(X), claims)
+    assert model.converged_ and model.scale_ > 0 and model.coef_[2] > 0.05
 
 
 @pytest.mark.parametrize("solver", ["sgd", "saga", "sdca", "newton"])

@@ -169,3 +169,14 @@ def test_errors_name_the_row_among_all(one_process):
         FastHuberRegressor(solver="saga").fit(lazy, y)
     with pytest.raises(TypeError, match="lazy"):
         FastHuberRegressor().partial_fit(lazy, y)
+
+
+def test_a_merge_on_a_cluster_is_paired_or_refused(client):
+    left = pd.DataFrame({"key": np.arange(len(y)), "a": X[:, 0]})
+    right = left[["key"]].assign(y=2 * X[:, 0] + 0.1 * X[:, 1]).sample(frac=1, random_state=0)
+    merged = dd.from_pandas(left, npartitions=4).merge(dd.from_pandas(right, npartitions=3))
+    with pytest.raises(ValueError, match="persist"):
+        FastHuberRegressor().fit(merged[["a"]].to_dask_array(), merged.y)
+    merged = merged.persist()
+    model = FastHuberRegressor().fit(merged[["a"]].to_dask_array(), merged.y)
+    assert model.coef_[0] == pytest.approx(2, abs=0.05)

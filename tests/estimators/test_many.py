@@ -95,7 +95,7 @@ def test_a_constant_column_is_left_out():
 def test_a_scale_of_zero_is_counted():
     X, y = basic()
     with pytest.warns(UserWarning, match="1 have a scale of 0.*first is 1"):
-        fit_many(X, np.c_[y, y * (np.arange(500) % 9 == 0)])
+        fit_many(X, np.c_[y, X[:, 0] + y * (np.arange(500) % 9 == 0)])
 
 
 def test_gaps_are_dropped_for_each_fit_alone():

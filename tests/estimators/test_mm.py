@@ -207,5 +207,5 @@ def test_the_scale_is_no_higher_than_plain_reweighting_gives(seed):
 def test_an_exact_fit_has_converged(seed):
     rng = np.random.default_rng(seed)
     X = np.c_[rng.normal(60, 5, 800), rng.integers(1, 60, 800) * 500, rng.random(800) < 0.4]
-    model = FastMMRegressor().fit(X, X[:, 2] * rng.integers(1, 60, 800))
+    model = FastMMRegressor().fit(X, X[:, 0] + X[:, 2] * rng.integers(1, 60, 800))
     assert model.converged_ and model.scale_ == 0

@@ -146,7 +146,7 @@ def test_scorers_that_take_no_weights_or_use_the_scale():
 
 def test_a_lost_scale_is_reported():
     with pytest.warns(UserWarning, match="Over half"):
-        huber_path(X[:, :2], y * (np.arange(150) % 4 == 0), alphas=[0.1])
+        huber_path(X[:, :2], X[:, 0] + y * (np.arange(150) % 9 == 0), alphas=[0.0])
 
 
 @pytest.mark.parametrize("l1_ratio", [0.0, 1.0])

@@ -147,7 +147,7 @@ def test_small_chunks_of_wide_data_without_a_penalty(size, outliers):
 
 def test_a_lost_scale_is_reported():
     with pytest.warns(UserWarning, match="Over half"):
-        FastHuberRegressor().partial_fit(X, y * (np.arange(N) % 4 == 0))
+        FastHuberRegressor().partial_fit(X, X[:, 0] + y * (np.arange(N) % 9 == 0))
 
 
 def test_decay():
