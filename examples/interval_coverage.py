@@ -1,10 +1,11 @@
-"""How often do 95% intervals hold the truth? It prints the table of docs/errors.md.
+"""How often do 95% intervals hold the truth? It prints the tables of docs/errors.md.
 
     python examples/interval_coverage.py [RUNS]
 
-Each cell simulates an estimator under one noise, design and size. Its figure is the coverage of the
-coefficient that is farthest from 95%, over the runs in which no warning named that coefficient. It
-exits with 1 if a figure lies outside 92 to 98% by more than the simulation's own error.
+Each cell simulates an estimator under one noise and design. Its figure is the coverage of the
+coefficient that is farthest from 95%, over all samples. A NaN error makes no claim, so it counts as
+covering, and the cell says how often that happened. A figure is bold if it lies outside 92 to 98%
+by more than the simulation's error, unless it is high with under 5 degrees of freedom.
 """
 
 import sys
@@ -13,6 +14,7 @@ import warnings
 import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
+from scipy.stats import norm
 
 from fasthuber import FastHuberRegressor, FastMMRegressor, FastQuantileRegressor
 
@@ -51,57 +53,99 @@ def draw(rng, noise, design, n, clusters):
     return X, y, group if noise == "clustered" else None
 
 
+def experiment(rng, sizes, treated):
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    X = pd.DataFrame({"treated": rng.permutation(len(sizes))[groups] < treated})
+    X["x"] = rng.normal(size=len(X))
+    return X, 0.5 * rng.normal(size=len(sizes))[groups] + rng.standard_t(4, len(X)), groups
+
+
+def skewed_column(rng):
+    X = pd.DataFrame({"x": rng.lognormal(size=30), "z": rng.normal(size=30)})
+    return X, np.sqrt(X["x"]) * rng.standard_t(4, 30), None
+
+
+def small_group(rng, noise):
+    X = pd.DataFrame({"small": np.arange(500) < 14})
+    return X, rng.normal(size=500) * np.where(X["small"], noise, 1), None
+
+
+def levels_of_three(rng):
+    unit = np.arange(360) // 3
+    effect = rng.normal(size=120)[unit]
+    X = pd.DataFrame({"x": effect + rng.normal(size=360), "unit": pd.Categorical(unit)})
+    return X, effect + rng.standard_t(4, 360), None
+
+
+# In these, only the first column is judged. Its true coefficient is 0, except for the 0.9 quantile
+# of the small groups.
+THIN = {
+    "3 treated clusters of 40": lambda rng: experiment(rng, [15] * 40, 3),
+    "8 clusters": lambda rng: experiment(rng, [50] * 8, 4),
+    "One cluster has half of the rows": lambda rng: experiment(rng, [490] + [10] * 49, 25),
+    "15 rows": lambda rng: (pd.DataFrame({"x": rng.normal(size=15)}), rng.normal(size=15), None),
+    "30 rows, a skewed column": skewed_column,
+    "Absorbed levels of 3 rows": levels_of_three,
+    "A group of 14, a tenth as noisy": lambda rng: small_group(rng, 0.1),
+    "A group of 14, 3 times as noisy": lambda rng: small_group(rng, 3),
+}
+
+
 def summarise(model, X, y, groups):
-    """The summary, and the text of its warnings."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         absorb = ["unit"] if "unit" in X else []
-        summary = model.fit(X, y).summary(X, y, groups=groups, absorb=absorb)
-    return summary, " ".join(str(warning.message) for warning in caught)
+        return model.fit(X, y).summary(X, y, groups=groups, absorb=absorb)
 
 
-def cell(model, noise, design, n, runs):
-    """Its text, and whether it holds."""
-    rng, clusters = np.random.default_rng(0), CLUSTERS[n]
-    truth = summarise(model, *draw(rng, noise, design, LARGE * n, LARGE * clusters))[0].params
-    covered, quiet = np.zeros((2, runs, len(truth)), bool)
-    for run in range(runs):
-        summary, said = summarise(model, *draw(rng, noise, design, n, clusters))
-        low, high = summary.conf_int().T
-        covered[run], quiet[run] = (
-            (low < truth) & (truth < high),
-            [repr(name) not in said for name in summary.names],
-        )
-    counts = quiet.sum(axis=0)
-    judged = counts >= runs / 4
-    if not judged.any():
-        return "warns", True
-    rates = (covered & quiet).sum(axis=0)[judged] / counts[judged]
-    slack = 2 * np.sqrt(0.95 * 0.05 / counts[judged])
-    holds = bool(((rates > LEAST - slack) & (rates < MOST + slack / 2)).all())
-    text, warned = f"{100 * rates[np.abs(rates - 0.95).argmax()]:.1f}", 1 - quiet.all(axis=1).mean()
-    return f"{text} (warns in {warned:.0%})" if warned >= 0.05 else text, holds
+def text_of(summaries, truth, judged):
+    low, high = np.array([summary.conf_int()[judged] for summary in summaries]).T
+    rates = 1 - ((truth[:, None] < low) | (high < truth[:, None])).mean(axis=1)
+    k = np.abs(rates - 0.95).argmax()
+    df = np.array([summary.df[judged][k] for summary in summaries])
+    slack, lacking = 2 * np.sqrt(0.95 * 0.05 / len(summaries)), np.isnan(df).mean()
+    is_thin = np.mean(df >= 5) < 0.5
+    holds = rates[k] > LEAST - slack and (is_thin or rates[k] < MOST + slack / 2)
+    text = f"{100 * rates[k]:.1f}" if holds else f"**{100 * rates[k]:.1f}**"
+    return text + "†" * int(is_thin) + (f" ({lacking:.0%} NaN)" if lacking >= 0.01 else "")
+
+
+def ordinary_cell(name, noise, design, n, runs):
+    model, rng, clusters = ESTIMATORS[name], np.random.default_rng(0), CLUSTERS[n]
+    truth = summarise(model, *draw(rng, noise, design, LARGE * n, LARGE * clusters)).params
+    summaries = [summarise(model, *draw(rng, noise, design, n, clusters)) for _ in range(runs)]
+    return text_of(summaries, truth, slice(None))
+
+
+def thin_cell(name, design, runs):
+    model, rng = ESTIMATORS[name], np.random.default_rng(0)
+    summaries = [summarise(model, *THIN[design](rng)) for _ in range(runs)]
+    ratio = {"a tenth as noisy": 0.1, "3 times as noisy": 3}.get(design.split(", ")[-1], 1)
+    truth = (ratio - 1) * norm.ppf(getattr(model, "quantile", 0.5))
+    if design == "30 rows, a skewed column" and name == "Quantile 0.9":
+        return "not linear"
+    first = int(summaries[0].names[0] == "intercept")
+    return text_of(summaries, np.array([truth]), slice(first, first + 1))
+
+
+def print_table(heads, lines, jobs):
+    """Print a table with a cell for each job, and return whether all hold."""
+    cells, holds = Parallel(n_jobs=-1, return_as="generator")(jobs), True
+    print("\n| " + " | ".join(heads) + " |\n" + "|---" * len(heads) + "|")
+    for line in lines:
+        text = " | ".join([*line, *(next(cells) for _ in heads[len(line) :])])
+        print(f"| {text} |", flush=True)
+        holds &= "**" not in text
+    return holds
 
 
 def main(runs):
+    jobs = (delayed(thin_cell)(name, design, runs) for design in THIN for name in ESTIMATORS)
+    thin_holds = print_table(["Design", *ESTIMATORS], [[design] for design in THIN], jobs)
     lines = [(name, noise) for name in ESTIMATORS for noise in NOISES]
-    jobs = (
-        delayed(cell)(ESTIMATORS[name], noise, *design, runs)
-        for name, noise in lines
-        for design in DESIGNS
-    )
-    cells = Parallel(n_jobs=-1, return_as="generator")(jobs)
-    print(
-        "| Estimator | Noise | " + " | ".join(f"{kind}, {n:,} rows" for kind, n in DESIGNS) + " |"
-    )
-    print("|---" * (2 + len(DESIGNS)) + "|")
-    all_hold = True
-    for line in lines:
-        own = [next(cells) for _ in DESIGNS]
-        texts = [text if holds else f"**{text}**" for text, holds in own]
-        print("| " + " | ".join([*line, *texts]) + " |", flush=True)
-        all_hold &= all(holds for _, holds in own)
-    return int(not all_hold)
+    jobs = (delayed(ordinary_cell)(*line, *design, runs) for line in lines for design in DESIGNS)
+    heads = ["Estimator", "Noise", *(f"{kind}, {n:,} rows" for kind, n in DESIGNS)]
+    return int(not (print_table(heads, lines, jobs) and thin_holds))
 
 
 if __name__ == "__main__":

@@ -13,8 +13,7 @@ if TYPE_CHECKING:
     from ._estimators.path import Path, huber_path
     from ._estimators.quantile import FastQuantileRegressor
     from ._inference.leverage import LeverageWarning
-    from ._inference.summary import Summary
-    from ._inference.wald import WaldTest
+    from ._inference.summary import Summary, WaldTest
     from ._textbook.finite_sum import finite_sum_sgd
     from ._textbook.functions import gradient, lipschitz, objective
     from ._textbook.gradient_descent import gradient_descent
@@ -69,7 +68,7 @@ _LAZY = {
     "LeverageWarning": "._inference.leverage",
     "Path": "._estimators.path",
     "Summary": "._inference.summary",
-    "WaldTest": "._inference.wald",
+    "WaldTest": "._inference.summary",
     "fit_many": "._estimators.many",
     "huber_path": "._estimators.path",
     "compat": ".compat",

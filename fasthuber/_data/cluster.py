@@ -7,6 +7,7 @@ too. Tasks are pure, so the scheduler can redo what a lost worker held.
 
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -276,7 +277,9 @@ def persisted_together(*values: Any) -> list[Any]:
     lazy = list(filter(is_dask, values))
     # Dask's tuning merges a file's partitions by how many columns are read. So X and y would be
     # cut differently.
-    with dask.config.set({"optimization.tune.active": False}):
+    with dask.config.set({"optimization.tune.active": False}), warnings.catch_warnings():
+        # Dask advises against evaluating arrays and frames together, but that pairs their rows.
+        warnings.filterwarnings("ignore", "Computing mixed collections")
         plan = collections_to_expr(lazy).optimize()
         graph = dict(plan.__dask_graph__())
         shuffles = [_shuffles(graph, keys) for keys in plan.__dask_keys__()]

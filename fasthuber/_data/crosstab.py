@@ -5,7 +5,6 @@ weight of the rows that have both. The cells are the off-diagonal entries of the
 matrix of the factors' dummy (0/1) columns.
 """
 
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +34,7 @@ def large_factors(shape: Shape) -> list[range]:
 class Cells(NamedTuple):
     """The cells of a sparse table that a block's rows fall in. They never change during a fit."""
 
-    of_rows: Array  # Entry `[k, i]` is the cell of row `i` for the `k`-th pair of factors.
+    of_rows: list[Array]  # `[k][i]` is the cell of row `i` for the `k`-th pair of factors.
     # The other fields give the table's structure in CSR form, and its number of columns.
     indices: Array
     indptr: Array
@@ -61,16 +60,18 @@ def find_cells(block: Block, _state: Any, factors: list[range]) -> tuple[None, C
         for factor, start in zip(factors, starts, strict=False)
     ]
     # A key is a cell's position in the flattened table, so sorted keys are in CSR order.
-    keys = [
-        first * width + (second - starts[1]) for first, second in itertools.combinations(places, 2)
-    ]
-    cells, of_rows = np.unique(np.concatenate(keys), return_inverse=True)
-    rows, columns = np.divmod(cells, width)
-    indptr = np.append(0, np.cumsum(np.bincount(rows, minlength=height)))
-    index_type = np.int32 if len(cells) < 2**31 else np.int64
-    return None, Cells(
-        of_rows.reshape(len(keys), -1), columns.astype(index_type), indptr.astype(index_type), width
-    )
+    index_type = np.int32 if len(codes) * len(factors) ** 2 < 2**32 else np.int64
+    of_rows: list[Array] = []
+    indices, lengths, count = [], np.zeros(height, np.int64), 0
+    for k, first in enumerate(places[:-1]):
+        keys = [first * width + (second - starts[1]) for second in places[k + 1 :]]
+        cells, inverse = np.unique(np.concatenate(keys), return_inverse=True)
+        of_rows.extend((inverse + count).astype(index_type).reshape(len(keys), -1))
+        indices.append((cells % width).astype(index_type))
+        lengths += np.bincount(cells // width, minlength=height)
+        count += len(cells)
+    indptr = np.append(0, np.cumsum(lengths)).astype(index_type)
+    return None, Cells(of_rows, np.concatenate(indices), indptr, width)
 
 
 def sum_of_tables(tables: list[Any]) -> Any:

@@ -183,7 +183,11 @@ class Design(ABC):
         """The squared length of each row of `A @ thetas`. In a basis that whitens the Hessian, that
         is the row's leverage for a unit weight.
         """
-        return self.kernels.projected_norms(self, thetas)
+        norms = np.empty(self.n)
+        for part in self.chunks(thetas.shape[1]):
+            rows = self[part].matmat(thetas)
+            norms[part] = np.einsum("ij,ij->i", rows, rows)
+        return norms
 
     def presence(self, weights: Array) -> Array:
         """For each column, the weight of the rows that store it."""

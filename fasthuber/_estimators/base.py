@@ -37,6 +37,7 @@ _FITTED = (
     *("alpha_", "alphas_", "loss_path_", "best_estimator_", "_least_scale", "_levels", "_memory"),
     "_s_theta",
     "_is_tied",
+    "_mean_target",
     "_names",
     "_means",
     "_gaps",

@@ -7,6 +7,7 @@ subclass of `Regressor` supplies the loss and the fitting procedure.
 import inspect
 from typing import Any, Self
 
+import narwhals as nw
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
@@ -155,6 +156,7 @@ class Regressor(TableModel):
 
     verbose: Any
     history_: list[Record]
+    _mean_target: float | None = None  # By this, `summary` knows the rows and weights of a fit.
 
     def _plan(self, given: dict[str, Any]) -> Plan:
         """Check the options, which `given` holds by name."""
@@ -213,6 +215,7 @@ class Regressor(TableModel):
         draft.history_ = list(state.history)
         draft.converged_, draft.excess_ = state.converged, state.excess
         draft.n_dropped_ = source.dropped
+        draft._mean_target = None if task.penalty.shrinks else problem.mean_target
         warn_unless_converged(state, plan.settings)
         draft._conclude(found, source)
         if source.blocks.rounds is not None:
@@ -253,14 +256,22 @@ class Regressor(TableModel):
             A name for each column of X. By default those of the frame, or x0, x1 and so on.
         weight_type : {"frequency", "probability"}, optional
             "frequency" reads weights as counts, whose sum is the sample size. "probability" reads
-            them as a survey's sampling weights, in any unit. The default is "frequency", with a
-            warning where the weights don't look like counts.
+            them as a survey's sampling weights, in any unit. The default is "probability" if a
+            weight is fractional or `groups` is given. Other whole weights above 1 are refused.
         """
         check_is_fitted(self)
         # A fixed seed keeps the check of the options from drawing on the user's generator.
         request = self._summary_request(self._plan({**self.__dict__, "random_state": 0}))
         request = request._replace(
-            cov=cov, groups=groups, absorb=absorb, names=feature_names, weight_type=weight_type
+            cov=cov,
+            groups=groups,
+            absorb=absorb,
+            names=feature_names,
+            weight_type=weight_type,
+            mean_target=self._mean_target,
+            target_name=str(getattr(y, "name", None) or "y")
+            if nw.dependencies.is_into_series(y)
+            else "y",
         )
         check_request(request, self.intercept_)
         X = as_table_unless_lazy(X)

@@ -18,7 +18,6 @@ from .._data.inputs import require_targets
 from .._data.reader import encoding_of
 from .._data.table import as_table
 from .._inference.influence import Influence, huber_influence
-from .._inference.model import Model
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure, descend
 from .._models.levels import level_weights, references, with_references
@@ -26,6 +25,7 @@ from .._models.streams import learn
 from .._models.streams.levels import with_columns, with_lone_levels
 from .._models.streams.memory import Memory
 from .._models.streams.stream import Stream
+from .._solvers.problem import Problem
 from .._solvers.scale.rule import UNBOUNDED
 from .._solvers.task import Guess, Task
 from .facade import Regressor, ScaledResiduals
@@ -180,12 +180,12 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         title = f"Huber regression: n = {{}}, scale = {self._positive_scale():.4g}"
         return SummaryRequest(plan, title, self._influence, allowed_excess(plan))
 
-    def _influence(self, model: Model, theta: Array, encoding: Encoding) -> Influence:
+    def _influence(
+        self, problem: Problem, theta: Array, encoding: Encoding, reported: Array, size: float
+    ) -> Influence:
         # Off a tie, few rows lie beyond the threshold, so its own error hardly matters.
         estimated = self.delta is None and not self._is_tied
-        return huber_influence(
-            model.problem, theta, self.delta_, self.scale_, estimated, model.size
-        )
+        return huber_influence(problem, theta, self.delta_, self.scale_, estimated, size)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, decay: float = 1.0) -> Self:
         """Update the fit with one chunk of rows, which need not be centred or scaled.

@@ -29,14 +29,16 @@ from .._data.labels import as_labels
 from .._data.pool import Pool
 from .._data.progress import progress_bar
 from .._data.table import Table, as_floats, as_table, names_of
+from .._inference.summary import intervals
 from .._kernels.arrays import Array, frozen
 from .._kernels.operands import Groups, Results
+from .._kernels.small_sample import NORMAL_DF
 from .._models.many import fit_groups
 from .._solvers.methods.small import small_options
 from .._solvers.scale.rule import GAUSSIAN_MAD
 from .huber import FastHuberRegressor
 from .plan import Plan
-from .summary_warnings import MOST_MEAN_COUNT
+from .summarise import AMBIGUOUS_WEIGHTS, WEIGHT_TYPES
 
 _HINT = '; with missing="drop", fit_many leaves out such rows'
 
@@ -63,6 +65,8 @@ class Fits:
     bse : ndarray of shape (k, p)
         The sandwich standard errors of the `p` parameters, with any intercept's first. They are NaN
         where `summary` would give none.
+    df : ndarray of shape (k, p)
+        Their degrees of freedom, as in `Summary`.
     """
 
     labels: Array
@@ -72,7 +76,17 @@ class Fits:
     n_rows: Array
     converged: Array
     bse: Array
+    df: Array
     _names: list[str] = field(repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Before format 4, errors went with the normal law."""
+        self.__dict__.update({"df": np.full(state["bse"].shape, np.inf), **state})
+
+    def conf_int(self, *, level: float = 0.95) -> Array:
+        """Confidence intervals of the parameters, in the order of `bse`, of shape (k, p, 2)."""
+        params = np.column_stack([self.intercepts, self.coefs])[:, -self.bse.shape[1] :]
+        return intervals(params, self.bse, self.df, level)
 
     def to_frame(self) -> Any:
         """Return a pandas frame indexed by the labels. "se(x0)" holds the standard error of x0."""
@@ -158,7 +172,9 @@ def _by_target(y: Any, weights: Array, drop_missing: bool) -> tuple[list[Any], G
     return labels, Groups(rows, starts, stops, np.arange(k), frozen(targets), weights)
 
 
-def _fit_one(model: FastHuberRegressor, X: Design, groups: Groups, k: int, out: Results) -> bool:
+def _fit_one(
+    model: FastHuberRegressor, X: Design, groups: Groups, k: int, weight_type: str, out: Results
+) -> bool:
     """Make fit `k` with the estimator, write it to `out`, and return whether it converged."""
     rows = groups.rows[groups.starts[k] : groups.stops[k]]
     A = X.take(rows).array()
@@ -169,9 +185,10 @@ def _fit_one(model: FastHuberRegressor, X: Design, groups: Groups, k: int, out: 
         model.fit(A, y, weights)
         # `summary` refuses a penalised fit or a scale of 0. The standard errors then stay NaN.
         with contextlib.suppress(ValueError):
-            errors = model.summary(A, y, sample_weight=weights).bse
+            summary = model.summary(A, y, sample_weight=weights, weight_type=weight_type)
             # A summary has the intercept first, and `out` has it last.
-            out.errors[k, : len(errors)] = np.roll(errors, -1) if model.fit_intercept else errors
+            found = np.roll([summary.bse, summary.df], -int(model.fit_intercept), axis=1)
+            out.errors[k, : len(summary.bse)], out.df[k, : len(summary.bse)] = found
     out.thetas[k] = np.append(model.coef_, model.intercept_)
     out.medians[k] = model.scale_ * GAUSSIAN_MAD
     return model.converged_
@@ -183,6 +200,7 @@ def fit_many(
     *,
     groups: Any = None,
     sample_weight: Any = None,
+    weight_type: str | None = None,
     delta: float | None = None,
     epsilon: float = 1.345,
     alpha: float = 0.0,
@@ -196,8 +214,8 @@ def fit_many(
 
     Each fit has its own threshold. Without a penalty, a group needs more rows than parameters. One
     warning counts the fits that lack them, don't converge, have a scale of 0, or can't determine a
-    coefficient. None of those stops the others. Weights are counts. The other arguments
-    are the estimator's and those of its `fit`.
+    coefficient. None of those stops the others. The other arguments are the
+    estimator's and those of its `fit`.
 
     Parameters
     ----------
@@ -207,6 +225,9 @@ def fit_many(
         The targets.
     groups : array-like of shape (n,), optional
         A label for each row, in any order.
+    weight_type : {"frequency", "probability"}, optional
+        As in `summary`. Without it, fractional weights are a survey's, and whole weights above 1
+        give no standard errors.
     missing : {"raise", "drop"}
         "drop" leaves a row with a missing value out of the fits that it concerns.
 
@@ -232,30 +253,36 @@ def fit_many(
             else _by_group(groups, y, weights, drop_missing)
         )
         check_indexes(X=table, y=y, groups=groups, sample_weight=sample_weight)
+        is_ambiguous = weight_type is None and weights.max() > 1 and not (weights % 1).any()
+        weight_type = "probability" if weight_type is None else weight_type
+        is_survey = options.choice("weight_type", weight_type, WEIGHT_TYPES) == "probability"
 
         # Fit the subsets that have enough rows. Under a penalty one row is enough.
         k, d = len(labels), matrix.d
         parameters = d + 1 if fit_intercept else d
         counts = subsets.stops - subsets.starts
-        out = Results(np.full((k, d + 1), np.nan), np.full((k, d + 1), np.nan), np.full(k, np.nan))
+        thetas, errors, df = np.full((3, k, d + 1), np.nan)
+        out = Results(thetas, errors, df, np.full(k, np.nan))
         converged = counts > (0 if alpha else parameters)
         enough = np.flatnonzero(converged)
         kernel_options = small_options(plan.rule, plan.alpha, tol, plan.settings.max_iter)
         with progress_bar(verbose, total=len(enough), unit="fit") as bar:
             for done in fit_groups(
-                matrix, subsets, enough, kernel_options, fit_intercept, out, pool
+                matrix, subsets, enough, kernel_options, fit_intercept, is_survey, out, pool
             ):
                 bar.update(done)
             # The kernel leaves a median of NaN for each fit that it skipped or couldn't prove.
             for j in enough[np.isnan(out.medians[enough])]:
-                converged[j] = _fit_one(model, matrix, subsets, j, out)
+                converged[j] = _fit_one(model, matrix, subsets, j, weight_type, out)
                 bar.update(1)
 
     # Gather the results, with the intercept's standard error moved from last to first.
     names = Encoding(d, table.names, {}).coefficient_names()
-    bse = np.roll(out.errors, 1, axis=1)
-    if not fit_intercept:
-        bse = bse[:, 1:]
+    out.df[out.df >= NORMAL_DF] = np.inf
+    bse, df = np.roll([out.errors, out.df], 1, axis=2)[:, :, -parameters:]
+    if is_ambiguous and not alpha:
+        options.warn(f"The standard errors are NaN, since {AMBIGUOUS_WEIGHTS}")
+        bse[:] = df[:] = np.nan
     # Text, tuples and labels of mixed types are kept as objects, so that NumPy can't convert them.
     plain = len(set(map(type, labels))) == 1 and not isinstance(labels[0], str | bytes | tuple)
     label_array = np.array(labels) if plain else np.fromiter(labels, object)
@@ -267,14 +294,14 @@ def fit_many(
         counts,
         converged,
         bse,
+        df,
         names,
     )
-    like_a_survey = weights.sum() > MOST_MEAN_COUNT * np.count_nonzero(weights)
-    _warn(fits, parameters, bool(alpha), like_a_survey)
+    _warn(fits, parameters, not (alpha or is_ambiguous))
     return fits
 
 
-def _warn(fits: Fits, parameters: int, penalised: bool, like_a_survey: bool) -> None:
+def _warn(fits: Fits, parameters: int, has_errors: bool) -> None:
     """Give one warning that counts the fits with each kind of fault."""
     too_small = np.isnan(fits.scales)
     failed = ~fits.converged & ~too_small
@@ -283,11 +310,7 @@ def _warn(fits: Fits, parameters: int, penalised: bool, like_a_survey: bool) -> 
         "did not converge": failed,
         "have a scale of 0, since over half of their rows fit exactly": fits.scales == 0,
         "have a coefficient that their rows can't determine, whose error is NaN": (
-            np.isnan(fits.bse).any(axis=1) & (fits.scales > 0) & (not penalised)
-        ),
-        f"have errors that read sample_weight as counts, though it averages over {MOST_MEAN_COUNT}."
-        " For a survey's weights, use summary with weight_type='probability'": (
-            np.isfinite(fits.bse).any(axis=1) & like_a_survey
+            np.isnan(fits.bse).any(axis=1) & (fits.scales > 0) & has_errors
         ),
     }
     parts = [

@@ -14,10 +14,10 @@ from scipy import optimize
 from .._data import options
 from .._data.encoding import Encoding
 from .._inference.influence import Influence, mm_influence
-from .._inference.model import Model
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure
 from .._models.mm.fit import fit_mm
+from .._solvers.problem import Problem
 from .._solvers.scale.m_scale import TUNING, FixedBisquare
 from .facade import Regressor, ScaledResiduals
 from .plan import Plan
@@ -156,11 +156,13 @@ class FastMMRegressor(ScaledResiduals, Regressor):
             plan, title, self._influence, allowed_excess(plan), resists_leverage=True
         )
 
-    def _influence(self, model: Model, theta: Array, encoding: Encoding) -> Influence:
+    def _influence(
+        self, problem: Problem, theta: Array, encoding: Encoding, reported: Array, size: float
+    ) -> Influence:
         # If the model was stored without its S-estimate, the final fit stands in for it.
         s_theta = theta
         if self._s_theta is not None:
             s_theta = np.append(encoding.narrowed(self._s_theta[:-1]), self._s_theta[-1])
         return mm_influence(
-            model.problem, theta, None if self._is_tied else s_theta, self.delta_, self.scale_
+            problem, theta, None if self._is_tied else s_theta, self.delta_, self.scale_
         )

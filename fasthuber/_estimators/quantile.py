@@ -11,9 +11,7 @@ import numpy as np
 
 from .._data import options
 from .._data.encoding import Encoding
-from .._inference.density import quantile_influence
-from .._inference.influence import Influence
-from .._inference.model import Model
+from .._inference.influence import Influence, quantile_influence
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure
 from .._models.levels import count_parameters
@@ -31,8 +29,8 @@ from .summarise import SummaryRequest
 # The quantile must be at least this far from 0 and 1. A more extreme one would leave almost no rows
 # in the quadratic part of the smoothed loss on one side.
 _LEAST_TAIL = 1e-6
-# `summary` warns if the objective's relative distance above its minimum seems larger than this. The
-# limit is loose, since a Newton step estimates that distance only roughly for a loss with a kink.
+# `summary` refuses rows on which the excess seems larger than this. The limit is loose, since a
+# Newton step estimates it only roughly for a loss with a kink.
 _ALLOWED_EXCESS = 0.2
 
 
@@ -137,9 +135,10 @@ class FastQuantileRegressor(Regressor):
             _ALLOWED_EXCESS,
         )
 
-    def _influence(self, model: Model, theta: Array, encoding: Encoding) -> Influence:
-        problem = model.problem
-        columns = np.flatnonzero(model.reported[:-1])
+    def _influence(
+        self, problem: Problem, theta: Array, encoding: Encoding, reported: Array, size: float
+    ) -> Influence:
+        columns = np.flatnonzero(reported)
         return quantile_influence(
-            problem, theta, self._quantile(), count_parameters(problem), model.size, columns
+            problem, theta, self._quantile(), count_parameters(problem), size, columns
         )

@@ -17,12 +17,11 @@ import numpy as np
 from .._data import options
 from .._data.blocks import Block, Blocks
 from .._data.encoding import Encoding, distinct
+from .._data.labels import as_labels
 from .._data.reader import positions
-from .._inference.clusters import Clustering, crossed, read_groups
-from .._inference.deciders import FEW_TAIL_ROWS
-from .._inference.errors import errors_of
+from .._data.table import columns_of
+from .._inference.covariance import Clustering, errors_of, sample_size
 from .._inference.influence import Influence
-from .._inference.model import Model
 from .._inference.summary import Summary
 from .._kernels.arrays import Array
 from .._models.levels import Singletons, references
@@ -30,13 +29,6 @@ from .._solvers.problem import Problem
 from .messages import warn_of_leverage
 from .plan import Plan
 from .source import Source
-from .summary_warnings import (
-    warn_of_few_deciders,
-    warn_of_left_out,
-    warn_of_undetermined,
-    warn_of_weights,
-    warn_unless_optimal,
-)
 
 MOST_COLUMNS = 5000  # At most this many coefficients are reported. Their Hessian takes 200 MB.
 # A factor with more levels is absorbed by default, since nobody reads so long a table.
@@ -46,6 +38,14 @@ _MOST_REPORTED_LEVELS = 100
 _EXCESS_PER_TOL = 100
 # A smaller excess moves a coefficient by a small share of its standard error, unless n is huge.
 _HARMLESS_EXCESS = 1e-3
+FEW_DF = 5  # With fewer degrees of freedom, an interval is very wide, and leans on normal noise.
+_LISTED = 20  # A warning lists at most this many names.
+WEIGHT_TYPES = ("frequency", "probability")
+AMBIGUOUS_WEIGHTS = (
+    "sample_weight holds whole numbers, which can be read in two ways. Give "
+    "weight_type='frequency' if each is a count of identical rows, or 'probability' for a survey's "
+    "weights or for means weighted by size"
+)
 
 
 class SummaryRequest(NamedTuple):
@@ -53,18 +53,20 @@ class SummaryRequest(NamedTuple):
 
     plan: Plan
     title: str  # the heading, with a place for the sample size
-    influence_of: Callable[[Model, Array, Encoding], Influence]  # Its array is theta.
-    allowed_excess: float  # A larger excess on the given rows draws a warning.
+    influence_of: Callable[[Problem, Array, Encoding, Array, float], Influence]
+    allowed_excess: float  # A larger excess shows that the rows are not those of the fit.
     resists_leverage: bool = False
     cov: Any = "sandwich"
     groups: Any = None
     absorb: Any = "auto"
     names: Any = None  # the caller's `feature_names`
     weight_type: Any = None
+    mean_target: float | None = None  # that of the fit, if it is known
+    target_name: str = "y"
 
 
 def allowed_excess(plan: Plan) -> float:
-    """Return the largest excess at which `summary` accepts a fit without a warning."""
+    """Return the largest excess at which `summary` accepts a fit."""
     return max(_EXCESS_PER_TOL * plan.settings.tol, _HARMLESS_EXCESS)
 
 
@@ -79,12 +81,51 @@ def check_request(request: SummaryRequest, intercept: float) -> None:
             f"Standard errors don't apply to {kind}, whose estimates are biased: fit without it"
         )
     if request.weight_type is not None:
-        options.choice("weight_type", request.weight_type, ("frequency", "probability"))
-    if options.choice("cov", request.cov, ("sandwich", "classic")) == "classic":
-        if request.groups is not None:
-            raise ValueError("groups needs cov='sandwich'")
-        if request.weight_type == "probability":
-            raise ValueError("weight_type='probability' needs cov='sandwich'")
+        options.choice("weight_type", request.weight_type, WEIGHT_TYPES)
+    cov = options.choice("cov", request.cov, ("sandwich", "classic"))
+    if cov == "classic" and request.groups is not None:
+        raise ValueError("groups needs cov='sandwich'")
+
+
+def _weight_kinds(block: Block, _state: Any) -> tuple[int, int]:
+    """Count the weights that are not whole numbers, and those above 1."""
+    weights = np.empty(0) if block.weights is None else block.weights
+    return int(np.count_nonzero(weights % 1)), int(np.count_nonzero(weights > 1))
+
+
+def _is_survey(request: SummaryRequest, blocks: Blocks) -> bool:
+    """Whether the weights are sampling weights, and not counts."""
+    is_survey = request.weight_type == "probability"
+    if request.weight_type is None:
+        fractions, above_one = blocks.sum(_weight_kinds)
+        is_survey = bool(fractions or above_one)
+        if above_one and not fractions and request.groups is None:
+            raise ValueError(AMBIGUOUS_WEIGHTS)
+    if is_survey and request.cov == "classic":
+        raise ValueError(
+            "Sampling weights need cov='sandwich'. For counts, give weight_type='frequency'"
+        )
+    return is_survey
+
+
+def _refuse_other_rows(symptom: str) -> None:
+    raise ValueError(
+        f"The model is not the fit of these rows and weights ({symptom}): give summary the X, y "
+        "and sample_weight of a converged fit"
+    )
+
+
+def _read_groups(groups: Any, total: int) -> list[Array]:
+    """Return the codes of each of its one or two columns, with −1 for a missing label."""
+    columns = columns_of(groups, "groups")
+    if len(columns) not in (1, 2):
+        raise ValueError(f"groups must have one or two columns, got {len(columns)}")
+    found = [as_labels(column, "groups").codes for column in columns]
+    if len(found[0]) != total:
+        raise ValueError(
+            f"groups must have one label for each of {total} rows, got {len(found[0])}"
+        )
+    return found
 
 
 def _renamed(encoding: Encoding, given: Any) -> Encoding:
@@ -131,7 +172,7 @@ def _first_unlabelled_row(block: Block, marks: Array) -> list[int]:
 
 def _clusterings(groups: Any, source: Source, problem: Problem) -> list[Clustering]:
     """Make a clustering for each column of `groups`, and one for the intersection of two."""
-    columns = [] if groups is None else read_groups(groups, source.total)
+    columns = [] if groups is None else _read_groups(groups, source.total)
     if len(columns) == 2 and not source.blocks.local:
         raise ValueError(
             "With Dask input, groups may have only one column: compute() the data for two"
@@ -143,11 +184,9 @@ def _clusterings(groups: Any, source: Source, problem: Problem) -> list[Clusteri
             if unlabelled := source.blocks.sum(_first_unlabelled_row, state=marks):
                 raise ValueError(f"groups is missing at row {unlabelled[0]}")
     if len(columns) == 2:  # Adding 1 keeps the code of a missing label, -1, from being negative.
-        columns = [*columns, crossed(columns[0] + 1, columns[1] + 1)]
-    clusters = [
-        Clustering.of(problem, source.blocks.distribute(codes), int(codes.max()) + 1)
-        for codes in columns
-    ]
+        first, second = (codes.astype(np.int64) + 1 for codes in columns)
+        columns.append(np.unique(first * (second.max() + 1) + second, return_inverse=True)[1])
+    clusters = [Clustering.of(problem, source.blocks, codes) for codes in columns]
     if any(clustering.number == 1 for clustering in clusters):
         raise ValueError("groups must name at least 2 groups that have weight")
     return clusters
@@ -201,39 +240,41 @@ def summarise(
 
     # Compute the covariance. An absorbed factor's dummies sum to 1, so they imply an intercept.
     whole, problem = _problems(source.blocks, intercept or bool(absorbed_columns))
-    model = Model(
+    if request.mean_target is not None:
+        # This allows for targets that were rounded to float32 in between.
+        excess = abs(whole.mean_target - request.mean_target) - 1e-7 * abs(request.mean_target)
+        if excess > 0 and excess > 1e-6 * whole.target_spread:
+            _refuse_other_rows("the weighted mean of y differs")
+    is_survey = _is_survey(request, source.blocks)
+    size = sample_size(problem, is_survey)
+    clusters = _clusterings(request.groups, source, problem)
+    influence = request.influence_of(problem, theta, encoding, reported, size)
+    theta, left_out, basis, covariance, df, excess, parameters = errors_of(
         problem,
+        whole,
+        theta,
+        influence,
         np.append(reported, shows_intercept),
         absorbed,
-        request.weight_type == "probability",
+        clusters if request.cov == "sandwich" else None,
+        is_survey,
     )
-    clusters = _clusterings(request.groups, source, problem)
-    influence = request.influence_of(model, theta, encoding)
-    theta, left_out, covariance = errors_of(
-        model, whole, theta, influence, clusters if request.cov == "sandwich" else None
-    )
+    # At `parameters / size`, a coefficient is about one standard error from its optimum.
+    if excess > max(request.allowed_excess, parameters / size):
+        _refuse_other_rows(f"an excess of about {excess:.1g}")
 
-    # Warn of the results that can't be trusted. A column is left out if it is a combination of
-    # earlier ones; a coefficient is undetermined if it has an estimate but no standard error.
-    is_left_out = np.isin(places, left_out)
-    is_undetermined = covariance.undetermined[places] & ~is_left_out
+    # A column is left out if it is a combination of earlier ones. A coefficient is undetermined if
+    # it has an estimate but no standard error.
+    is_left_out, df = np.isin(places, left_out), df[places]
+    is_undetermined = np.isnan(df) & ~is_left_out
     # A reference level whose only row was set aside leaves coefficients undetermined.
     suspects = reference_levels.tolist() if is_undetermined.any() else []
     lone_references = [k for k in suspects if not absorbed[k] and not problem.level_weights[k]]
-    if request.weight_type is None:
-        warn_of_weights(problem)
-    warn_unless_optimal(covariance.excess, request.allowed_excess)
-    warn_of_left_out(_chosen(names, is_left_out))
-    warn_of_undetermined(
-        _chosen(names, is_undetermined),
+    _warn(
+        _listed(names, is_left_out),
+        _listed(names, is_undetermined),
+        _listed(names, (df < FEW_DF) & ~is_left_out),
         encoding.coefficient_names()[lone_references[0]] if lone_references else "",
-    )
-    warn_of_few_deciders(
-        _chosen(names, covariance.too_few_rows[places] & ~is_undetermined),
-        _chosen(names, covariance.too_few_clusters[places] & ~is_undetermined),
-        _chosen(names, ~covariance.undetermined[places])
-        if influence.tail_rows < FEW_TAIL_ROWS
-        else [],
     )
     if not request.resists_leverage:
         warn_of_leverage(problem, source.origin)
@@ -242,25 +283,26 @@ def summarise(
     # is only the intersection of the first two, so it isn't counted.
     cluster_counts = tuple(clustering.number for clustering in clusters[:2])
     params = np.where(is_left_out, np.nan, theta[places])
-    vectors = np.where((is_left_out | is_undetermined)[:, None], np.nan, covariance.basis[places])
+    vectors = np.where((is_left_out | is_undetermined)[:, None], np.nan, basis[places])
     if encoding.used is not None and encoding.width <= MOST_COLUMNS:
         # Where all columns can be listed, the empty ones get NaN, so that rows line up with X.
         first = int(shows_intercept)
         shown = np.append(np.arange(first), encoding.used + first)
         places = np.arange(-first, encoding.width)
-        params, vectors = (_among_nans(values, shown, len(places)) for values in (params, vectors))
+        params, vectors, df = (_among_nans(v, shown, len(places)) for v in (params, vectors, df))
         names = distinct(["intercept"] * first + replace(named, used=None).coefficient_names())
     joint = {
         "vectors": vectors,
-        "matrix": covariance.matrix,
+        **covariance._asdict(),
         "unit": influence.unit,
-        "nobs": model.size,
+        "nobs": size,
+        "target": request.target_name,
+        "absorbed": [_column_name(named, j) for j in sorted(absorbed_columns)],
         "n_clusters": cluster_counts,
         "terms": _terms(named, places),
     }
-    title = _title(request, source, model.size, cluster_counts, absorbed_columns)
-    freedom = min(cluster_counts, default=np.inf) - 1
-    summary = Summary(params, names, joint, freedom, title)
+    title = _title(request, source, size, cluster_counts, absorbed_columns, is_survey)
+    summary = Summary(params, df, names, joint, title)
     if not absorbed_columns:
         # To give intervals for fitted values, the summary must read new rows as the fit did.
         kept = level_weights > 0  # A stored summary holds no label that had no weight.
@@ -274,7 +316,7 @@ def summarise(
             "used": encoding.used,
         }
         summary._allow_fitted_intervals(
-            reading, theta[np.append(kept, True)], covariance.basis[np.append(kept, True)]
+            reading, theta[np.append(kept, True)], basis[np.append(kept, True)]
         )
     return summary
 
@@ -285,8 +327,40 @@ def _among_nans(values: Array, rows: Array, count: int) -> Array:
     return out
 
 
-def _chosen(names: list[str], mask: Array) -> list[str]:
-    return [names[k] for k in np.flatnonzero(mask)]
+def _listed(names: list[str], mask: Array) -> str:
+    chosen = [repr(names[k]) for k in np.flatnonzero(mask)]
+    more = f" and {len(chosen) - _LISTED} more" if len(chosen) > _LISTED else ""
+    return ", ".join(chosen[:_LISTED]) + more
+
+
+def _warn(left_out: str, undetermined: str, thin: str, lone_reference: str) -> None:
+    """Each argument lists names, or is empty. The last is a reference level that has one row."""
+    if left_out:
+        options.warn(
+            f"The data can't determine {left_out}, so their estimates and errors are NaN: they are "
+            "constant, or combinations of earlier columns and absorbed effects. The other results "
+            "are those of the fit without them"
+        )
+    if undetermined:
+        cause = (
+            "they rest on one row or one cluster, on outliers alone or on a quantile beyond the "
+            "data, or they show no noise at all"
+        )
+        if lone_reference:
+            cause = (
+                f"the reference level {lone_reference!r} has only one row. Put a larger level "
+                "first in that column's categories, or absorb the column"
+            )
+        options.warn(f"The data can't determine {undetermined}, so their errors are NaN: {cause}")
+    if thin:
+        options.warn(
+            f"Fewer than {FEW_DF} degrees of freedom are left for {thin}, since very few rows or "
+            "clusters decide them. Their intervals are widened to allow for that"
+        )
+
+
+def _column_name(encoding: Encoding, j: int) -> str:
+    return f"x{j}" if encoding.names is None else str(encoding.names[j])
 
 
 def _terms(encoding: Encoding, places: Array) -> dict[Any, list[int]]:
@@ -297,7 +371,7 @@ def _terms(encoding: Encoding, places: Array) -> dict[Any, list[int]]:
     terms: dict[Any, list[int]] = {None: np.flatnonzero(places >= 0).tolist()}
     for j, factor in zip(encoding.levels, encoding.factors, strict=True):
         if levels := np.flatnonzero((factor.start <= places) & (places < factor.stop)).tolist():
-            terms[f"x{j}" if encoding.names is None else str(encoding.names[j])] = levels
+            terms[_column_name(encoding, j)] = levels
     return terms
 
 
@@ -307,12 +381,13 @@ def _title(
     size: float,
     clusters: tuple[int, ...],
     absorbed: set[int],
+    is_survey: bool,
 ) -> str:
     """Write the summary's heading. `clusters` has the number of groups in each clustering."""
     errors = f"clustered in {' and '.join(map(str, clusters))} groups" if clusters else request.cov
     title = f"{request.title.format(f'{size:.15g}')}, errors {errors}"
     names = source.origin.encoding.names
-    if request.weight_type == "probability":
+    if is_survey:
         title += ", with sampling weights"
     if source.dropped:
         title += f"\nDropped: {source.dropped} rows with missing values{source.origin.gaps}"

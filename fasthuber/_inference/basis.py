@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._kernels.arrays import Array
+from .._linalg.complement import DenseComplement
 from .._linalg.direct import DirectSystem, whitening
 from .._linalg.elimination import Elimination, FactorSums, in_border
 from .._linalg.hessian import DiagonalHessian, FullHessian
@@ -27,6 +28,7 @@ _UNSOLVED_SHARE = 1e-19
 # A partialled column is taken as exact to this share of its spread. That holds unless the factors
 # are linked more weakly than in any data that has been tried.
 _PRECISION = 1e-7
+_BATCH_VALUES = 1 << 21  # The effects of a batch of columns take 16 MB.
 _REFINEMENTS = 4  # Partialling is refined at most this often. Once is nearly always enough.
 # If partialling leaves less than this share of a column's variance, subtraction has lost too many
 # digits, and the remainder's variance is summed from the rows instead.
@@ -96,22 +98,36 @@ def _with_constant_columns(system: DirectSystem, reported: Array) -> Array:
 def _less_effects(
     hessian: MatrixFreeHessian, columns: Array, absorbed: Array
 ) -> tuple[Array, Array]:
-    """Regress each of `columns` on the absorbed effects.
+    """Regress each of `columns` on the absorbed effects, a batch at a time.
 
-    Return the coefficients whose fitted values are the remainders, and the remainders' scatter.
+    Return the coefficients whose fitted values are the remainders, with a spare last column, and
+    the remainders' scatter.
     """
-    rows = hessian.rows
-    levels = np.flatnonzero(absorbed)
-    usable = absorbed & hessian.varies
-    variances = hessian.diagonal[columns]
+    rows, usable = hessian.rows, absorbed & hessian.varies
     sums = FactorSums.of(rows, np.flatnonzero(in_border(rows.problem.shape) & usable))
     elimination = Elimination(hessian, sums, usable, 0.0)
+    remainders = np.zeros((len(usable) + 1, len(columns) + 1))
+    scatter = np.zeros((len(columns), len(columns)))
+    step = max(_BATCH_VALUES // len(usable), 1)
+    for start in range(0, len(columns), step):
+        batch = slice(start, min(start + step, len(columns)))
+        remainders[:, batch], own = _remainders(hessian, elimination, columns[batch], usable)
+        if start:
+            scatter[:, batch] = remainders[:, :-1].T @ hessian.products(remainders[:, batch])[0]
+            scatter[batch] = scatter[:, batch].T
+        scatter[batch, batch] = own
+    return remainders, scatter
+
+
+def _remainders(
+    hessian: MatrixFreeHessian, elimination: Elimination, columns: Array, usable: Array
+) -> tuple[Array, Array]:
+    rows, levels, variances = hessian.rows, np.flatnonzero(usable), hessian.diagonal[columns]
     gram, cross = rows.border(columns, levels)
     unpartialled = FullHessian.of(gram, rows.problem.centre[columns])
     # The right-hand sides are the levels' products with the centred columns.
     explained = np.zeros((len(usable), len(columns)))
     explained[levels] = cross[:, :-1] - cross[:, -1:] * (gram[:-1, -1] / gram[-1, -1])
-    explained[~usable] = 0.0
 
     # Start from the columns themselves, and subtract effects until those explain no more.
     remainders = np.zeros((len(usable) + 1, len(columns)))
@@ -120,7 +136,7 @@ def _less_effects(
         effects = elimination.solve(explained, _UNSOLVED_SHARE / 100 * variances)
         remainders[:-1] -= effects
         remainders[-1] = -hessian.mean @ remainders[:-1]
-        if not attempt and sums.crosstab is None:  # With one large factor, the solve is direct.
+        if not attempt and isinstance(elimination.complement, DenseComplement):  # a direct solve
             scatter = unpartialled.scatter - explained.T @ effects
             if (scatter.diagonal() > _CANCELLED * variances).all():
                 return remainders, (scatter + scatter.T) / 2
@@ -143,7 +159,8 @@ def _rounding(hessian: MatrixFreeHessian, columns: Array) -> Array:
 def _partialled(rows: WeightedRows, columns: Array, absorbed: Array) -> Basis:
     """Compute the whitening basis of `columns`, with the absorbed effects partialled out."""
     hessian: Any = rows.hessian(DiagonalHessian, rows.sums(DiagonalHessian))
-    remainders, scatter = _less_effects(hessian, columns, absorbed)
+    vectors, scatter = _less_effects(hessian, columns, absorbed)
+    remainders = vectors[:, :-1]
 
     def products(thetas: Array) -> tuple[Array, Array]:
         product, form = hessian.products(remainders @ thetas[:-1])
@@ -162,15 +179,18 @@ def _partialled(rows: WeightedRows, columns: Array, absorbed: Array) -> Basis:
     reported_null = _with_constant_columns(system, np.ones(len(columns), bool))
     sizes = np.ones(len(absorbed))
     null = np.zeros((len(remainders), reported_null.shape[1]))
-    constant = np.zeros((len(remainders), 1))
     null[columns] = reported_null
-    constant[-1] = hessian.total**-0.5
     sizes[columns] = np.where(system.usable, np.sqrt(diagonal), 1.0)
     root = system.inverse_root()
+    width, step = root.shape[1], max(_BATCH_VALUES // vectors.shape[1], 1)
+    for start in range(0, len(vectors), step):  # This is in place, as the array may be large.
+        vectors[start : start + step, :width] = remainders[start : start + step] @ root
+    vectors = np.ascontiguousarray(vectors[:, : width + 1])
     # The loss's threshold is estimated too, and its influence depends on the absorbed effects. The
     # constant vector stands in for them.
-    vectors = np.hstack([remainders @ root, constant])
-    return Basis(vectors, null, sizes, root.shape[1] - system.null.shape[1], False)
+    vectors[:, -1] = 0.0
+    vectors[-1, -1] = hessian.total**-0.5
+    return Basis(vectors, null, sizes, width - system.null.shape[1], False)
 
 
 def left_out_columns(basis: Basis) -> Array:

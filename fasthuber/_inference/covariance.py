@@ -1,40 +1,186 @@
-"""Estimate the sampling covariance of an unpenalised fit, by sums over row blocks.
+"""Estimate the sampling covariance of an unpenalised fit, and its degrees of freedom.
 
-The sandwich and the classic estimate are in Huber and Ronchetti (2009), section 7.6, and two-way
-clusters in Cameron, Gelbach and Miller (2011). `influence.py` has the terms. All sums are taken in
-the whitened basis of `basis.py`, with the threshold as one more coordinate.
+All sums are taken in the whitened basis of `basis.py`, where the Hessian is the identity, and
+`influence.py` has each row's terms. The plain sandwich (Huber and Ronchetti, 2009, section 7.6)
+adds up the squared scores of the independent units, which are rows or clusters. It fails where few
+units decide a coefficient, in two ways, and both are mended from the units' leverages:
+
+- The fit bends towards such a unit, so its score is too small. A row's squared score is divided by
+  1 − leverage (HC2). A cluster's score is the one that it has in the fit without it (CR3), and the
+  sum is then rescaled to be unbiased under equal noise (Hansen, 2022).
+- The estimate is noisy. So each coefficient gets Satterthwaite's degrees of freedom, from the
+  units' shares in its variance (Bell and McCaffrey, 2002).
+
+In a direction with a leverage of 1 the fit follows the unit wholly, and the noise is not seen.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
-from .._data.blocks import Block
-from .._kernels.arrays import Array, dot
-from .._kernels.row_variance import LEAST_FEEDBACK, missing_variance
-from .basis import Basis
-from .clusters import Clustering, cluster_sums
-from .deciders import FEW_CLUSTERS, FEW_ROWS, NO_DECIDERS, Responses
+from .._data.blocks import Block, Blocks, RowState, add
+from .._data.design import Design
+from .._kernels.arrays import Array, dot, symmetric
+from .._kernels.small_sample import LEAST_FEEDBACK, LEAST_SEEN, NORMAL_DF, UNSEEN, satterthwaite
+from .._linalg.matrix_free import WeightedRows, row_products
+from .._models.levels import factor_ranks
+from .._solvers.problem import Problem
+from .basis import Basis, basis_of, left_out_columns, without_columns
 from .influence import Influence, Terms
-from .model import Model, gram_part, unit_shares, whiten
 
-# A local minimum has a curvature near 1 in the whitened basis. Rows other than the fit's may have
-# none, and so much is then assumed, which gives a large error.
+# A local minimum has a curvature near 1 in the whitened basis. It is taken to be at least this.
 _LEAST_CURVATURE = 0.05
 # A two-way variance is a difference of estimates. One that falls below this share of the mean
 # one-way variance is mostly noise, and that mean is used in its place.
 _LEAST_TWO_WAY_SHARE = 0.2
 _NO_VARIANCE = 1e-12  # A variance below this share of a typical one is 0 but for rounding.
+# A variance this many times what the largest scores could give rests on rows without curvature.
+_ON_OUTLIERS = 1e4
+_LEAST_DF = 0.5  # With fewer, as for a quantile beyond the data, there is no error.
+_FEW_LEVELS = 20  # With fewer levels, the noise in their means adds little to other errors.
+# A cluster with less leverage than this is corrected as an average one is, which is far quicker.
+_HEAVY_CLUSTER = 0.03
+_BATCH_VALUES = 1 << 22  # Heavy clusters are gathered in batches of 32 MB.
 
 
 class Covariance(NamedTuple):
+    """The variance of a combination `v` of whitened coefficients is `vᵀ matrix v / bias`, where
+    `bias = vᵀ expected v / vᵀv`. It has at least `vᵀv / vᵀ concentration v` degrees of freedom.
+    """
+
+    matrix: Array
+    expected: Array | None = None  # None stands for the identity,
+    concentration: Array | None = None  # and here for 0.
+
+    def bias(self, vectors: Array) -> Array:
+        """For each row of `vectors`. It is NaN where too much of the noise is not seen."""
+        if self.expected is None:
+            return np.ones(len(vectors))
+        bias = _relative_forms(vectors, self.expected)
+        return np.where(bias >= LEAST_SEEN, bias, np.nan)
+
+    def variances(self, vectors: Array) -> Array:
+        return _forms(vectors, self.matrix) / self.bias(vectors)
+
+    def least_df(self, vectors: Array) -> Array:
+        if self.concentration is None:
+            return np.full(len(vectors), np.inf)
+        return 1 / _relative_forms(vectors, self.concentration).clip(1e-12, 1.0)
+
+
+def _forms(vectors: Array, matrix: Array) -> Array:
+    return np.einsum("ij,ij->i", vectors @ matrix, vectors)
+
+
+def _relative_forms(vectors: Array, matrix: Array) -> Array:
+    squares = np.einsum("ij,ij->i", vectors, vectors)
+    return np.divide(_forms(vectors, matrix), squares, out=np.ones(len(squares)), where=squares > 0)
+
+
+class Errors(NamedTuple):
+    theta: Array  # the same fit, with 0 for the columns that are left out
+    left_out: Array  # the columns that are combinations of earlier ones
     basis: Array
-    matrix: Array  # the covariance in that basis, and in the influence's unit squared
-    undetermined: Array  # a flag for each coefficient, and the intercept
-    too_few_rows: Array  # likewise
-    too_few_clusters: Array
+    covariance: Covariance  # in that basis, and in the influence's unit squared
+    df: Array  # for each entry of theta; NaN where it has no error
     excess: float  # Newton's estimate of how far the objective is above its minimum
+    parameters: int
+
+
+@dataclass(frozen=True)
+class Clustering:
+    codes: RowState  # the cluster codes of each block's rows
+    counts: Array  # the number of each cluster's rows that have weight
+
+    @classmethod
+    def of(cls, problem: Problem, given: Blocks, codes: Array) -> "Clustering":
+        """`codes` are those of all rows that were `given`, with the dropped ones."""
+        state = given.distribute(codes)
+        return cls(state, problem.sum(_count_rows, int(codes.max()) + 1, state=state))
+
+    @property
+    def number(self) -> int:
+        return int(np.count_nonzero(self.counts))
+
+
+def _count_rows(block: Block, codes: Array, number: int) -> Array:
+    return np.bincount(codes[block.weights > 0], minlength=number)
+
+
+def sample_size(problem: Problem, is_survey: bool) -> float:
+    """A row is one observation in a survey, and otherwise as many as its weight."""
+    return problem.count if is_survey else problem.weight
+
+
+def errors_of(
+    problem: Problem,
+    whole: Problem,
+    theta: Array,
+    influence: Influence,
+    reported: Array,
+    absorbed: Array,
+    clusters: list[Clustering] | None,
+    is_survey: bool,
+) -> Errors:
+    """Compute the covariance of the coefficients `theta`.
+
+    `whole` is `problem` with the rows that are alone in a level. `reported` is a mask for theta,
+    and `absorbed` one for the columns. None for `clusters` asks for the classic estimate, and an
+    empty list for independent rows. Two ways of clustering have their intersection as a third.
+    """
+    size, reported = sample_size(problem, is_survey), reported.copy()
+    rows = (
+        WeightedRows.equal(problem) if clusters is None else WeightedRows(problem, influence.terms)
+    )
+    basis, left_out = basis_of(rows, reported[:-1], absorbed), np.empty(0, np.intp)
+    # The Hessian is singular if columns are collinear, but also if only rows with no weight in it
+    # tell them apart. Columns are left out only if they are collinear in all rows.
+    if basis.null.size:
+        design = basis_of(WeightedRows.equal(whole), reported[:-1], absorbed)
+        left_out = left_out_columns(design)
+    if len(left_out):
+        theta, reported[left_out] = without_columns(theta, design, left_out), False
+        basis = basis_of(rows, reported[:-1], absorbed)
+    ranks, shared_rank = _absorbed_ranks(problem, absorbed, (clusters or [])[:2])
+    p = basis.rank + sum(ranks.values())
+    if size <= basis.rank + shared_rank:
+        raise ValueError(f"The sample size is {size:g}: it must exceed p = {p}")
+
+    df = np.full(len(theta), np.inf)
+    if clusters is None:
+        covariance, excess, df[:] = _classic(problem, influence, basis.vectors, size, p)
+    else:
+        sandwich = _Sandwich(problem, influence, basis, reported, ranks, is_survey)
+        covariance, excess, df[reported] = sandwich.estimate(clusters, shared_rank)
+    df[basis.undetermined()] = np.nan
+    return Errors(theta, left_out, basis.vectors, covariance, df, excess, p)
+
+
+def _absorbed_ranks(
+    problem: Problem, absorbed: Array, clusters: list[Clustering]
+) -> tuple[dict[int, int], int]:
+    """Return the absorbed `factor_ranks`, and the rank of those that aren't nested in clusters."""
+    chosen = [k for k, factor in enumerate(problem.shape.factors) if absorbed[factor.start]]
+    ranks = factor_ranks(problem, chosen, precision=1e-3)
+    if not (chosen and clusters):
+        return ranks, sum(ranks.values())
+    assert problem.blocks.local
+    X, _, weights = problem.blocks.local
+    live = slice(None) if weights is None else weights > 0
+    codes, groups = X.codes()[live].T, [np.concatenate(way.codes)[live] for way in clusters]
+    shared = [k for k in ranks if not any(_is_nested(codes[k], group) for group in groups)]
+    return ranks, sum(ranks[k] for k in shared)
+
+
+def _is_nested(inner: Array, outer: Array) -> bool:
+    """Whether each code of `inner` occurs with only one of `outer`."""
+    last = np.empty(int(inner.max()) + 1, outer.dtype)
+    last[inner] = outer
+    return bool((last[inner] == outer).all())
 
 
 def _score_sums(block: Block, terms: Terms, scores: Array, vectors: Array) -> Any:
@@ -43,18 +189,13 @@ def _score_sums(block: Block, terms: Terms, scores: Array, vectors: Array) -> An
     """
     unscored, slack = terms.unscored, 0.0
     if len(unscored):
-        slack = dot(
-            block.weights[unscored], np.sqrt(block.X.take(unscored).projected_norms(vectors))
-        )
-    return (
-        block.X.rmatvec(block.weights * scores),
-        dot(block.weights, terms.variances(scores)),
-        slack,
-    )
+        lengths = np.sqrt(block.X.take(unscored).projected_norms(vectors))
+        slack = dot(block.weights[unscored], lengths)
+    variance = dot(block.weights, terms.variances(scores))
+    return block.X.rmatvec(block.weights * scores), variance, slack
 
 
 def _excess(vectors: Array, gradient: Array, variance: float, slack: float) -> float:
-    """Estimate how far the objective is above its minimum, relative to the scores' variance."""
     return max(float(np.linalg.norm(gradient @ vectors)) - slack, 0.0) ** 2 / (variance or 1.0)
 
 
@@ -64,145 +205,363 @@ def _classic_sums(block: Block, terms: Terms, vectors: Array) -> Any:
     return _score_sums(block, terms, terms.scores, vectors), moments
 
 
-def classic_covariance(model: Model, influence: Influence, basis: Basis, p: int) -> Covariance:
-    """`basis` is that of least squares, and `p` the number of parameters."""
-    size, vectors = model.size, basis.vectors
-    sums, (mean, square, inliers) = model.problem.scan(
-        _classic_sums, vectors, state=influence.terms
-    )
+def _classic(
+    problem: Problem, influence: Influence, vectors: Array, size: float, p: int
+) -> tuple[Covariance, float, float]:
+    """Return Huber's estimate for equal noise, the excess and the degrees of freedom.
+
+    `vectors` is the basis of least squares. As in statsmodels, the law is normal, unless most rows
+    are outliers, so that few show the curvature.
+    """
+    sums, (mean, square, inliers) = problem.scan(_classic_sums, vectors, state=influence.terms)
     mean = max(mean, 1 / size)
     correction = 1 + p / size * (square / mean**2 - 1)
     variance = (correction / mean) ** 2 * sums[1] / (size - p)
-    # All coefficients share one estimate of the curvature, so the inliers decide them all.
-    too_few = model.reported & (inliers * size < min(p + FEW_ROWS, size / 2))
-    matrix, never = variance * np.eye(vectors.shape[1]), np.zeros_like(too_few)
-    return Covariance(
-        vectors, matrix, basis.undetermined(), too_few, never, _excess(vectors, *sums)
-    )
+    df = max(inliers * size - p, 1.0) if inliers < 0.5 else np.inf
+    return Covariance(variance * np.eye(vectors.shape[1])), _excess(vectors, *sums), df
 
 
-class _Sandwich(NamedTuple):
-    """What a pass needs. It travels to Dask's workers."""
+# Independent rows
 
-    basis: Basis
-    responses: Responses
+
+@dataclass(frozen=True)
+class _Whitened:
+    """What a pass needs to know of the whitened rows `z = [x, 1] @ vectors`."""
+
+    vectors: Array
+    centre: Array | None  # If given, a Gram matrix about it keeps enough digits to whiten it later.
     size: float
     is_survey: bool
-    typical: float
-    inflation: float  # the correction for the degrees of freedom
-    by_rows: bool  # whether rows are independent, and not clustered
+
+    def units(self, block: Block) -> Array | float:
+        """Return the share of the whole weight that one observation of each row has."""
+        return block.weights if self.is_survey else 1 / self.size
+
+    def gram_part(self, X: Design, weights: Array) -> Array:
+        """Return some rows' part of `Σ weights · z zᵀ`. Add up the parts, and call `finished`."""
+        if self.centre is not None:
+            return X.sandwich(self.centre, weights)
+        total = np.zeros((self.vectors.shape[1],) * 2)
+        for part in X.chunks(len(total), total.size):
+            if weights[part].any():
+                rows = X[part].matmat(self.vectors)
+                total += rows.T @ (rows * weights[part, None])
+        return total
+
+    def finished(self, gram: Array) -> Array:
+        return gram if self.centre is None else self._centred.T @ symmetric(gram) @ self._centred
+
+    @cached_property
+    def _centred(self) -> Array:
+        return np.vstack([self.vectors[:-1], self.vectors[-1] + self.centre @ self.vectors[:-1]])
+
+    def norms(self, X: Design, negligible: float) -> Array:
+        """Return each row's `|z|²`, or the mean of all where a quick bound shows it negligible.
+
+        That saves a third of the time of a summary of millions of rows.
+        """
+        width = self.vectors.shape[1]
+        if self.centre is None or negligible < width * X.longest_row:
+            return X.projected_norms(self.vectors)
+        # By Cauchy and Schwarz, a square of a sum is at most its length times the sum of squares.
+        scales = np.einsum("jk,jk->j", self._centred, self._centred)
+        limit = negligible / (X.longest_row + 1) - scales[-1]
+        rows = np.flatnonzero(X.squared_norms(self.centre, scales) > limit)
+        norms = np.full(X.n, float(width))
+        if len(rows):
+            norms[rows] = X.take(rows).projected_norms(self.vectors)
+        return norms
 
 
-def _sandwich_sums(block: Block, terms: Terms, given: _Sandwich) -> Any:
-    """Sum four things over a block: `_score_sums`; the Gram matrix of the scores; `u`, `v` and the
-    threshold's part of that matrix; and each coefficient's `Σγ²`, as in `deciders.py`.
+class _Levels(NamedTuple):
+    """What the factors add to a row's leverage, from sums over each level's rows."""
+
+    weights: Array  # each level's weight in the Hessian
+    squares: Array  # the same sum of squares, for each observation
+    total: float  # the same over all rows
+    absorbed: dict[int, float]  # for each absorbed factor, finest first, the share that counts
+    finest: int | None  # the factor with the most levels, if it has many
+
+    def adjust(self, X: Design, own: Array, free: Array) -> tuple[Array, Array | float]:
+        """Return 1 − leverage with the absorbed effects, and what to add to it in a variance.
+
+        `own` is an observation's weight in the Hessian. The leverage is exact for one factor.
+        """
+        codes, others = X.codes().T, 0.0
+        for place, (k, share) in enumerate(self.absorbed.items()):
+            leverage = share * own / self.weights.take(codes[k])
+            if place:
+                others = others + leverage
+            else:  # The basis has the constant too, which must not count twice.
+                free = free - leverage + own / self.total
+        free = free * (1 - np.minimum(others, 0.9))
+        if self.finest is None:
+            return free, 0.0
+        # A column's mean in a level is that of the inliers. So an outlier lies farther from it than
+        # a typical row does, just as an inlier lies nearer.
+        weights, squares = (sums.take(codes[self.finest]) for sums in self[:2])
+        return free, (squares / weights - own) / weights
+
+
+def _level_sums(block: Block, terms: Terms, z: _Whitened) -> Array:
+    weights = block.weights * terms.h
+    return np.array([block.X.presence(w) for w in (weights, weights * z.units(block) * terms.h)])
+
+
+def _gram(block: Block, terms: Terms, z: _Whitened, name: str, power: int = 1) -> Array:
+    """Sum the Gram matrix that is weighted by the terms of that `name`."""
+    return z.gram_part(block.X, block.weights**power * getattr(terms, name))
+
+
+class _RowPass(NamedTuple):
+    z: _Whitened
+    levels: _Levels | None
+    responses: Array  # A whitened row times this, squared, is its share in each variance.
+    least_share: float  # Rows with smaller shares leave the law normal.
+    bends: bool  # whether leverage shrinks the scores; a quantile's are only signs
+    clustered: bool
+
+    def leverage(self, X: Design, own: Array, norms: Array) -> tuple[Array, Array | float]:
+        """Return each row's 1 − leverage, and what to add to it in a variance."""
+        if not self.bends:
+            return np.ones(X.n), 0.0
+        free = 1 - own * norms
+        return self.levels.adjust(X, own, free) if self.levels else (free, 0.0)
+
+
+def _row_sums(block: Block, terms: Terms, given: _RowPass) -> tuple[Any, Array]:
+    """Sum `_score_sums`, the scores' Gram matrix, the threshold's terms and `_share_sums`.
+
+    The new state is each whitened row's squared length.
     """
-    X, scores = block.X, terms.scores
-    units = unit_shares(block, given.size, given.is_survey)
-    variances = terms.variances(scores) * given.inflation if given.by_rows else np.zeros(X.n)
-    rows, shares, concentration = given.responses.row_shares(block, terms, units)
-    variances[rows] += missing_variance(variances[rows], given.typical, shares)
-    weights, gram = block.weights * units, None
-    if given.by_rows or variances.any():
-        gram = gram_part(X, given.basis, given.responses.centre, weights * variances)
-    threshold_sums = None
+    X, z, scores = block.X, given.z, terms.scores
+    units = z.units(block)
+    own = units * terms.expected_h
+    scales = own * units
+    norms = z.norms(X, given.least_share / max(scales.max(), 1e-300))
+    free, extra = given.leverage(X, own, norms)
+    heavy = np.flatnonzero((scales * norms > given.least_share) & (block.weights > 0))
+    shares = _share_sums(block, heavy, given, own, free) if len(heavy) else None
+    gram = threshold = None
+    if not given.clustered:
+        inflation = 1 / np.where(free > UNSEEN, free + extra, np.inf)
+        weights = block.weights * units * inflation
+        gram = z.gram_part(X, weights * terms.variances(scores))
     if (direct := terms.threshold_scores) is not None:
         u, v = terms.threshold_slopes(block, scores)
-        threshold_sums = u, v, np.zeros_like(u), 0.0
-        if given.by_rows:
-            weighted = weights * direct
-            weighted *= given.inflation
-            threshold_sums = u, v, X.rmatvec(weighted * scores), dot(weighted, direct)
-    return (
-        _score_sums(block, terms, scores, given.basis.vectors),
-        gram,
-        threshold_sums,
-        concentration,
-    )
+        threshold = u, v, np.zeros_like(u), 0.0
+        if not given.clustered:
+            weights *= direct
+            threshold = u, v, X.rmatvec(weights * scores), dot(weights, direct)
+    return (_score_sums(block, terms, scores, z.vectors), gram, threshold, shares), norms
 
 
-def _curvature_gram(block: Block, terms: Terms, basis: Basis, centre: Array) -> Array:
-    return gram_part(block.X, basis, centre, block.weights * terms.curvatures)
+def _share_sums(block: Block, rows: Array, given: _RowPass, own: Array, free: Array) -> Array:
+    """For each coefficient, sum what `_degrees_of_freedom` needs over some rows."""
+    X, units = block.X.take(rows), np.broadcast_to(given.z.units(block), len(own))[rows]
+    counts, scales = block.weights[rows] / units, units * own[rows]
+    inflation = 1 / np.where(free[rows] > UNSEEN, free[rows], np.inf)
+    sums = np.zeros((4, given.responses.shape[1]))
+    for part in X.chunks(len(given.responses), given.responses.size):
+        shares = np.square(X[part].matmat(given.z.vectors) @ given.responses) * scales[part, None]
+        inflated = shares * inflation[part, None]
+        squares = inflated * inflated
+        sums += [counts[part] @ terms for terms in (shares, inflated, squares, squares * squares)]
+    return sums
 
 
-def _expected_gram(block: Block, terms: Terms, basis: Basis, centre: Array, power: int) -> Array:
-    return gram_part(block.X, basis, centre, block.weights**power * terms.expected_h)
+def _degrees_of_freedom(sums: Array, other_units: float) -> Array:
+    """`sums` are over the heavy units: of their shares in each variance, and of those shares over
+    1 − leverage, to the powers 1, 2 and 4. The other units share the rest equally.
+    """
+    rest = np.maximum(1 - sums[0], 0.0)
+    squares = sums[2] + rest**2 / max(other_units, 1.0)
+    return satterthwaite(sums[1] + rest, np.maximum(squares, 1e-300), sums[3])
 
 
-def sandwich_covariance(
-    model: Model, influence: Influence, basis: Basis, p: int, clusters: list[Clustering]
-) -> Covariance:
-    """`basis` is that of the terms' `h`. Two-way `clusters` have their intersection as a third."""
-    problem, size, vectors, width = model.problem, model.size, basis.vectors, basis.vectors.shape[1]
-
-    def gram_of(function: Callable[..., Array], *arguments: Any) -> Array:
-        gram = problem.scan(function, basis, problem.centre, *arguments, state=influence.terms)
-        return whiten(gram, basis, problem.centre)
-
-    hessian = gram_of(_expected_gram, 1) if influence.has_noise_model else None
-    survey_gram = gram_of(_expected_gram, 2) if model.is_survey else None
-    responses = Responses.of(model, basis, hessian, survey_gram)
-    given = _Sandwich(
-        basis, responses, size, model.is_survey, influence.typical, size / (size - p), not clusters
-    )
-    sums, gram, threshold_sums, by_rows = problem.scan(_sandwich_sums, given, state=influence.terms)
-
-    # The meat is the covariance of the whitened scores, with the threshold's as a last coordinate.
-    meat = np.zeros((width + 1, width + 1))
-    u, v = np.zeros((2, width))
-    if gram is not None:
-        meat[:-1, :-1] = whiten(gram, basis, problem.centre)
-    if threshold_sums:
-        u, v, cross = np.array(threshold_sums[:3]) @ vectors
-        meat[-1] = meat[:, -1] = np.append(cross, threshold_sums[3])
-
-    # The bread is `(I + u vᵀ)⁻¹ [I, u]`, by the formula of Sherman and Morrison.
-    bread = np.column_stack([np.eye(width), np.zeros(width)])
-    feedback = max(1 + dot(u, v), LEAST_FEEDBACK)
-    bread += np.outer(u / feedback, np.append(-v, 1.0))
-    if not influence.convex and width:
-        values, axes = np.linalg.eigh(gram_of(_curvature_gram))
-        bread = (axes / np.maximum(values, _LEAST_CURVATURE)) @ axes.T @ bread
-    matrix, by_clusters = bread @ meat @ bread.T, np.zeros(len(by_rows))
-    if clusters:
-        clustered, by_clusters = _clustered(model, influence, clusters, basis, responses, bread)
-        matrix += clustered * (size - 1) / (size - p)
-
-    def mask(of_reported: Array) -> Array:
-        whole = np.zeros(len(model.reported), bool)
-        whole[model.reported] = of_reported
-        return whole
-
-    reported = vectors[model.reported]
-    variances = np.einsum("jk,jk->j", reported @ matrix, reported)
-    typical_variances = influence.typical / size * np.einsum("jk,jk->j", reported, reported)
-    shows_nothing = variances <= _NO_VARIANCE * typical_variances
-    undetermined = basis.undetermined() | mask(shows_nothing | (by_rows > 1 / NO_DECIDERS))
-    too_few = mask(by_rows > 1 / FEW_ROWS), mask(by_clusters > 1 / FEW_CLUSTERS)
-    return Covariance(vectors, matrix, undetermined, *too_few, _excess(vectors, *sums))
+def _leverage_grams(block: Block, state: tuple[Terms, Array], given: _RowPass) -> Any:
+    """Sum the rows' `concentration`, and the Hessian of the rows whose noise is not seen."""
+    (terms, norms), z = state, given.z
+    own, weights = z.units(block) * terms.expected_h, block.weights * terms.expected_h
+    free = given.leverage(block.X, own, norms)[0]
+    concentration = z.gram_part(block.X, weights * own * norms / np.where(free > UNSEEN, free, 1.0))
+    unseen = weights * (free <= UNSEEN)
+    return concentration, z.gram_part(block.X, unseen) if unseen.any() else None
 
 
-def _clustered(
-    model: Model,
-    influence: Influence,
-    clusters: list[Clustering],
-    basis: Basis,
-    responses: Responses,
-    bread: Array,
-) -> tuple[Array, Array]:
-    """Return the covariance, and each coefficient's largest `Σγ²` over the ways of clustering."""
-    count = min(way.number for way in clusters[:2])
-    # With this few clusters, even equal shares would be too few, so the shares aren't needed.
-    wanted = responses.none() if count < FEW_CLUSTERS else responses
-    ways = [cluster_sums(model, influence, way, basis, wanted) for way in clusters[:2]]
-    matrix = bread @ sum(gram for gram, _ in ways) @ bread.T
-    if len(ways) == 2:
-        both = cluster_sums(model, influence, clusters[2], basis, responses.none())[0]
-        matrix = _two_way(matrix / 2, matrix - bread @ both @ bread.T)
-    concentration = np.full(responses.vectors.shape[1], 1 / count)
-    if wanted is responses:
-        concentration = np.max([of_way for _, of_way in ways], axis=0)
-    return matrix * count / (count - 1), concentration
+# Clusters
+
+
+def _traces(block: Block, state: tuple[Terms, Array, Array], number: int) -> Array:
+    """Sum each cluster's leverage over all directions."""
+    terms, norms, codes = state
+    live = block.weights > 0
+    return np.bincount(codes[live], (block.weights * terms.h * norms)[live], number)
+
+
+def _cluster_scores(
+    block: Block, terms: Terms, rows: Array, X: Design, codes: Array, z: _Whitened, u: Array
+) -> list[tuple[Array, Array]]:
+    """Sum the scores of some rows by cluster, a chunk at a time, with their pull on the threshold.
+
+    X holds those `rows`. Return each chunk's codes and records.
+    A record is a cluster's number of rows and its score.
+    """
+    scores, direct = (block.weights * terms.scores)[rows], terms.threshold_scores
+    direct = None if direct is None else (block.weights * direct)[rows]
+    pieces = []
+    for part in X.chunks(len(u), len(u) ** 2):
+        present, places = np.unique(codes[rows[part]], return_inverse=True)
+        members = sp.csc_array((scores[part], places, np.arange(len(places) + 1)))
+        sums = members @ X[part].matmat(z.vectors)
+        if direct is not None:
+            sums += np.outer(np.bincount(places, direct[part]), u)
+        pieces.append((present, np.column_stack([np.bincount(places), sums])))
+    return pieces
+
+
+def _merged(pieces: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Add up the records of each cluster."""
+    codes, places = np.unique(np.concatenate([piece[0] for piece in pieces]), return_inverse=True)
+    total, start = np.zeros((len(codes), pieces[0][1].shape[1])), 0
+    for _, records in pieces:
+        total[places[start : start + len(records)]] += records
+        start += len(records)
+    return codes, total
+
+
+@dataclass
+class _Waiting:
+    """The records of clusters whose other rows lie elsewhere. They are merged only when most are
+    repeats, which keeps the time linear in any order of the rows.
+    """
+
+    pieces: list[tuple[Array, Array]]
+    clusters: int
+
+    def __add__(self, other: "_Waiting") -> "_Waiting":
+        pieces = self.pieces + other.pieces
+        if sum(len(codes) for codes, _ in pieces) > 2 * self.clusters:
+            pieces = [_merged(pieces)]
+        return _Waiting(pieces, self.clusters)
+
+
+def _light_sums(
+    block: Block, state: tuple[Terms, Array, Array], counts: Array, z: _Whitened, u: Array
+) -> tuple[Array, _Waiting]:
+    """Square the scores of the clusters that are complete. `counts` is 0 for those to skip."""
+    terms, _, codes = state
+    gram, waiting = np.zeros((len(u), len(u))), _Waiting([], len(counts))
+    rows = np.flatnonzero((block.weights > 0) & (counts.take(codes) > 0))
+    if not len(rows):
+        return gram, waiting
+    X = block.X if len(rows) == block.X.n else block.X.take(rows)
+    for present, records in _cluster_scores(block, terms, rows, X, codes, z, u):
+        complete = records[:, 0] == counts[present]
+        scores = records[complete, 1:]
+        gram += scores.T @ scores
+        waiting.pieces.append((present[~complete], records[~complete]))
+    return gram, waiting
+
+
+def _heavy_sums(
+    block: Block, state: tuple[Terms, Array, Array], chosen: Array, z: _Whitened, u: Array
+) -> Any:
+    """Return the records of the `chosen` clusters, and rows whose Gram matrix is their Hessian."""
+    terms, _, codes = state
+    rows = np.flatnonzero((block.weights > 0) & chosen.take(codes))
+    if not len(rows):
+        return None
+    rows = rows[np.argsort(codes[rows].astype(np.min_scalar_type(len(chosen))), kind="stable")]
+    X, weights, labels = block.X.take(rows), (block.weights * terms.h)[rows], codes[rows]
+    starts = np.flatnonzero(np.diff(labels, prepend=-1))
+    lengths = np.diff(starts, append=len(rows))
+    # A long run of a cluster's rows is replaced by the root of its Gram matrix.
+    is_long = lengths > 4 * len(u) + 100
+    roots = []
+    for start, length in zip(starts[is_long], lengths[is_long], strict=True):
+        run = slice(start, start + length)
+        values, axes = np.linalg.eigh(z.finished(z.gram_part(X[run], weights[run])))
+        roots.append((np.full(len(u), labels[start]), (axes * np.sqrt(values.clip(0))).T))
+    if len(short := np.flatnonzero(np.repeat(~is_long, lengths))):
+        whitened = X.take(short).matmat(z.vectors)
+        roots.append((labels[short], whitened * np.sqrt(weights[short, None])))
+    return _cluster_scores(block, terms, rows, X, codes, z, u), roots
+
+
+def _level_products(
+    block: Block, state: tuple[Terms, Array, Array], code: int, thetas: Array
+) -> Any:
+    """Multiply one cluster's Hessian by `thetas`."""
+    terms, _, codes = state
+    rows = np.flatnonzero(codes == code)
+    if not len(rows):
+        return None
+    return row_products(block.X.take(rows), (block.weights * terms.h)[rows], thetas)[0]
+
+
+def _leverages(root: Array) -> tuple[Array, Array]:
+    """Return the eigenvalues of `rootᵀ root` that are not 0, and their axes as rows."""
+    is_wide = len(root) < root.shape[1]
+    values, axes = np.linalg.eigh(root @ root.T if is_wide else root.T @ root)
+    values, axes = values[values > 1e-10], axes.T[values > 1e-10]
+    return values, axes @ root / np.sqrt(values[:, None]) if is_wide else axes
+
+
+class _Jackknife:
+    """Adds up the clusters' scores, each as it is in the fit without that cluster."""
+
+    def __init__(self, directions: Array, absorbed: Callable[[int, Array], Array] | None) -> None:
+        """`directions` has a row of length 1 for each reported coefficient. `absorbed` gives how
+        much of a cluster's Hessian along some axes the absorbed effects can explain.
+        """
+        self._directions, self._absorbed, width = directions, absorbed, directions.shape[1]
+        self.gram = np.zeros((width, width))
+        # These are sums over the heavy clusters.
+        self._hessian, self._unseen, self._concentration = np.zeros((3, width, width))
+        self._shares, self._heavy = np.zeros((4, len(directions))), 0
+
+    def add(self, records: list[tuple[Array, Array]], roots: list[tuple[Array, Array]]) -> None:
+        """Add whole clusters, as `_heavy_sums` gives them."""
+        scores = _merged(records)[1][:, 1:]
+        labels, rows = map(np.concatenate, zip(*roots, strict=True))
+        order = np.argsort(labels, kind="stable")
+        found = []
+        for k, own in enumerate(np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)):
+            root = rows[own]
+            if np.einsum("ij,ij->j", root, root).max() > _HEAVY_CLUSTER:
+                values, axes = _leverages(root)
+                seen, high = values < 1 - UNSEEN, (values > 0.3) & (values < 1 - UNSEEN)
+                if self._absorbed and high.any():  # Their leverage is approximate, hence a margin.
+                    more = self._absorbed(labels[own[0]], axes[high]) / values[high]
+                    seen[high] = values[high] + 1.25 * more < 1
+                odds = values / np.where(seen, 1 - values, np.inf)
+                scores[k] += (np.where(seen, odds, -1.0) * (axes @ scores[k])) @ axes
+                found.append((values, odds, axes))
+        self.gram += scores.T @ scores
+        if not found:
+            return
+        starts = np.cumsum([0] + [len(values) for values, _, _ in found[:-1]])
+        values, odds, axes = map(np.concatenate, zip(*found, strict=True))
+        self._hessian += axes.T * values @ axes
+        self._unseen += axes[odds == 0].T @ axes[odds == 0]
+        self._concentration += axes.T * (values * odds) @ axes
+        squares = np.square(axes @ self._directions.T)
+        inflated = np.add.reduceat(squares * odds[:, None], starts)
+        self._shares += [values @ squares, *((inflated**power).sum(axis=0) for power in (1, 2, 4))]
+        self._heavy += len(found)
+
+    def result(self, clusters: int, size: float) -> tuple[Covariance, Array]:
+        """Return the scores' covariance, and each coefficient's degrees of freedom."""
+        light = np.eye(len(self.gram)) - self._hessian
+        # The fit takes this much from an average cluster's variance, as Stata and fixest assume.
+        p = len(light) - np.trace(self._unseen)
+        kept = (1 - 1 / clusters) * (size - p) / (size - 1)
+        expected = kept * light + self._hessian - self._unseen + self._concentration
+        concentration = self._concentration + light / (clusters - 1)
+        df = _degrees_of_freedom(self._shares, clusters - self._heavy).clip(1, clusters - 1)
+        df = df if self._heavy else np.full(len(df), clusters - 1.0)
+        return Covariance(self.gram / kept, expected / kept, concentration), df
 
 
 def _two_way(one_way: Array, two_way: Array) -> Array:
@@ -213,3 +572,140 @@ def _two_way(one_way: Array, two_way: Array) -> Array:
     shares, directions = np.linalg.eigh((axes / roots).T @ two_way @ (axes / roots))
     directions = axes * roots @ directions
     return directions * np.where(shares < _LEAST_TWO_WAY_SHARE, 1.0, shares) @ directions.T
+
+
+class _Sandwich:
+    def __init__(
+        self,
+        problem: Problem,
+        influence: Influence,
+        basis: Basis,
+        reported: Array,
+        ranks: dict[int, int],
+        is_survey: bool,
+    ) -> None:
+        self._problem, self._influence, self._ranks = problem, influence, ranks
+        self._size, self._rank = sample_size(problem, is_survey), basis.rank
+        centre = problem.centre if basis.is_well_conditioned else None
+        self._z = _Whitened(basis.vectors, centre, self._size, is_survey)
+        self._reported = basis.vectors[reported]
+
+    def _gram(self, name: str, power: int = 1) -> Array:
+        gram = self._problem.scan(_gram, self._z, name, power, state=self._influence.terms)
+        return self._z.finished(gram)
+
+    @cached_property
+    def _levels(self) -> _Levels | None:
+        problem, factors = self._problem, self._problem.shape.factors
+        counts = [np.count_nonzero(problem.level_weights[f.start : f.stop]) for f in factors]
+        finest = int(np.argmax(counts)) if max(counts, default=0) >= _FEW_LEVELS else None
+        if finest is None and not self._ranks:
+            return None
+        weights, squares = problem.sum(_level_sums, self._z, state=self._influence.terms)
+        # The later factors act on what the finest leaves of each row.
+        left = max(1 - max(self._ranks.values(), default=0) / self._size, UNSEEN)
+        absorbed = {
+            k: rank / counts[k] / left if place else 1.0
+            for place, (k, rank) in enumerate(self._ranks.items())
+        }
+        total = weights[factors[0].start : factors[0].stop].sum()
+        return _Levels(np.where(weights > 0, weights, 1.0), squares, total, absorbed, finest)
+
+    def _row_pass(self, clustered: bool) -> _RowPass:
+        """Find how each coefficient responds to a row, in a design with the expected curvature."""
+        influence, responses = self._influence, self._reported
+        bends = influence.df_per_row == 1
+        if not bends:
+            responses = responses @ np.linalg.pinv(self._gram("expected_h"), hermitian=True)
+        variances, unit = np.einsum("jk,jk->j", responses, self._reported), 1 / self._size
+        if self._z.is_survey:
+            gram = self._gram("expected_h", 2)
+            variances, unit = _forms(responses, gram), np.trace(gram) / len(gram)
+        else:
+            variances *= unit
+        responses = responses.T / np.sqrt(np.where(variances > 0, variances, np.inf))
+        least_share = unit * influence.df_per_row / NORMAL_DF
+        levels = self._levels if bends else None
+        return _RowPass(self._z, levels, responses, least_share, bends, clustered)
+
+    def estimate(
+        self, clusters: list[Clustering], shared_rank: int
+    ) -> tuple[Covariance, float, Array]:
+        """Return the covariance, the excess and the reported coefficients' degrees of freedom."""
+        problem, influence, z, size = self._problem, self._influence, self._z, self._size
+        width, given = z.vectors.shape[1], self._row_pass(bool(clusters))
+        (sums, gram, threshold, shares), norms = problem.scan_map(
+            _row_sums, given, state=influence.terms
+        )
+        u, v, cross = np.array(threshold[:3]) @ z.vectors if threshold else np.zeros((3, width))
+
+        # Few rows may decide a coefficient, whether or not they are clustered.
+        df, expected, concentration = np.full(len(self._reported), np.inf), None, None
+        if shares is not None:
+            spare = max(size - self._rank - sum(self._ranks.values()), 1.0)
+            df = _degrees_of_freedom(shares, size).clip(1, spare) * influence.df_per_row
+            df = np.where(df < _LEAST_DF, np.nan, np.where(df < NORMAL_DF, df.clip(1), np.inf))
+            state = list(zip(influence.terms, norms, strict=True))
+            concentration, unseen = problem.scan(_leverage_grams, given, state=state)
+            concentration = z.finished(concentration) / influence.df_per_row
+            expected = None if unseen is None else np.eye(width) - z.finished(unseen)
+
+        # The meat is the covariance of the scores, with their pull through the threshold.
+        if clusters:
+            ways = [self._clustered(way, norms, u) for way in clusters]
+            meat, expected = ways[0][0][:2]
+            if len(ways) == 3:  # Cameron, Gelbach and Miller (2011)
+                first, second, both = (way[0] for way in ways)
+                meat = first.matrix + second.matrix
+                meat = _two_way(meat / 2, meat - both.matrix)
+                expected = first.expected + second.expected - both.expected
+            meat = meat * size / (size - shared_rank)
+            for way, way_df in ways[:2]:
+                df = np.minimum(df, way_df)
+                concentration = add(concentration, way.concentration)
+        else:
+            meat = z.finished(gram) + np.outer(u, cross) + np.outer(cross, u)
+            meat += np.outer(u, u) * (threshold[3] if threshold else 0.0)
+
+        # The bread is `(I + u vᵀ)⁻¹`, by the formula of Sherman and Morrison.
+        bread = np.eye(width) - np.outer(u, v) / max(1 + dot(u, v), LEAST_FEEDBACK)
+        if not influence.convex and width:
+            values, axes = np.linalg.eigh(self._gram("curvatures"))
+            bread = (axes / np.maximum(values, _LEAST_CURVATURE)) @ axes.T @ bread
+        covariance = Covariance(bread @ meat @ bread.T, expected, concentration)
+
+        variances = covariance.variances(self._reported) * size
+        squares = np.einsum("jk,jk->j", self._reported, self._reported)
+        is_seen = variances > _NO_VARIANCE * sums[1] * squares
+        if not clusters:
+            is_seen &= variances < _ON_OUTLIERS * influence.largest_score**2 * squares
+        return covariance, _excess(z.vectors, *sums), np.where(is_seen, df, np.nan)
+
+    def _clustered(self, way: Clustering, norms: RowState, u: Array) -> tuple[Any, Array]:
+        """Return `_Jackknife.result` for one way of clustering."""
+        problem, z, counts = self._problem, self._z, way.counts
+        state = list(zip(self._influence.terms, norms, way.codes, strict=True))
+        lengths = np.linalg.norm(self._reported, axis=1, keepdims=True)
+
+        def absorbed(code: int, axes: Array) -> Array:
+            assert levels
+            products = problem.sum(_level_products, code, z.vectors @ axes.T, state=state)
+            explained = np.square(products[:-1]) / levels.weights[:, None]
+            factors = ((problem.shape.factors[k], share) for k, share in levels.absorbed.items())
+            return sum(share * explained[f.start : f.stop].sum(axis=0) for f, share in factors)
+
+        levels = self._levels if self._ranks else None
+        directions = self._reported / np.where(lengths > 0, lengths, 1.0)
+        jackknife = _Jackknife(directions, absorbed if levels else None)
+        may_be_heavy = problem.sum(_traces, len(counts), state=state) > _HEAVY_CLUSTER
+        if counts[~may_be_heavy].any():
+            gram, waiting = problem.scan(_light_sums, counts * ~may_be_heavy, z, u, state=state)
+            scores = _merged(waiting.pieces)[1][:, 1:]
+            jackknife.gram += gram + scores.T @ scores
+        # A block gives at most a few rows for each coefficient and cluster.
+        kept_rows = np.minimum(counts, len(state) * (4 * len(u) + 100)) * may_be_heavy
+        batches = np.cumsum(kept_rows * len(u)) // _BATCH_VALUES
+        for batch in np.unique(batches[may_be_heavy]):
+            chosen = may_be_heavy & (batches == batch)
+            jackknife.add(*problem.scan(_heavy_sums, chosen, z, u, state=state))
+        return jackknife.result(way.number, self._size)

@@ -1,4 +1,4 @@
-"""Compute the influence function of a Huber or an MM fit, with that of its estimated threshold.
+"""Compute the influence function of a Huber, an MM or a quantile fit.
 
 The fit solves `mean ψ(r) x = 0`, and its threshold δ solves an equation of its own. Stacking the
 two (Huber and Ronchetti, 2009, section 6.4) gives a row's influence on the coefficients:
@@ -12,14 +12,18 @@ and Hoorelbeke (2003).
 """
 
 import math
+from statistics import NormalDist
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .._data.blocks import Block, RowState, spread_rows
 from .._kernels.arrays import Array, dot, weighted_quantiles
-from .._kernels.loss import Bisquare, Huber, Loss, bisquare_root_weight
-from .._kernels.row_variance import median_window, typical_variance
+from .._kernels.loss import Bisquare, Huber, bisquare_root_weight
+from .._kernels.small_sample import median_window
+from .._linalg.direct import DirectSystem
+from .._linalg.matrix_free import Curvatures, WeightedRows
+from .._linalg.penalty import Penalty
 from .._solvers.problem import Problem
 from .._solvers.scale.m_scale import TUNING
 from .._solvers.scale.rule import UNBOUNDED
@@ -54,12 +58,8 @@ class Terms(Protocol):
     def expected_h(self) -> Array:
         """The mean of `h` at the row's columns, where a model of the noise gives it. Else `h`."""
 
-    @property
-    def inlier_curvatures(self) -> Any:
-        """What `h` would be if the row lay on the fit, or 0 if the row is rejected."""
-
     def variances(self, scores: Array) -> Array:
-        """Estimate each score's variance, before a correction for the degrees of freedom."""
+        """Estimate each score's variance, before a correction for leverage."""
 
     @property
     def threshold_scores(self) -> Array | None:
@@ -76,10 +76,9 @@ class Terms(Protocol):
 class Influence(NamedTuple):
     terms: RowState  # the `Terms` of each block
     unit: float  # the unit of the scores, in the units of y
-    typical: float  # the variance that a row's score would show if the fit had not bent to it
+    largest_score: float
     convex: bool = True  # whether `h` is as good as `curvatures`
-    has_noise_model: bool = False  # whether `expected_h` differs from `h`
-    tail_rows: float = math.inf  # the rows on a quantile's thinner side, for each parameter
+    df_per_row: float = 1.0  # A quantile's is less, since only rows near the fit show the density.
 
 
 def _residuals(block: Block, _state: Any, theta: Array, unit: float) -> tuple[None, Array]:
@@ -109,8 +108,7 @@ def sample_of_values(problem: Problem, values: RowState) -> tuple[Array, Array]:
     return sample, weights / weights.sum()
 
 
-def _typical(loss: Loss, r: Array, weights: Array) -> float:
-    return typical_variance(dot(weights, loss.derivative(r) ** 2), dot(weights, loss.curvature(r)))
+# Huber
 
 
 class _MedianWindow(NamedTuple):
@@ -145,10 +143,6 @@ class _HuberTerms(NamedTuple):
     @property
     def expected_h(self) -> Array:
         return self.h
-
-    @property
-    def inlier_curvatures(self) -> Any:
-        return 1.0
 
     def variances(self, scores: Array) -> Array:
         return scores * scores
@@ -196,8 +190,8 @@ def huber_influence(
     loss = Huber(-threshold, threshold)
     residuals = residuals_of(problem, theta, unit)
     window = None
-    r, weights = sample_of_values(problem, residuals)
     if estimated:
+        r, weights = sample_of_values(problem, residuals)
         half = median_window(min(size, _SAMPLE_ROWS))
         magnitudes = np.abs(r)
         low, middle, high = weighted_quantiles(magnitudes, weights, [0.5 - half, 0.5, 0.5 + half])
@@ -205,7 +199,10 @@ def huber_influence(
             share = dot(weights, (low <= magnitudes) & (magnitudes <= high))
             window = _MedianWindow(low, middle, high, share)
     terms = problem.map(_huber_terms, loss, window, state=residuals)[1]
-    return Influence(terms, unit, _typical(loss, r, weights))
+    return Influence(terms, unit, threshold)
+
+
+# MM
 
 
 class _BisquareTerms(NamedTuple):
@@ -229,10 +226,6 @@ class _BisquareTerms(NamedTuple):
     @property
     def expected_h(self) -> Array:
         return self.h
-
-    @property
-    def inlier_curvatures(self) -> Any:
-        return 1.0 * (np.abs(self.r) < self.loss.c)
 
     def variances(self, scores: Array) -> Array:
         return scores * scores
@@ -274,9 +267,173 @@ def mm_influence(
     slope = dot(weights, s_loss.derivative(r) * r) or np.inf
     slope = np.inf if s_theta is None else slope
     terms = problem.scan_map(_bisquare_terms, theta, scale, loss, mean, slope, state=s_residuals)[1]
-    r, weights = sample_of_values(problem, problem.map(_residuals_of_terms, state=terms)[1])
-    return Influence(terms, scale, _typical(loss, r, weights), convex=False)
+    return Influence(terms, scale, loss.c, convex=False)
 
 
-def _residuals_of_terms(_: Block, terms: _BisquareTerms) -> tuple[None, Array]:
-    return None, terms.r
+# Quantiles. Their influence needs the noise's density at the quantile, which differs between rows.
+# A regression of `log |r|` on the columns gives each row a scale. The rows within a few scales of
+# the fit then show the density (Powell, 1991), and their share follows Hall and Sheather (1988).
+# The result is consistent even where the regression is wrong.
+
+_LEVEL = 0.95  # The bandwidth is best for intervals of this level.
+_LEAST_NEAR_ROWS = 8  # Fewer rows near the fit would often show far too high a density.
+_ROWS_PER_PARAMETER = 3  # With this many rows near the fit, their own Hessian counts half.
+# After the smoothing, a residual that should be 0 is below this share of the median residual.
+_TIED = 1e-4
+# Where all residuals should be 0, their median is below this share of the targets' spread.
+_EXACT = 1e-7
+_MOST_TIES = 0.25  # More ties than this share of the rows near the fit would falsify the density.
+_LOG_SIZE_VARIANCE = 1.25  # This is the variance of `log |r|` for Gaussian noise.
+_TRIMMED = 0.002  # The scales of this share of the rows, at each end, are not extrapolated.
+_NO_DENSITY = (
+    "Many residuals are 0, as with a discrete target, so there is no density at the quantile and "
+    "no standard error. Add uniform noise of one step's width to y, or use FastHuberRegressor"
+)
+
+
+def bandwidth(size: float, quantile: float) -> float:
+    """The share of the rows, on each side of the fit, that show the density at it."""
+    normal = NormalDist()
+    x, z = normal.inv_cdf(quantile), normal.inv_cdf((1 + _LEVEL) / 2)
+    share = (1.5 * z**2 * normal.pdf(x) ** 2 / (2 * x**2 + 1) / size) ** (1 / 3)
+    return min(share, quantile, 1 - quantile)
+
+
+class _Density(NamedTuple):
+    quantile: float
+    zero: float  # Up to this size, a residual is one that the fit passes through.
+    reach: float  # Up to this size, in its row's scales, a residual is near the fit.
+    near: float  # the curvature of such a row, times its scale
+    far: float  # that of the others
+    mean: float  # that of a row on the fit, which says nothing of the density
+    variance_factor: float
+
+
+class _QuantileTerms(NamedTuple):
+    r: Array
+    scales: Array
+    density: _Density
+
+    @property
+    def unscored(self) -> Array:
+        return np.flatnonzero(np.abs(self.r) <= self.density.zero)
+
+    @property
+    def scores(self) -> Array:
+        scores = (self.r > 0) - self.density.quantile
+        scores[self.unscored] = 0.0
+        return scores
+
+    @property
+    def h(self) -> Array:
+        density = self.density
+        h = np.where(np.abs(self.r) <= density.reach * self.scales, density.near, density.far)
+        h[self.unscored] = density.mean
+        return h / self.scales
+
+    @property
+    def expected_h(self) -> Array:
+        return self.density.mean / self.scales
+
+    @property
+    def curvatures(self) -> Array:
+        return self.h
+
+    def variances(self, scores: Array) -> Array:
+        variances, quantile = self.density.variance_factor * scores**2, self.density.quantile
+        variances[self.unscored] = quantile * (1 - quantile)
+        return variances
+
+    @property
+    def threshold_scores(self) -> Array | None:
+        return None
+
+    def threshold_slopes(self, block: Block, scores: Array) -> Array:
+        return np.zeros((2, block.X.d + 1))
+
+
+def _log_sizes(block: Block, r: Array, zero: float, least: float) -> tuple[Array, Curvatures]:
+    counted = 1.0 * (np.abs(r) > zero)
+    logs = np.log(np.maximum(np.abs(r), least) / least)
+    return block.X.rmatvec(block.weights * counted * logs), Curvatures(counted)
+
+
+def _scale_model(
+    problem: Problem, residuals: RowState, columns: Array, zero: float, least: float, size: float
+) -> Array:
+    """The coefficients of the logarithm of a row's scale, shrunk as James and Stein would."""
+    products, counted = problem.scan_map(_log_sizes, zero, least, state=residuals)
+    theta = np.zeros(problem.d + 1)
+    if not len(columns):
+        return theta
+    hessian = WeightedRows(problem, counted).restrict(columns)
+    system = DirectSystem(hessian, Penalty(), hessian.varies)
+    covariances = products[columns] - hessian.mean * products[-1]
+    slopes = system.inverse(system.usable)(covariances)
+    explained = dot(slopes, covariances)
+    by_chance = _LOG_SIZE_VARIANCE * (len(columns) + 2) / size
+    theta[columns] = slopes * (1 - by_chance / explained if explained > by_chance else 0.0)
+    theta[-1] = -dot(hessian.mean, theta[columns])
+    return theta
+
+
+def _log_scales(block: Block, _state: Any, theta: Array) -> tuple[None, Array]:
+    return None, block.X.matvec(theta[:-1], theta[-1])
+
+
+def _terms(_: Block, state: tuple[Array, Array], bounds: Array, density: _Density) -> Any:
+    return None, _QuantileTerms(state[0], np.exp(state[1].clip(*bounds)), density)
+
+
+def quantile_influence(
+    problem: Problem, theta: Array, quantile: float, parameters: int, size: float, columns: Array
+) -> Influence:
+    """The fit passes through a row for each of its `parameters`. The scale depends on `columns`."""
+    residuals = residuals_of(problem, theta, 1.0)
+    r, weights = sample_of_values(problem, residuals)
+    sizes, on_fit = np.abs(r), int(parameters * len(r) / problem.count)
+    if on_fit >= len(r):
+        raise ValueError(f"The sample has {problem.count} rows: it must exceed p = {parameters}")
+    ordered, share = np.sort(sizes), 2 * bandwidth(size, quantile)
+    middle, mean_size = ordered[(on_fit + len(r)) // 2], dot(weights, sizes)
+    zero = max(
+        ordered[on_fit - 1] if on_fit else 0.0, _TIED * middle if len(r) == problem.count else 0.0
+    )
+    ties = np.count_nonzero(sizes <= _TIED * middle) - _ROWS_PER_PARAMETER * on_fit
+    is_exact = (
+        middle <= _EXACT * problem.target_spread or middle * ordered[-1] <= _TIED * mean_size**2
+    )
+    if is_exact or ties > max(_MOST_TIES * share * len(r), 1):
+        raise ValueError(_NO_DENSITY)
+
+    model = _scale_model(problem, residuals, columns, zero, _TIED * middle, size)
+    log_scales = problem.scan_map(_log_scales, model)[1]
+    logs = sample_of_values(problem, log_scales)[0]
+    bounds, off_fit = np.quantile(logs, [_TRIMMED, 1 - _TRIMMED]), sizes > zero
+    relative, weights = (sizes / np.exp(logs.clip(*bounds)))[off_fit], weights[off_fit]
+    share = min(max(share, _LEAST_NEAR_ROWS / (size * weights.sum())), 1.0)
+    reach = float(weighted_quantiles(relative, weights, [share])[0])
+    kept = weights.sum()
+    near_share = dot(weights, relative <= reach) / kept
+
+    # Where few rows lie near the fit for each parameter, their Hessian is noise, and its inverse is
+    # far too large. So it is shrunk towards an even density.
+    near_rows = near_share * kept * size
+    even = _ROWS_PER_PARAMETER * parameters / (near_rows + _ROWS_PER_PARAMETER * parameters)
+    # The fit takes rows from a tail, so the scores' variance is set to its known value.
+    variance = quantile * (1 - quantile)
+    shown = dot(weights, ((r[off_fit] > 0) - quantile) ** 2) / kept
+    density = _Density(
+        quantile,
+        zero,
+        reach,
+        1 - even + even * near_share,
+        even * near_share,
+        near_share,
+        variance / shown,
+    )
+    terms = problem.map(
+        _terms, bounds, density, state=list(zip(residuals, log_scales, strict=True))
+    )[1]
+    # An error is inversely proportional to the count of near rows, so two make a degree of freedom.
+    return Influence(terms, 2 * reach, np.inf, df_per_row=bandwidth(size, quantile))

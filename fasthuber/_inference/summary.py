@@ -1,7 +1,9 @@
 """Present a fit's estimates with their standard errors, p-values, intervals and Wald tests."""
 
 import html
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,36 @@ from .._data.encoding import Encoding, distinct
 from .._data.names import check_names
 from .._data.pool import Pool
 from .._data.reader import Reader
-from .._data.table import as_table
+from .._data.table import as_floats, as_table
 from .._kernels.arrays import Array
-from .wald import WaldTest, as_contrasts, contrast_name, places_of, wald_test
+from .covariance import Covariance
+
+_LEAST_PRINTED_P = 1e-16  # No model is so nearly true that a smaller p-value means more.
+_SINGULAR = 1e-10  # An eigenvalue below this share of the largest is 0 but for rounding.
+# With each tested combination scaled to length 1, a singular value below this is 0 but for
+# rounding.
+_DEPENDENT = 1e-13
+
+
+@options.public
+@dataclass(frozen=True)
+class WaldTest:
+    """What `Summary.wald_test` returns.
+
+    Attributes
+    ----------
+    statistic : float
+        Wald's chi-square statistic.
+    df : int
+        The number of coefficients tested.
+    pvalue : float
+        From an F distribution that allows for the coefficients' degrees of freedom, and for the
+        number of clusters.
+    """
+
+    statistic: float
+    df: int
+    pvalue: float
 
 
 @options.public
@@ -22,7 +51,8 @@ class Summary:
     """What an estimator's `summary` returns. Print it for a table.
 
     The intercept comes first, if one was fitted and no effects are absorbed. Tests and intervals
-    use the normal distribution, or with `G` groups Student's with `G − 1` degrees of freedom.
+    use Student's t, with each coefficient's own degrees of freedom. `maketables.ETable` takes a
+    Summary as a model.
 
     Attributes
     ----------
@@ -30,6 +60,10 @@ class Summary:
         The estimates; NaN for a column that is a combination of earlier ones.
     bse : ndarray of shape (p,)
         Their standard errors; NaN where the data can't determine one.
+    tvalues : ndarray of shape (p,)
+        `params / bse`.
+    df : ndarray of shape (p,)
+        Each coefficient's degrees of freedom; infinite where the normal law is used.
     pvalues : ndarray of shape (p,)
         Two-sided, against a true value of 0.
     names : list of str
@@ -39,29 +73,36 @@ class Summary:
     n_clusters : tuple of int
         The number of clusters in each column of `groups`.
     df_resid : float
-        The degrees of freedom of tests and intervals; infinite without `groups`.
+        The least of `n_clusters` less 1, or infinity. No entry of `df` is larger.
     """
 
     def __init__(
-        self, params: Array, names: list[str], joint: dict[str, Any], freedom: float, title: str
+        self, params: Array, df: Array, names: list[str], joint: dict[str, Any], title: str
     ) -> None:
-        """The covariance of `params` is `unit² · vectors @ matrix @ vectors.T`, whose parts `joint`
-        holds. A row of NaN in `vectors` marks a coefficient that has no standard error. `freedom`
-        is the degrees of freedom.
+        """`joint` has the fields of a `Covariance`, the `vectors` that give `params` in its basis,
+        and its `unit`. A row of NaN in `vectors` marks a coefficient that has no standard error.
         """
         self.params: Array = params
-        self._names = names
-        self._joint = joint
-        self._freedom = freedom
-        self._title = title
+        self._names, self._joint, self._title = names, joint, title
+        self._freedom = min(joint["n_clusters"], default=np.inf) - 1
         self._matrix, self._unit = joint["matrix"], joint["unit"]
-        variances = np.einsum("ij,ij->i", joint["vectors"] @ self._matrix, joint["vectors"])
+        variances = self._covariance().variances(joint["vectors"])
         self.bse: Array = self._unit * np.sqrt(np.where(variances > 0, variances, np.nan))
-        self._ratios = self.params / self.bse
-        self.pvalues: Array = 2 * special.stdtr(freedom, -np.abs(self._ratios))
+        self.df: Array = np.where(np.isnan(self.bse), np.nan, df)
+        self.pvalues: Array = 2 * special.stdtr(self.df, -np.abs(self.tvalues))
         self._reading: dict[str, Any] | None = None
         self._theta: Array | None = None
         self._basis: Array | None = None
+        _introduce_to_maketables()
+
+    def _covariance(self) -> Covariance:
+        joint = getattr(self, "_joint", {})
+        return Covariance(self._matrix, joint.get("expected"), joint.get("concentration"))
+
+    def _df_of(self, vectors: Array, least_of_terms: Array | float) -> Array:
+        """Return the degrees of freedom of combinations: the better of two cautious figures."""
+        df = np.maximum(self._covariance().least_df(vectors), least_of_terms)
+        return np.minimum(df, self._freedom)
 
     def _allow_fitted_intervals(self, reading: dict[str, Any], theta: Array, basis: Array) -> None:
         """Keep what `fitted_interval` needs.
@@ -82,6 +123,10 @@ class Summary:
         return self._joint[name]
 
     @property
+    def tvalues(self) -> Array:
+        return self.params / self.bse
+
+    @property
     def names(self) -> list[str]:
         return list(self._names)
 
@@ -99,7 +144,8 @@ class Summary:
 
     def cov_params(self) -> Array:
         """Return the covariance matrix of `params`, with NaN for those without a standard error."""
-        vectors = self._unit * self._stored("vectors")
+        vectors = self._stored("vectors")
+        vectors = self._unit * vectors / np.sqrt(self._covariance().bias(vectors))[:, None]
         matrix = vectors @ self._matrix @ vectors.T
         return (matrix + matrix.T) / 2
 
@@ -117,9 +163,8 @@ class Summary:
         self._require_errors(used)
         joint = {**self._joint, "vectors": contrasts[:, used] @ vectors[used], "terms": {}}
         names = distinct([contrast_name(row, self._names) for row in contrasts])
-        return Summary(
-            contrasts[:, used] @ self.params[used], names, joint, self._freedom, self._title
-        )
+        df = self._df_of(joint["vectors"], np.where(contrasts != 0, self.df, np.inf).min(axis=1))
+        return Summary(contrasts[:, used] @ self.params[used], df, names, joint, self._title)
 
     def wald_test(self, terms: Any = None) -> WaldTest:
         """Test that several coefficients are all 0.
@@ -144,9 +189,10 @@ class Summary:
             ]
         chosen = np.unique(np.array(places, np.intp))
         self._require_errors(chosen)
-        return wald_test(
-            self.params[chosen] / self._unit, vectors[chosen], self._matrix, self._freedom
-        )
+        estimates = self.params[chosen] / self._unit
+        statistic = _wald_statistic(estimates, vectors[chosen], self._covariance(), self._freedom)
+        pvalue = _wald_pvalue(statistic, self.df[chosen], self._freedom)
+        return WaldTest(statistic, len(chosen), pvalue)
 
     def _require_errors(self, places: Array) -> None:
         lacking = places[np.isnan(self.bse[places])]
@@ -165,18 +211,14 @@ class Summary:
         # Formats 1 and 2 could only drop or refuse rows with missing values, so they kept a flag.
         if state["_reading"] and "drop" in state["_reading"]:
             state["_reading"]["missing"] = "drop" if state["_reading"].pop("drop") else "raise"
+        # Before format 4, all coefficients had the same degrees of freedom.
+        state.setdefault("df", np.full(len(state["params"]), state["_freedom"], float))
         self.__dict__.update(state)
-
-    def _intervals(self, middle: Array, errors: Array, level: float) -> Array:
-        """Return two-sided confidence intervals about `middle`, given its standard `errors`."""
-        if options.number("level", level, high=1.0) == 1:
-            raise ValueError("level must be below 1")
-        half = -special.stdtrit(self._freedom, (1 - level) / 2) * errors
-        return np.column_stack([middle - half, middle + half])
+        _introduce_to_maketables()
 
     def conf_int(self, *, level: float = 0.95) -> Array:
         """Confidence intervals of `params`, of shape (p, 2)."""
-        return self._intervals(self.params, self.bse, level)
+        return intervals(self.params, self.bse, self.df, level)
 
     def fitted_interval(self, X: Any, *, level: float = 0.95) -> Array:
         """Confidence intervals of `predict(X)`, of shape (m, 2). They don't cover new targets."""
@@ -194,19 +236,32 @@ class Summary:
         matrix = rows.checked(Pool()).X
         if used is not None and len(rows.data.y):
             matrix = matrix.columns(used)
-        out = np.empty((len(rows.data.y), 2))  # each row's fitted value, and its variance / unit²
+        out = np.empty((len(rows.data.y), 3))  # a row's fitted value, variance / unit², and df
+        least_df = np.fmin.reduce(self.df, initial=np.inf)
         for part in matrix.chunks(len(self._matrix)) if len(out) else ():
             whitened = matrix[part].matmat(self._basis)
             out[part, 0] = matrix[part].predict(self._theta[:-1], self._theta[-1], Pool())
-            out[part, 1] = np.einsum("ij,ij->i", whitened @ self._matrix, whitened)
-        fitted, variances = rows.spread(out).T
-        return self._intervals(fitted, self._unit * np.sqrt(np.maximum(variances, 0.0)), level)
+            out[part, 1] = self._covariance().variances(whitened)
+            out[part, 2] = self._df_of(whitened, least_df)
+        fitted, variances, df = rows.spread(out).T
+        return intervals(fitted, self._unit * np.sqrt(np.maximum(variances, 0.0)), df, level)
 
     def _table(self) -> dict[str, Array]:
         low, high = self.conf_int().T
-        ratio = {"z" if self._freedom == np.inf else "t": self._ratios}
+        ratio = {"z" if self._freedom == np.inf else "t": self.tvalues}
         first = {"coef": self.params, "std_err": self.bse}
         return {**first, **ratio, "p_value": self.pvalues, "lower_95": low, "upper_95": high}
+
+    def _cells(self) -> dict[str, list[str]]:
+        """Return the columns to print, with `df` where any coefficient has Student's law."""
+        table = self._table()
+        if np.isfinite(self.df).any():
+            table = {head.replace("z", "t"): values for head, values in table.items()}
+            table["df"] = self.df.round(1)
+        cells = {head: [f"{value:.4g}" for value in values] for head, values in table.items()}
+        for k in np.flatnonzero(self.pvalues < _LEAST_PRINTED_P):
+            cells["p_value"][k] = f"<{_LEAST_PRINTED_P:g}"
+        return cells
 
     def to_frame(self) -> Any:
         """The table as a pandas frame, indexed by the coefficients' names."""
@@ -217,21 +272,145 @@ class Summary:
     def __str__(self) -> str:
         names = [name if name.isprintable() else repr(name) for name in self._names]
         width = max(map(len, names), default=0)
-        table = self._table()
+        table = self._cells()
         lines = [self._title, " " * width + "".join(f"{head:>12}" for head in table)]
         for k, name in enumerate(names):
-            lines.append(name.ljust(width) + "".join(f"{v[k]:12.4g}" for v in table.values()))
+            lines.append(name.ljust(width) + "".join(f"{v[k]:>12}" for v in table.values()))
         return "\n".join(lines)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        table = self._table()
+        table = self._cells()
         lines = ["<tr><th></th>" + "".join(f"<th>{head}</th>" for head in table) + "</tr>"]
         for k, name in enumerate(self._names):
-            cells = "".join(f"<td>{values[k]:.4g}</td>" for values in table.values())
+            cells = "".join(f"<td>{html.escape(values[k])}</td>" for values in table.values())
             lines.append(f"<tr><th>{html.escape(name)}</th>{cells}</tr>")
         caption = html.escape(self._title).replace("\n", "<br>")
         # Without these classes, a notebook would typeset a name with $ signs as mathematics.
         classes = "tex2jax_ignore mathjax_ignore"
         return f'<table class="{classes}"><caption>{caption}</caption>{"".join(lines)}</table>'
+
+    # These make a Summary a model to `maketables.ETable`.
+
+    @property
+    def __maketables_coef_table__(self) -> Any:
+        heads = ["b", "se", "t", "p", "ci95l", "ci95u"]
+        return self.to_frame().set_axis(heads, axis=1).rename_axis("Coefficient")
+
+    @property
+    def __maketables_depvar__(self) -> str:
+        return getattr(self, "_joint", {}).get("target", "y")
+
+    @property
+    def __maketables_fixef_string__(self) -> str | None:
+        return "+".join(getattr(self, "_joint", {}).get("absorbed", [])) or None
+
+    @property
+    def __maketables_default_stat_keys__(self) -> list[str]:
+        return ["N"]
+
+    def __maketables_stat__(self, key: str) -> Any:
+        clusters = min(self.n_clusters, default=None)
+        return {"N": round(self.nobs), "n_clusters": clusters}.get(key)
+
+
+def _introduce_to_maketables() -> None:
+    """Have maketables, if it is loaded, look for its plug-in attributes first.
+
+    Otherwise it takes any object with `params`, `bse` and `pvalues` for one of statsmodels'.
+    """
+    module = sys.modules.get("maketables.extractors")
+    registry = getattr(module, "_EXTRACTOR_REGISTRY", None)
+    if module and registry and not isinstance(registry[0], module.PluginExtractor):
+        registry.insert(0, module.PluginExtractor())
+
+
+def intervals(middle: Array, errors: Array, df: Array, level: float) -> Array:
+    """Return two-sided confidence intervals about `middle`, with their ends along a last axis."""
+    if options.number("level", level, high=1.0) == 1:
+        raise ValueError("level must be below 1")
+    half = -special.stdtrit(df, (1 - level) / 2) * errors
+    return np.stack([middle - half, middle + half], axis=-1)
+
+
+def _wald_statistic(
+    estimates: Array, vectors: Array, covariance: Covariance, most_rank: float
+) -> float:
+    """Return Wald's statistic. The estimates' covariance is never formed, to keep its digits."""
+    count = len(estimates)
+    if not count:
+        raise ValueError("wald_test needs at least one coefficient to test")
+    # Two decompositions diagonalise the covariance: one of `vectors`, and one of the whitened
+    # covariance in their span.
+    norms = np.linalg.norm(vectors, axis=1)
+    left, singular_values, axes = np.linalg.svd(vectors / norms[:, None], full_matrices=False)
+    variances, directions = np.linalg.eigh(axes @ covariance.matrix @ axes.T)
+    variances = variances / covariance.bias(directions.T @ axes)
+    rank = min(
+        (singular_values > _DEPENDENT).sum(),
+        (variances > _SINGULAR * np.fmax.reduce(variances)).sum(),
+        most_rank,
+    )
+    if rank < count:
+        raise ValueError(
+            f"{count} terms can't be tested together, since their covariance has rank {rank:g}: "
+            "test fewer, or use more clusters"
+        )
+    uncorrelated = ((estimates / norms) @ left / singular_values) @ directions
+    return float(np.sum(uncorrelated**2 / variances))
+
+
+def _wald_pvalue(statistic: float, df: Array, cluster_df: float) -> float:
+    """Refer the statistic to the F law that has the mean of the terms' squared t statistics (Fai
+    and Cornelius, 1996). With clusters it is Hotelling's T², as their covariance is estimated too.
+    """
+    count = len(df)
+    if df.min() == np.inf:
+        return float(special.chdtrc(count, statistic))
+    denominator = 2 + 1 / np.mean(1 / (df - 2)) if df.min() > 2 else df.min()
+    statistic *= 1 - (count - 1) / cluster_df
+    return float(special.fdtrc(count, min(denominator, cluster_df - count + 1), statistic / count))
+
+
+def places_of(name: Any, names: list[str], groups: Mapping[Any, Sequence[int]]) -> Sequence[int]:
+    """Return the positions in `names` of a coefficient, or of a categorical column's levels.
+
+    `groups` holds the positions of each categorical column's levels.
+    """
+    if str(name) in names:
+        return [names.index(str(name))]
+    if str(name) not in groups:
+        raise ValueError(
+            f"{name!r} is not among the reported coefficients: see the summary's names"
+        )
+    return groups[str(name)]
+
+
+def as_contrasts(weights: Any, names: list[str]) -> Array:
+    """Check the user's `weights`, and return a matrix with a row for each combination."""
+    if hasattr(weights, "items") and np.ndim(weights) < 2:
+        contrasts = np.zeros((1, len(names)))
+        for name, weight in weights.items():
+            contrasts[0, places_of(name, names, {})] = weight
+    elif isinstance(weights, list | tuple) and any(isinstance(row, Mapping) for row in weights):
+        raise TypeError("contrast takes one dict: for several combinations, give a 2-D array")
+    else:
+        contrasts = np.atleast_2d(as_floats(weights, "weights")).astype(np.float64)
+    if contrasts.shape[1:] != (len(names),):
+        raise ValueError(
+            f"weights must have shape ({len(names)},) or (k, {len(names)}), got {np.shape(weights)}"
+        )
+    if not (np.isfinite(contrasts).all() and contrasts.any(axis=1).all()):
+        raise ValueError("Each contrast needs finite weights, of which at least one is not 0")
+    return contrasts
+
+
+def contrast_name(row: Array, names: list[str]) -> str:
+    """Name the combination that has this row of weights, such as "2*a - b"."""
+    text = ""
+    for k in np.flatnonzero(row):
+        factor = "" if abs(row[k]) == 1 else f"{abs(row[k]):g}*"
+        text += f" {'-' if row[k] < 0 else '+'} {factor}{names[k]}"
+    # The text begins with " + " or " - ", of which only a minus sign is kept.
+    return text[3:] if text[1] == "+" else "-" + text[3:]

@@ -121,4 +121,5 @@ class Results(NamedTuple):
 
     thetas: Array  # the intercept is last
     errors: Array  # the standard errors of `thetas`; left alone under a penalty
+    df: Array  # their degrees of freedom
     medians: Array  # the medians of the absolute residuals; left alone where the fit is not proved

@@ -8,7 +8,8 @@ With two factors, the sparse block is the Laplacian of a graph, such as firms jo
 who move between them. Conjugate gradients are quick where that graph mixes well. Where it is a
 chain they are slow, but then its bandwidth is small, and a banded Cholesky factorisation is cheap.
 So conjugate gradients run until they have cost as much as the factorisation would, and then the
-factorisation takes over.
+factorisation takes over. A factor that meets everything, such as the week, would ruin that
+bandwidth. It is left out of the band, which then preconditions the iteration.
 """
 
 from collections.abc import Callable
@@ -38,6 +39,9 @@ _DENSE_SHIFT = 1e-11
 # few trials are needed.
 _SHIFT_GROWTH = 100
 _SHIFT_TRIALS = 9  # After this many trials the shift is larger than the diagonal itself.
+# A factor mixes well if one level reaches half of the others in this many steps.
+_MIXING_STEPS = 3
+_LEAST_ITERATIONS = 10  # Finding out what a factorisation would cost takes about this many.
 # The three costs below are in units of the time that a sparse matrix-vector product spends on one
 # value, which is about a nanosecond.
 _ITERATION_OVERHEAD = 100_000  # The Python calls of one iteration cost this much.
@@ -79,14 +83,17 @@ class Complement:
     """Solves with `[[diag(counts) + pairs − linksᵀ links, coupling], [couplingᵀ, border]]`.
 
     The top left is the sparse block, with a row for each level of the remaining large factors.
-    `counts` holds each level's total weight plus the ridge penalty, and `pairs` the weight that
-    levels of two such factors share. `links` holds the weight that they share with each eliminated
+    `factors` numbers each level's factor, `counts` holds its total weight plus the ridge, and
+    `pairs` the weight that levels of two such factors share.
+
+    `links` holds the weight that they share with each eliminated
     level, divided by the root of that level's count. `border` is the dense columns' block, and
     `coupling` their products with the levels, both after the elimination.
     """
 
     def __init__(
         self,
+        factors: Array,
         counts: Array,
         pairs: Any,
         links: Any,
@@ -98,7 +105,7 @@ class Complement:
         """`original_diagonal` is the border's diagonal before the elimination. With `factorise`,
         the sparse block is factorised at the first solve, if it is small enough.
         """
-        self._counts = counts
+        self._factors, self._counts = factors, counts
         self._pairs = pairs
         self._links, self._links_t = links, links.T
         self._coupling = coupling
@@ -114,8 +121,6 @@ class Complement:
         self._dense = DenseComplement(border, original_diagonal)
         self._band: Array | None = None
         self._iteration_cost = 2 * links.nnz + pairs.nnz + coupling.size + _ITERATION_OVERHEAD
-        # Building the sparse block takes this many terms.
-        self._terms = float(np.square(np.diff(links.indptr), dtype=np.float64).sum()) + pairs.nnz
         # This is the cost of all iterations so far. Infinity makes any factorisation worthwhile.
         self._spent = np.inf if factorise else 0.0
 
@@ -131,10 +136,12 @@ class Complement:
         """
         size = len(self._counts)
         limits = np.maximum(limits, rtol**2 * (self._residual_weights @ np.square(rhs)))
-        if not self._factorise_if_worthwhile():
+        if not self.is_factorised and not self._factorise_if_worthwhile():
             found = self._iterate(rhs, limits)
             if found is not None:
                 return found
+        if len(self._banded) < size:
+            return self._iterate(rhs, limits)  # type: ignore[return-value]
         # The sparse block is factorised: eliminate it, solve for the border, and substitute back.
         sparse = self._solve_sparse(rhs[:size])
         dense = self._dense.solve(rhs[size:] - self._coupling.T @ sparse)
@@ -143,7 +150,7 @@ class Complement:
     def _iterate(self, rhs: Array, limits: Array) -> Array | None:
         """Run preconditioned conjugate gradients for each column of `rhs`.
 
-        Return None if the sparse block was factorised on the way: the caller then solves directly.
+        Return None if the sparse block was factorised on the way: the caller then starts again.
         """
         size = len(self._counts)
         found = np.zeros(rhs.shape)
@@ -155,10 +162,10 @@ class Complement:
             if not unfinished.any():
                 break
             self._spent += self._iteration_cost * rhs.shape[1]
-            if self._factorise_if_worthwhile():
+            if not self.is_factorised and self._factorise_if_worthwhile():
                 return None
             scaled = np.vstack(
-                [residual[:size] / self._diagonal[:, None], self._dense.solve(residual[size:])]
+                [self._solve_sparse(residual[:size]), self._dense.solve(residual[size:])]
             )
             descent = np.einsum("ij,ij->j", residual, scaled)
             search = scaled + search * np.divide(
@@ -188,12 +195,12 @@ class Complement:
 
         Return whether it is now factorised.
         """
-        if self.is_factorised:
-            return True
-        size = len(self._counts)
+        if self._spent < _LEAST_ITERATIONS * self._iteration_cost:
+            return False
         if self._spent < _BUILDING_COST * self._terms or self._block is None:
             return False
         order, lower, bandwidth = self._ordered
+        size = len(order)
         if (
             size * bandwidth > MOST_FACTOR_VALUES
             or self._spent < _FACTORISING_COST * size * bandwidth**2
@@ -207,27 +214,52 @@ class Complement:
             return lapack.dpbtrf(band, lower=True, overwrite_ab=True)
 
         self._band = _with_enough_shift(factorise, _SPARSE_SHIFT)
-        # Eliminate the sparse block from the border too.
-        self._responses = self._solve_sparse(self._coupling)
-        self._dense = DenseComplement(
-            self._border - self._coupling.T @ self._responses, self._original_diagonal
-        )
+        if size == len(self._counts):  # Eliminate the sparse block from the border too.
+            self._responses = self._solve_sparse(self._coupling)
+            self._dense = DenseComplement(
+                self._border - self._coupling.T @ self._responses, self._original_diagonal
+            )
         return True
 
     @cached_property
+    def _banded(self) -> Array:
+        """The levels of the factors that mix poorly, or all levels if none or all do."""
+        is_poor = np.zeros(len(self._counts), bool)
+        for factor in np.unique(self._factors) if np.ptp(self._factors) else ():
+            own = self._factors == factor
+            reached = np.arange(len(own)) == np.argmax(own * self._diagonal)
+            for _ in range(_MIXING_STEPS):
+                reached = own & (self._links_t @ (self._links @ (1.0 * reached)) > 0)
+            is_poor[own] = 2 * reached.sum() < own.sum()
+        return np.flatnonzero(is_poor | (not is_poor.any()))
+
+    @cached_property
+    def _banded_links(self) -> Any:
+        is_whole = len(self._banded) == len(self._counts)
+        return self._links if is_whole else self._links[:, self._banded]
+
+    @cached_property
+    def _terms(self) -> float:
+        """The number of terms that building the band takes."""
+        lengths = np.diff(self._banded_links.indptr)
+        pairs = self._pairs.nnz * (len(self._banded) == len(self._counts))
+        return float(np.square(lengths, dtype=np.float64).sum()) + pairs
+
+    @cached_property
     def _block(self) -> Any:
-        """The sparse block without its `counts`, or None if it has too many entries.
+        """The banded levels' block without its `counts`, or None if it has too many entries.
 
         Many products can add up to one entry, so the number of entries isn't known beforehand.
         The block is therefore built and counted a few rows at a time.
         """
-        links_t = self._links_t.tocsr()
+        links, size = self._banded_links, len(self._banded)
+        links_t, pairs = links.T.tocsr(), self._pairs[self._banded][:, self._banded]
         pieces = []
         entries = 0
-        rows = max(int(len(self._counts) * MOST_FACTOR_VALUES / (_PIECES * self._terms + 1)), 1)
-        for start in range(0, len(self._counts), rows):
+        rows = max(int(size * MOST_FACTOR_VALUES / (_PIECES * self._terms + 1)), 1)
+        for start in range(0, size, rows):
             part = slice(start, start + rows)
-            pieces.append(self._pairs[part] - links_t[part] @ self._links)
+            pieces.append(pairs[part] - links_t[part] @ links)
             entries += pieces[-1].nnz
             if entries > MOST_FACTOR_VALUES:
                 return None
@@ -244,12 +276,12 @@ class Complement:
         rows, columns = places[block.row], places[block.col]
         below = rows >= columns
         lower = sp.coo_array((block.data[below], (rows[below], columns[below])), block.shape)
-        return order, lower, int((lower.row - lower.col).max(initial=0)) + 1
+        return self._banded[order], lower, int((lower.row - lower.col).max(initial=0)) + 1
 
     def _solve_sparse(self, rhs: Array) -> Array:
-        """Solve with the sparse block alone, by its banded Cholesky factor."""
-        order = self._ordered[0]
-        out = np.empty(rhs.shape)
-        if rhs.size:
+        """Solve with the sparse block alone: by its band's Cholesky factor, or its diagonal."""
+        out = rhs / self._diagonal[:, None]
+        if self.is_factorised and rhs.size:
+            order = self._ordered[0]
             out[order] = lapack.dpbtrs(self._band, rhs[order], lower=True)[0]
         return out

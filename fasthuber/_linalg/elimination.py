@@ -97,7 +97,9 @@ class Elimination:
         self._sparse, pairs = crosstab[:size], crosstab[size + others]
         self._sparse.data *= np.repeat(self._scales, np.diff(self._sparse.indptr))
         self._sparse_t = self._sparse.T
+        starts = [factor.start for factor in hessian.rows.problem.shape.factors]
         self.complement = Complement(
+            np.searchsorted(starts, levels[size + others], side="right"),
             counts[size + others],
             pairs + pairs.T,
             self._sparse,

@@ -4,10 +4,12 @@ A factor is given as the range of its dummy columns, one for each level. A row's
 the index of the column of its level. `weights` holds the weight of each column's rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.csgraph import connected_components
 
 from .._data.blocks import Block, Blocks
 from .._data.inputs import Data
@@ -15,14 +17,45 @@ from .._kernels.arrays import Array, dot, frozen
 from .._solvers.problem import Problem
 
 
+def factor_ranks(problem: Problem, chosen: Iterable[int], precision: float) -> dict[int, int]:
+    """Return the rank that each chosen factor adds to the finer ones, by its number, finest first.
+
+    A factor loses a level for each part into which it falls with a finer one. That is exact for two
+    factors (Abowd, Creecy and Kramarz, 2002), and for more it may overstate the rank. Parts are not
+    sought in a factor whose levels are under `precision` times the rows to spare.
+    """
+    factors, ranks = problem.shape.factors, dict[int, int]()
+    levels = {
+        k: int(np.count_nonzero(problem.level_weights[factors[k].start : factors[k].stop]))
+        for k in chosen
+    }
+    spare_rows = problem.count - sum(levels.values())
+    for k in sorted(levels, key=lambda k: -levels[k]):
+        parts = [1] * len(ranks)
+        if ranks and problem.blocks.local and levels[k] > precision * spare_rows:
+            codes = _live_codes(Block(*problem.blocks.local, 0)).T
+            parts = [_count_parts(codes[finer], codes[k], problem.d) for finer in ranks]
+        ranks[k] = levels[k] - max(parts, default=0)
+    return ranks
+
+
+def _count_parts(first: Array, second: Array, d: int) -> int:
+    """Count the connected parts of the graph that joins each row's two levels."""
+    graph = sp.coo_array((np.ones(len(first), bool), (first, second)), (d, d))
+    parts = connected_components(graph, directed=False)[1]
+    return int(np.count_nonzero(np.bincount(parts[second])))
+
+
 def count_parameters(problem: Problem) -> int:
     """Count an unpenalised fit's parameters, assuming that only the factors are collinear."""
     factors = problem.shape.factors
     is_full = problem.shape.stored == problem.shape.n * problem.d
-    used = problem.d if is_full else int(np.count_nonzero(problem.level_weights))
-    # Each factor loses its reference level. Its dummies sum to 1, so the constant is a parameter
-    # even without an intercept.
-    return used - len(factors) + (problem.fit_intercept or bool(factors))
+    if not factors:
+        used = problem.d if is_full else int(np.count_nonzero(problem.level_weights))
+        return used + problem.fit_intercept
+    # A factor's dummies sum to 1, so the constant is a parameter even without an intercept.
+    ranks = factor_ranks(problem, range(len(factors)), precision=0.1)
+    return problem.d - sum(map(len, factors)) + sum(ranks.values())
 
 
 def level_weights(problem: Problem) -> Array:

@@ -32,6 +32,7 @@ def fit_groups(
     chosen: Array,
     rule: SmallOptions,
     intercept: bool,
+    is_survey: bool,
     out: Results,
     pool: Pool,
 ) -> Iterator[int]:
@@ -53,7 +54,7 @@ def fit_groups(
             starts=groups.starts[batch], stops=groups.stops[batch], targets=groups.targets[batch]
         )
         found = Results(*(array[batch] for array in out))
-        compiled_kernels().many.fit_groups(X, batch_groups, rule, intercept, found)
+        compiled_kernels().many.fit_groups(X, batch_groups, rule, intercept, is_survey, found)
         for whole, part in zip(out, found, strict=True):
             whole[batch] = part
         return int(np.isfinite(found.medians).sum())

@@ -44,6 +44,10 @@ def _target_range(block: Block, _state: Any) -> _Range:
     return _Range(float(y.min(initial=np.inf)), float(y.max(initial=-np.inf)))
 
 
+def _target_sum(block: Block, _state: Any) -> float:
+    return float(block.y.sum()) if block.weights is None else dot(block.weights, block.y)
+
+
 def _targets(block: Block, _state: Any, *window: float) -> Distribution:
     return block.kernels.distribution(block.y, block.weights, *window)
 
@@ -84,6 +88,10 @@ class Problem(Passes):
     @cached_property
     def _range(self) -> _Range:
         return self.blocks.sum(_target_range)
+
+    @cached_property
+    def mean_target(self) -> float:
+        return self.blocks.sum(_target_sum) / self.weight
 
     @cached_property
     def median_target(self) -> float:

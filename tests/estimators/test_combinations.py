@@ -145,7 +145,7 @@ def test_streams_and_summaries(kind, tmp_path):
         found, expected = (
             estimator(missing="drop", tol=1e-10)
             .fit(*rows)
-            .summary(*rows[:2], sample_weight=rows[2])
+            .summary(*rows[:2], sample_weight=rows[2], weight_type="frequency")
             for rows in (given, independent)
         )
         assert_allclose(

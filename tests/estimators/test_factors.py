@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from scipy.linalg import lapack
-from scipy.sparse.linalg import splu
+from scipy.sparse.linalg import lsqr, splu
 
 from fasthuber import FastHuberRegressor, FastMMRegressor, FastQuantileRegressor
 
@@ -92,5 +92,28 @@ def test_an_offset_column_without_an_intercept():
 def test_an_mm_summary_of_other_rows_ends():
     X, y = panel("random", 3000)
     model = FastMMRegressor().fit(X, y)
-    with pytest.warns(UserWarning, match="not at the optimum"):
-        assert model.summary(X, y + 2 * np.sin(9 * X.x) + X.x).bse > 0
+    with pytest.raises(ValueError, match="not the fit of these rows"):
+        model.summary(X.assign(x=2 * np.sin(9 * X.x) + X.x), y)
+
+
+def test_a_third_factor_that_meets_every_level():
+    rng, pupil = np.random.default_rng(0), np.arange(30_000) // 5
+    teacher = (pupil // 6 + rng.integers(-1, 2, len(pupil))) % 1000
+    factors = {"pupil": pupil, "teacher": teacher, "week": rng.integers(300, size=len(pupil))}
+    X = pd.DataFrame({"x": rng.normal(size=len(pupil)) + np.sin(teacher / 99), **factors})
+    y = X["x"] + np.cos(teacher / 50) + rng.normal(size=len(pupil))
+    model = FastHuberRegressor(delta=np.inf, categorical_features=list(factors)).fit(X, y)
+    dummies = sp.hstack([sp.eye_array(k.max() + 1, format="csr")[k] for k in factors.values()])
+    x, rest = (v - dummies @ lsqr(dummies, v, atol=1e-12, btol=1e-12)[0] for v in (X.x, y))
+    assert model.converged_ and model.coef_[0] == pytest.approx(x @ rest / (x @ x), abs=1e-3)
+    assert model.summary(X, y).bse[0] == pytest.approx(1 / np.linalg.norm(x), rel=0.03)
+
+
+def test_many_levels_beside_many_reported():
+    rng, unit = np.random.default_rng(0), np.arange(120_000) // 3
+    X = pd.DataFrame(rng.normal(size=(len(unit), 60))).add_prefix("x")
+    X = X.assign(x59=X.x59 + X.x0, unit=pd.Categorical(unit))
+    y = rng.normal(size=len(unit))
+    found = FastHuberRegressor(delta=np.inf).fit(X, y).summary(X, y, cov="classic")
+    within = (X.iloc[:, :60] - X.groupby("unit", observed=True).transform("mean")).to_numpy()
+    assert_allclose(found.bse, np.sqrt(np.diag(np.linalg.inv(within.T @ within))), rtol=0.01)

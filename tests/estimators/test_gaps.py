@@ -43,8 +43,8 @@ def test_the_fit_is_that_of_means_and_indicators(kind, frame):
     assert_allclose(model.coef_, expected.coef_, atol=1e-6)
     assert_allclose(model.predict(table), expected.predict(BY_HAND), atol=1e-6)
     found, right = (
-        model.summary(table, y, sample_weight=WEIGHTS),
-        expected.summary(BY_HAND, y, sample_weight=WEIGHTS),
+        model.summary(table, y, sample_weight=WEIGHTS, weight_type="frequency"),
+        expected.summary(BY_HAND, y, sample_weight=WEIGHTS, weight_type="frequency"),
     )
     assert_allclose(found.fitted_interval(table), right.fitted_interval(BY_HAND), atol=1e-5)
 

@@ -19,7 +19,8 @@ y = (X @ [1, 1e-4, 500] + rng.standard_t(3, 2400)) * (1 + groups)
     "options", [{}, {"delta": 20.0}, {"alpha": 0.1}, {"fit_intercept": False}], ids=str
 )
 def test_each_group_gets_its_own_fit(weights, options):
-    fits = fit_many(X, y, groups=groups, sample_weight=weights, tol=1e-12, **options)
+    counts = {"weight_type": "frequency"}
+    fits = fit_many(X, y, groups=groups, sample_weight=weights, tol=1e-12, **counts, **options)
     assert fits.labels.tolist() == list(range(20)) and fits.converged.all()
     for k in range(20):
         data = (X[groups == k], y[groups == k])
@@ -29,7 +30,7 @@ def test_each_group_gets_its_own_fit(weights, options):
         assert_allclose(fitted, model.predict(data[0]), atol=1e-4 * model.scale_)
         assert_allclose(fits.scales[k], model.scale_, rtol=1e-4)
         assert fits.n_rows[k] == (len(fitted) if own is None else np.count_nonzero(own))
-        errors = np.nan if model.alpha else model.summary(*data, sample_weight=own).bse
+        errors = np.nan if model.alpha else model.summary(*data, sample_weight=own, **counts).bse
         assert_allclose(fits.bse[k], errors, rtol=1e-3)
 
 
@@ -109,8 +110,3 @@ def test_gaps_are_dropped_for_each_fit_alone():
     with pytest.warns(UserWarning, match="1 have no more rows"):
         fits = fit_many(X, late, groups=np.arange(500) // 100, missing="drop")
     assert fits.n_rows.tolist() == [0, 100, 100, 100, 100]
-
-
-def test_weights_like_a_surveys_give_a_warning():
-    with pytest.warns(UserWarning, match="20 have errors that read sample_weight as counts"):
-        fit_many(X, y, groups=groups, sample_weight=np.full(2400, 1000.0))

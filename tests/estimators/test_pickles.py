@@ -150,18 +150,15 @@ def test_what_format_2_added_opens_whole(source):
         assert_allclose(old[name].predict(TABLE), new[name].predict(TABLE), atol=tolerance)
         assert old[name].coef_names_[1] == "shop[s00000]" and old[name].n_dropped_ == 1
     assert_allclose(*(kept["raw summary"].fitted_interval(TABLE) for kept in (old, new)), atol=0.01)
-    frames = {name: new[name].to_frame() for name in ("absorbed", "fits")}
-    if source == STORED[1]:  # Its errors took the threshold as known.
-        known = partial(fasthuber.FastHuberRegressor, missing="drop")
-        model = known(delta=new["raw"].delta_).fit(TABLE, SALES)
-        frames["absorbed"] = model.summary(TABLE, SALES, absorb=["shop"]).to_frame()
-        for k, scale in enumerate(new["fits"].scales):
-            rows = X[k::2], y[k::2]
-            frames["fits"].iloc[k, 4:8] = known(delta=1.345 * scale).fit(*rows).summary(*rows).bse
+    if source == STORED[1]:
         with pytest.raises(ValueError, match="call summary again"):
             old["absorbed"].cov_params()
-    for name, frame in frames.items():
-        pd.testing.assert_frame_equal(old[name].to_frame(), frame, atol=5e-3, rtol=0.02)
+    for name in "absorbed", "fits":  # The errors are those of their own release.
+        was, now = (kept[name].to_frame() for kept in (old, new))
+        pd.testing.assert_frame_equal(
+            was, now, atol=5e-3, rtol=0.1 if source in STORED[:3] else 0.02
+        )
+        assert np.isfinite(old[name].conf_int()).all()
     assert_allclose(old["raw path"].coefs, new["raw path"].coefs, atol=5e-3)
     assert old["raw path"].coef_names.tolist() == new["raw"].coef_names_.tolist()
 

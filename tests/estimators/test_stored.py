@@ -129,10 +129,10 @@ def test_labels_without_weight_are_not_stored(estimator):
     kept, targets = user < 10, X[:2000, 0] + user + rng.normal(size=2000)
     for rows in (table[kept], targets[kept], None), (table, targets, 1.0 * kept):
         model = estimator().fit(*rows)
-        summary = model.summary(*rows[:2], sample_weight=rows[2])
+        summary = model.summary(*rows[:2], sample_weight=rows[2], weight_type="frequency")
         assert not any(b"user19" in pickle.dumps(thing) for thing in (model, summary))
         assert_array_equal(reopened(model).predict(table[kept]), model.predict(table[kept]))
-        again = reopened(model).summary(*rows[:2], sample_weight=rows[2])
+        again = reopened(model).summary(*rows[:2], sample_weight=rows[2], weight_type="frequency")
         assert_allclose(again.fitted_interval(table[kept]), summary.fitted_interval(table[kept]))
     if estimator is FastHuberRegressor:
         model = reopened(model).partial_fit(table[~kept], targets[~kept])

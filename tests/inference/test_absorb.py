@@ -20,7 +20,7 @@ weeks, teams = np.arange(3000) % 47, np.arange(3000) // 50
 @pytest.mark.parametrize("how", ["classic", "sandwich", "one-way", "two-way"])
 def test_errors_equal_those_of_dummies(absorb, how):
     groups = {"one-way": weeks, "two-way": np.c_[weeks, teams]}.get(how)
-    theirs = {"cov_type": {"classic": "nonrobust", "sandwich": "HC1"}.get(how, "cluster")}
+    theirs = {"cov_type": {"classic": "nonrobust", "sandwich": "HC2"}.get(how, "cluster")}
     theirs["cov_kwds"] = None if groups is None else {"groups": groups}
     peer = smf.ols("y ~ price + shop + day + rain", X.assign(y=y)).fit(**theirs)
     model = FastHuberRegressor(delta=np.inf, tol=1e-12).fit(X, y)
@@ -90,7 +90,7 @@ def test_a_notebook_gets_escaped_names():
 
 @pytest.mark.parametrize("groups", [np.arange(3000) % 5, np.maximum(np.arange(3000), 2000)])
 def test_few_clusters_or_a_giant_one_warn(groups):
-    with pytest.warns(UserWarning, match="clusters effectively decide 'price'"):
+    with pytest.warns(UserWarning, match="freedom are left for 'price'"):
         FastHuberRegressor().fit(X, y).summary(X, y, groups=groups)
 
 

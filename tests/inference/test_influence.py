@@ -36,7 +36,10 @@ def test_a_threshold_that_is_given_is_known():
     A, r = np.c_[np.ones(800), X], model.predict(X) - y
     inliers = A[np.abs(r) <= 20]
     influence = (A * np.clip(r, -20, 20)[:, None]) @ np.linalg.inv(inliers.T @ inliers)
-    assert_allclose(model.summary(X, y).cov_params(), influence.T @ influence * 800 / 797, 1e-3)
+    leverages = np.sum(A @ np.linalg.inv(inliers.T @ inliers) * A, axis=1) * (np.abs(r) <= 20)
+    assert_allclose(
+        model.summary(X, y).cov_params(), influence.T / (1 - leverages) @ influence, 1e-3
+    )
 
 
 @pytest.mark.parametrize("n", [25, 200, 801])
@@ -44,8 +47,11 @@ def test_a_threshold_that_is_given_is_known():
 def test_fit_many_has_the_same_errors(n):
     (X, y), counts = skewed(n), np.arange(n) % 3 + 1
     model = FastHuberRegressor(tol=1e-12).fit(X, y, counts)
-    errors = fit_many(X, y, sample_weight=counts, tol=1e-12).bse[0]
-    assert_allclose(errors, model.summary(X, y, sample_weight=counts).bse, rtol=1e-4)
+    for weight_type in "frequency", "probability":
+        fits = fit_many(X, y, sample_weight=counts, weight_type=weight_type, tol=1e-12)
+        summary = model.summary(X, y, sample_weight=counts, weight_type=weight_type)
+        assert_allclose(fits.bse[0], summary.bse, rtol=1e-4)
+        assert_allclose(fits.conf_int()[0], summary.conf_int(), rtol=0.01)
 
 
 def test_a_quantile_has_a_density_for_each_row():
@@ -88,9 +94,7 @@ def test_survey_weights_equal_weighted_least_squares_in_any_unit(clustered):
         )
         assert found.nobs == 500
         assert_allclose(found.bse, right, rtol=0.01)
-    with pytest.warns(UserWarning, match="weight_type"):
-        model.summary(X, y, sample_weight=weights)
-    with pytest.raises(ValueError, match="needs cov='sandwich'"):
+    with pytest.raises(ValueError, match="need cov='sandwich'"):
         model.summary(X, y, sample_weight=weights, weight_type="probability", cov="classic")
 
 

@@ -7,6 +7,7 @@ from fasthuber import FastHuberRegressor, LeverageWarning
 
 @pytest.mark.filterwarnings("ignore:Fewer than 10 rows")
 @pytest.mark.parametrize(("n", "bad"), [(300, 1), (5000, 10), (100_000, 20)])
+@pytest.mark.filterwarnings("ignore:Fewer than 5")
 def test_a_slip_of_units_warns(layout, n, bad):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(n, 3)) + 3

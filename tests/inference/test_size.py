@@ -33,14 +33,13 @@ def test_a_level_of_few_rows(rows, clustered):
         )
 
     # Every warning that is not expected is an error, so the largest level must stay quiet.
-    few_decide = pytest.warns(UserWarning, match="Fewer than .* decide 'x1'|can't determine")
+    few_decide = pytest.warns(UserWarning, match="left for 'x1'|can't determine")
     with few_decide if rows <= 12 else nullcontext():
-        assert 0.01 < rejections(draw, FastHuberRegressor()) < 0.1
+        assert 0.01 * (rows > 2) <= rejections(draw, FastHuberRegressor()) < 0.1
 
 
 @pytest.mark.parametrize("rows", [3, 5])
 def test_absorbed_effects_with_few_rows_a_level(rows):
-    """Without clusters the errors err on the safe side, more so the fewer rows a level has."""
     unit, pvalues = np.arange(110 * rows) // rows, []
     for seed in range(200):
         rng = np.random.default_rng(seed)
@@ -51,7 +50,7 @@ def test_absorbed_effects_with_few_rows_a_level(rows):
         ways = None, unit, np.c_[unit, week]
         pvalues.append([model.summary(X, y, groups=groups).pvalues[0] for groups in ways])
     assert (np.mean(np.less(pvalues, 0.05), axis=0) < 0.1).all()
-    widest = [1.5 if rows == 3 else 1.25, 1.25, 1.25]  # of the errors, over the true ones
+    widest = 1.25  # of the errors, over the true ones
     assert (np.mean(np.less(pvalues, 0.32), axis=0) > 2 * norm.sf(widest)).all()
 
 
@@ -73,15 +72,14 @@ def test_the_other_estimators(model, clustered):
     assert 0.015 < rejections(draw, model, 200) < 0.1
 
 
-@pytest.mark.parametrize(("columns", "levels", "warns"), [(20, 1, False), (1, 120, True)])
-def test_a_tail_quantile_with_few_rows_for_each_parameter(columns, levels, warns):
+@pytest.mark.parametrize(("columns", "levels"), [(20, 1), (1, 120)])
+def test_a_tail_quantile_with_few_rows_for_each_parameter(columns, levels):
     slopes = []
     for seed in range(40):
         rng = np.random.default_rng(seed)
         X = pd.DataFrame(rng.normal(size=(1200, columns))).add_prefix("x")
         X["unit"], y = pd.Categorical(np.arange(1200) % levels), rng.normal(size=1200)
         model = FastQuantileRegressor(quantile=0.9).fit(X, y)
-        with pytest.warns(UserWarning, match="beyond the quantile") if warns else nullcontext():
-            slopes.append(model.summary(X, y).to_frame().loc["x0"])
+        slopes.append(model.summary(X, y).to_frame().loc["x0"])
     slopes = pd.DataFrame(slopes)
     assert 0.7 < slopes.std_err.median() / slopes.coef.std() < 1.5

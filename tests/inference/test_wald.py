@@ -18,26 +18,27 @@ y, GROUPS = X.a - 2 * X.b + rng.normal(size=900), np.arange(900) % 45
 MODEL = FastHuberRegressor(delta=np.inf).fit(X, y)
 
 
-@pytest.mark.parametrize("groups", [None, GROUPS])
-def test_equal_statsmodels(groups):
+@pytest.mark.parametrize(("groups", "near"), [(None, 1e-6), (GROUPS, 0.02)])
+def test_equal_statsmodels(groups, near):
     how = {"cov_type": "cluster", "cov_kwds": {"groups": groups}, "use_t": True}
     design = sm.add_constant(pd.get_dummies(X, drop_first=True, dtype=float))
-    peer = sm.OLS(y, design).fit(**{"cov_type": "HC1"} if groups is None else how)
+    peer = sm.OLS(y, design).fit(**{"cov_type": "HC2"} if groups is None else how)
     found = pickle.loads(pickle.dumps(MODEL.summary(X, y, groups=groups)))
     assert found.names == ["intercept", "a", "b", "kind[q]", "kind[r]"] and found.nobs == 900
     assert (found.n_clusters, found.df_resid) == (((), np.inf) if groups is None else ((45,), 44))
-    assert_allclose(found.cov_params(), peer.cov_params(), rtol=1e-6)
+    # Rows get statsmodels' own HC2. Clusters get the jackknife, which is near its estimate.
+    units = np.outer(peer.bse, peer.bse)
+    assert_allclose(found.cov_params() / units, peer.cov_params() / units, atol=near)
     contrast, expected = found.contrast({"a": 2, "b": 1}), peer.t_test([0, 2, 1, 0, 0])
     assert contrast.names == ["2*a + b"]
-    assert_allclose(
-        [*contrast.params, *contrast.pvalues], [*expected.effect, expected.pvalue], 1e-5
-    )
+    assert_allclose(contrast.params, expected.effect, 1e-5)
+    assert_allclose(contrast.bse, expected.sd[0], near)
     pvalue = peer.wald_test(np.eye(5)[3:], scalar=True).pvalue
     for test in found.wald_test(["kind"]), found.contrast(np.eye(5)[3:]).wald_test():
-        assert test.df == 2 and test.pvalue == pytest.approx(pvalue, rel=1e-5)
+        assert test.df == 2 and test.pvalue == pytest.approx(pvalue, abs=0.001 + near)
     assert found.wald_test().df == 4
     absorbed = MODEL.summary(X, y, groups=groups, absorb=["kind"])
-    assert_allclose(absorbed.cov_params(), found.cov_params()[1:3, 1:3], rtol=1e-6)
+    assert_allclose(absorbed.bse, found.bse[1:3], rtol=1e-6 + near / 4)
 
 
 @pytest.mark.filterwarnings("ignore:Fewer than", "ignore:The data can't determine")

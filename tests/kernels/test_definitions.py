@@ -80,7 +80,6 @@ OF_ROWS = {
     "table_gram": table_gram,
     "sandwich_diagonal": lambda k, X: k.sandwich_diagonal(X, CENTRE, S),
     "squared_norms": lambda k, X: (k.squared_norms(X), k.squared_norms(X, CENTRE, abs(TRUTH))),
-    "projected_norms": lambda k, X: tuple(k.projected_norms(X, BASIS[:, :w]) for w in (0, 3, 17)),
     "presence": lambda k, X: k.presence(X, S) if X.is_sparse else 0.0,
     "gradient_pass": lambda k, X: k.gradient_pass(X, Y, S, TRUTH, LOSSES[0]),
     "mark_columns": mark_and_renumber,

@@ -51,7 +51,14 @@ def estimators():
 def functions():
     loss = {"delta": None, "epsilon": 1.5, "alpha": 0.0, "fit_intercept": True, "tol": 1e-10}
     fits = fh.fit_many(
-        numbers, y, groups=table["shop"], sample_weight=s, n_jobs=1, verbose=False, **loss
+        numbers,
+        y,
+        groups=table["shop"],
+        sample_weight=s,
+        weight_type="frequency",
+        n_jobs=1,
+        verbose=False,
+        **loss,
     )
     yield "many", np.c_[fits.coefs, fits.intercepts, fits.scales, fits.converged]
     yield "many table", fits.to_frame().shape

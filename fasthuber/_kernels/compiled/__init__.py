@@ -17,7 +17,6 @@ from .passes import (
     rmatvec,
     squared_norms,
 )
-from .projections import projected_norms
 from .residuals import evaluate, follow, reweigh, smoothing_bias, total_difference, total_loss
 from .small import fit_small
 from .sweeps import sweep
@@ -38,7 +37,6 @@ __all__ = [
     "matvec",
     "normal_matvec",
     "presence",
-    "projected_norms",
     "renumber",
     "reweigh",
     "rmatvec",

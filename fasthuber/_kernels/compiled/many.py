@@ -14,7 +14,7 @@ from ..elementwise import square
 from ..layouts import Matrix, Rows
 from ..loss import Huber
 from ..operands import Groups, Results, SmallOptions
-from ..row_variance import LEAST_FEEDBACK, median_window, missing_variance, typical_variance
+from ..small_sample import LEAST_FEEDBACK, LEAST_SEEN, UNSEEN, median_window, satterthwaite
 from .cholesky import solve
 from .jit import at, helper, routine, summing_kernel
 from .loss import curvature, derivative
@@ -25,8 +25,7 @@ from .small import DELTA, MEDIAN, PROVED, STATUS, Packed, Work, fit_huber, new_w
 from .tiles import Tile, load, padded
 
 helper(median_window)
-helper(missing_variance)
-helper(typical_variance)
+helper(satterthwaite)
 
 # A fit goes to the general solver if its median absolute residual is below this share of the terms
 # that add up to its intercept. Such residuals are too near their rounding error.
@@ -34,9 +33,7 @@ _LEAST_RELATIVE_MEDIAN = 1e-9
 
 
 @routine
-def _threshold_terms(
-    data: Packed, weight_sum: float, work: Work, direct: Array, indirect: Array
-) -> None:
+def _threshold_terms(data: Packed, size: float, work: Work, direct: Array, indirect: Array) -> None:
     """Compute each row's influence on the logarithm of the estimated threshold.
 
     The threshold is a multiple of the median `|r|`. Row `i` moves its logarithm by `direct[i]`,
@@ -49,7 +46,7 @@ def _threshold_terms(
     slope = work.moves[0]
     median = work.result[MEDIAN]
     absolute = direct[:n]  # Each value is read for the last time just before it is overwritten.
-    window = median_window(weight_sum)
+    window = median_window(size)
     window_weight = 0.0
     for i in range(n):
         absolute[i] = abs(r[i])
@@ -78,84 +75,83 @@ def _threshold_terms(
 def _errors(
     data: Packed,
     centre: Array,
-    weight_sum: float,
+    size: float,
+    is_survey: bool,
     threshold_is_estimated: bool,
     work: Work,
     sensitivities: Array,
-    out: Array,
+    errors: Array,
+    df: Array,
 ) -> None:
-    """Write the sandwich standard errors to `out`, with the intercept's last.
+    """Write the sandwich standard errors and their degrees of freedom, with the intercept's last.
 
     This is the estimate of `_inference/covariance.py`. A parameter's squared error is
 
-        Σ sᵢ · (inflation · influenceᵢ² + missingᵢ · per_scoreᵢ²) / weight_sum, where
-        influenceᵢ = per_scoreᵢ · ψᵢ + per_threshold · directᵢ
-        per_scoreᵢ = sensitivityᵢ − per_threshold · indirectᵢ
+        Σ sᵢ · unitᵢ · influenceᵢ² / (1 − leverageᵢ), where
+        influenceᵢ = (sensitivityᵢ − per_threshold · indirectᵢ) · ψᵢ + per_threshold · directᵢ
 
     Up to a common sign, `sensitivityᵢ` is how far the parameter moves for a unit of row `i`'s ψ at
     a fixed threshold, and `per_threshold` how far it moves for a unit of the log threshold.
-    `direct` and `indirect` come from `_threshold_terms`, and are 0 for a fixed threshold.
-    `inflation` corrects for the degrees of freedom. `missingᵢ` is the variance that ψᵢ fails to
-    show where the fit bends to row `i`. An error that can't be estimated is left as it is in `out`.
+    `direct` and `indirect` come from `_threshold_terms`. `unitᵢ` is the share of the weight that
+    one observation has. An error that can't be estimated is left as it is.
     """
     tile, s, d, n = data.tile, data.s, len(centre), len(data.s)
-    r, missing, direct, indirect = (
-        work.per_row[0],
-        work.per_row[1],
-        work.per_row[2],
-        work.per_row[3],
-    )
+    r, inflation = work.per_row[0], work.per_row[1]
+    direct, indirect = work.per_row[2], work.per_row[3]
     loss = Huber(-work.result[DELTA], work.result[DELTA])
-    parameters = d + tile[d, 0]  # The intercept's column holds 1, or 0 if none is fitted.
-    squares = inliers = 0.0
     for i in range(n):
-        squares += s[i] * square(derivative(loss, r[i]))
-        inliers += s[i] * curvature(loss, r[i])
-        missing[i] = direct[i] = indirect[i] = 0.0
+        inflation[i] = direct[i] = indirect[i] = 0.0
     if threshold_is_estimated:
-        _threshold_terms(data, weight_sum, work, direct, indirect)
+        _threshold_terms(data, size, work, direct, indirect)
 
-    # Parameter `j` is `contrast · theta` for the centred columns. Its sensitivity to a row `a` is
-    # `contrast · H⁻¹a`, where H is the inliers' Gram matrix.
-    contrast = work.moves[0]
+    # The sensitivities to a centred row `a` are `H⁻¹a`, where H is the inliers' Gram matrix. For
+    # now, `inflation` sums `a · H⁻¹a`.
+    column, parameters = work.moves[0], 0
     for j in range(d + 1):
-        for k in range(d):
-            contrast[k] = -centre[k] if j == d else 1.0 * (j == k)
-        contrast[d] = j == d
-        variance = solve(work.factor, contrast) * weight_sum
-        multiply_tile(tile, contrast, n, sensitivities[j])
-        if variance > 0:
-            # For now, `missing` holds a row's largest share in any parameter's variance.
-            for i in range(n):
-                missing[i] = max(missing[i], square(sensitivities[at(j), at(i)]) * (1.0 / variance))
-        if j < d and variance == 0:  # A constant column is left out.
-            parameters = parameters - 1
+        for k in range(d + 1):
+            column[k] = j == k
+        parameters += solve(work.factor, column) > 0  # A constant column is left out.
+        multiply_tile(tile, column, n, sensitivities[j])
+        for i in range(n):
+            inflation[i] += sensitivities[at(j), at(i)] * tile[at(j), at(i)]
+    for j in range(d):  # Undo the centring in the intercept.
+        for i in range(n):
+            sensitivities[d, at(i)] -= centre[j] * sensitivities[at(j), at(i)]
 
     # The threshold moves the coefficients, which move it in turn; `feedback` accounts for that.
-    typical = typical_variance(squares, inliers)
-    inflation = weight_sum / (weight_sum - parameters)
-    feedback = 1.0
+    feedback, of_survey, of_count = 1.0, 1.0 * is_survey, (1.0 - is_survey) / size
     for i in range(n):
-        psi = derivative(loss, r[i])
-        missing[i] = missing_variance(psi * psi * inflation, typical, missing[i])
-        feedback += s[i] * indirect[i] * psi * (1.0 - curvature(loss, r[i]))
+        inlier = curvature(loss, r[i])
+        free = 1.0 - (of_survey * s[i] + of_count) * inlier * inflation[i]
+        inflation[i] = (free > UNSEEN) / max(free, UNSEEN)
+        feedback += s[i] * indirect[i] * derivative(loss, r[i]) * (1.0 - inlier)
 
     for j in range(d + 1):
-        per_threshold = total = 0.0
+        per_threshold = whole = seen = first = second = fourth = total = 0.0
         for i in range(n):
-            per_threshold += (
-                s[i]
-                * sensitivities[at(j), at(i)]
-                * derivative(loss, r[i])
-                * (1.0 - curvature(loss, r[i]))
-            )
+            sensitivity, inlier = sensitivities[at(j), at(i)], curvature(loss, r[i])
+            per_threshold += s[i] * sensitivity * derivative(loss, r[i]) * (1.0 - inlier)
+            whole += s[i] * (of_survey * s[i] + of_count) * inlier * square(sensitivity)
+        if not whole > 0:
+            continue
         per_threshold /= max(feedback, LEAST_FEEDBACK)
+        per_whole = 1.0 / whole
         for i in range(n):
-            per_score = sensitivities[at(j), at(i)] - per_threshold * indirect[i]
+            sensitivity, unit = sensitivities[at(j), at(i)], of_survey * s[i] + of_count
+            per_score = sensitivity - per_threshold * indirect[i]
             influence = per_score * derivative(loss, r[i]) + per_threshold * direct[i]
-            total += s[i] * (inflation * square(influence) + missing[i] * square(per_score))
-        if total > 0 and weight_sum > parameters:
-            out[j] = (total / weight_sum) ** 0.5
+            total += s[i] * unit * inflation[i] * square(influence)
+            # A row's share in the variance is split among its observations.
+            share = s[i] * unit * curvature(loss, r[i]) * square(sensitivity) * per_whole
+            inflated = share * inflation[i]
+            of_one = inflated * unit / max(s[i], 1e-300)
+            seen += share * (inflation[i] > 0)
+            first += inflated
+            second += inflated * of_one
+            fourth += inflated * of_one * of_one * of_one
+        if total > 0 and seen >= LEAST_SEEN and size > parameters:
+            errors[j] = (total / seen) ** 0.5
+            df[j] = max(min(satterthwaite(first, second, fourth), size - parameters), 1.0)
 
 
 @summing_kernel
@@ -163,6 +159,7 @@ def _fit_groups(
     X: Rows,
     groups: Groups,
     options: SmallOptions,
+    is_survey: bool,
     tile: Tile,
     scratch: Array,
     work: Work,
@@ -212,11 +209,23 @@ def _fit_groups(
         ):
             out.medians[k] = work.result[MEDIAN]
             if options.ridge == 0:
-                _errors(data, centre, weight_sum, options.ratio > 0, work, scratch, out.errors[k])
+                size = count if is_survey else weight_sum
+                estimated = options.ratio > 0
+                _errors(
+                    data,
+                    centre,
+                    size,
+                    is_survey,
+                    estimated,
+                    work,
+                    scratch,
+                    out.errors[k],
+                    out.df[k],
+                )
 
 
 def fit_groups(
-    X: Matrix, groups: Groups, options: SmallOptions, intercept: bool, out: Results
+    X: Matrix, groups: Groups, options: SmallOptions, intercept: bool, is_survey: bool, out: Results
 ) -> None:
     """Fit each group. A fit counts as proved only if its entry of `out.medians` is written."""
     size = X.d + 1
@@ -225,4 +234,4 @@ def fit_groups(
     work = new_work(width, size)
     values[X.d] = intercept
     tile = Tile(np.zeros(X.d), values, work.vectors, np.empty((0, 0)))
-    _fit_groups(X.rows, groups, options, tile, np.zeros((size + 2, width)), work, out)
+    _fit_groups(X.rows, groups, options, is_survey, tile, np.zeros((size + 2, width)), work, out)

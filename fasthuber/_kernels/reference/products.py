@@ -118,15 +118,6 @@ def squared_norms(X: Matrix, centre: Array | None = None, scales: Array | None =
     return squares @ (np.ones(X.d) if scales is None else scales[: X.d])
 
 
-def projected_norms(X: Any, thetas: Array) -> Array:
-    """The squared length of each row of `A @ thetas`, a product that is never held whole."""
-    out = np.empty(X.n)
-    for part in X.chunks(thetas.shape[1]):
-        product = X[part].matmat(thetas)
-        out[part] = np.einsum("ij,ij->i", product, product)
-    return out
-
-
 def presence(X: Any, s: Array) -> Array:
     """For each column of a sparse X, the weight of the rows that store it."""
     values = X.array()
