@@ -4,8 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._data.alias import AliasTable
-    from ._data.svmlight.load import iter_svmlight, load_svmlight
+    from ._data.svmlight import iter_svmlight, load_svmlight
     from ._estimators.cv import FastHuberRegressorCV
     from ._estimators.huber import FastHuberRegressor
     from ._estimators.many import Fits, fit_many
@@ -14,11 +13,16 @@ if TYPE_CHECKING:
     from ._estimators.quantile import FastQuantileRegressor
     from ._inference.leverage import LeverageWarning
     from ._inference.summary import Summary, WaldTest
-    from ._textbook.finite_sum import finite_sum_sgd
-    from ._textbook.functions import gradient, lipschitz, objective
-    from ._textbook.gradient_descent import gradient_descent
-    from ._textbook.loop import DivergenceError, Result
-    from ._textbook.sgd import sgd
+    from ._stochastic.samplers import AliasTable
+    from ._stochastic.sgd import finite_sum_sgd, sgd
+    from ._stochastic.textbook import (
+        DivergenceError,
+        Result,
+        gradient,
+        gradient_descent,
+        lipschitz,
+        objective,
+    )
 
 __version__ = "0.3.0"
 __all__ = [
@@ -49,17 +53,17 @@ __all__ = [
 # This maps each public name to its module, which is imported on first use. So a program imports
 # Numba or scikit-learn only if it needs them.
 _LAZY = {
-    "AliasTable": "._data.alias",
-    "iter_svmlight": "._data.svmlight.load",
-    "load_svmlight": "._data.svmlight.load",
-    "DivergenceError": "._textbook.loop",
-    "Result": "._textbook.loop",
-    "finite_sum_sgd": "._textbook.finite_sum",
-    "gradient": "._textbook.functions",
-    "gradient_descent": "._textbook.gradient_descent",
-    "lipschitz": "._textbook.functions",
-    "objective": "._textbook.functions",
-    "sgd": "._textbook.sgd",
+    "AliasTable": "._stochastic.samplers",
+    "iter_svmlight": "._data.svmlight",
+    "load_svmlight": "._data.svmlight",
+    "DivergenceError": "._stochastic.textbook",
+    "Result": "._stochastic.textbook",
+    "finite_sum_sgd": "._stochastic.sgd",
+    "gradient": "._stochastic.textbook",
+    "gradient_descent": "._stochastic.textbook",
+    "lipschitz": "._stochastic.textbook",
+    "objective": "._stochastic.textbook",
+    "sgd": "._stochastic.sgd",
     "FastHuberRegressor": "._estimators.huber",
     "FastHuberRegressorCV": "._estimators.cv",
     "FastMMRegressor": "._estimators.mm",

@@ -11,15 +11,15 @@ import numpy as np
 from ._data import options
 from ._data.blocks import LocalBlocks
 from ._data.inputs import LARGEST
+from ._data.problem import Problem
 from ._data.reader import Reader
 from ._data.table import as_table
 from ._estimators.facade import ScaledResiduals
 from ._estimators.messages import warn_unless_converged
 from ._linalg.penalty import Penalty
 from ._models.fit import descend
-from ._solvers.problem import Problem
-from ._solvers.scale.fixed_point import JointRule
 from ._solvers.task import Guess, Options, Task
+from ._solvers.threshold import JointRule
 
 __all__ = ["HuberRegressor"]
 
@@ -118,8 +118,8 @@ class HuberRegressor(ScaledResiduals):
         draft.scale_ = state.delta / epsilon
         draft.n_iter_ = state.n_iter
         draft.outliers_ = np.abs(residuals) > state.delta
-        # `mismatch` is the relative error of the scale, so its square compares with the excess.
-        if state.n_iter == max_steps or max(state.excess, state.mismatch**2) > _HARMLESS_EXCESS:
+        # `delta_error` is the relative error of the scale, so its square compares with the excess.
+        if state.n_iter == max_steps or max(state.excess, state.delta_error**2) > _HARMLESS_EXCESS:
             warn_unless_converged(state, settings)
         return self._adopt(draft)
 

@@ -16,7 +16,7 @@ from .._kernels.arrays import Array, frozen
 from .._kernels.backend import is_small_job, should_compile
 from .design import Design
 from .inputs import LARGEST, Data, Origin
-from .layouts.stack import stack
+from .layouts import stack
 from .pool import Pool
 
 RowState = Sequence[Any]

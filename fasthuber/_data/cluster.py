@@ -24,16 +24,14 @@ from dask.optimization import cull
 
 from .._kernels.arrays import Array
 from .._kernels.backend import should_compile
-from .arrays import is_dask
 from .blocks import Block, Blocks, RowState, Shape, add, join, sample_of
-from .encoding import Encoding
-from .frames import column_label
-from .gaps import INDICATOR_NEEDS
+from .encoding import INDICATOR_NEEDS, Encoding
+from .frames import column_label, is_dask
 from .inputs import REORDERED_INDEX, Data, as_column, as_weights, check_indexes, require_targets
+from .layouts import renumbered, used_columns
 from .pool import Pool
 from .reader import Reader, encoding_of
 from .table import as_floats, as_table, index_of
-from .used import renumbered, used_columns
 
 # One task adds up this many results, which keeps both the tree and each task small.
 _SUMMARIES_PER_TASK = 8

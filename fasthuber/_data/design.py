@@ -1,7 +1,7 @@
 """The design matrix, or a range of its rows: all that the solvers know of X.
 
-The subclasses, one for each storage format, are in `layouts/`. The arithmetic is done by a back
-end, in NumPy or in compiled kernels; `_kernels/reference/products.py` defines each operation.
+The subclasses, one for each storage format, are in `layouts.py`. The arithmetic is done by a back
+end, in NumPy or in compiled kernels; `_kernels/reference.py` defines each operation.
 """
 
 from abc import ABC, abstractmethod
@@ -54,7 +54,7 @@ class Design(ABC):
     @property
     @abstractmethod
     def gram_cost(self) -> float:
-        """The cost of `sandwich`, as a multiple of the cost of `X @ w`."""
+        """The cost of `weighted_gram`, as a multiple of the cost of `X @ w`."""
 
     @abstractmethod
     def __getitem__(self, part: slice) -> Self:
@@ -156,24 +156,21 @@ class Design(ABC):
         out[:-1] += self.operand.T @ vectors
         out[-1] += vectors.sum(axis=0)
 
-    def sandwich(self, centre: Array, weights: Array) -> Array:
-        """The upper triangle of `A.T @ diag(weights) @ A`, for `A = [X − centre, 1]`.
-
-        This is the weighted Gram matrix, and not the sandwich estimate of a covariance.
-        """
-        return self.kernels.sandwich(self, centre, weights)
+    def weighted_gram(self, centre: Array, weights: Array) -> Array:
+        """The upper triangle of `A.T @ diag(weights) @ A`, for `A = [X − centre, 1]`."""
+        return self.kernels.weighted_gram(self, centre, weights)
 
     def border(
         self, centre: Array, weights: Array, columns: Array, levels: Array
     ) -> tuple[Array, Array]:
-        """The part of `sandwich` for `columns` and the intercept, and their products with some
+        """The part of `weighted_gram` for `columns` and the intercept, and their products with some
         `levels` of factors. This method requires categorical columns.
         """
         return self.kernels.border(self, centre, weights, columns, levels)
 
-    def sandwich_diagonal(self, centre: Array, weights: Array) -> Array:
-        """The last column of `sandwich` and its diagonal, side by side."""
-        return self.kernels.sandwich_diagonal(self, centre, weights)
+    def gram_diagonal(self, centre: Array, weights: Array) -> Array:
+        """The last column of `weighted_gram` and its diagonal, side by side."""
+        return self.kernels.gram_diagonal(self, centre, weights)
 
     def squared_norms(self, centre: Array | None = None, scales: Array | None = None) -> Array:
         """For each row, `Σⱼ scalesⱼ · (xⱼ − centreⱼ)²` over its stored values."""

@@ -10,8 +10,7 @@ from .._kernels.arrays import Array, frozen
 from .._kernels.backend import is_small_job, should_compile
 from .design import Design
 from .encoding import Encoding
-from .layouts.csr import sparse_design
-from .layouts.dense import dense_design
+from .layouts import dense_design, sparse_design
 from .pool import Pool
 from .table import as_floats, as_table, index_of
 

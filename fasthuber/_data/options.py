@@ -1,7 +1,4 @@
-"""Check scalar options, and issue warnings that point at the caller's line.
-
-It also checks the memory that a job needs, draws seeds, and gives classes their public module name.
-"""
+"""Check a caller's options, and speak to the caller."""
 
 import contextlib
 import math
@@ -9,10 +6,18 @@ import numbers
 import sys
 import warnings
 from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+
+# Options and warnings
+# --------------------
+# Check scalar options, and issue warnings that point at the caller's line.
+#
+# It also checks the memory that a job needs, draws seeds, and gives classes their public module
+# name.
 
 T = TypeVar("T")
 # A process that has imported NumPy and SciPy is taken to have this much memory to spare.
@@ -110,3 +115,22 @@ def public(cls: type[T]) -> type[T]:
     """Make pickles name a class as `fasthuber.Name`, so that its private module can move."""
     cls.__module__ = "fasthuber"
     return cls
+
+
+# Progress bars
+# -------------
+# Draw a progress bar with tqdm, for callers who ask for one with `verbose`.
+
+
+class _NoBar:
+    def update(self, count: int) -> None:
+        pass
+
+
+def progress_bar(verbose: Any, **settings: Any) -> AbstractContextManager[Any]:
+    """Return a tqdm bar if `verbose` is true or positive, and else a bar that shows nothing."""
+    if not (verbose if isinstance(verbose, bool) else options.count("verbose", verbose, 0)):
+        return nullcontext(_NoBar())
+    from tqdm.auto import tqdm
+
+    return tqdm(desc="fasthuber", **settings)

@@ -16,9 +16,16 @@ import scipy.sparse as sp
 from .._kernels.arrays import Array, frozen
 from . import options
 from .design import Design
-from .encoding import Encoding
-from .frames import column_label
-from .gaps import filled, kept_rows, lies_in_file, most_gaps, rows_with_gaps, with_indicators
+from .encoding import (
+    Encoding,
+    filled,
+    kept_rows,
+    lies_in_file,
+    most_gaps,
+    rows_with_gaps,
+    with_indicators,
+)
+from .frames import Labels, column_label
 from .inputs import (
     Data,
     Origin,
@@ -29,12 +36,9 @@ from .inputs import (
     check_values,
     require_targets,
 )
-from .labels import Labels
-from .layouts.coded import coded_design
-from .layouts.csr import trusted_csr
+from .layouts import coded_design, renumbered, trusted_csr, used_columns
 from .pool import Pool
 from .table import SplitTable, Table
-from .used import renumbered, used_columns
 
 _COLUMN_BYTES = 128  # A fit takes at most this much memory for each used column.
 _MISSING_HINT = (

@@ -1,15 +1,7 @@
-"""Give every estimator its record of X's columns, its predictions and its pickles.
-
-A fit writes its results to a draft, which is a copy of the estimator, and adopts the draft only at
-the end. So a fit that fails leaves the estimator as it was.
-
-An `Encoding` maps X's columns to coefficients, with one for every level of a categorical column (a
-factor). `theta` holds those coefficients and then the intercept. The public `coef_` leaves out the
-levels that had no weight.
-"""
+"""Give every estimator its columns and its predictions."""
 
 import copy
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,17 +10,73 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
 from .._data import options
-from .._data.arrays import is_dask
 from .._data.encoding import Encoding
+from .._data.frames import built_in, column_label, is_dask
 from .._data.inputs import check_indexes, require_targets
-from .._data.labels import built_in
-from .._data.names import check_names
 from .._data.pool import Pool
-from .._data.reader import Reader
-from .._data.table import as_table_unless_lazy, header_of
-from .._kernels.arrays import Array
+from .._data.reader import Reader, Rows
+from .._data.table import as_table, as_table_unless_lazy, check_names, header_of
+from .._kernels.arrays import Array, dot
 from .pickles import restored, stored
-from .predictor import Predictor
+
+# Predicting
+# ----------
+# Predict new rows from a fit, in this process or on a Dask cluster's workers.
+#
+# A level of a categorical column that the fit did not see gets the weighted mean of that column's
+# effects.
+
+
+class Predictor(NamedTuple):
+    reader: Reader
+    encoding: Encoding  # the encoding of the levels that had weight
+    coef: Array
+    intercept: float
+    weights: Array  # for each coefficient of a level, the weight that the level had in the fit
+
+    def read(self, X: Any, y: Any, pool: Pool) -> tuple[Rows, Array]:
+        """Read X and y. Return the rows, and the predictions for those that were not dropped."""
+        rows = self.reader.read(as_table(X), self.encoding, y, None, pool, lenient=True)
+        if not len(rows.data.y):
+            return rows, np.empty(0)
+        fitted = rows.checked(pool).X.predict(self.coef, self.intercept, pool)
+        for j, factor in zip(self.encoding.levels, self.encoding.factors, strict=True):
+            if j in rows.unseen:
+                # Unseen levels were read as the first level, so swap its effect for the mean.
+                effects = self.coef[factor.start : factor.stop]
+                weights = self.weights[factor.start : factor.stop]
+                fitted[rows.unseen[j]] += dot(effects, weights) / weights.sum() - effects[0]
+        if rows.unseen:
+            self._warn_of_unseen(rows)
+        return rows, fitted
+
+    def _warn_of_unseen(self, rows: Rows) -> None:
+        findings = [
+            f"{mask.sum()} in {column_label(self.encoding.names, j)}, such as "
+            + rows.unseen_label(j).removeprefix("the level ")
+            for j, mask in sorted(rows.unseen.items())
+        ]
+        options.warn(
+            f"Some rows of X have levels or gaps that the fit did not see: {'; '.join(findings)}. "
+            "They get their column's mean effect"
+        )
+
+    def predict(self, X: Any, pool: Pool | None = None) -> Array:
+        """Return a prediction for each row of X, with NaN for a row that was dropped."""
+        rows, fitted = self.read(X, None, pool or Pool())
+        return rows.spread(fitted)
+
+
+# The base class
+# --------------
+# Give every estimator its record of X's columns, its predictions and its pickles.
+#
+# A fit writes its results to a draft, which is a copy of the estimator, and adopts the draft only
+# at the end. So a fit that fails leaves the estimator as it was.
+#
+# An `Encoding` maps X's columns to coefficients, with one for every level of a categorical column
+# (a factor). `theta` holds those coefficients and then the intercept. The public `coef_` leaves
+# out the levels that had no weight.
 
 # A fit replaces these attributes. Any other attribute is a subclass's or the user's, and stays.
 _FITTED = (

@@ -11,20 +11,19 @@ import narwhals as nw
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from .._data.arrays import is_dask
+from .._data.frames import is_dask
 from .._data.inputs import as_column, check_indexes, require_targets
+from .._data.problem import Problem
 from .._data.reader import Reader
 from .._data.table import as_table, as_table_unless_lazy, index_of
 from .._inference.summary import Summary
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure, fit
 from .._models.levels import level_weights
-from .._solvers.problem import Problem
 from .._solvers.state import Record
 from .base import LinearModel
 from .messages import check_determined, fit_progress, warn_unless_converged
-from .plan import Plan
-from .source import Source, open_source
+from .plan import Plan, Source, open_source
 from .summarise import SummaryRequest, check_request, summarise
 
 # These two texts replace "{common options}" and "{common attributes}" in a subclass's docstring.

@@ -12,26 +12,22 @@ from sklearn.exceptions import ConvergenceWarning
 
 from .._data import options
 from .._data.blocks import LocalBlocks
-from .._data.encoding import Encoding
-from .._data.gaps import INDICATOR_NEEDS
+from .._data.encoding import INDICATOR_NEEDS, Encoding
 from .._data.inputs import require_targets
+from .._data.problem import Problem
 from .._data.reader import encoding_of
 from .._data.table import as_table
 from .._inference.influence import Influence, huber_influence
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure, descend
 from .._models.levels import level_weights, references, with_references
-from .._models.streams import learn
-from .._models.streams.levels import with_columns, with_lone_levels
-from .._models.streams.memory import Memory
-from .._models.streams.stream import Stream
-from .._solvers.problem import Problem
-from .._solvers.scale.rule import UNBOUNDED
+from .._models.memory import Memory, in_encoding, with_lone_levels
+from .._models.stream import Stream, learn
 from .._solvers.task import Guess, Task
+from .._solvers.threshold import UNBOUNDED
 from .facade import Regressor, ScaledResiduals
 from .messages import DISCOUNT_WARNING, FAR_STREAM_WARNING, ZERO_SCALE_WARNING, warn_of_leverage
-from .plan import Plan
-from .source import Source
+from .plan import Plan, Source
 from .summarise import SummaryRequest, allowed_excess
 
 
@@ -240,19 +236,10 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
             if resuming:
                 memory = Memory.from_state(self._memory)
                 if encoding.levels:
-                    # Restore the levels whose only row `fit` set aside, and add the new levels.
-                    memory = with_lone_levels(
-                        memory, self._encoding().factors if factors else (), self._weights()
-                    )
-                    old = np.arange(len(old_places))
-                    memory = with_columns(memory, old, old_places, encoding.d, encoding.factors)
+                    old_factors = self._encoding().factors if factors else ()
+                    memory = with_lone_levels(memory, old_factors, self._weights())
                     weights[old_places] += decay * self._weights()
-                elif old_used is not None:
-                    old = np.arange(len(old_used))
-                    new = (
-                        old_used if encoding.used is None else encoding.used.searchsorted(old_used)
-                    )
-                    memory = with_columns(memory, old, new, encoding.d, ())
+                memory = in_encoding(memory, encoding, old_places, old_used)
                 stream = Stream(
                     memory.decayed(decay), min(self.delta_, UNBOUNDED), not self.scale_, task
                 )

@@ -1,12 +1,10 @@
-"""Fit a separate Huber regression to each group of rows, or to each column of y.
-
-One compiled kernel makes all the small fits by Newton's method. A fit that is too large for it, or
-that it can't prove optimal, is made by `FastHuberRegressor` instead.
-"""
+"""Fit many small Huber regressions at once."""
 
 import contextlib
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,8 +12,9 @@ import scipy.sparse as sp
 from sklearn.exceptions import ConvergenceWarning
 
 from .._data import options
-from .._data.design import Design
+from .._data.design import ROW_COST, Design
 from .._data.encoding import Encoding, distinct
+from .._data.frames import as_labels
 from .._data.inputs import (
     Origin,
     as_column,
@@ -25,20 +24,82 @@ from .._data.inputs import (
     check_values,
     require_targets,
 )
-from .._data.labels import as_labels
+from .._data.layouts import GRAM_COLUMNS_PER_PRODUCT
+from .._data.migrations import migrated_fits
+from .._data.options import progress_bar
 from .._data.pool import Pool
-from .._data.progress import progress_bar
 from .._data.table import Table, as_floats, as_table, names_of
 from .._inference.summary import intervals
 from .._kernels.arrays import Array, frozen
-from .._kernels.operands import Groups, Results
+from .._kernels.backend import compiled_kernels
+from .._kernels.operands import Groups, Results, SmallOptions
 from .._kernels.small_sample import NORMAL_DF
-from .._models.many import fit_groups
-from .._solvers.methods.small import small_options
-from .._solvers.scale.rule import GAUSSIAN_MAD
+from .._solvers.newton import small_options
+from .._solvers.threshold import GAUSSIAN_MAD
 from .huber import FastHuberRegressor
 from .plan import Plan
 from .summarise import AMBIGUOUS_WEIGHTS, WEIGHT_TYPES
+
+# Batches of fits
+# ---------------
+# Run many small fits in a compiled kernel, in batches that are shared among threads.
+
+# Fits are batched so that one iteration of a batch reads about this many values. A kernel call then
+# takes a few milliseconds.
+_CALL_WORK = 1 << 20
+# A fit that reads more than this many values in a step is better off with the general solver.
+_MOST_WORK = 1 << 23
+# With more columns than this, LAPACK beats the kernel's own factorisation.
+_MOST_COLUMNS = 64
+
+
+def step_work(n: Array, d: int) -> Array:
+    """Estimate a step's work, in values read, for the columns, residuals and Gram matrix."""
+    return n * (d + ROW_COST + (d + 1) ** 2 // GRAM_COLUMNS_PER_PRODUCT)
+
+
+def fit_groups(
+    X: Design,
+    groups: Groups,
+    chosen: Array,
+    rule: SmallOptions,
+    intercept: bool,
+    is_survey: bool,
+    out: Results,
+    pool: Pool,
+) -> Iterator[int]:
+    """Fit the `chosen` groups that are small enough, and write the results to `out`.
+
+    Yield the number of fits that converged in each batch. The other fits keep a median of NaN.
+    """
+    if X.d > _MOST_COLUMNS:
+        return iter([])
+    counts = groups.stops - groups.starts
+    chosen = chosen[step_work(counts[chosen], X.d) <= _MOST_WORK]
+    # A new batch starts wherever the running total of the work passes a multiple of `_CALL_WORK`.
+    calls = np.cumsum(step_work(counts[chosen], X.d)) // _CALL_WORK
+    # No batch has the number -1, so padding with it makes edges of both ends.
+    edges = np.flatnonzero(np.diff(calls, prepend=-1, append=-1))
+
+    def run(batch: Array) -> int:
+        batch_groups = groups._replace(
+            starts=groups.starts[batch], stops=groups.stops[batch], targets=groups.targets[batch]
+        )
+        found = Results(*(array[batch] for array in out))
+        compiled_kernels().many.fit_groups(X, batch_groups, rule, intercept, is_survey, found)
+        for whole, part in zip(out, found, strict=True):
+            whole[batch] = part
+        return int(np.isfinite(found.medians).sum())
+
+    return pool.map(run, [chosen[a:b] for a, b in pairwise(edges)])
+
+
+# The public function
+# -------------------
+# Fit a separate Huber regression to each group of rows, or to each column of y.
+#
+# One compiled kernel makes all the small fits by Newton's method. A fit that is too large for it,
+# or that it can't prove optimal, is made by `FastHuberRegressor` instead.
 
 _HINT = '; with missing="drop", fit_many leaves out such rows'
 
@@ -80,8 +141,7 @@ class Fits:
     _names: list[str] = field(repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Before format 4, errors went with the normal law."""
-        self.__dict__.update({"df": np.full(state["bse"].shape, np.inf), **state})
+        self.__dict__.update(migrated_fits(state))
 
     def conf_int(self, *, level: float = 0.95) -> Array:
         """Confidence intervals of the parameters, in the order of `bse`, of shape (k, p, 2)."""

@@ -8,12 +8,12 @@ from sklearn.exceptions import ConvergenceWarning
 
 from .._data import options
 from .._data.inputs import Origin
-from .._data.progress import progress_bar
+from .._data.options import progress_bar
+from .._data.problem import Problem
 from .._inference.leverage import LeverageWarning, find_leverage
 from .._kernels.loss import Bisquare
-from .._models.grid import first_alpha
 from .._models.levels import count_parameters
-from .._solvers.problem import Problem
+from .._models.path import first_alpha
 from .._solvers.state import Record, State
 from .._solvers.task import Options, Task
 
@@ -43,13 +43,13 @@ _MOST_FINDINGS = 3  # A warning names at most this many columns, so that it stay
 def convergence_message(state: State, settings: Options, where: str = "") -> str:
     """Say how far a fit is from `tol`, and what may help.
 
-    The excess is the objective's relative distance from its minimum. The mismatch is the relative
-    distance of the threshold from the one that the residuals imply.
+    `delta_error` is the threshold's relative distance from the one that the residuals imply.
     """
-    excess, mismatch = state.excess, state.mismatch
-    result = f"an excess of about {excess:.2g}, against a goal of {settings.tol:g}"
+    excess, delta_error = state.excess, state.delta_error
+    shown = f"of about {excess:.2g}" if excess > 1.1 * settings.tol else "that is a little higher"
+    result = f"an excess {shown}, against a goal of {settings.tol:g}"
     if excess <= settings.tol:
-        result = f"an excess of {excess:.2g}, but a threshold {mismatch:.2%} off"
+        result = f"an excess of {excess:.2g}, but a threshold {delta_error:.2%} off"
     if state.n_iter < settings.max_iter:
         has_delta = state.objective.loss.huber_threshold and state.objective.factor == 1
         remedy = "alpha or tol, or give a larger delta" if has_delta else "alpha or tol"

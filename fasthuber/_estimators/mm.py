@@ -2,7 +2,7 @@
 
 A random search finds the S-estimate: the fit whose residuals have the least robust scale. That
 scale is then held fixed while the fit descends to a local minimum of Tukey's bisquare loss. This
-file chooses the bisquare's threshold and stores the results; `_models/mm/` does the fitting.
+file chooses the bisquare's threshold and stores the results; `_models/mm.py` does the fitting.
 """
 
 from functools import cache
@@ -13,15 +13,14 @@ from scipy import optimize
 
 from .._data import options
 from .._data.encoding import Encoding
+from .._data.problem import Problem
 from .._inference.influence import Influence, mm_influence
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure
-from .._models.mm.fit import fit_mm
-from .._solvers.problem import Problem
-from .._solvers.scale.m_scale import TUNING, FixedBisquare
+from .._models.mm import fit_mm
+from .._solvers.threshold import TUNING, FixedBisquare
 from .facade import Regressor, ScaledResiduals
-from .plan import Plan
-from .source import Source
+from .plan import Plan, Source
 from .summarise import SummaryRequest, allowed_excess
 
 # `efficiency` must lie between that of the S-estimate itself, 0.287, and that of least squares, 1.

@@ -12,20 +12,18 @@ from sklearn.exceptions import ConvergenceWarning
 from .._data import options
 from .._data.encoding import Encoding
 from .._data.inputs import as_weights
+from .._data.migrations import migrated_path
+from .._data.options import progress_bar
 from .._data.pool import Pool
-from .._data.progress import progress_bar
 from .._data.reader import Reader
 from .._data.table import as_table_unless_lazy
 from .._kernels.arrays import Array
-from .._models.grid import grid, grid_near_best
-from .._models.path import follow_path
+from .._models.path import follow_path, grid, grid_near_best
 from .._solvers.state import State
 from .._solvers.task import Guess, Task
 from .huber import as_threshold
 from .messages import ZERO_SCALE_WARNING, convergence_message
-from .pickles import migrated_path
-from .plan import Plan
-from .source import open_source
+from .plan import Plan, open_source
 
 MOST_ALPHAS = 100_000  # A path has at most this many fits. It is only a generous guard.
 

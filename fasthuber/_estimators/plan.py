@@ -1,19 +1,26 @@
-"""Check an estimator's options, and turn them into the task that a solver is given."""
+"""Turn an estimator's options and input into a solver's task."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._data import options
-from .._data.alias import check_sampling
-from .._data.blocks import Blocks
-from .._data.inputs import LARGEST
+from .._data.blocks import Blocks, LocalBlocks
+from .._data.encoding import Encoding
+from .._data.frames import is_dask
+from .._data.inputs import LARGEST, Origin, require_targets
+from .._data.pool import Pool
+from .._data.problem import Problem
+from .._data.reader import Reader, Rows
 from .._linalg.penalty import Penalty
-from .._solvers.problem import Problem
-from .._solvers.scale.fixed_point import MedianRule
-from .._solvers.scale.rule import FixedThreshold, ScaleRule
-from .._solvers.select import SOLVERS
+from .._models.solve import SOLVERS
 from .._solvers.task import Options, Task
+from .._solvers.threshold import FixedThreshold, MedianRule, ScaleRule
+from .._stochastic.samplers import check_sampling
+
+# Options
+# -------
+# Check an estimator's options, and turn them into the task that a solver is given.
 
 # The threshold is `epsilon` times the scale. This generous limit keeps that product finite.
 _MOST_EPSILON = 1e15
@@ -69,3 +76,41 @@ def _huber_rule(delta: Any, epsilon: Any) -> ScaleRule:
     if isinstance(delta, float | np.floating) and delta == np.inf:
         return FixedThreshold(np.inf)
     return FixedThreshold(options.number("delta", delta, low=1 / LARGEST, high=LARGEST))
+
+
+# Rows
+# ----
+# Read the rows to fit or to summarise into blocks, from memory, a memory map or Dask.
+
+
+class Source(NamedTuple):
+    blocks: Blocks
+    origin: Origin  # the caller's columns, and row numbers unless X is Dask's, for messages
+    dropped: int  # the number of rows left out for a missing value
+    total: int  # the number of rows that were given
+    missing: str = "raise"  # the estimator's option for missing values
+
+    @classmethod
+    def of(cls, rows: Rows, pool: Pool, missing: str) -> "Source":
+        blocks = LocalBlocks(rows.data, pool, rows.origin)
+        return cls(blocks, rows.origin, rows.dropped, rows.total, missing)
+
+
+def open_source(
+    X: Any, y: Any, weights: Any, reader: Reader, pool: Pool, fitted: Encoding | None = None
+) -> Source:
+    """Read X, which is a `Table` or a Dask collection, with its targets and weights.
+
+    Categorical columns get the levels of the `fitted` encoding, or without one, those found in X.
+    """
+    if is_dask(X):
+        from .._data import cluster
+
+        blocks, encoding, dropped = cluster.read(X, y, weights, reader, fitted)
+        return Source(blocks, Origin(encoding), dropped, blocks.shape.n + dropped, reader.missing)
+    if fitted:
+        rows = reader.read(X, fitted, require_targets(y), weights, pool)
+        rows.require_some()
+    else:  # `learn` makes the same two checks itself.
+        rows = reader.learn(X, y, weights, pool)
+    return Source.of(rows.compact(pool), pool, reader.missing)

@@ -2,7 +2,7 @@
 
 The loss has a kink at 0. So Newton's method minimises a smoothed loss, and the smoothing shrinks
 until the exact loss is within `tol` of its minimum. This file checks the options and stores the
-results; `_models/quantile/` does the fitting.
+results; `_models/quantile.py` does the fitting.
 """
 
 from typing import Any
@@ -11,19 +11,17 @@ import numpy as np
 
 from .._data import options
 from .._data.encoding import Encoding
+from .._data.problem import Problem
 from .._inference.influence import Influence, quantile_influence
 from .._kernels.arrays import Array
 from .._models.fit import Fit, Procedure
 from .._models.levels import count_parameters
-from .._models.quantile.fit import fit_quantile
-from .._models.quantile.ties import snapped
-from .._solvers.problem import Problem
-from .._solvers.scale.smoothing import Smoothing
+from .._models.quantile import fit_quantile, snapped
+from .._solvers.threshold import Smoothing
 from .facade import Regressor
 from .huber import penalty_name
 from .messages import warn_of_leverage
-from .plan import Plan
-from .source import Source
+from .plan import Plan, Source
 from .summarise import SummaryRequest
 
 # The quantile must be at least this far from 0 and 1. A more extreme one would leave almost no rows

@@ -17,7 +17,8 @@ import numpy as np
 from .._data import options
 from .._data.blocks import Block, Blocks
 from .._data.encoding import Encoding, distinct
-from .._data.labels import as_labels
+from .._data.frames import as_labels
+from .._data.problem import Problem
 from .._data.reader import positions
 from .._data.table import columns_of
 from .._inference.covariance import Clustering, errors_of, sample_size
@@ -25,10 +26,8 @@ from .._inference.influence import Influence
 from .._inference.summary import Summary
 from .._kernels.arrays import Array
 from .._models.levels import Singletons, references
-from .._solvers.problem import Problem
 from .messages import warn_of_leverage
-from .plan import Plan
-from .source import Source
+from .plan import Plan, Source
 
 MOST_COLUMNS = 5000  # At most this many coefficients are reported. Their Hessian takes 200 MB.
 # A factor with more levels is absorbed by default, since nobody reads so long a table.

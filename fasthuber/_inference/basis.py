@@ -13,13 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels.arrays import Array
-from .._linalg.complement import DenseComplement
+from .._kernels.arrays import ROUNDING, Array
 from .._linalg.direct import DirectSystem, whitening
-from .._linalg.elimination import Elimination, FactorSums, in_border
-from .._linalg.hessian import DiagonalHessian, FullHessian
-from .._linalg.matrix_free import MatrixFreeHessian, WeightedRows
-from .._linalg.numerics import ROUNDING
+from .._linalg.factors import DenseComplement, Elimination, FactorSums, in_border
+from .._linalg.hessian import DiagonalHessian, FullHessian, MatrixFreeHessian, WeightedRows
 from .._linalg.penalty import Penalty
 
 # Partialling must leave less than this share of a column's variance to the absorbed effects, as

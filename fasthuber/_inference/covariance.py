@@ -24,11 +24,11 @@ import scipy.sparse as sp
 
 from .._data.blocks import Block, Blocks, RowState, add
 from .._data.design import Design
+from .._data.problem import Problem
 from .._kernels.arrays import Array, dot, symmetric
 from .._kernels.small_sample import LEAST_FEEDBACK, LEAST_SEEN, NORMAL_DF, UNSEEN, satterthwaite
-from .._linalg.matrix_free import WeightedRows, row_products
+from .._linalg.hessian import WeightedRows, row_products
 from .._models.levels import factor_ranks
-from .._solvers.problem import Problem
 from .basis import Basis, basis_of, left_out_columns, without_columns
 from .influence import Influence, Terms
 
@@ -240,7 +240,7 @@ class _Whitened:
     def gram_part(self, X: Design, weights: Array) -> Array:
         """Return some rows' part of `Σ weights · z zᵀ`. Add up the parts, and call `finished`."""
         if self.centre is not None:
-            return X.sandwich(self.centre, weights)
+            return X.weighted_gram(self.centre, weights)
         total = np.zeros((self.vectors.shape[1],) * 2)
         for part in X.chunks(len(total), total.size):
             if weights[part].any():
@@ -692,7 +692,9 @@ class _Sandwich:
             products = problem.sum(_level_products, code, z.vectors @ axes.T, state=state)
             explained = np.square(products[:-1]) / levels.weights[:, None]
             factors = ((problem.shape.factors[k], share) for k, share in levels.absorbed.items())
-            return sum(share * explained[f.start : f.stop].sum(axis=0) for f, share in factors)
+            return np.sum(
+                [share * explained[f.start : f.stop].sum(axis=0) for f, share in factors], 0
+            )
 
         levels = self._levels if self._ranks else None
         directions = self._reported / np.where(lengths > 0, lengths, 1.0)

@@ -18,15 +18,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from .._data.blocks import Block, RowState, spread_rows
+from .._data.problem import Problem
 from .._kernels.arrays import Array, dot, weighted_quantiles
 from .._kernels.loss import Bisquare, Huber, bisquare_root_weight
 from .._kernels.small_sample import median_window
 from .._linalg.direct import DirectSystem
-from .._linalg.matrix_free import Curvatures, WeightedRows
+from .._linalg.hessian import Curvatures, WeightedRows
 from .._linalg.penalty import Penalty
-from .._solvers.problem import Problem
-from .._solvers.scale.m_scale import TUNING
-from .._solvers.scale.rule import UNBOUNDED
+from .._solvers.threshold import TUNING, UNBOUNDED
 
 # A row with no curvature keeps this share of its IRLS weight, so that a level which has only
 # outliers can still be partialled out. It changes nothing else.

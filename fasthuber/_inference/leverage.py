@@ -11,8 +11,8 @@ import numpy as np
 
 from .._data import options
 from .._data.blocks import Block
+from .._data.problem import Problem
 from .._kernels.arrays import Array
-from .._solvers.problem import Problem
 
 # A value is far out if its deviation exceeds `q95 · max(_FAR, (q95 / q50)²)`, where q50 and q95 are
 # quantiles of the column's deviations. For a normal column that is 59 standard deviations, which

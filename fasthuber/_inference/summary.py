@@ -11,10 +11,10 @@ from scipy import special
 
 from .._data import options
 from .._data.encoding import Encoding, distinct
-from .._data.names import check_names
+from .._data.migrations import migrated_summary
 from .._data.pool import Pool
 from .._data.reader import Reader
-from .._data.table import as_floats, as_table
+from .._data.table import as_floats, as_table, check_names
 from .._kernels.arrays import Array
 from .covariance import Covariance
 
@@ -96,7 +96,7 @@ class Summary:
         _introduce_to_maketables()
 
     def _covariance(self) -> Covariance:
-        joint = getattr(self, "_joint", {})
+        joint = self._joint
         return Covariance(self._matrix, joint.get("expected"), joint.get("concentration"))
 
     def _df_of(self, vectors: Array, least_of_terms: Array | float) -> Array:
@@ -115,7 +115,7 @@ class Summary:
 
     def _stored(self, name: str) -> Any:
         """Return an entry of `joint`, which a Summary pickled before version 0.3.0 doesn't have."""
-        if not hasattr(self, "_joint"):
+        if not self._joint:
             raise ValueError(
                 "This Summary was stored before version 0.3.0, which lacked that: call summary "
                 "again"
@@ -201,19 +201,7 @@ class Summary:
             raise ValueError(f"{self._names[k]!r} has no standard error, so it can't be tested")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restore a pickle, and convert what the older formats 1 and 2 stored."""
-        if "_centre" in state:  # Format 1 had a matrix over centred columns.
-            centre, names = state.pop("_centre"), state.pop("_columns")
-            state["_basis"] = np.eye(len(centre) + 1)
-            state["_basis"][-1, :-1] = -centre
-            names = None if names is None else list(names)
-            state["_reading"] = {"width": len(centre), "names": names, "levels": {}, "drop": False}
-        # Formats 1 and 2 could only drop or refuse rows with missing values, so they kept a flag.
-        if state["_reading"] and "drop" in state["_reading"]:
-            state["_reading"]["missing"] = "drop" if state["_reading"].pop("drop") else "raise"
-        # Before format 4, all coefficients had the same degrees of freedom.
-        state.setdefault("df", np.full(len(state["params"]), state["_freedom"], float))
-        self.__dict__.update(state)
+        self.__dict__.update(migrated_summary(state))
         _introduce_to_maketables()
 
     def conf_int(self, *, level: float = 0.95) -> Array:
@@ -300,11 +288,11 @@ class Summary:
 
     @property
     def __maketables_depvar__(self) -> str:
-        return getattr(self, "_joint", {}).get("target", "y")
+        return self._joint.get("target", "y")
 
     @property
     def __maketables_fixef_string__(self) -> str | None:
-        return "+".join(getattr(self, "_joint", {}).get("absorbed", [])) or None
+        return "+".join(self._joint.get("absorbed", [])) or None
 
     @property
     def __maketables_default_stat_keys__(self) -> list[str]:

@@ -1,10 +1,14 @@
-"""Define the `Array` type, weighted quantiles, and small array helpers that every layer uses."""
+"""Define the `Array` type, and the small numerical helpers that every layer uses."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+# Arrays
+# ------
+# Define the `Array` type, weighted quantiles, and small array helpers that every layer uses.
 
 Array = NDArray[Any]
 _BLAS_THREADS_FROM = 10_000  # OpenBLAS starts threads for vectors longer than this.
@@ -66,3 +70,40 @@ def weighted_median(values: Array, weights: Array | None) -> float:
         parted.partition(half)
         return float(parted[half] if len(values) % 2 else (parted[:half].max() + parted[half]) / 2)
     return float(weighted_quantiles(values, weights, [0.5])[0])
+
+
+# Rounding
+# --------
+# Define the floating-point rounding error that all solvers allow for.
+
+# The rounding error of a sum of a few terms, as a share of their size.
+ROUNDING = 4 * float(np.finfo(np.float64).eps)
+
+
+# Elementwise functions
+# ---------------------
+# Define functions that work on arrays in NumPy, and on single numbers in a compiled kernel.
+#
+# A formula that uses only these and arithmetic is written once and serves both back ends.
+# `compiled/rows.py` gives Numba their scalar forms.
+
+
+def minimum(a: Any, b: Any) -> Any:
+    return np.minimum(a, b)
+
+
+def maximum(a: Any, b: Any) -> Any:
+    return np.maximum(a, b)
+
+
+def clip(value: Any, low: Any, high: Any) -> Any:
+    return np.minimum(np.maximum(value, low), high)
+
+
+def square(value: Any) -> Any:
+    """Use this for `value ** 2`, which Numba compiles to a loop that prevents vectorising."""
+    return value * value
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    return np.where(condition, if_true, if_false)

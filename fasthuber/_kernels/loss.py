@@ -1,7 +1,7 @@
 """Define the losses: Huber's (1964), whose two bounds may differ, a quantile's, and the bisquare.
 
 A loss is a named tuple of its constants. Its formulas use only arithmetic and the functions of
-`elementwise.py`, so NumPy applies them to arrays and Numba compiles them for single residuals.
+`arrays.py`, so NumPy applies them to arrays and Numba compiles them for single residuals.
 
 `r` is a residual, and ψ the loss's derivative. Every loss is `r²/2` near 0, and its curvature is at
 most 1. `ψ(r)/r` is a row's weight in iteratively reweighted least squares (IRLS). A row's dual
@@ -11,7 +11,7 @@ the objective is above its minimum; docs/derivations.md derives it.
 
 from typing import Any, NamedTuple, Protocol
 
-from .elementwise import clip, maximum, minimum, square, where
+from .arrays import clip, maximum, minimum, square, where
 
 # Huber's loss has no curvature beyond its bounds. Newton's model gives such an outlier its IRLS
 # weight times a "slack" from 0 to 1, which falls as its dual value nears the bound.

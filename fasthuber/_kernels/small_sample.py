@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .elementwise import minimum
+from .arrays import minimum
 
 # An estimated threshold and the coefficients depend on each other, which divides a row's influence
 # on the threshold by a factor near 1. In a small sample that factor's estimate is noisy, so it is

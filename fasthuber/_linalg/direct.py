@@ -1,24 +1,210 @@
-"""Solve Newton systems by Cholesky's method, or by QR if the Gram matrix has lost too many digits.
+"""Solve the linear systems of a Newton step by factorisation."""
 
-The matrix is the scatter, which is the weighted Gram matrix of the centred columns, scaled to a
-unit diagonal. A constant (or null) direction is a combination of columns that is the same in every
-row. The gap is the duality gap, which bounds the objective's distance from its minimum. It assumes
-a least curvature in every direction, called the convexity.
-"""
-
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import lapack, solve_triangular
 
 from .._data.design import Design
-from .._kernels.arrays import Array
-from .hessian import FullHessian
-from .numerics import ROUNDING
+from .._kernels.arrays import ROUNDING, Array, dot
+from .hessian import FullHessian, Hessian
 from .penalty import Penalty
-from .rank import RESOLVED, least_eigenvalue, reveal_rank
-from .system import Accuracy, System
+
+# What a system offers
+# --------------------
+# Define the interface for the linear systems of one Newton step, `(S + ridge) · move = rhs`.
+#
+# The scatter matrix `S` is the weighted Gram matrix of the centred columns. The mask `usable`
+# marks the columns that may ever move, and the mask `free` those that may move in one solve. A
+# constant direction is a null vector of `S`: a combination of columns that is the same in every
+# row. The duality gap bounds the objective's distance from its minimum. Subclasses solve directly
+# or by iteration.
+
+
+class Accuracy(NamedTuple):
+    goal: float  # a duality gap that is small enough
+    # If the predicted decrease is below this, the step may have to prove convergence, and so is
+    # solved accurately. Otherwise a rough solve will do.
+    exact_below: float = np.inf
+
+    # Each layer of a step may use half of the gap that the layer above it may use. So the errors of
+    # all layers together stay within the goal.
+    @property
+    def of_subproblem(self) -> float:
+        return self.goal / 2
+
+    @property
+    def of_solve(self) -> float:
+        return self.goal / 4
+
+    @property
+    def of_inner_solve(self) -> float:
+        return self.goal / 8
+
+
+class System(ABC):
+    exact: bool  # whether solves are direct, so that many of them cost little
+    convexity: Array  # the least curvature that the duality gap assumes, for each column
+    damping_units: Array  # what a damping of 1 adds to the diagonal
+    unresolved = False  # whether typical rows vary along a direction that was taken as constant
+
+    def __init__(self, hessian: Hessian, penalty: Penalty, usable: Array) -> None:
+        self.hessian, self.penalty, self.usable = hessian, penalty, usable
+
+    def _assume_convexity(self, share: float) -> None:
+        """Assume that each combination of columns is constant, or has at least this share of their
+        variance.
+        """
+        least = np.maximum(share * self.hessian.diagonal, self.penalty.curvature)
+        self.convexity = np.where(self.usable, least, np.inf)
+
+    @property
+    def null(self) -> Array:
+        """The constant directions that were found, as columns of coefficients."""
+        return np.empty((len(self.usable), 0))
+
+    @property
+    def needed_factorisation(self) -> bool:
+        """Whether iteration proved too slow, so that the next step's system needn't try it."""
+        return False
+
+    def gap(self, residual: Array) -> float:
+        """Return the part of the duality gap that is due to a solve's residual."""
+        return dot(residual, residual / self.convexity) / 2
+
+    def matvec(self, w: Array) -> Array:
+        return self.hessian.scatter_times(w)
+
+    def without_null_rounding(self, gradient: Array, size: float) -> Array:
+        """Remove the gradient's rounding error along constant directions.
+
+        `size` is the typical magnitude of the loss's derivative in a row.
+        """
+        return gradient
+
+    def subsystem(self, columns: Array) -> "System | None":
+        """Return a direct system for these columns, or None if this system is the better one."""
+        return None
+
+    @abstractmethod
+    def solve(
+        self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
+    ) -> tuple[Array, Array]:
+        """Return the move, and the scatter times the move. `rhs` is 0 outside the mask `free`.
+
+        `damping` adds a ridge that shortens the move.
+        """
+
+
+# Ill-conditioned Hessians
+# ------------------------
+# Factorise a Hessian that is too ill-conditioned for an ordinary Cholesky factorisation.
+#
+# In a Gram matrix, rounding hides any direction whose variance is below about 1e-16 of the
+# columns' variance. So pivoted Cholesky takes only the well-resolved columns, called pivot
+# columns. The other, weak columns are regressed on those, and their residuals are computed again
+# from X and factorised in turn. This is CholeskyQR2 (Fukaya and others, 2014), on the weak
+# directions alone. Exactly collinear columns cost one pass over X, and well-conditioned ones never
+# come here.
+
+# A variance this small, relative to the columns' variance, keeps seven of a float's sixteen digits,
+# and about five of them are correct after the sum over many rows.
+RESOLVED = 1e-9
+# After the first round, a residual's variance is trusted down to this share of the largest one.
+_CANCELLATION = 1e-5
+# Each round resolves five more digits of a variance. That is a square, so float64 data can show
+# variances over 32 digits, and this many rounds cover them.
+_ROUNDS = 8
+
+
+class Root(NamedTuple):
+    """A square root of the weighted correlation matrix."""
+
+    rows: Array  # `rows.T @ rows` is that matrix
+    null: Array  # an orthonormal basis of the directions that are constant but for rounding
+    least: float  # about the least of its other eigenvalues
+
+
+def _pivoted(matrix: Array, tolerance: float) -> tuple[Array, Array]:
+    """Return the Cholesky factor's rows whose pivots exceed `tolerance`, and the columns' order."""
+    if not matrix.diagonal().max() > tolerance:
+        return np.empty((0, len(matrix))), np.arange(len(matrix))
+    factor, order, rank, _ = lapack.dpstrf(matrix, tolerance)
+    return np.triu(factor[:rank]), order - 1
+
+
+def _remainders(factor: Array, order: Array) -> Array:
+    """For each weak column, find the `v` for which `X @ v` is its residual on the pivot columns.
+
+    X is taken to be centred and scaled.
+    """
+    rank, size = factor.shape
+    weak = np.empty((size, size - rank))
+    weak[order[:rank]] = -solve_triangular(factor[:, :rank], factor[:, rank:], check_finite=False)
+    weak[order[rank:]] = np.eye(size - rank)
+    return weak
+
+
+def least_eigenvalue(factor: Array) -> float:
+    """Estimate the least eigenvalue of `factor.T @ factor`, where `factor` is upper triangular.
+
+    Told that the matrix has norm 1, LAPACK's reciprocal condition number is one over the 1-norm of
+    its inverse. That tends to be somewhat below the eigenvalue.
+    """
+    return float(lapack.dpocon(factor, 1.0)[0]) if len(factor) else 1.0
+
+
+def reveal_rank(hessian: FullHessian, scaled: Array) -> Root:
+    """Factorise `scaled`, the weighted correlation matrix, and find its numerical null space."""
+    units, mean = np.sqrt(hessian.diagonal), hessian.mean
+    # Each column's relative rounding error grows with its mean.
+    errors = ROUNDING * np.hypot(1.0, hessian.total**0.5 * mean / units)
+    if hessian.precision is not None:  # Columns that were computed bring errors of their own.
+        errors = errors + hessian.precision / units
+    # A pivot gathers rounding errors from all the columns, which grow as the root of their number.
+    factor, order = _pivoted(scaled, RESOLVED * len(scaled) ** 0.5)
+    for _ in range(_ROUNDS):
+        rank = len(factor)
+        if rank == len(scaled):
+            break
+        # Compute the weak columns' residuals again from X, with their products with all the
+        # columns and with each other. The last row is the intercept's, and serves to centre both.
+        weak = _remainders(factor, order)
+        raw = weak / units[:, None]
+        product, weak_gram = hessian.products(np.vstack([raw, -mean @ raw]))
+        weak_gram = weak_gram - np.outer(product[-1], product[-1]) / hessian.total
+        product = (product[:-1] - mean[:, None] * product[-1]) / units[:, None]
+        # Correct the factor by what those residuals still share with the pivot columns.
+        overlap = solve_triangular(factor[:, :rank], product[order[:rank]], "T", check_finite=False)
+        factor[:, rank:] += overlap
+        # Factorise the part of the rest that exceeds the rounding noise. Each residual is divided
+        # by its own noise, so a pivot of 1 or less is nothing but noise. While the largest variance
+        # is far above 1, cancellation hides the small ones, and they are left for another round.
+        noise = errors @ np.abs(weak)
+        least_trusted = _CANCELLATION * float((weak_gram.diagonal() / noise**2).max())
+        rest = (weak_gram - overlap.T @ overlap) / noise / noise[:, None]
+        more, places = _pivoted(rest, max(least_trusted, 1))
+        order[rank:], factor[:, rank:] = order[rank:][places], factor[:, rank:][:, places]
+        factor = np.vstack([factor, np.hstack([np.zeros((len(more), rank)), more * noise[places]])])
+        if least_trusted <= 1:
+            break
+    rows = np.empty_like(factor)
+    rows[:, order] = factor
+    null = np.linalg.qr(_remainders(factor, order))[0]
+    return Root(rows, null, least_eigenvalue(factor[:, : len(factor)]))
+
+
+# The direct solve
+# ----------------
+# Solve Newton systems by Cholesky's method, or by QR if the Gram matrix has lost too many digits.
+#
+# The matrix is the scatter, which is the weighted Gram matrix of the centred columns, scaled to a
+# unit diagonal. A constant (or null) direction is a combination of columns that is the same in
+# every row. The gap is the duality gap, which bounds the objective's distance from its minimum. It
+# assumes a least curvature in every direction, called the convexity.
 
 # Under a penalty, constant directions are given this curvature, which is just above rounding.
 _NULL_CURVATURE = 1e-13

@@ -3,7 +3,7 @@
 The method is preconditioned conjugate gradients (Hestenes and Stiefel, 1952). The system's matrix
 is a ridge plus the scatter, which is the weighted Gram matrix of the centred columns. With a smooth
 penalty, most tables are instead solved by eliminating their largest categorical column: see
-`elimination.py`.
+`factors.py`.
 
 The duality gap bounds the objective's distance from its minimum, and a gain is a decrease of the
 objective. When progress first slows, the solve looks at its total gain. If that exceeds
@@ -16,12 +16,10 @@ from collections.abc import Callable
 import numpy as np
 
 from .._kernels.arrays import Array, dot
-from .direct import DirectSystem
-from .elimination import Elimination, FactorSums, can_eliminate, in_border
-from .matrix_free import MatrixFreeHessian
+from .direct import RESOLVED, Accuracy, DirectSystem, System
+from .factors import Elimination, FactorSums, can_eliminate, in_border
+from .hessian import MatrixFreeHessian
 from .penalty import Penalty
-from .rank import RESOLVED
-from .system import Accuracy, System
 
 Preconditioner = Callable[[Array], Array]
 # The duality gap divides by the least curvature, which is assumed and not computed. Every

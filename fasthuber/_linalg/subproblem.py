@@ -10,17 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._data.blocks import Shape
-from .._data.passes import Passes
+from .._data.problem import Problem
 from .._kernels.arrays import Array, dot
-from .active_set import minimise_with_kinks
-from .coordinates import CoordinateDescent, WorkingSet, suits_coordinates
-from .direct import DirectSystem
-from .gap import DualPoint
-from .hessian import DiagonalHessian, FullHessian, Hessian, StoredHessian
+from .direct import Accuracy, DirectSystem, System
+from .hessian import DiagonalHessian, FullHessian, Hessian, MatrixFreeHessian, StoredHessian
 from .iterative import MOST_PRODUCTS, IterativeSystem
-from .matrix_free import MatrixFreeHessian
-from .penalty import Penalty
-from .system import Accuracy, System
+from .l1 import CoordinateDescent, WorkingSet, minimise_with_kinks, suits_coordinates
+from .penalty import DualPoint, Penalty
 
 MOST_GRAM_COLUMNS = 6000  # A Gram matrix of this many columns takes 288 MB.
 _ALWAYS_GRAM = 128  # Up to this many columns, a Gram matrix costs less than a few Python calls.
@@ -75,7 +71,7 @@ class Subproblem:
 
     def __init__(
         self,
-        problem: Passes,
+        problem: Problem,
         hessian: Hessian,
         penalty: Penalty,
         hints: Hints = NO_HINTS,

@@ -1,1 +1,1 @@
-"""Build MM and quantile fits, paths, categorical levels and streams on top of `solve`."""
+"""Choose and run the solvers, and build MM and quantile fits, paths and streams on them."""

@@ -19,12 +19,10 @@ from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import lsmr
 
 from .._data.blocks import Block
-from .._kernels.arrays import Array, dot, symmetric
-from .._linalg.hessian import FullHessian, Hessian
-from .._linalg.matrix_free import WeightedRows
-from .._linalg.numerics import ROUNDING
+from .._data.problem import Problem
+from .._kernels.arrays import ROUNDING, Array, dot, symmetric
+from .._linalg.hessian import FullHessian, Hessian, WeightedRows
 from .._linalg.subproblem import MOST_GRAM_COLUMNS
-from .._solvers.problem import Problem
 
 _SUSPECT = 1e-10  # A direction with less than this share of its columns' variance may be null.
 _NULL = 1e-26  # It is, if the rows themselves show less than this share.

@@ -13,8 +13,8 @@ from scipy.sparse.csgraph import connected_components
 
 from .._data.blocks import Block, Blocks
 from .._data.inputs import Data
+from .._data.problem import Problem
 from .._kernels.arrays import Array, dot, frozen
-from .._solvers.problem import Problem
 
 
 def factor_ranks(problem: Problem, chosen: Iterable[int], precision: float) -> dict[int, int]:

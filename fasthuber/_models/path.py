@@ -1,14 +1,208 @@
-"""Fit a path of falling penalties, starting each fit from the one before."""
+"""Fit and score a path of penalties."""
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from .._kernels.arrays import Array
-from .._solvers import select
-from .._solvers.history import History
-from .._solvers.solve import begin, begin_warm, resume
-from .._solvers.task import Guess, Task
-from .fit import Fit, fit
-from .ties import past_ties
+import numpy as np
+import scipy.sparse as sp
+
+from .._data.blocks import Block
+from .._data.design import BLOCK_VALUES
+from .._data.inputs import Data
+from .._data.layouts import dense_design
+from .._data.problem import Problem
+from .._kernels.arrays import Array, dot, weighted_median
+from .._kernels.loss import Huber, Loss
+from .._linalg.hessian import DiagonalHessian
+from .._linalg.penalty import Penalty
+from .._solvers.state import History, State
+from .._solvers.task import Guess, Options, Task
+from .._solvers.threshold import GAUSSIAN_MAD
+from .fit import Fit, descend, fit, past_ties
+from .solve import begin, begin_warm, check_solver, resume
+
+# The grid
+# --------
+# Choose a geometric grid of penalties from the data.
+#
+# The grid starts at a penalty that leaves next to nothing of the coefficients, and ends at one
+# that hardly acts. Its ends come from the columns' variances and from the gradient at the null
+# fit, which is the best constant. Rough fits, which have a loose tolerance and may use a sample,
+# then adjust the lower end to the noise.
+
+# The null fit is this exact, so that the error of its gradient is well within `_TOP_MARGIN`.
+_NULL_OPTIONS = Options("newton", tol=1e-9)
+# The first lasso penalty is this multiple of the least one that leaves no coefficient.
+_TOP_MARGIN = 1.001
+# A rough fit has only to show the size of the noise, so its tolerance is loose.
+_ROUGH_SETTINGS = Options(tol=1e-2, max_iter=30, certified=False)
+# A ridge of this many times the total variance leaves next to nothing of the coefficients.
+_STRONG = 10
+_LARGE = 100  # In that total, a column's values count as at most this many typical squares.
+# A ridge this many times `first_alpha` fits at most one parameter for so many rows, which is as
+# good as none. A ridge so many times below it is as good as no penalty.
+_REACH = 1000.0
+# With more rows for each column than this, a grid may end at a nearly unpenalised fit.
+_TALL_ROWS_PER_COLUMN = 2
+# A rough fit samples this many rows, or this many for each column if that is more.
+_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2000, 20
+# A wide lasso's grid ends at this multiple of the standard error of an irrelevant column's
+# gradient. Its best penalty is 0.6 to 3 times that error.
+_BELOW_CHANCE = 0.45
+# With more active columns than this share of the rows, the threshold collapses.
+_MOST_ACTIVE = 1 / 3
+_FIRST_FALL = 4  # The walk down to the grid's end starts this factor below the top penalty.
+# The walk stops once its penalty is within this factor of the estimated end.
+_LAST_FALL = 1.5
+# The walk takes at most this many steps. Each halves the logarithmic distance to the end, so only
+# an exact fit needs more than 10.
+_MOST_WALKS = 30
+# A grid's end is lowered at most this often. Each time finds coefficients about a thousand times
+# smaller.
+_LOWERINGS = 6
+# A grid's end is lowered only by at least this factor, since less is not worth another rough fit.
+_WORTH_LOWERING = 3
+
+
+class _Depth(NamedTuple):
+    """Says by what factor a grid's end lies below a reference penalty."""
+
+    # The reference is the total variance over n: about the best at a signal-to-noise ratio of 1.
+    ridge: float
+    # The reference is the grid's first penalty.
+    lasso: float
+
+
+_TALL_DEPTH, _WIDE_DEPTH = _Depth(100, 1000), _Depth(10, 100)
+# Where rows are plenty, the grid ends this far below the gradient of a column that doesn't matter.
+_BELOW_NOISE = 30
+
+
+class Grid(NamedTuple):
+    alphas: Array
+    null: Guess  # the fit with no coefficient
+
+
+def first_alpha(problem: Problem) -> float:
+    """Guess a ridge: a typical row's squared norm, without any raw columns, over the rows' number.
+
+    On clicks and text, cross-validation chooses about that.
+    """
+    X = problem.typical_rows
+    values = sp.csr_array(X.array()).data.astype(np.float64)
+    squares = values[values != 0] ** 2
+    norm = float(np.median(squares)) * len(squares) / X.n if len(squares) else 1.0
+    return norm / max(problem.weight, problem.count)
+
+
+def grid_near_best(problem: Problem, count: int) -> Array:
+    """Return `count` falling ridges about `first_alpha`, one in each equal part of the range."""
+    return first_alpha(problem) * _REACH ** (1 - (2 * np.arange(count) + 1) / count)
+
+
+def _without_columns(block: Block) -> Data:
+    return Data(dense_design(np.zeros((len(block.y), 1))), block.y, block.weights)
+
+
+def _null_sums(block: Block, _state: Any, level: float, loss: Loss, centre: Array) -> Any:
+    """Sum the gradient at the constant fit `level`, and the terms of the columns' variances."""
+    gradient = block.X.rmatvec(block.weights * loss.derivative(level - block.y))
+    return gradient, block.X.gram_diagonal(centre, block.weights)
+
+
+def grid(task: Task, count: int) -> Grid:
+    """Return `count` falling multiples of the task's penalty, and the null fit."""
+    problem, penalty = task.problem, task.penalty
+    # Find the null fit, its gradient and the columns' variances.
+    constant = problem.derive(_without_columns)
+    null = descend(Task(constant, task.rule, Penalty(), _NULL_OPTIONS))
+    guess = Guess(np.append(np.zeros(problem.d), null.theta[-1]), null.delta)
+    gradient, sums = problem.scan(_null_sums, null.theta[-1], null.objective.loss, problem.centre)
+    columns = DiagonalHessian.of(sums, problem.centre)
+    columns = columns if problem.fit_intercept else columns.without_intercept()
+    variances = columns.diagonal[columns.varies]
+    n = max(problem.weight, problem.count)
+    if not len(variances):
+        return Grid(np.geomspace(1.0, 1 / _TALL_DEPTH.lasso, count), guess)
+    tall = n > _TALL_ROWS_PER_COLUMN * len(variances)
+    typical_variance = float(np.median(variances))
+    depth = _TALL_DEPTH if tall else _WIDE_DEPTH
+    gradient = gradient[:-1] - columns.mean * gradient[-1]
+    # Find the weakest ridge, the strongest lasso, and from them the grid's first ends.
+    ridge = min(variances.sum(), typical_variance * len(variances)) / n / depth.ridge
+    if tall:  # The grid must also go low enough to free a dense column in small units.
+        typical_variance = np.min(
+            columns.diagonal[problem.always_stored & columns.varies], initial=typical_variance
+        )
+        ridge = min(ridge, typical_variance / depth.ridge)
+    strongest = penalty.scaled(0.0).violation(gradient).max()
+    lasso = _TOP_MARGIN * (strongest if strongest > 0 else np.abs(gradient).max())
+    # A few columns in large units would waste the grid on penalties that leave nothing else.
+    presence = problem.level_weights[columns.varies]
+    total_variance = np.minimum(
+        variances, _LARGE * np.median(variances / presence) * presence
+    ).sum()
+    top, bottom = penalty.grid_ends((_STRONG * total_variance, ridge), (lasso, lasso / depth.lasso))
+    rough = task._replace(problem=_sampled(problem), options=_ROUGH_SETTINGS)
+    if penalty.l1 and lasso > 0 and not tall:
+        return Grid(
+            np.geomspace(top, _wide_lasso_end(rough, top, guess, columns.diagonal), count), guess
+        )
+    # On tall data, fit at the lower end, and lower that if the noise calls for a weaker penalty.
+    for _ in range(_LOWERINGS if tall else 0):
+        found = descend(rough._replace(penalty=penalty.scaled(bottom)))
+        w = found.theta[:-1]
+        squares = found.point.squares  # the mean of ψ², where ψ is the loss's derivative
+        if found.at_floor or not 0 < _TALL_ROWS_PER_COLUMN * np.count_nonzero(w) <= n:
+            break
+        # This is the standard error of an irrelevant column's gradient.
+        noise = (squares * typical_variance / n) ** 0.5
+        noise /= _BELOW_NOISE if n > _SAMPLE_ROWS_A_COLUMN * len(variances) else 1
+        # The best ridge is near the noise's variance / (n · the mean squared nonzero coefficient).
+        ridge = squares * np.count_nonzero(w) / dot(w, w) / n / depth.ridge
+        lower = penalty.grid_ends((top, ridge), (lasso, noise))[1]
+        if lower > bottom / _WORTH_LOWERING:
+            break
+        bottom = lower
+    return Grid(np.geomspace(top, bottom, count), guess)
+
+
+def _wide_lasso_end(task: Task, top: float, null: Guess, variances: Array) -> float:
+    """Find a penalty a little below that at which columns enter by chance.
+
+    Rough fits walk down towards it, each halfway in the logarithm. So none is made at a penalty so
+    faint that the fit nears an exact one, which would be slow.
+    """
+    problem = task.problem
+    alpha = top / _FIRST_FALL
+    descent = None
+    n = max(problem.weight, problem.count)
+    for _ in range(_MOST_WALKS):
+        penalised = task._replace(penalty=task.penalty.scaled(alpha))
+        descent = resume(descent, penalised) if descent else begin(penalised, null)
+        found = descent.run(History(problem))
+        active = np.flatnonzero(found.theta[:-1])
+        if found.at_floor or not 0 < len(active) < _MOST_ACTIVE * problem.count:
+            break
+        by_chance = (found.point.squares * float(np.median(variances[active])) / n) ** 0.5
+        end = _BELOW_CHANCE * by_chance / task.penalty.l1
+        if end > alpha / _LAST_FALL:
+            return min(end, alpha)
+        alpha = (alpha * end) ** 0.5
+    return alpha
+
+
+def _sampled(problem: Problem) -> Problem:
+    """Return the problem on a sample, unless that would have more than half of the rows."""
+    rows = max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * problem.d)
+    if 2 * rows > problem.count:
+        return problem
+    return problem.on_rows(problem.blocks.sample(rows))
+
+
+# The path
+# --------
+# Fit a path of falling penalties, starting each fit from the one before.
 
 
 def follow_path(task: Task, alphas: Array, first: Guess | None = None) -> Iterator[Fit]:
@@ -20,7 +214,7 @@ def follow_path(task: Task, alphas: Array, first: Guess | None = None) -> Iterat
         if not alpha and task.problem.shape.factors:
             yield fit(penalised)
             continue
-        select.check(penalised)
+        check_solver(penalised)
         history = History(task.problem)
         if descent:
             descent = resume(descent, penalised)
@@ -28,3 +222,103 @@ def follow_path(task: Task, alphas: Array, first: Guess | None = None) -> Iterat
             descent = begin_warm(penalised, first) if first else begin(penalised, None)
         state = past_ties(penalised, descent.run(history), history)
         yield Fit(state.theta, state, penalised)
+
+
+# Held-out losses
+# ---------------
+# Compute the cross-validation losses of a path's fits.
+#
+# Predictions are clipped, so that one bad value in X can't decide which fit wins. The scale of the
+# pooled out-of-fold residuals gives all fits one threshold, so their losses can be compared.
+
+# At most this many held-out rows set the shared threshold. They give it to under 1%.
+_SCALE_ROWS = 100_000
+# A prediction is clipped to `centre ± _CLIPPING_FACTOR · (spread + |y − centre|)`, where the centre
+# is the median target, or 0 without an intercept. Only a bad value in X puts it so far out.
+_CLIPPING_FACTOR = 10
+# A path has passed its best penalty once two fits in a row have this multiple of its least loss.
+_PLAINLY_WORSE = 1.003
+
+
+class Fold(NamedTuple):
+    """Holds the held-out rows of positive weight, and the path that was fitted without them.
+
+    Each fit has a column of `thetas`, a threshold in `deltas` and a scale in `scales`.
+    """
+
+    rows: Array
+    thetas: Array
+    deltas: Array
+    scales: Array
+
+    def predictions(self, problem: Problem, every: int = 1) -> Iterator[tuple[Array, Array, Array]]:
+        """Yield predictions (a row for each fit), targets and weights, in batches.
+
+        One row in `every` is used. Huber's loss is unbounded, so one extreme prediction could
+        decide the comparison. It is clipped, to where it still costs more than any usual error.
+        """
+        data: Data = problem.blocks.local  # type: ignore[assignment]
+        values_per_row = data.X.stored // data.X.n + self.thetas.shape[1]
+        batch_rows = max(BLOCK_VALUES // values_per_row, 1)
+        centre = problem.median_target if problem.fit_intercept else 0.0
+        spread = problem.target_spread + abs(problem.median_target - centre)
+        for start in range(0, len(self.rows), batch_rows * every):
+            X, y, weights = data.take(self.rows[start : start + batch_rows * every : every])
+            farthest = _CLIPPING_FACTOR * (spread + np.abs(y - centre))
+            fitted = np.clip(X.matmat(self.thetas).T, centre - farthest, centre + farthest)
+            yield np.ascontiguousarray(fitted), y, np.ones(len(y)) if weights is None else weights
+
+    def first(self, count: int) -> "Fold":
+        return Fold(self.rows, self.thetas[:, :count], self.deltas[:count], self.scales[:count])
+
+
+def _all_residuals(_block: Block, r: Array) -> list[Array]:
+    return [r]
+
+
+class Watch:
+    """Follows a fold's held-out loss along its path, to tell when the best penalty has passed."""
+
+    def __init__(self, rows: Array, weights: Array | None) -> None:
+        self._rows, self._weights = rows, None if weights is None else weights[rows]
+        self._losses: list[float] = []
+        self._delta = 0.0
+
+    def is_past_best(self, state: State) -> bool:
+        """Held-out rows have no weight in the fit, so their residuals come with its own."""
+        self._delta = self._delta or state.delta  # All fits are judged at the first threshold.
+        r = np.concatenate(state.point.sum(_all_residuals))[self._rows]
+        farthest = _CLIPPING_FACTOR * self._delta
+        losses = Huber(-self._delta, self._delta).value(np.clip(r, -farthest, farthest))
+        self._losses.append(float(np.average(losses, weights=self._weights)))
+        return min(self._losses[-2:]) > _PLAINLY_WORSE * min(self._losses)
+
+
+def shared_scale(problem: Problem, folds: list[Fold]) -> float:
+    """For each fit, estimate σ from the median absolute residual over all folds.
+
+    Return the smallest positive estimate, or 0 if there is none.
+    """
+    every = sum(len(fold.rows) for fold in folds) // _SCALE_ROWS + 1
+    batches = [batch for fold in folds for batch in fold.predictions(problem, every)]
+    fitted, y, weights = (np.concatenate(parts, axis=-1) for parts in zip(*batches, strict=True))
+    medians = [weighted_median(np.abs(row - y), weights) for row in fitted]
+    return min((median for median in medians if median > 0), default=0.0) / GAUSSIAN_MAD
+
+
+def held_out_loss(problem: Problem, fold: Fold, loss: Loss) -> tuple[Array, Array]:
+    """Return each fit's mean loss, and its difference from the last fit's. The differences are
+    taken row by row, so that a gross outlier can't round them away.
+    """
+    losses = np.zeros(len(fold.deltas))
+    differences = np.zeros(len(fold.deltas))
+    total_weight = 0.0
+    for fitted, y, weights in fold.predictions(problem):
+        last_residuals = fitted[-1] - y
+        total_weight = total_weight + weights.sum()
+        losses += [problem.kernels.total_loss(loss, weights, row - y) for row in fitted]
+        differences += [
+            problem.kernels.total_difference(loss, weights, last_residuals, row - fitted[-1])
+            for row in fitted
+        ]
+    return losses / total_weight, differences / total_weight

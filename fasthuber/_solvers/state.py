@@ -1,21 +1,248 @@
-"""Define `State`, which describes a fit after one step.
+"""Describe a fit in progress: its point, its objective, its state and its history."""
 
-Three parties fill it in: the solver that took the step, the scale rule that chooses the loss's
-threshold, and the loop in `descent.py` that decides when to stop.
-
-The gap is how far the objective is above its minimum. The excess is the gap divided by `unit`, and
-is what `tol` limits. Neither is known exactly, so a state has an estimate of each and an upper
-bound, which comes from a duality gap. ψ is the loss's derivative, and `delta` its threshold.
-"""
-
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels.arrays import Array
-from .objective import Objective, Surrogate
-from .point import Point
+from .._data.blocks import Block, RowState
+from .._data.problem import Problem
+from .._kernels.arrays import Array, dot
+from .._kernels.loss import Loss
+from .._kernels.operands import Distribution, Line
+from .._linalg.hessian import Hessian
+from .._linalg.penalty import Penalty, rows_gap
+
+# The point
+# ---------
+# Hold a point of the fit: its coefficients, its residuals, and weighted means over them.
+#
+# Each block of rows stores its residuals as a `Line`, `r + t · q`, where `q` is their change along
+# a step and `t` is the step's length. So any point on a step is known without reading X again.
+
+Sizes = tuple[Array, Array]  # absolute residuals and their weights
+
+# The median absolute residual is first sought within this factor of its expected value, because one
+# step seldom moves it further. A median outside that window costs another pass over the residuals.
+_MEDIAN_WINDOW_FACTOR = 1.35
+_FLOAT32_ROUNDING = 1e-6  # This is float32's precision, with room for a sum of several terms.
+_MOST_ROUNDINGS = 16  # One residual's rounding error may be this many times the typical one.
+
+
+def block_totals(
+    block: Block, r: Array, duals: Array | None, loss: Loss, expected_median: float | None
+) -> tuple[Array, Distribution | None]:
+    """Return a block's six weighted sums, and the distribution of `|r|` if a median is expected.
+
+    The sums are of (0) the loss, (1) ψ², (2) ψ · r, (3) the rows where the loss has no curvature,
+    (4) the rows' part of the duality gap at `duals` and (5) how far `duals` overstep their bounds.
+    The last two are 0 without `duals`.
+    """
+    sums, abs_residuals = block.kernels.evaluate(loss, block.weights, r, duals)
+    if not expected_median:
+        return sums, None
+    window = expected_median / _MEDIAN_WINDOW_FACTOR, expected_median * _MEDIAN_WINDOW_FACTOR
+    return sums, block.kernels.distribution(abs_residuals, block.weights, *window)
+
+
+def stationary_line(r: Array) -> Line:
+    """Wrap residuals in a `Line` that has no step, so that they are `r` at every length."""
+    zeros = np.broadcast_to(0.0, len(r))
+    return Line(r, zeros, zeros)
+
+
+def _residual_line(block: Block, _state: Any, theta: Array) -> tuple[None, Line]:
+    return None, stationary_line(block.residuals(theta))
+
+
+def _evaluate(
+    block: Block,
+    _state: Any,
+    theta: Array,
+    loss: Any,
+    expected_median: float | None,
+    duals: Array | None,
+) -> Any:
+    r = block.residuals(theta)
+    duals = None if duals is None else np.clip(duals[block.part], loss.low, loss.high)
+    return block_totals(block, r, duals, loss, expected_median), stationary_line(r)
+
+
+def _with_residuals(block: Block, line: Line, t: float, function: Any, *args: Any) -> Any:
+    return function(block, line.r + t * line.q if t else line.r, *args)
+
+
+def _abs_distribution(block: Block, r: Array, *window: float) -> Distribution:
+    return block.kernels.distribution(np.abs(r), block.weights, *window)
+
+
+def _count_misses(block: Block, r: Array, median_target: float, margin: float) -> int:
+    missed = np.abs(r) > margin + _FLOAT32_ROUNDING * np.abs(block.y - median_target)
+    return int(np.count_nonzero(missed & (block.weights > 0)))
+
+
+class Point:
+    """A point holds coefficients and their residuals. Its sums are weighted means over the rows."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        theta: Array,
+        sums: Array,
+        sizes: Distribution | None = None,
+        lines: RowState | None = None,
+        t: float = 0.0,
+    ) -> None:
+        """`sums` and `sizes`, the distribution of `|r|`, are the results of `block_totals`.
+
+        `lines` holds a `Line` for each block, and this point's residuals are `r + t · q` on them.
+        Without `lines`, the residuals are computed from `theta` when they are first needed.
+        """
+        self.theta = theta  # the coefficients and then the intercept; never changed in place
+        self.loss = float(sums[0])
+        self.squares = float(sums[1])  # ψ²
+        self.products = float(sums[2])  # ψ · r
+        self.outlying = float(sums[3])  # the share of rows where the loss has no curvature
+        self.t = t
+        self._problem, self._sums, self._sizes, self._lines = problem, sums, sizes, lines
+
+    @property
+    def rows_gap(self) -> float:
+        """The rows' share of the duality gap, for the dual values that it was evaluated with."""
+        return rows_gap(float(self._sums[4]), float(self._sums[5]), self.outlying)
+
+    @cached_property
+    def lines(self) -> RowState:
+        """Each block's `Line`, on which this point lies at the length `self.t`."""
+        return self._lines or self._problem.scan_map(_residual_line, self.theta)[1]
+
+    def sum(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Add up `function(block, its residuals, *args)`."""
+        return self._problem.sum(_with_residuals, self.t, function, *args, state=self.lines)
+
+    def median(self, rtol: float, earlier: Sizes | None = None) -> float:
+        """Find the median absolute residual to within `rtol`, counting any `earlier` ones too."""
+
+        def with_earlier(current: Distribution) -> Distribution:
+            if not earlier:
+                return current
+            return current + self._problem.kernels.distribution(*earlier, *current.window)
+
+        def zoom(*window: float) -> Distribution:
+            return with_earlier(self.sum(_abs_distribution, *window))
+
+        first = zoom(0.0, np.inf) if self._sizes is None else with_earlier(self._sizes)
+        return first.median(zoom, rtol)
+
+    def is_exact_fit(self) -> bool:
+        """Whether every residual could be rounding, even float32's."""
+        problem = self._problem
+        margin = _FLOAT32_ROUNDING * problem.target_spread
+        margin += _MOST_ROUNDINGS * problem.rounding(self.theta)
+        return not self.sum(_count_misses, problem.median_target, margin)
+
+
+def evaluate(
+    problem: Problem,
+    theta: Array,
+    loss: Loss,
+    expected_median: float | None,
+    duals: Array | None = None,
+) -> Point:
+    """Compute the residuals of `theta` afresh, and return its point."""
+    # With all coefficients at 0 the residuals need no X, so this isn't counted as a pass.
+    scan = problem.scan_map if theta[:-1].any() else problem.map
+    totals, lines = scan(_evaluate, theta, loss, expected_median, duals)
+    return Point(problem, theta, totals[0], totals[1], lines)
+
+
+# The objective
+# -------------
+# Define the function that one step minimises, at one threshold `delta`.
+#
+# It is the rows' mean loss, plus the penalty, plus any surrogates: quadratics that stand for the
+# rows of a stream that are gone.
+
+
+class Surrogate(NamedTuple):
+    """A quadratic that stands for a loss: its gradient and Hessian at `theta`."""
+
+    theta: Array
+    gradient: Array
+    hessian: Hessian
+
+    def gradient_at(self, theta: Array) -> Array:
+        return self.gradient + self.hessian.matvec(theta - self.theta)
+
+
+class Ray(NamedTuple):
+    """All of the objective but the rows' loss, along `theta + t · move`."""
+
+    penalty: Penalty
+    w: Array  # Coefficients that stay as they are may be left out.
+    move: Array
+    first: float  # the surrogates' first derivative in t, at t = 0
+    second: float  # the surrogates' second derivative in t
+
+    def difference(self, t: float) -> float:
+        return self.penalty.difference(self.w, t * self.move) + t * (
+            self.first + t * self.second / 2
+        )
+
+    def slope(self, t: float) -> float:
+        return self.penalty.slope(self.w + t * self.move, self.move) + self.first + t * self.second
+
+    def curvature(self) -> float:
+        return self.second + self.penalty.curvature * dot(self.move, self.move)
+
+    def gap(self, t: float) -> float:
+        """The surrogates' share of the duality gap, for their gradients at `t = 1`."""
+        return (1 - t) ** 2 * self.second / 2
+
+
+class Objective(NamedTuple):
+    delta: float
+    loss: Loss
+    penalty: Penalty
+    surrogates: tuple[Surrogate, ...] = ()  # quadratic stand-ins for rows that are gone
+    factor: float = 1.0  # this objective divided by the one that is reported to users
+
+    def with_surrogates(
+        self, theta: Array, gradient: Array, hessian: Hessian
+    ) -> tuple[Array, Hessian]:
+        """Add the surrogates to the gradient and the Hessian of the rows' loss."""
+        for term in self.surrogates:
+            gradient = gradient + term.gradient_at(theta)
+            hessian = hessian + term.hessian
+        return gradient, hessian
+
+    def along(self, theta: Array, move: Array) -> Ray:
+        """Restrict the penalty and the surrogates to the line `theta + t · move`."""
+        first = sum(dot(term.gradient_at(theta), move) for term in self.surrogates)
+        second = sum(dot(term.hessian.matvec(move), move) for term in self.surrogates)
+        moving = slice(-1) if self.penalty.smooth else np.flatnonzero(move[:-1] != 0)
+        return Ray(self.penalty, theta[moving], move[moving], first, second)
+
+    def value(self, theta: Array, loss: float) -> float:
+        """Return the objective, or infinity if there is a surrogate, whose value is unknown.
+
+        No term is negative, so this also bounds how far the objective is above its minimum.
+        """
+        return np.inf if self.surrogates else loss + self.penalty.value(theta[:-1])
+
+
+# The state
+# ---------
+# Define `State`, which describes a fit after one step.
+#
+# Three parties fill it in: the solver that took the step, the scale rule that chooses the loss's
+# threshold, and the loop in `loop.py` that decides when to stop.
+#
+# The gap is how far the objective is above its minimum. The excess is the gap divided by `unit`,
+# and is what `tol` limits. Neither is known exactly, so a state has an estimate of each and an
+# upper bound, which comes from a duality gap.
 
 Record = dict[str, Any]  # one entry of `history_`
 
@@ -33,7 +260,9 @@ class State(NamedTuple):
 
     # The scale rule says which threshold the residuals ask for.
     wanted: float = 0.0  # that threshold
-    mismatch: float = np.inf  # the threshold's relative error; infinite until the rule is applied
+    delta_error: float = (
+        np.inf
+    )  # the threshold's relative error; infinite until the rule is applied
     at_floor: bool = False  # whether the residuals ask for less than the floor, the least allowed
     bias: float = 0.0  # the excess that comes from the threshold itself, where a loss is smoothed
     # the unit of the excess; if the rule leaves it at 0, the loop sets it to half the mean of ψ²
@@ -66,3 +295,40 @@ class State(NamedTuple):
     def lost_scale(self) -> bool:
         """Whether the threshold has fallen to its floor, though some residuals aren't 0."""
         return self.at_floor and not self.point.is_exact_fit()
+
+
+# The history
+# -----------
+# Record a fit's progress after each step, for `history_` and the progress bar.
+
+
+class History:
+    def __init__(self, problem: Problem, report: Callable[[Record], None] | None = None) -> None:
+        """Start counting time and passes. Create this before the fit first reads the data."""
+        self._problem, self._report = problem, report
+        self._start_time = time.perf_counter()
+        self._passes_at_start = problem.passes
+        self.records: list[Record] = []
+        self.iterations = 0
+
+    def add(self, state: State, last: bool) -> None:
+        """Record a state.
+
+        Its excess is how far the objective is above its minimum, in the relative unit of `tol`. The
+        `last` record holds a bound on that, and the others an estimate.
+        """
+        self.iterations += state.iterations
+        passes = self._problem.passes - self._passes_at_start
+        # The keys are public. An "epoch" is any solver's iteration, and an access is one row read.
+        # A smoothed quantile loss is minimised as a multiple, `factor`, of the one that users see.
+        record = {
+            "epoch": float(self.iterations),
+            "n_accesses": round(passes * self._problem.shape.n),
+            "objective": state.value / state.objective.factor,
+            "seconds": time.perf_counter() - self._start_time,
+            "delta": state.delta,
+            "excess": state.excess if last else state.estimated_excess,
+        }
+        self.records.append(record)
+        if self._report:
+            self._report(record)

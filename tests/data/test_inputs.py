@@ -15,9 +15,9 @@ from numpy.testing import assert_array_equal
 from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 
 import fasthuber
-from fasthuber._data.layouts.csr import Sparse
+from fasthuber._data.layouts import Sparse
 from fasthuber._kernels.arrays import frozen
-from fasthuber._kernels.layouts import Csr
+from fasthuber._kernels.operands import Csr
 
 from .. import reference
 from ..textbook.replay import assert_close, check_sgd

@@ -146,7 +146,7 @@ def test_parsing_to_disk_takes_bounded_memory(tmp_path):
 @pytest.mark.bounds
 @pytest.mark.parametrize("estimator", [FastHuberRegressor, FastQuantileRegressor])
 def test_sorted_rows_are_fitted_in_windows_in_like_epochs(estimator, tmp_path, monkeypatch):
-    monkeypatch.setattr("fasthuber._data.sampling._WINDOW_BYTES", 200_000)
+    monkeypatch.setattr("fasthuber._stochastic.samplers._WINDOW_BYTES", 200_000)
     X, y = crosses(20_000)
     X, y = scattered(X[np.argsort(y)], 1 << 18)[0], np.sort(y)
     mapped, expected = (estimator(alpha=1e-3).fit(A, y) for A in (on_disk(X, tmp_path), X))

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import chisquare
 
 from fasthuber import AliasTable
-from fasthuber._data.sampling import sampler_for
+from fasthuber._stochastic.samplers import sampler_for
 
 rng = np.random.default_rng(0)
 WEIGHTS = {

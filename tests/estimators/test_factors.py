@@ -63,14 +63,14 @@ def test_a_ring_is_factorised_unless_that_takes_too_much_memory(monkeypatch):
     assert calls
     calls.clear()
     # The sparse block has about 8,000 terms, but only 1,200 entries.
-    monkeypatch.setattr("fasthuber._linalg.complement.MOST_FACTOR_VALUES", 2000)
+    monkeypatch.setattr("fasthuber._linalg.factors.MOST_FACTOR_VALUES", 2000)
     assert_allclose(FastHuberRegressor().fit(X, y).predict(X), direct.predict(X), atol=1e-6)
     assert calls
     calls.clear()
-    monkeypatch.setattr("fasthuber._linalg.complement.MOST_FACTOR_VALUES", 10)
+    monkeypatch.setattr("fasthuber._linalg.factors.MOST_FACTOR_VALUES", 10)
     assert_allclose(FastHuberRegressor().fit(X, y).predict(X), direct.predict(X), atol=0.05)
     assert not calls
-    monkeypatch.setattr("fasthuber._linalg.complement._MOST_ITERATIONS", 3)
+    monkeypatch.setattr("fasthuber._linalg.factors._MOST_ITERATIONS", 3)
     with pytest.raises(ValueError, match="could not be partialled out"):
         direct.summary(X, y)
 

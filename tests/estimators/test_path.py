@@ -6,7 +6,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit, TimeSeriesSplit
 
 from fasthuber import FastHuberRegressor, FastHuberRegressorCV, huber_path
-from fasthuber._solvers.methods.newton import Newton
+from fasthuber._solvers.newton import Newton
 from tests import judge
 from tests.estimators.test_optimum import words
 from tests.reference import huber

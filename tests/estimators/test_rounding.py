@@ -6,13 +6,13 @@ import pytest
 from fasthuber._data.blocks import LocalBlocks
 from fasthuber._data.inputs import as_data
 from fasthuber._data.pool import Pool
+from fasthuber._data.problem import Problem
 from fasthuber._kernels.loss import Huber
 from fasthuber._linalg.penalty import Penalty
-from fasthuber._solvers.methods.newton import Newton
-from fasthuber._solvers.objective import Objective
-from fasthuber._solvers.problem import Problem
-from fasthuber._solvers.scale.rule import FixedThreshold
+from fasthuber._solvers.newton import Newton
+from fasthuber._solvers.state import Objective
 from fasthuber._solvers.task import Goal, Options, Task
+from fasthuber._solvers.threshold import FixedThreshold
 
 
 @pytest.mark.parametrize("penalty", [Penalty(), Penalty(l1=0.05), Penalty(positive=True)], ids=str)

@@ -320,7 +320,7 @@ def test_slopes_beside_many_levels_in_one_pass(kind, after_fit):
 
 
 def test_too_many_pairs_of_levels_are_dropped(monkeypatch):
-    monkeypatch.setattr("fasthuber._models.streams.bordered._MOST_PAIRS", 100)
+    monkeypatch.setattr("fasthuber._models.memory._MOST_PAIRS", 100)
     table, targets = shops("two factors")
     model = stream(table, targets, 7500)
     assert len(pickle.dumps(vars(model))) < 200 * len(model.coef_)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import ElasticNet
 
 from fasthuber import FastHuberRegressor, FastHuberRegressorCV, huber_path
-from fasthuber._linalg.coordinates import CoordinateDescent
+from fasthuber._linalg.l1 import CoordinateDescent
 from tests.estimators.test_optimum import words
 
 X, y = words(1200, 4000)

@@ -82,7 +82,7 @@ def compiles():
     return bool(kernel.stats.cache_misses)
 
 seen = {"first": compiles(), "no edit": compiles()}
-for name in "loss.py", "reference/small.py", "compiled/rows.py", "compiled/jit.py":
+for name in "loss.py", "reference.py", "compiled/rows.py", "compiled/jit.py":
     path = pathlib.Path("fasthuber/_kernels", name)
     path.write_bytes(path.read_bytes() + b"# edited\\n")
     seen[path.name] = compiles()
@@ -92,7 +92,7 @@ print(json.dumps(seen))
 
 def test_an_edit_in_any_kernel_folder_recompiles(tmp_path):
     seen = run(copy_package(tmp_path), EDIT_EACH_FILE)
-    assert {"loss.py", "small.py", "rows.py", "jit.py"} <= set(seen)
+    assert {"loss.py", "reference.py", "rows.py", "jit.py"} <= set(seen)
     assert [name for name, compiled in seen.items() if not compiled] == ["no edit"]
 
 
@@ -147,6 +147,12 @@ def test_a_change_in_numba_only_costs_the_quick_pipelines(tmp_path):
     script = f"import fasthuber; assert fasthuber.objective([[1.0]], [3.0], [0.0]) == 2.5; {report}"
     assert run(copy_package(tmp_path / "usual"), script) == 1
     assert run(copy_package(tmp_path / "changed"), RENAME_A_PIPELINE_HOOK + script) == 0
+
+
+@pytest.mark.parametrize("name", ["cpu_target", "_HelperLibrary.get_defined_functions"])
+def test_a_private_name_that_is_missed_only_while_compiling(tmp_path, name):
+    script = f"from fasthuber._kernels.compiled import pipelines; pipelines.{name} = None\n"
+    assert run(copy_package(tmp_path), script + ONE_KERNEL) == 2.5
 
 
 @pytest.mark.parametrize("enabled", [False, True])

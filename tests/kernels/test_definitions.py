@@ -6,9 +6,8 @@ from numpy.testing import assert_allclose
 
 from fasthuber._kernels import compiled, reference
 from fasthuber._kernels.arrays import frozen
-from fasthuber._kernels.layouts import ranks_of
 from fasthuber._kernels.loss import Bisquare, Huber
-from fasthuber._kernels.operands import Line, SmallOptions, SweepQuery
+from fasthuber._kernels.operands import Line, SmallOptions, SweepQuery, ranks_of
 from tests.solvers.test_interfaces import DESIGNS, TRUTH, WEIGHTS, N, Y
 
 pytestmark = pytest.mark.bounds
@@ -75,10 +74,10 @@ OF_ROWS = {
     "matvec": lambda k, X: k.matvec(X, TRUTH[:-1], 0.5),
     "rmatvec": lambda k, X: k.rmatvec(X, Y),
     "normal_matvec": lambda k, X: k.normal_matvec(X, S, TRUTH),
-    "sandwich": lambda k, X: np.triu(k.sandwich(X, CENTRE, S)),
+    "weighted_gram": lambda k, X: np.triu(k.weighted_gram(X, CENTRE, S)),
     "border": border,
     "table_gram": table_gram,
-    "sandwich_diagonal": lambda k, X: k.sandwich_diagonal(X, CENTRE, S),
+    "gram_diagonal": lambda k, X: k.gram_diagonal(X, CENTRE, S),
     "squared_norms": lambda k, X: (k.squared_norms(X), k.squared_norms(X, CENTRE, abs(TRUTH))),
     "presence": lambda k, X: k.presence(X, S) if X.is_sparse else 0.0,
     "gradient_pass": lambda k, X: k.gradient_pass(X, Y, S, TRUTH, LOSSES[0]),

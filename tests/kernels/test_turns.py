@@ -1,4 +1,4 @@
-"""The order in which threads are given turns."""
+"""The order in which threads are given batches."""
 
 import threading
 import time
@@ -8,28 +8,28 @@ import numpy as np
 import pytest
 
 from fasthuber._data.pool import Pool
-from fasthuber._kernels.compiled import turns
-from fasthuber._textbook.batches import take_turns
+from fasthuber._kernels.compiled import batches
+from fasthuber._stochastic.sgd import take_turns
 
 
 @numba.njit(nogil=True)
 def claim(counts, stop):
-    return turns.claim(counts, 3, 2, stop)
+    return batches.claim(counts, 3, 2, stop)
 
 
 @numba.njit(nogil=True)
 def finish(counts):
-    turns.finish(counts)
+    batches.finish(counts)
 
 
 def test_a_phase_waits_for_all_of_the_last():
-    counts = np.zeros(turns.COUNTERS, np.int64)
+    counts = np.zeros(batches.COUNTERS, np.int64)
     for phase in ([0, 1, 2], [3, 4], [5, 6, 7], [8, 9]):
         assert [claim(counts, 11) for _ in phase] == phase
         for _ in phase:
-            assert claim(counts, 11) == turns.OVER - (phase[-1] + 1)
+            assert claim(counts, 11) == batches.OVER - (phase[-1] + 1)
             finish(counts)
-    assert [claim(counts, 11) for _ in range(3)] == [10, turns.OVER, turns.OVER]
+    assert [claim(counts, 11) for _ in range(3)] == [10, batches.OVER, batches.OVER]
 
 
 @pytest.mark.parametrize("at_once", [1, 7, 100])
@@ -71,14 +71,14 @@ def test_an_error_in_a_turn_leaves_no_thread_waiting(failing):
 @numba.njit(nogil=True)
 def count_up(tally, counts, stop):
     while True:
-        turn = turns.claim(counts, 4, 1, stop)
+        turn = batches.claim(counts, 4, 1, stop)
         if turn < 0:
             return turn
         if turn % 5 < 4:
             tally[turn % 5] += tally[4] + 1
         else:
             tally[4] = tally[:4].sum() % 1009
-        turns.finish(counts)
+        batches.finish(counts)
 
 
 def test_racing_threads_lose_no_write():

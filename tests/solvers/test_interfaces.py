@@ -15,29 +15,28 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fasthuber
 from fasthuber._data.blocks import LocalBlocks
 from fasthuber._data.inputs import Data
-from fasthuber._data.layouts.coded import coded_design
-from fasthuber._data.layouts.csr import sparse_design
-from fasthuber._data.layouts.dense import dense_design
+from fasthuber._data.layouts import coded_design, dense_design, renumbered, sparse_design
 from fasthuber._data.pool import Pool
-from fasthuber._data.used import renumbered
-from fasthuber._kernels.compiled.prox import prox
+from fasthuber._data.problem import Problem
+from fasthuber._kernels.compiled.rows import prox
 from fasthuber._kernels.loss import Bisquare, Huber
-from fasthuber._linalg.hessian import DiagonalHessian, FullHessian
-from fasthuber._linalg.matrix_free import WeightedRows
+from fasthuber._linalg.direct import Accuracy
+from fasthuber._linalg.hessian import DiagonalHessian, FullHessian, WeightedRows
 from fasthuber._linalg.penalty import Penalty
 from fasthuber._linalg.subproblem import Subproblem
-from fasthuber._linalg.system import Accuracy
-from fasthuber._solvers.methods.joint import JointNewton
-from fasthuber._solvers.methods.newton import Newton
-from fasthuber._solvers.methods.saga import AveragedSgd, Saga
-from fasthuber._solvers.methods.sdca import Sdca
-from fasthuber._solvers.problem import Problem
-from fasthuber._solvers.scale.fixed_point import JointRule, MedianRule
-from fasthuber._solvers.scale.m_scale import FixedBisquare, MScale
-from fasthuber._solvers.scale.rule import FixedThreshold
-from fasthuber._solvers.scale.smoothing import Smoothing
-from fasthuber._solvers.solve import solve
+from fasthuber._models.solve import solve
+from fasthuber._solvers.newton import JointNewton, Newton
 from fasthuber._solvers.task import Guess, Options, Task
+from fasthuber._solvers.threshold import (
+    FixedBisquare,
+    FixedThreshold,
+    JointRule,
+    MedianRule,
+    MScale,
+    Smoothing,
+)
+from fasthuber._stochastic.saga import AveragedSgd, Saga
+from fasthuber._stochastic.sdca import Sdca
 from tests import judge, reference
 
 rng = np.random.default_rng(0)
@@ -121,8 +120,8 @@ def test_design(design, compiled):
     assert_allclose(X.matvec(TRUTH[:-1], TRUTH[-1]), ONES @ TRUTH)
     assert_allclose(X.rmatvec(Y), ONES.T @ Y)
     assert_allclose(X.normal_matvec(WEIGHTS, TRUTH), ONES.T @ (WEIGHTS * (ONES @ TRUTH)))
-    assert_allclose(np.triu(X.sandwich(centre, WEIGHTS)), np.triu(gram))
-    assert_allclose(X.sandwich_diagonal(centre, WEIGHTS), np.c_[gram[-1], gram.diagonal()])
+    assert_allclose(np.triu(X.weighted_gram(centre, WEIGHTS)), np.triu(gram))
+    assert_allclose(X.gram_diagonal(centre, WEIGHTS), np.c_[gram[-1], gram.diagonal()])
     assert_allclose(X.predict(TRUTH[:-1], TRUTH[-1], Pool()), ONES @ TRUTH)
     assert_array_equal(X.count(lambda x: x > 1, 0), (A > 1).sum(axis=0))
     assert_allclose(X.matmat(gram), ONES @ gram)
@@ -144,7 +143,7 @@ def test_gram_matrix_beside_any_number_of_numbers(numbers, compiled):
     X = coded_design(values, codes, (range(3), range(3, 7)), 7 + numbers).on(compiled)
     whole = np.c_[ONES[:, [1, 2, 3, 7, 8, 9, 10]], values, np.ones(N)]
     gram = whole.T @ (WEIGHTS[:, None] * whole)
-    assert_allclose(np.triu(X.sandwich(np.zeros(X.d), WEIGHTS)), np.triu(gram))
+    assert_allclose(np.triu(X.weighted_gram(np.zeros(X.d), WEIGHTS)), np.triu(gram))
 
 
 @pytest.mark.parametrize("design", ["csr", "coded"])
@@ -247,7 +246,7 @@ LAYERS = [
     "_data",
     "_linalg",
     "_solvers",
-    "_textbook",
+    "_stochastic",
     "_models",
     "_inference",
     "_estimators",

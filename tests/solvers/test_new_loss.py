@@ -10,13 +10,13 @@ from scipy.optimize import minimize
 from fasthuber._data.blocks import LocalBlocks
 from fasthuber._data.inputs import as_data
 from fasthuber._data.pool import Pool
-from fasthuber._kernels.elementwise import clip, maximum
+from fasthuber._data.problem import Problem
+from fasthuber._kernels.arrays import clip, maximum
 from fasthuber._kernels.loss import Huber
 from fasthuber._linalg.penalty import Penalty
 from fasthuber._models.fit import fit
-from fasthuber._solvers.problem import Problem
-from fasthuber._solvers.scale.rule import FixedThreshold
 from fasthuber._solvers.task import Options, Task
+from fasthuber._solvers.threshold import FixedThreshold
 
 
 class PseudoHuber(NamedTuple):

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 import fasthuber
 from fasthuber._data import options
-from fasthuber._data.sampling import sampler_for
+from fasthuber._stochastic.samplers import sampler_for
 
 from .. import reference
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 import fasthuber
 from fasthuber._data.inputs import as_matrix
 from fasthuber._data.pool import Pool
-from fasthuber._textbook import batches
+from fasthuber._stochastic import sgd as batches
 
 from .. import reference
 from .replay import SAMPLINGS, SCHEDULES, assert_close, check_sgd, path, point

@@ -1,25 +1,29 @@
-"""Implement the operations of `reference/` in Numba, along with the loops that work row by row.
+"""Implement the operations of `reference.py` in Numba, along with the loops that work row by row.
 
-This is the only folder that imports Numba. A function that has the name of one in `reference/`
+This is the only folder that imports Numba. A function that has the name of one in `reference.py`
 takes and returns the same things. It lays out the scratch arrays, and calls a compiled kernel.
 """
 
-from . import batches, coordinates, draws, finite_sum, many, saga, sdca, sgd, svmlight, turns
-from .histogram import distribution
-from .moments import border, sandwich, sandwich_diagonal, table_gram
+from . import batches, coordinates, draws, finite_sum, many, saga, sdca, sgd, svmlight
+from .median import distribution
+from .newton import fit_small, sweep
 from .passes import (
+    evaluate,
+    follow,
     gradient_pass,
     mark_columns,
     matvec,
     normal_matvec,
     presence,
     renumber,
+    reweigh,
     rmatvec,
+    smoothing_bias,
     squared_norms,
+    total_difference,
+    total_loss,
 )
-from .residuals import evaluate, follow, reweigh, smoothing_bias, total_difference, total_loss
-from .small import fit_small
-from .sweeps import sweep
+from .tiles import border, gram_diagonal, table_gram, weighted_gram
 
 __all__ = [
     "batches",
@@ -32,6 +36,7 @@ __all__ = [
     "fit_small",
     "follow",
     "gradient_pass",
+    "gram_diagonal",
     "many",
     "mark_columns",
     "matvec",
@@ -41,8 +46,6 @@ __all__ = [
     "reweigh",
     "rmatvec",
     "saga",
-    "sandwich",
-    "sandwich_diagonal",
     "sdca",
     "sgd",
     "smoothing_bias",
@@ -52,5 +55,5 @@ __all__ = [
     "table_gram",
     "total_difference",
     "total_loss",
-    "turns",
+    "weighted_gram",
 ]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..arrays import Array
 from ..operands import Prox
 from .jit import at, kernel, signed
-from .prox import prox
+from .rows import prox
 
 
 class WeightedColumns(NamedTuple):

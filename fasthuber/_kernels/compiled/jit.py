@@ -13,6 +13,7 @@ With `NUMBA_DISABLE_JIT=1`, all that is defined through this module runs as plai
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import numba
@@ -48,11 +49,22 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _with_fallback(compile_for: Callable[[Any], Any], signature: Any) -> Any:
+    """Compile, and if the short pipelines fail, do so again with Numba's own."""
+    compiler = _ENTRY_POINT.get("pipeline_class")
+    if compiler and compiler.is_enabled:
+        try:
+            return compile_for(signature)
+        except Exception:
+            compiler.is_enabled = False
+    return compile_for(signature)
+
+
 def _compile(function: Any, options: dict[str, Any]) -> Any:
     if numba.config.DISABLE_JIT:
         return np.errstate(all="ignore")(function)  # Compiled arithmetic wraps in silence.
     dispatcher = numba.njit(**_ENTRY_POINT, **options)(function)
-    dispatcher.compile = _collector_paused()(dispatcher.compile)
+    dispatcher.compile = _collector_paused()(partial(_with_fallback, dispatcher.compile))
     # The cache rests on Numba's private API and on source files, which a frozen program lacks.
     # Whatever goes wrong with it, the kernel can still be compiled in each process.
     with contextlib.suppress(Exception):

@@ -1,7 +1,7 @@
 """Fit many small Huber regressions, with their sandwich standard errors, in one call.
 
 Each group of rows is centred, copied into a tile (`tile[j, i]` is column `j` of row `i`), and
-fitted by Newton's method in the coefficients and the threshold together (`small.py`). A fit whose
+fitted by Newton's method in the coefficients and the threshold together (`newton.py`). A fit whose
 convergence isn't proved is left for the caller's general solver.
 
 `s` holds a group's weights, scaled to sum to 1, and `r` its residuals. ψ is the loss's derivative.
@@ -9,20 +9,15 @@ convergence isn't proved is left for the caller's general solver.
 
 import numpy as np
 
-from ..arrays import Array
-from ..elementwise import square
-from ..layouts import Matrix, Rows
+from ..arrays import Array, square
 from ..loss import Huber
-from ..operands import Groups, Results, SmallOptions
+from ..operands import Groups, Matrix, Results, Rows, SmallOptions
 from ..small_sample import LEAST_FEEDBACK, LEAST_SEEN, UNSEEN, median_window, satterthwaite
-from .cholesky import solve
 from .jit import at, helper, routine, summing_kernel
-from .loss import curvature, derivative
-from .panels import SPARE, multiply_tile
-from .rows import entry, span
-from .select import weighted_quantile
-from .small import DELTA, MEDIAN, PROVED, STATUS, Packed, Work, fit_huber, new_work
-from .tiles import Tile, load, padded
+from .median import weighted_quantile
+from .newton import DELTA, MEDIAN, PROVED, STATUS, Packed, Work, fit_huber, new_work, solve
+from .rows import curvature, derivative, entry, span
+from .tiles import SPARE, Tile, load, multiply_tile, padded
 
 helper(median_window)
 helper(satterthwaite)

@@ -10,8 +10,8 @@ Four things are left out, which together are over a third of the time of compili
 - After it has inferred the types, Numba rewrites expressions of whole arrays. A kernel has none,
   since it cannot allocate.
 
-This rests on Numba's private API. If the parts that it replaces are gone, importing this module
-raises, and `jit.py` takes Numba's usual pipeline.
+This rests on Numba's private API. If anything fails, at import or while compiling, `jit.py` turns
+`KernelCompiler.is_enabled` off, and Numba's usual pipeline is taken from then on.
 """
 
 from typing import Any
@@ -32,8 +32,7 @@ def _passes_without_unrolling() -> tuple[Any, Any]:
     return builder.getModulePassManager(), builder
 
 
-# Try all that is private now, so that a change in Numba fails the import and not a fit.
-_passes_without_unrolling()
+# An override that Numba no longer calls would fail in silence.
 for _hook in "_optimize_functions", "_optimize_final_module", "_get_module_for_linking":
     getattr(JITCodeLibrary, _hook)
 
@@ -71,9 +70,11 @@ class _HelperLibrary(_Library):
 class KernelCompiler(Compiler):
     """The pipeline of a function that Python calls."""
 
+    is_enabled = True
+
     def define_pipelines(self) -> Any:
         pipelines = super().define_pipelines()
-        for pipeline in pipelines:
+        for pipeline in pipelines if self.is_enabled else ():
             pipeline.passes = [step for step in pipeline.passes if step[0] is not NopythonRewrites]
         return pipelines
 
@@ -83,7 +84,8 @@ class KernelCompiler(Compiler):
         return library
 
     def compile_extra(self, function: Any) -> Any:
-        self.state.library = self.new_library(function.__qualname__)
+        if self.is_enabled:
+            self.state.library = self.new_library(function.__qualname__)
         return super().compile_extra(function)
 
 

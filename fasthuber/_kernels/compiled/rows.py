@@ -1,26 +1,30 @@
-"""Read the rows of a matrix in any layout. Only this file and `tiles.py` know how X is stored.
-
-The layouts are `Dense` (row-major), `Columns` (column-major), `Csr` and `Renumbered` (sparse), and
-`Coded`, whose rows hold numeric columns and a level's code for each categorical column.
-
-A kernel walks row `i` of any layout the same way, and Numba picks the code at compile time:
-
-    start, count = span(X, i)
-    for k in range(count):
-        j, x = entry(X, start, k)
-
-Here `j` is a column and `x` the value stored there. Offsets are 64-bit.
-"""
+"""Give a kernel its row of X, its loss and its penalty, whatever their kinds."""
 
 from typing import Any
 
 import numpy as np
 
+from .. import arrays
 from ..arrays import Array
-from ..layouts import Coded, Columns, Csr, Dense, Renumbered, Rows
-from .intrinsics import count_ones, prefetch
-from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, signed
-from .vectors import LANES, lane_axpy, lane_dot
+from ..loss import bisquare_root_weight
+from ..operands import Coded, Columns, Csr, Dense, Prox, Renumbered, Rows
+from .intrinsics import LANES, count_ones, lane_axpy, lane_dot, prefetch
+from .jit import ANY_ORDER, IN_ORDER, at, by_type, compile_as, helper, method_named, signed
+
+# Rows
+# ----
+# Read the rows of a matrix in any layout. Only this file and `tiles.py` know how X is stored.
+#
+# The layouts are `Dense` (row-major), `Columns` (column-major), `Csr` and `Renumbered` (sparse),
+# and `Coded`, whose rows hold numeric columns and a level's code for each categorical column.
+#
+# A kernel walks row `i` of any layout the same way, and Numba picks the code at compile time:
+#
+#     start, count = span(X, i)
+#     for k in range(count):
+#         j, x = entry(X, start, k)
+#
+# Here `j` is a column and `x` the value stored there. Offsets are 64-bit.
 
 
 def _by_layout(
@@ -263,3 +267,45 @@ def look_ahead(X: Rows, rows: Array, p: int, records: Array, w: Array) -> int:
     if _is_sparse(X) and len(w) * w.strides[0] > _CACHED_BYTES:
         _prefetch_coefficients(X, rows[at(min(p + _SOON, last))], w)
     return start
+
+
+# Losses
+# ------
+# Let kernels call the methods of any loss in `_kernels/loss.py`, as in `value(loss, r)`.
+#
+# Numba picks the code by the loss's type, at no cost at run time.
+
+
+def _clip(value: float, low: float, high: float) -> float:
+    value = low if low > value else value
+    return high if high < value else value
+
+
+# The losses call these array functions, and kernels get a scalar version of each. The versions
+# avoid the built-in `min` and `max`, each use of which Numba compiles as a function.
+compile_as(arrays.minimum, lambda a, b: b if b < a else a)
+compile_as(arrays.maximum, lambda a, b: b if b > a else a)
+compile_as(arrays.clip, _clip)
+compile_as(arrays.where, lambda test, if_true, if_false: if_true if test else if_false)
+helper(arrays.square)
+helper(bisquare_root_weight)
+
+value = method_named("value")
+derivative = method_named("derivative")
+curvature = method_named("curvature")
+difference = method_named("difference")
+fenchel_gap = method_named("fenchel_gap")
+infeasibility = method_named("infeasibility")
+newton_weight = method_named("newton_weight")
+
+
+# The penalty
+# -----------
+# Apply the penalty's proximal operator: soft-threshold, clip at the lower bound, and shrink.
+
+
+@helper
+def prox(penalty: Prox, w: float, step: float) -> float:
+    """Return the `v` that minimises `(v − w)²/2 + step · penalty(v)`."""
+    shrunk = w - min(max(w, -step * penalty.l1), step * penalty.l1)
+    return max(shrunk, penalty.lowest) / (1.0 + step * penalty.l2)

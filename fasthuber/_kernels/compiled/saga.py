@@ -15,13 +15,10 @@ With the memory off, the same loop is SGD.
 from typing import NamedTuple
 
 from ..arrays import Array
-from ..layouts import Rows
 from ..loss import Loss
-from ..operands import Prox
+from ..operands import Prox, Rows
 from .jit import at, kernel
-from .loss import derivative
-from .prox import prox
-from .rows import about, centred_dot, entry, look_ahead, span
+from .rows import about, centred_dot, derivative, entry, look_ahead, prox, span
 
 TARGET, WEIGHT, FACTOR, MEMORY = range(4)  # These are the columns of `table`.
 

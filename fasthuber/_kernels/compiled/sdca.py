@@ -1,4 +1,4 @@
-"""Take the steps of the primal-dual method that `_solvers/methods/sdca.py` describes.
+"""Take the steps of the primal-dual method that `_stochastic/sdca.py` describes.
 
 Row `i` has the values `xᵢ`, the weight `sᵢ`, the residual `rᵢ`, and a dual value `νᵢ` between the
 bounds of the loss's slope. A step changes one dual value, and the coefficients follow:
@@ -11,7 +11,7 @@ bounds of the loss's slope. A step changes one dual value, and the coefficients 
 from typing import NamedTuple
 
 from ..arrays import Array
-from ..layouts import Rows
+from ..operands import Rows
 from .jit import at, kernel
 from .rows import about, centred_dot, entry, look_ahead, span
 

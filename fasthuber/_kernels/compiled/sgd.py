@@ -14,11 +14,10 @@ a running sum of scales, this subtracts nothing and stays accurate under a stron
 from typing import NamedTuple
 
 from ..arrays import Array
-from ..layouts import Rows
 from ..loss import Loss
+from ..operands import Rows
 from .jit import at, kernel
-from .loss import derivative
-from .rows import centred_dot, look_ahead, row_axpy
+from .rows import centred_dot, derivative, look_ahead, row_axpy
 
 SCALE, INTERCEPT, INTERCEPT_TOTAL = range(3)  # These are the places in `Iterate.scalars`.
 # Outside this range of the scale, `v` could overflow or lose its updates.

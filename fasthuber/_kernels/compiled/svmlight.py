@@ -1,22 +1,179 @@
-"""Parse svmlight lines: `target [qid:N] index:value ... [# comment]`.
+"""Parse the text of svmlight files."""
 
-The parser reads untrusted bytes with no bounds checks, and is safe for two reasons:
-
-- The text ends with a line feed and `WORD_BYTES` blanks, and no loop passes a line end without
-  testing the length.
-- Each row that is written has its own line end and each value its own colon, and the outputs have
-  room for as many of those as the text holds.
-"""
-
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Array
-from .decimals import WORD_BYTES, digit, read_digits, read_number
+from .intrinsics import bits_float, leading_zeros, load_word, multiply_high, trailing_zeros
 from .jit import at, helper, kernel, signed
 
-_FEED, _RETURN, _SPACE, _TAB, _HASH, _COLON, _PLUS, _MINUS = b"\n\r \t#:+-"
+# Numbers
+# -------
+# Convert decimal text to the nearest float.
+#
+# The method is that of Lemire (2021), Number Parsing at a Gigabyte per Second.
+#
+# Up to 19 digits are multiplied by the leading 128 bits of a power of ten. That product is a
+# little low, by a known margin. It rounds as the true value does unless it lies within that margin
+# of half-way between two floats; such numbers, and those that aren't normal floats, are left to
+# Python.
+
+_LEAST, _GREATEST = -327, 308  # Only the powers of ten in this range can give a normal float.
+_FULL = 10**18  # Digits that have reached this value leave no room for another in 64 bits.
+# Dropping the digits past the 19th lowers the product's upper word by less than 2⁶⁴/10¹⁸, or 18.4.
+_DROPPED_MARGIN = 20
+_LONGEST_EXPONENT = 10**6  # No line has enough digits to make up for a larger exponent.
+_ZERO, _POINT, _PLUS, _MINUS, _E = b"0.+-e"
+_LOWER_CASE = 32  # Setting this bit turns an ASCII capital into its small letter.
+UNKNOWN = np.nan  # This result means that Python must convert the number.
+# Text is read this many bytes at a time, so it needs as much padding after its last line.
+WORD_BYTES = 8
+_TENS = np.array([10**k for k in range(20)], np.uint64)
+# Below this, the digits are exact as a float, and one division gives the result. That holds up to
+# 2⁵³, but numbers of 16 digits would then make the branch unpredictable.
+_SHORT = 10**10
+_EXACT_TENS = np.array([float(10**k) for k in range(23)])
+_BYTES = 0x0101010101010101  # Multiplying a byte by this repeats it through a 64-bit word.
+
+
+@cache
+def powers_of_ten() -> Array:
+    """Tabulate each power of ten: its leading 128 bits, rounded down, and a binary exponent.
+
+    The exponent is stored with 2 · 1023 added, which keeps it positive.
+    """
+    table = np.empty((_GREATEST - _LEAST + 1, 3), np.uint64)
+    for k, power in enumerate(range(_LEAST, _GREATEST + 1)):
+        shift = 2048  # This many extra bits leave more than 128 even for the least power.
+        scaled = 10**power << shift if power >= 0 else (1 << shift) // 10**-power
+        leading = scaled >> scaled.bit_length() - 128
+        exponent = scaled.bit_length() - 1 - shift
+        table[k] = leading >> 64, leading & (2**64 - 1), exponent + 2 * 1023
+    return table
+
+
+@helper
+def digit(text: Array, i: int) -> np.uint64:
+    """Return the value of the digit at `i`. It is above 9 for any other byte."""
+    return at(text[at(i)]) - at(_ZERO)
+
+
+@helper
+def read_digits(text: Array, i: int) -> tuple[np.uint64, int]:
+    """Return the value and the count of up to `WORD_BYTES` digits at `i`, without a branch."""
+    # Each digit's byte becomes its value, and `others` has the top bit set in every other byte.
+    word = load_word(text, i) ^ at(_ZERO * _BYTES)
+    others = ((word + at((128 - 10) * _BYTES)) | word) & at(128 * _BYTES)
+    count = trailing_zeros(others) >> at(3)
+    # Shift out the bytes after the digits, in two halves, since a shift by 64 bits is undefined.
+    unused = at(32) - at(4) * count
+    word = word << unused << unused
+    # Merge neighbouring digits into pairs, the pairs into fours, and those into one number.
+    word = (word * at(10) + (word >> at(8))) & at(0x00FF00FF00FF00FF)
+    word = (word * at(100) + (word >> at(16))) & at(0x0000FFFF0000FFFF)
+    return (word * at(10_000) + (word >> at(32))) & at(0xFFFFFFFF), signed(count)
+
+
+@helper
+def _append(text: Array, i: int, digits: np.uint64) -> tuple[np.uint64, int, int]:
+    """Append the run of digits at `i` to the number `digits`, for as long as they fit in 64 bits.
+
+    Return that number, where the appended digits end, and where the whole run ends.
+    """
+    count = WORD_BYTES
+    while count == WORD_BYTES:
+        more, count = read_digits(text, i)
+        if digits >= _TENS[at(19 - count)]:
+            break
+        digits, i = digits * _TENS[at(count)] + more, i + count
+    else:  # The run has ended, and all of it fitted.
+        return digits, i, i
+    while digit(text, i) <= at(9) and digits < at(_FULL):
+        digits, i = digits * at(10) + digit(text, i), i + 1
+    end = i
+    while digit(text, end) <= at(9):
+        end += 1
+    return digits, i, end
+
+
+@helper
+def _nearest(digits: np.uint64, power: int, dropped: bool, powers: Array) -> float:
+    """Return the float nearest to `digits · 10**power`, or `UNKNOWN`.
+
+    `dropped` says that the text had further digits, which did not fit into `digits`.
+    """
+    if digits < at(_SHORT) and at(-power) < at(len(_EXACT_TENS)):
+        return signed(digits) / _EXACT_TENS[at(-power)]  # one rounding (Clinger, 1990)
+    if digits == at(0):
+        return 0.0
+    if not _LEAST <= power <= _GREATEST:
+        return UNKNOWN
+    # `high` and `low` are the leading two words of the normalised digits times the power of ten.
+    zeros, row = leading_zeros(digits), at(power - _LEAST)
+    digits <<= zeros
+    carried = multiply_high(digits, powers[row, 1])
+    low = digits * powers[row, 0] + carried
+    high = multiply_high(digits, powers[row, 0]) + at(low < carried)
+    spare = at(10) + (high >> at(63))  # bits below the float's 53
+    half = at(1) << (spare - at(1))
+    rest = high & (half + half - at(1))
+    # Give up if the product's error could carry it across half-way, or if it may be an exact tie.
+    margin = at(_DROPPED_MARGIN) if dropped else at(low >= ~at(1))
+    if half - rest <= margin and (rest != half or low == at(0)):
+        return UNKNOWN
+    exponent = np.int64(powers[row, 2]) - 1023 + 53 + np.int64(spare) - np.int64(zeros)
+    if not 0 < exponent < 2046:
+        return UNKNOWN
+    mantissa = np.int64((high >> spare) + at(rest >= half))  # its leading 1 adds to the exponent
+    return bits_float(((exponent - 1) << 52) + mantissa)
+
+
+@helper
+def read_number(text: Array, i: int, powers: Array) -> tuple[float, int]:
+    """Return the number at `i`, or `UNKNOWN`, and where it ends."""
+    negative = text[at(i)] == _MINUS
+    i += int(negative | (text[at(i)] == _PLUS))
+    start = i
+    digits, kept_end = digit(text, i), i + 1
+    if digits <= at(9) < digit(text, kept_end):  # Most have one digit before the point.
+        i = kept_end
+    else:
+        digits, kept_end, i = _append(text, i, at(0))
+    # Each digit dropped before the point raises the power, and each one kept after it lowers it.
+    power, dropped = i - kept_end, i > kept_end
+    if text[at(i)] == _POINT:
+        point, start = i + 1, start + 1
+        digits, kept_end, i = _append(text, point, digits)
+        power, dropped = power - (kept_end - point), dropped | (i > kept_end)
+    if i == start:  # There was no digit on either side of the point.
+        return UNKNOWN, i
+    if text[at(i)] | _LOWER_CASE == _E:
+        sign = -1 if text[at(i + 1)] == _MINUS else 1
+        i += 1 + int((sign < 0) | (text[at(i + 1)] == _PLUS))
+        start, exponent = i, 0
+        while digit(text, i) <= at(9) and exponent < _LONGEST_EXPONENT:
+            exponent, i = exponent * 10 + signed(digit(text, i)), i + 1
+        if i == start or exponent >= _LONGEST_EXPONENT:
+            return UNKNOWN, i
+        power += sign * exponent
+    magnitude = _nearest(digits, power, dropped, powers)
+    return -magnitude if negative else magnitude, i
+
+
+# Lines
+# -----
+# Parse svmlight lines: `target [qid:N] index:value ... [# comment]`.
+#
+# The parser reads untrusted bytes with no bounds checks, and is safe for two reasons:
+#
+# - The text ends with a line feed and `WORD_BYTES` blanks, and no loop passes a line end without
+#   testing the length.
+# - Each row that is written has its own line end and each value its own colon, and the outputs have
+#   room for as many of those as the text holds.
+
+_FEED, _RETURN, _SPACE, _TAB, _HASH, _COLON = b"\n\r \t#:"
 _Q, _I, _D = b"qid"
 # This is UTF-8's byte order mark. Files that were joined have it on inner lines too.
 _MARK = (0xEF, 0xBB, 0xBF)

@@ -1,21 +1,92 @@
-"""Sum over a few hundred rows of `A = [X − centre, 1]` at a time, for every layout of X.
-
-Dense rows are centred and transposed into a tile (`panels.py`). Sparse rows are used where they
-lie, and only their stored values are centred, so `centre` must be 0 for a column that some row
-leaves out. Subtracting the centre first keeps the digits of a column such as a timestamp.
-"""
+"""Compute weighted Gram matrices, a tile of a few hundred rows at a time."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import Array
-from ..layouts import Coded, Columns, Csr, Dense, Renumbered, Rows
-from .intrinsics import bits_float, float_bits, prefetch
-from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, routine, signed
-from .panels import add_products, add_tile_gram, multiply_tile
-from .rows import centred_dot, entry, span
-from .vectors import LANES, PANEL_COLUMNS, QUAD, short_axpy, transpose_quad
+from .. import reference
+from ..arrays import Array, frozen
+from ..operands import Coded, Columns, Csr, Dense, Matrix, Renumbered, Rows
+from .intrinsics import (
+    LANES,
+    PANEL_COLUMNS,
+    PANEL_ROWS,
+    QUAD,
+    add_panel,
+    bits_float,
+    float_bits,
+    prefetch,
+    short_axpy,
+    transpose_quad,
+)
+from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, kernel, routine, signed, summing_kernel
+from .rows import about, centred_dot, entry, span, streamed
+
+# Products with a tile
+# --------------------
+# Multiply by a tile, which holds centred rows of X, transposed so that vectors run across rows.
+#
+# `tile[j, p]` is column `j` of row `p`. After the `d` columns comes one of ones, and then `SPARE`
+# of zeros, which let a panel overhang. The number of rows is padded to `LANES`, with weight zero.
+# A panel is a block of `PANEL_ROWS` by `PANEL_COLUMNS` dot products, which are summed in
+# registers.
+
+SPARE = PANEL_ROWS - 1
+# This many rows are multiplied at a time. They hide the cost of a panel's closing sums, and fit in
+# the cache.
+DEPTH = 256
+
+
+@routine
+def multiply_tile(tile: Array, theta: Array, n: int, out: Array) -> None:
+    """`out[:n] = theta @ tile[:, :n]`."""
+    last = len(theta) - 1
+    for p in range(n):
+        out[p] = 0.0
+    for j in range(0, last + 1, PANEL_ROWS):  # Past the end of theta, the tile holds zeros.
+        a = theta[j]
+        b = theta[j + 1 if j + 1 < last else last]
+        c = theta[j + 2 if j + 2 < last else last]
+        d = theta[j + 3 if j + 3 < last else last]
+        k = at(j)
+        for p in range(n):
+            q = at(p)
+            first = a * tile[k, q] + b * tile[k + at(1), q]
+            out[q] += first + c * tile[k + at(2), q] + d * tile[k + at(3), q]
+
+
+@routine
+def add_products(
+    tile: Array, height: int, vectors: Array, start: int, n: int, out: Array, j: int
+) -> None:
+    """`out[:height, j:j + 3] += tile[:height, start:start + n] @ vectors[:3, :n].T`."""
+    for i in range(0, height, PANEL_ROWS):
+        add_panel(out, tile, vectors, i, j, start, n)
+
+
+@routine
+def add_tile_gram(tile: Array, weights: Array, n: int, vectors: Array, out: Array) -> None:
+    """Add `tile @ diag(weights) @ tile.T` to the upper triangle of `out`. `vectors` is scratch."""
+    height = len(tile) - SPARE
+    for start in range(0, n, DEPTH):
+        depth = DEPTH if start + DEPTH < n else n - start
+        for j in range(0, height, PANEL_COLUMNS):
+            for k in range(PANEL_COLUMNS):
+                for p in range(depth):
+                    row = at(start + p)
+                    vectors[at(k), at(p)] = weights[row] * tile[at(j + k), row]
+            reach = j + PANEL_COLUMNS if j + PANEL_COLUMNS < height else height
+            for i in range(0, reach, PANEL_ROWS):
+                add_panel(out, tile, vectors, i, j, start, depth)
+
+
+# Filling a tile
+# --------------
+# Sum over a few hundred rows of `A = [X − centre, 1]` at a time, for every layout of X.
+#
+# Dense rows are centred and transposed into a tile. Sparse rows are used where they lie, and only
+# their stored values are centred, so `centre` must be 0 for a column that some row leaves out.
+# Subtracting the centre first keeps the digits of a column such as a timestamp.
 
 # It prefetches this many values ahead, since the hardware doesn't follow four rows at a time.
 _PREFETCH_VALUES = 1024
@@ -27,7 +98,7 @@ class Tile(NamedTuple):
     """Scratch space for one block's pass."""
 
     centre: Array
-    values: Array  # see `panels.py`; for coded rows, a short row of multipliers for each
+    values: Array  # the transposed rows; for coded rows, a short row of multipliers for each
     vectors: Array  # three rows
     products: Array  # for coded rows: the Gram matrix's columns for the numbers and the intercept
     no_rows: Array = np.empty(0, np.int64)  # what `load` takes for consecutive rows
@@ -244,3 +315,170 @@ def _coded_gram(
 # each column's place in a lower triangle that is cut off on the right, where a last column takes
 # the rest.
 add_gram = _by_density(_dense_gram, _sparse_gram, _coded_gram, ANY_ORDER)
+
+
+# Scratch arrays
+# --------------
+# Allocate the scratch arrays in which kernels hold a tile, a few hundred rows of X.
+#
+# Their shapes depend on the layout. Coded rows, which hold numeric columns and the level codes of
+# categorical ones, also keep a part of the Gram matrix there until `finish_gram` moves it.
+
+# A sweep loads at most this many rows at once: `DEPTH` new ones, half as many that were waiting,
+# and padding. A power of 2 would make the tile's columns compete for the same cache sets.
+TILE_ROWS = 3 * DEPTH // 2 + LANES
+
+
+def aligned_zeros(height: int, width: int) -> Array:
+    """Return zeros that start on a cache line. A vector that straddles two costs twice as much."""
+    flat = np.zeros(height * width + LANES)
+    skip = -flat.__array_interface__["data"][0] // flat.itemsize % LANES
+    return flat[skip : skip + height * width].reshape(height, width)
+
+
+def new_tile(rows: Rows, centre: Array) -> Tile:
+    """Allocate the scratch space for one pass over `rows`, whose columns will be centred."""
+    d = len(centre)
+    values, products = np.zeros((0, 0)), np.zeros((0, 0))
+    if isinstance(rows, Dense | Columns):
+        values = aligned_zeros(d + 1 + SPARE, TILE_ROWS)
+        values[d] = 1.0  # the intercept's column
+    elif isinstance(rows, Coded):
+        # The numeric columns and the intercept are padded to a multiple of `QUAD`.
+        width = (len(rows.numeric) // QUAD + 1) * QUAD
+        values = aligned_zeros(TILE_ROWS, width)
+        products = aligned_zeros(d + 1, width)
+    return Tile(frozen(centre), values, aligned_zeros(PANEL_COLUMNS, TILE_ROWS), products)
+
+
+def finish_gram(rows: Rows, tile: Tile, out: Array, places: Array | None = None) -> Array:
+    """Complete the Gram matrix `out`, and return it.
+
+    For coded rows, `add_gram` leaves the products with the numeric columns and with the intercept
+    in the tile. `places` gives each column's position in `out`, if their order differs from X's.
+    """
+    if not isinstance(rows, Coded):
+        return out
+    places = np.arange(len(tile.centre) + 1) if places is None else places
+    size = out.shape[1]
+    square = out[:size]
+    # These are the positions of the numeric columns, and then of the intercept (index -1).
+    numeric = np.minimum(places[np.append(rows.numeric, -1)], size - 1)
+    out[places[:, None], numeric] = tile.products[:, : len(numeric)]
+    # A level's column holds 0 or 1, so its square equals its product with the intercept's.
+    diagonal = square[:, numeric[-1]].copy()
+    diagonal[numeric] = square[numeric, numeric]
+    square[numeric] = square[:, numeric].T
+    np.fill_diagonal(square, diagonal)
+    return out
+
+
+# Gram matrices
+# -------------
+# Sum weighted moments of `A = [X − centre, 1]`: its Gram matrix, or parts of that.
+#
+# Only stored values are read, so `centre` must be 0 for a column that some row leaves out. A row
+# of weight 0 is skipped. For products of columns, a few hundred rows at a time are copied into a
+# tile.
+
+# Below this share of nonzeros, multiplying only those is quicker than BLAS on all values.
+_SPARSE_SHARE = 0.2
+_COUNTED_ROWS = 64  # That share is estimated from this many rows, which is close enough.
+
+
+@kernel
+def add_squares(X: Rows, centre: Array | None, weights: Array, out: Array) -> None:
+    """Add the first and the second moment of column `j` to `out[j]`."""
+    for i in range(len(weights)):
+        if weights[i] != 0.0:
+            start, count = span(X, i)
+            for k in range(count):
+                j, x = streamed(X, start, k)
+                x = about(x, centre, j)
+                out[j, 0] += weights[i] * x
+                out[j, 1] += weights[i] * x * x
+
+
+# The one-pass Newton kernel also calls `load` and `add_gram`. With the same compiler flags as it
+# has, Numba need not compile those two again.
+@summing_kernel
+def add_weighted_gram(
+    X: Rows, weights: Array, rows: Array, kept: Array, tile: Tile, places: Array | None, out: Array
+) -> None:
+    """Add the weighted Gram matrix to `out`. `rows` and `kept` gather the numbers and the weights
+    of the rows that have weight, until there are `DEPTH` of them to load into the tile.
+    """
+    count = 0
+    for i in range(len(weights)):
+        rows[at(count)], kept[at(count)] = i, weights[i]
+        count += weights[i] != 0.0
+        if count == DEPTH or i == len(weights) - 1:
+            load(X, rows, signed(0), count, tile)
+            add_gram(X, rows, kept, count, tile, places, out)
+            count = 0
+
+
+@kernel
+def add_products_of_nonzeros(table: Array, columns: Array, values: Array, out: Array) -> None:
+    """Add `table.T @ table` to the upper triangle of `out`. `columns` and `values` are scratch."""
+    for i in range(table.shape[0]):
+        count = 0
+        for j in range(table.shape[1]):  # This gathers the row's nonzeros without a branch.
+            value = table[at(i), at(j)]
+            columns[at(count)], values[at(count)] = j, value
+            count += value != 0.0
+        for first in range(count):
+            column, value = columns[at(first)], values[at(first)]
+            for second in range(first, count):
+                out[column, columns[at(second)]] += value * values[at(second)]
+
+
+def table_gram(table: Array) -> Array:
+    """Return the upper triangle of `table.T @ table`. In a sparse table, zeros are skipped."""
+    counted = table[:: len(table) // _COUNTED_ROWS + 1]
+    if np.count_nonzero(counted) >= _SPARSE_SHARE * counted.size:
+        return reference.table_gram(table)
+    width = table.shape[1]
+    out = np.zeros((width, width))
+    add_products_of_nonzeros(frozen(table), np.empty(width, np.uint64), np.empty(width), out)
+    return out
+
+
+def gram_diagonal(X: Matrix, centre: Array, s: Array) -> Array:
+    """Return two columns: the Gram matrix's products with the intercept, and its diagonal."""
+    out = np.zeros((X.d + 1, 2))
+    add_squares(X.rows, frozen(centre) if centre.any() else None, frozen(s), out)
+    out[-1] = s.sum()
+    return out
+
+
+def _gram(X: Matrix, centre: Array, s: Array, places: Array | None, out: Array) -> Array:
+    tile, row_numbers = new_tile(X.rows, centre), np.empty(TILE_ROWS, np.int64)
+    add_weighted_gram(X.rows, frozen(s), row_numbers, np.empty(TILE_ROWS), tile, places, out)
+    return finish_gram(X.rows, tile, out, places)
+
+
+def weighted_gram(X: Matrix, centre: Array, s: Array) -> Array:
+    """Return the upper triangle of the Gram matrix."""
+    size = X.d + 1 + SPARE  # The vector loops write up to `SPARE` places past the last column.
+    return _gram(X, centre, s, None, np.zeros((size, size)))[:-SPARE, :-SPARE]
+
+
+def border(
+    X: Matrix, centre: Array, s: Array, columns: Array, levels: Array
+) -> tuple[Array, Array]:
+    """Sum only the Gram matrix's products with `columns` and the intercept.
+
+    `levels` lists the positions of some one-hot columns. Return the upper triangle of the Gram
+    matrix of `columns` and the intercept, and their products with `levels`, one row for each level.
+    """
+    size = len(columns) + 1
+    # `places` reorders the columns: `columns` and the intercept, then one spare place that takes
+    # all unwanted columns, and then the `levels`. In that order the lower triangle is summed.
+    places = np.full(X.d + 1, size, np.int32)
+    places[np.append(columns, -1)] = np.arange(size)
+    places[levels] = size + 1 + np.arange(len(levels))
+    # `np.zeros` would be slower here: the system would set up each page of its memory twice, once
+    # when the kernel reads it and once when it writes.
+    out = _gram(X, centre, s, frozen(places), np.full((size + 1 + len(levels), size + 1), 0.0))
+    return out[:size, :size].T, out[size + 1 :, :size]

@@ -1,0 +1,373 @@
+"""Define `Problem`, through which solvers pass over the rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from .._kernels.arrays import ROUNDING, Array, dot, frozen
+from .._kernels.backend import kernels_of
+from .._kernels.operands import Distribution
+from .blocks import Block, Blocks, LocalBlocks, RowState, Shape, join, spread_rows
+from .crosstab import find_cells, large_factors
+from .design import Design, largest_magnitude
+from .inputs import LARGEST, Data
+
+# Facts about X
+# -------------
+# Run passes over the rows with weights scaled by their total, and cache facts about X.
+#
+# The facts, such as the columns' medians and moments, are those that no fit changes. A share is a
+# row's weight over the total. A row "stores" a column unless sparse storage leaves that entry out.
+
+_TYPICAL_ROWS = 31  # The median of this many rows lies well within a column's bulk.
+
+
+def _count_weight(block: Block, _state: Any) -> tuple[float, int]:
+    if block.weights is None:
+        return float(block.X.n), block.X.n
+    return float(block.weights.sum()), int(np.count_nonzero(block.weights))
+
+
+@lru_cache(maxsize=4)
+def _equal_shares(n: int, total: float) -> Array:
+    return frozen(np.full(n, 1 / total))
+
+
+def _with_shares(block: Block, state: Any, total: float, function: Any, *args: Any) -> Any:
+    X, y, weights, start = block
+    shares = _equal_shares(X.n, total) if weights is None else frozen(weights / total)
+    return function(Block(X, y, shares, start), state, *args)
+
+
+def _count_incomplete(block: Block, _state: Any, columns: Array) -> Array:
+    """Give 1 for each of `columns` that some weighted row of the block doesn't store, else 0."""
+    return 1 - block.X.always_stored(columns, block.weights)
+
+
+def _presence(block: Block, _state: Any) -> Array:
+    return block.X.presence(block.weights)
+
+
+def _moments(block: Block, _state: Any, centre: Array) -> Array:
+    return block.X.gram_diagonal(centre, block.weights)
+
+
+# The problem, and facts about y
+# ------------------------------
+# Give solvers their passes over the rows, and the facts about the targets that no fit changes.
+#
+# Those facts set the first point, the rounding error of a residual and the least threshold. The
+# targets' "spread" is the median of their nonzero distances from their median.
+
+FLOOR = 1e-8  # The least threshold is this share of the targets' spread.
+_LEAST_RANGE = 1e-100  # If targets varied by less, squares would underflow in a duality gap.
+_LEAST_ROUNDING = 1e-140  # The square of this is still a normal number.
+_EXACT_IN_FLOAT32 = 1e-6  # An exact fit to float32 data leaves this share of the targets' spread.
+# The spread is first sought down to the targets' range over this, since it is seldom smaller.
+_RANGE_PER_SPREAD = 4000
+_SPREAD_RTOL = 0.01  # The spread is found to this share: it only sets floors and first guesses.
+
+
+@dataclass
+class _Range:
+    """Adding two ranges gives the range that covers both."""
+
+    low: float
+    high: float
+
+    def __add__(self, other: "_Range") -> "_Range":
+        return _Range(min(self.low, other.low), max(self.high, other.high))
+
+
+def _target_range(block: Block, _state: Any) -> _Range:
+    y = block.y if block.weights is None else block.y[block.weights > 0]
+    return _Range(float(y.min(initial=np.inf)), float(y.max(initial=-np.inf)))
+
+
+def _target_sum(block: Block, _state: Any) -> float:
+    return float(block.y.sum()) if block.weights is None else dot(block.weights, block.y)
+
+
+def _targets(block: Block, _state: Any, *window: float) -> Distribution:
+    return block.kernels.distribution(block.y, block.weights, *window)
+
+
+def _target_deviations(block: Block, _state: Any, middle: float, *window: float) -> Distribution:
+    weights = block.weights * (block.y != middle)
+    return block.kernels.distribution(np.abs(block.y - middle), weights, *window)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """The rows of a fit: it runs passes over them, and caches what no fit changes."""
+
+    blocks: Blocks
+    fit_intercept: bool
+    pinned: Array = field(default_factory=lambda: np.empty(0, np.intp))  # columns held at 0
+    earlier_weight: float = 0.0  # the total weight of a stream's earlier rows, no longer held
+    target_cap: float = np.inf  # In the threshold's floor, targets count as no larger than this.
+
+    def __post_init__(self) -> None:
+        if self.count and 0 < self._range.high - self._range.low < _LEAST_RANGE:
+            raise ValueError(f"y varies by less than {_LEAST_RANGE:g}: rescale it")
+
+    @property
+    def shape(self) -> Shape:
+        return self.blocks.shape
+
+    @property
+    def d(self) -> int:
+        return self.blocks.shape.d
+
+    @property
+    def kernels(self) -> Any:
+        return kernels_of(self.blocks.compiled)
+
+    @property
+    def passes(self) -> float:
+        """How many times X has been read so far."""
+        return self.blocks.passes
+
+    @cached_property
+    def _weight_and_count(self) -> tuple[float, int]:
+        weight, count = self.blocks.sum(_count_weight)
+        if not count:
+            raise ValueError("sample_weight is zero in every row")
+        return weight + self.earlier_weight, count
+
+    @property
+    def weight(self) -> float:
+        return self._weight_and_count[0]
+
+    @property
+    def count(self) -> int:
+        """The number of rows that have weight."""
+        return self._weight_and_count[1]
+
+    def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
+        """Add up `function(block, its state, *args)`, with the block's weights as shares."""
+        return self.blocks.sum(_with_shares, self.weight, function, *args, state=state)
+
+    def map(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
+        """Run `sum` for a function that also returns the block's new state, and keep the states."""
+        return self.blocks.map(_with_shares, self.weight, function, *args, state=state)
+
+    def scan(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
+        """Run `sum` for a function that reads X, and count the pass."""
+        self.blocks.passes += 1
+        return self.sum(function, *args, state=state)
+
+    def scan_map(
+        self, function: Callable[..., Any], *args: Any, state: RowState | None = None
+    ) -> Any:
+        """Run `map` for a function that reads X, and count the pass."""
+        self.blocks.passes += 1
+        return self.map(function, *args, state=state)
+
+    @cached_property
+    def typical_rows(self) -> Design:
+        """A few rows from all over the data."""
+        return self.blocks.sample(min(_TYPICAL_ROWS, self.count)).X.on(compiled=False)
+
+    @cached_property
+    def dense_columns(self) -> Array:
+        """The columns that most rows store."""
+        return self.typical_rows.common_columns()
+
+    @cached_property
+    def _sorted_typical_values(self) -> Array:
+        rows, columns = self.typical_rows, self.dense_columns
+        if not len(columns):
+            return np.empty((rows.n, 0))
+        values = (rows if len(columns) == self.d else rows.columns(columns)).toarray()
+        if not largest_magnitude(values) <= LARGEST:
+            self.blocks.check()  # This raises an error that names the row and the column.
+        return np.sort(values.astype(np.float64), axis=0)
+
+    @property
+    def column_medians(self) -> Array:
+        """A rough median of each of the `dense_columns`."""
+        return self._sorted_typical_values[self.typical_rows.n // 2]
+
+    @cached_property
+    def column_deviations(self) -> Array:
+        """A rough median absolute deviation of each of the `dense_columns`."""
+        deviations = np.abs(self._sorted_typical_values - self.column_medians)
+        return np.sort(deviations, axis=0)[len(deviations) // 2]
+
+    @cached_property
+    def always_stored(self) -> Array:
+        """A mask of the columns that every row stores. Only those can be centred row by row."""
+        rows, shape = self.typical_rows, self.shape
+        mask = np.zeros(self.d, bool)
+        # The typical rows give the candidates. Unless X is full, all rows must confirm them.
+        candidates = self.dense_columns[rows.always_stored(self.dense_columns, np.ones(rows.n))]
+        if len(candidates) and shape.stored < shape.n * shape.d:
+            candidates = candidates[self.sum(_count_incomplete, candidates) == 0]
+        mask[candidates] = True
+        return mask
+
+    @cached_property
+    def centre(self) -> Array:
+        """The rough median of each column that every row stores, and 0 for the other columns.
+
+        Sums are taken about this point, so that a column with a large offset keeps its digits.
+        """
+        centre = np.zeros(self.d)
+        centre[self.dense_columns] = self.column_medians * self.always_stored[self.dense_columns]
+        return centre
+
+    @property
+    def collinear(self) -> Array:
+        """Directions `v`, one a column, for which `X @ v` is known to be constant.
+
+        Each factor's columns add up to 1. Without an intercept the constant must be 0, so the
+        directions are the differences between factors.
+        """
+        sums = np.zeros((self.d, len(self.shape.factors)))
+        for k, factor in enumerate(self.shape.factors):
+            sums[factor.start : factor.stop, k] = 1.0
+        return sums if self.fit_intercept else np.diff(sums)
+
+    @cached_property
+    def level_weights(self) -> Array:
+        """For each column, the share of the rows that store it."""
+        return self.sum(_presence)
+
+    @cached_property
+    def column_moments(self) -> Array:
+        """Each column's mean and mean square about `centre`, side by side."""
+        return self.scan(_moments, self.centre)
+
+    @cached_property
+    def cells(self) -> RowState:
+        """Where each block's rows fall in the table of the large factors' levels."""
+        return self.blocks.map(find_cells, large_factors(self.shape))[1]
+
+    def on_rows(self, data: Data, large: bool | None = None) -> "Problem":
+        """Pose the same model on other rows, such as a sample.
+
+        `large` is passed to `LocalBlocks`, where it bears on the choice of compiled kernels.
+        """
+        if not data.X.largest() <= LARGEST:
+            self.blocks.check()
+        return Problem(
+            LocalBlocks(data, self.blocks.pool, large=large), self.fit_intercept, self.pinned
+        )
+
+    def derive(self, function: Callable[..., Data], *args: Any) -> "Problem":
+        """Pose the same model on the blocks that `function(block, *args)` returns."""
+        return Problem(self.blocks.derive(function, *args), self.fit_intercept, self.pinned)
+
+    def with_pinned(self, columns: Array) -> "Problem":
+        return replace(self, pinned=columns)
+
+    @cached_property
+    def _range(self) -> _Range:
+        return self.blocks.sum(_target_range)
+
+    @cached_property
+    def mean_target(self) -> float:
+        return self.blocks.sum(_target_sum) / self.weight
+
+    @cached_property
+    def median_target(self) -> float:
+        # `zoom(low, high)` reads the values into a distribution that is precise in that window.
+        zoom = partial(self.sum, _targets)
+        return zoom(self._range.low, self._range.high).median(zoom, 0.0)
+
+    @cached_property
+    def target_spread(self) -> float:
+        """The median of the nonzero `|y − median_target|`."""
+        zoom = partial(self.sum, _target_deviations, self.median_target)
+        extent = self._range.high - self._range.low
+        return zoom(extent / _RANGE_PER_SPREAD, extent).median(zoom, _SPREAD_RTOL)
+
+    def constant_fit(self) -> Array:
+        """Return the theta that predicts the median target, or 0 if there is no intercept."""
+        return np.append(np.zeros(self.d), self.median_target if self.fit_intercept else 0.0)
+
+    @property
+    def constant_fit_error(self) -> float:
+        """The approximate median of the constant fit's absolute residuals."""
+        return max(self.target_spread, 0.0 if self.fit_intercept else abs(self.median_target))
+
+    @property
+    def least_rounding(self) -> float:
+        """The rounding error that the targets' own size gives to any residual."""
+        magnitude = min(max(self._range.low, -self._range.high), self.target_cap)
+        return max(ROUNDING * magnitude, _LEAST_ROUNDING)
+
+    def rounding(self, theta: Array) -> float:
+        """Estimate the rounding error of a typical residual at `theta`."""
+        columns = self.dense_columns
+        magnitude = abs(float(theta[-1])) + dot(
+            np.abs(theta[columns]), np.abs(self.centre[columns])
+        )
+        return max(ROUNDING * magnitude, self.least_rounding)
+
+    def unavoidable_rounding(self, theta: Array, residual_size: float) -> float:
+        """Return the part of `rounding` that comes from the data's size, not from cancellation.
+
+        An error that is negligible beside `residual_size` counts in full.
+        """
+        rounding = self.rounding(theta)
+        if rounding <= max(_EXACT_IN_FLOAT32 * residual_size, self.least_rounding):
+            return rounding
+        of_constant = self.rounding(np.append(np.zeros(self.d), self.median_target))
+        return min(rounding, max(_EXACT_IN_FLOAT32 * self.target_spread, 2 * of_constant))
+
+    def floored(self, delta: float, theta: Array) -> float:
+        """Return the threshold `delta`, or the least threshold if that is higher."""
+        # The range bounds the spread, so most fits never need to compute that.
+        if delta < FLOOR * min(self._range.high - self._range.low, self.target_cap):
+            delta = max(delta, FLOOR * min(self.target_spread, self.target_cap))
+        return max(delta, self.rounding(theta))
+
+
+# Samples
+# -------
+# Draw a sample of the rows in which every level of every categorical column is seen.
+#
+# Rows of rare levels are drawn with a higher chance, and each row is weighted by one over its
+# chance. A "factor" here is the range of X's columns that holds one categorical column's levels.
+
+# This many rows give a level's effect to about a quarter of the noise. Twice as many save no step.
+_ROWS_PER_LEVEL = 20
+
+
+def _draw(block: Block, _state: Any, chance: float, level_chances: Array) -> list[Data]:
+    """Sample one block. Return a list that holds its sample, or is empty if no row was drawn."""
+    codes = block.X.codes()
+    is_rare = level_chances > chance
+    in_rare_level = np.zeros(block.X.n, bool)
+    for column, factor in zip(codes.T, block.X.factors, strict=True):
+        if is_rare[factor.start : factor.stop].any():
+            in_rare_level |= is_rare.take(column)
+    # Usual rows are spread over the block. The others are drawn at their rarest level's chance.
+    usual = spread_rows(block.X.n, math.ceil(chance * block.X.n))
+    usual = usual[~in_rare_level[usual]]
+    rare = np.flatnonzero(in_rare_level)
+    chances = level_chances[codes[rare]].max(axis=1)
+    drawn = np.random.default_rng(block.start).random(len(rare)) < chances
+    rows = np.append(usual, rare[drawn])
+    chances = np.append(np.full(len(usual), chance), chances[drawn])
+    X, y, weights = block.data.take(rows)
+    return [Data(X, y, frozen(weights / chances))] if len(rows) else []
+
+
+def stratified_sample(problem: Problem, rows: int) -> Data:
+    """Draw about `rows` rows, and more from the levels of which those would hold too few."""
+    chance = rows / problem.count
+    level_chances = np.zeros(problem.d)
+    for factor in problem.shape.factors:
+        counts = problem.level_weights[factor.start : factor.stop] * problem.count
+        chances = np.minimum(_ROWS_PER_LEVEL / np.maximum(counts, 1), 1)
+        level_chances[factor.start : factor.stop] = chances * (counts > 0)
+    if not (level_chances > chance).any():
+        return problem.blocks.sample(rows)
+    return join(problem.sum(_draw, chance, level_chances))

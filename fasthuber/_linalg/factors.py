@@ -1,0 +1,411 @@
+"""Solve with the Gram matrix of a table whose factors have many levels.
+
+`Elimination`, at the end, removes the largest factor exactly. `Complement` solves what is left.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.linalg import lapack
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+from .._data.blocks import Shape
+from .._data.crosstab import large_factors
+from .._kernels.arrays import Array, symmetric
+from .hessian import MatrixFreeHessian, WeightedRows
+
+# The complement
+# --------------
+# Solve the linear system that is left once the largest categorical column has been eliminated.
+#
+# Here a factor is a categorical column, and a Cholesky factor is always called so. The system's
+# matrix is a Schur complement. It has a sparse block for the levels of the other large factors,
+# and a dense border for the numeric columns, the small factors and the intercept.
+#
+# With two factors, the sparse block is the Laplacian of a graph, such as firms joined by the
+# workers who move between them. Conjugate gradients are quick where that graph mixes well. Where
+# it is a chain they are slow, but then its bandwidth is small, and a banded Cholesky factorisation
+# is cheap. So conjugate gradients run until they have cost as much as the factorisation would, and
+# then the factorisation takes over. A factor that meets everything, such as the week, would ruin
+# that bandwidth. It is left out of the band, which then preconditions the iteration.
+
+# The sparse block and its Cholesky factor may each hold this many values, or about 270 MB.
+MOST_FACTOR_VALUES = 1 << 25
+# The sparse block is built in pieces whose mean size is at most `MOST_FACTOR_VALUES` divided by
+# this, so that a block which is too large is given up soon after it passes that bound.
+_PIECES = 4
+# One solve takes at most this many conjugate-gradient iterations. This is only a generous guard:
+# the caller checks the accuracy of the result.
+_MOST_ITERATIONS = 5000
+# Factors are collinear, so each diagonal entry is raised by a share of what it was before the
+# elimination. The shares lie above the rounding errors of the sparse block and of the border.
+_SPARSE_SHIFT = 1e-13
+_DENSE_SHIFT = 1e-11
+# A failed factorisation is tried again with its shift multiplied by this. The step is large so that
+# few trials are needed.
+_SHIFT_GROWTH = 100
+_SHIFT_TRIALS = 9  # After this many trials the shift is larger than the diagonal itself.
+# A factor mixes well if one level reaches half of the others in this many steps.
+_MIXING_STEPS = 3
+_LEAST_ITERATIONS = 10  # Finding out what a factorisation would cost takes about this many.
+# The three costs below are in units of the time that a sparse matrix-vector product spends on one
+# value, which is about a nanosecond.
+_ITERATION_OVERHEAD = 100_000  # The Python calls of one iteration cost this much.
+_BUILDING_COST = 15  # Each term of the sparse block costs this much to compute and to order.
+_FACTORISING_COST = 0.05  # Each of LAPACK's operations costs this much.
+
+
+def _with_enough_shift(factorise: Callable[[float], tuple[Array, int]], shift: float) -> Array:
+    """Return a Cholesky factor, raising the diagonal's `shift` until `factorise` succeeds."""
+    for _ in range(_SHIFT_TRIALS):
+        cholesky, failed = factorise(shift)
+        if not failed:
+            return cholesky
+        shift *= _SHIFT_GROWTH
+    raise ValueError("The Hessian of the factors is not positive definite")
+
+
+class DenseComplement:
+    """A complement that has only the dense border, and is solved by its Cholesky factor."""
+
+    is_factorised = False  # There is no sparse block that could need it.
+
+    def __init__(self, border: Array, original_diagonal: Array) -> None:
+        """Factorise `border`, whose diagonal before the elimination was `original_diagonal`."""
+
+        def factorise(shift: float) -> tuple[Array, int]:
+            shifted = border.copy()
+            np.fill_diagonal(shifted, border.diagonal() + shift * original_diagonal)
+            return lapack.dpotrf(shifted.T, overwrite_a=True, clean=False)
+
+        self._cholesky = _with_enough_shift(factorise, _DENSE_SHIFT) if len(border) else border
+
+    def solve(self, rhs: Array, limits: Array | None = None, rtol: float = 0.0) -> Array:
+        """Solve directly, so that `limits` and `rtol` play no part."""
+        return lapack.dpotrs(self._cholesky, rhs)[0] if len(rhs) else rhs
+
+
+class Complement:
+    """Solves with `[[diag(counts) + pairs − linksᵀ links, coupling], [couplingᵀ, border]]`.
+
+    The top left is the sparse block, with a row for each level of the remaining large factors.
+    `factors` numbers each level's factor, `counts` holds its total weight plus the ridge, and
+    `pairs` the weight that levels of two such factors share.
+
+    `links` holds the weight that they share with each eliminated
+    level, divided by the root of that level's count. `border` is the dense columns' block, and
+    `coupling` their products with the levels, both after the elimination.
+    """
+
+    def __init__(
+        self,
+        factors: Array,
+        counts: Array,
+        pairs: Any,
+        links: Any,
+        coupling: Array,
+        border: Array,
+        original_diagonal: Array,
+        factorise: bool,
+    ) -> None:
+        """`original_diagonal` is the border's diagonal before the elimination. With `factorise`,
+        the sparse block is factorised at the first solve, if it is small enough.
+        """
+        self._factors, self._counts = factors, counts
+        self._pairs = pairs
+        self._links, self._links_t = links, links.T
+        self._coupling = coupling
+        self._border = border
+        self._original_diagonal = original_diagonal
+        # `solve` measures a residual with these weights.
+        self._residual_weights = 1 / np.append(counts, original_diagonal)
+        # The sparse block's diagonal is its preconditioner.
+        self._diagonal = (
+            np.maximum(counts - np.bincount(links.indices, links.data**2, len(counts)), 0.0)
+            + _SPARSE_SHIFT * counts
+        )
+        self._dense = DenseComplement(border, original_diagonal)
+        self._band: Array | None = None
+        self._iteration_cost = 2 * links.nnz + pairs.nnz + coupling.size + _ITERATION_OVERHEAD
+        # This is the cost of all iterations so far. Infinity makes any factorisation worthwhile.
+        self._spent = np.inf if factorise else 0.0
+
+    @property
+    def is_factorised(self) -> bool:
+        return self._band is not None
+
+    def solve(self, rhs: Array, limits: Array, rtol: float) -> Array:
+        """Solve for all columns of `rhs` together.
+
+        A column is done when `Σ residual² / diagonal`, for the diagonal before the elimination, is
+        within its entry of `limits`, or has fallen to `rtol²` of its first value.
+        """
+        size = len(self._counts)
+        limits = np.maximum(limits, rtol**2 * (self._residual_weights @ np.square(rhs)))
+        if not self.is_factorised and not self._factorise_if_worthwhile():
+            found = self._iterate(rhs, limits)
+            if found is not None:
+                return found
+        if len(self._banded) < size:
+            return self._iterate(rhs, limits)  # type: ignore[return-value]
+        # The sparse block is factorised: eliminate it, solve for the border, and substitute back.
+        sparse = self._solve_sparse(rhs[:size])
+        dense = self._dense.solve(rhs[size:] - self._coupling.T @ sparse)
+        return np.vstack([sparse - self._responses @ dense, dense])
+
+    def _iterate(self, rhs: Array, limits: Array) -> Array | None:
+        """Run preconditioned conjugate gradients for each column of `rhs`.
+
+        Return None if the sparse block was factorised on the way: the caller then starts again.
+        """
+        size = len(self._counts)
+        found = np.zeros(rhs.shape)
+        residual = rhs.copy()
+        search = np.zeros(rhs.shape)
+        last_descent = np.ones(rhs.shape[1])
+        for _ in range(_MOST_ITERATIONS):
+            unfinished = self._residual_weights @ np.square(residual) > limits
+            if not unfinished.any():
+                break
+            self._spent += self._iteration_cost * rhs.shape[1]
+            if not self.is_factorised and self._factorise_if_worthwhile():
+                return None
+            scaled = np.vstack(
+                [self._solve_sparse(residual[:size]), self._dense.solve(residual[size:])]
+            )
+            descent = np.einsum("ij,ij->j", residual, scaled)
+            search = scaled + search * np.divide(
+                descent, last_descent, out=np.zeros(len(descent)), where=last_descent > 0
+            )
+            product = self._times(search)
+            curvature = np.einsum("ij,ij->j", search, product)
+            moving = unfinished & (curvature > 0)
+            if not moving.any():
+                break
+            length = np.divide(descent, curvature, out=np.zeros(len(descent)), where=moving)
+            found += length * search
+            residual -= length * product
+            last_descent = descent * moving
+        return found
+
+    def _times(self, vectors: Array) -> Array:
+        """Multiply `vectors` by the complement, with its diagonal shifted."""
+        sparse, dense = vectors[: len(self._counts)], vectors[len(self._counts) :]
+        top = ((1 + _SPARSE_SHIFT) * self._counts)[:, None] * sparse + self._coupling @ dense
+        top += self._pairs @ sparse - self._links_t @ (self._links @ sparse)
+        bottom = self._coupling.T @ sparse + self._border @ dense
+        return np.vstack([top, bottom + _DENSE_SHIFT * self._original_diagonal[:, None] * dense])
+
+    def _factorise_if_worthwhile(self) -> bool:
+        """Factorise the sparse block if the iterations have cost as much as that would.
+
+        Return whether it is now factorised.
+        """
+        if self._spent < _LEAST_ITERATIONS * self._iteration_cost:
+            return False
+        if self._spent < _BUILDING_COST * self._terms or self._block is None:
+            return False
+        order, lower, bandwidth = self._ordered
+        size = len(order)
+        if (
+            size * bandwidth > MOST_FACTOR_VALUES
+            or self._spent < _FACTORISING_COST * size * bandwidth**2
+        ):
+            return False
+
+        def factorise(shift: float) -> tuple[Array, int]:
+            band = np.zeros((bandwidth, size), order="F")
+            band[lower.row - lower.col, lower.col] = lower.data
+            band[0] += (1 + shift) * self._counts[order]
+            return lapack.dpbtrf(band, lower=True, overwrite_ab=True)
+
+        self._band = _with_enough_shift(factorise, _SPARSE_SHIFT)
+        if size == len(self._counts):  # Eliminate the sparse block from the border too.
+            self._responses = self._solve_sparse(self._coupling)
+            self._dense = DenseComplement(
+                self._border - self._coupling.T @ self._responses, self._original_diagonal
+            )
+        return True
+
+    @cached_property
+    def _banded(self) -> Array:
+        """The levels of the factors that mix poorly, or all levels if none or all do."""
+        is_poor = np.zeros(len(self._counts), bool)
+        for factor in np.unique(self._factors) if np.ptp(self._factors) else ():
+            own = self._factors == factor
+            reached = np.arange(len(own)) == np.argmax(own * self._diagonal)
+            for _ in range(_MIXING_STEPS):
+                reached = own & (self._links_t @ (self._links @ (1.0 * reached)) > 0)
+            is_poor[own] = 2 * reached.sum() < own.sum()
+        return np.flatnonzero(is_poor | (not is_poor.any()))
+
+    @cached_property
+    def _banded_links(self) -> Any:
+        is_whole = len(self._banded) == len(self._counts)
+        return self._links if is_whole else self._links[:, self._banded]
+
+    @cached_property
+    def _terms(self) -> float:
+        """The number of terms that building the band takes."""
+        lengths = np.diff(self._banded_links.indptr)
+        pairs = self._pairs.nnz * (len(self._banded) == len(self._counts))
+        return float(np.square(lengths, dtype=np.float64).sum()) + pairs
+
+    @cached_property
+    def _block(self) -> Any:
+        """The banded levels' block without its `counts`, or None if it has too many entries.
+
+        Many products can add up to one entry, so the number of entries isn't known beforehand.
+        The block is therefore built and counted a few rows at a time.
+        """
+        links, size = self._banded_links, len(self._banded)
+        links_t, pairs = links.T.tocsr(), self._pairs[self._banded][:, self._banded]
+        pieces = []
+        entries = 0
+        rows = max(int(size * MOST_FACTOR_VALUES / (_PIECES * self._terms + 1)), 1)
+        for start in range(0, size, rows):
+            part = slice(start, start + rows)
+            pieces.append(pairs[part] - links_t[part] @ links)
+            entries += pieces[-1].nnz
+            if entries > MOST_FACTOR_VALUES:
+                return None
+        return sp.vstack(pieces, format="csr")
+
+    @cached_property
+    def _ordered(self) -> tuple[Array, Any, int]:
+        """Order the levels for a small bandwidth, by the reverse Cuthill–McKee method.
+
+        Return the order, the sparse block's lower triangle in that order, and its bandwidth.
+        """
+        order = reverse_cuthill_mckee(self._block, symmetric_mode=True)
+        places, block = np.argsort(order), self._block.tocoo()
+        rows, columns = places[block.row], places[block.col]
+        below = rows >= columns
+        lower = sp.coo_array((block.data[below], (rows[below], columns[below])), block.shape)
+        return self._banded[order], lower, int((lower.row - lower.col).max(initial=0)) + 1
+
+    def _solve_sparse(self, rhs: Array) -> Array:
+        """Solve with the sparse block alone: by its band's Cholesky factor, or its diagonal."""
+        out = rhs / self._diagonal[:, None]
+        if self.is_factorised and rhs.size:
+            order = self._ordered[0]
+            out[order] = lapack.dpbtrs(self._band, rhs[order], lower=True)[0]
+        return out
+
+
+# The elimination
+# ---------------
+# Solve with the Gram matrix of a table that has factors, without reading its rows again.
+#
+# A factor is a categorical column, and a row has one level of each. So the largest factor's own
+# block of the Gram matrix is diagonal, and it is eliminated exactly (Gaure, 2013; Correia, 2016).
+
+_MOST_BORDER = 1024  # With more columns in the border, its products would cost more than they save.
+
+
+def in_border(shape: Shape) -> Array:
+    """A mask of the columns that belong to no large factor."""
+    mask = np.ones(shape.d, bool)
+    for factor in large_factors(shape):
+        mask[factor.start : factor.stop] = False
+    return mask
+
+
+def can_eliminate(shape: Shape) -> bool:
+    return bool(shape.factors) and in_border(shape).sum() <= _MOST_BORDER
+
+
+class FactorSums(NamedTuple):
+    """The Gram matrix in pieces, about the problem's centre."""
+
+    columns: Array  # the columns of the border, before the intercept
+    levels: Array  # the levels of the large factors, beginning with the largest
+    gram: Array  # the upper triangle of the border's own block
+    cross: Array  # the products of each level with the border
+    crosstab: Any  # the products of each level with those of later factors, or None for one factor
+
+    @classmethod
+    def of(cls, rows: WeightedRows, columns: Array) -> "FactorSums":
+        factors = large_factors(rows.problem.shape)
+        levels = np.concatenate([np.arange(f.start, f.stop) for f in factors])
+        crosstab = rows.crosstab() if len(factors) > 1 else None
+        return cls(columns, levels, *rows.border(columns, levels), crosstab)
+
+    def of_columns(self, columns: Array) -> Array | None:
+        """`FullHessian.sums` of a few columns, if the border has them all."""
+        places = np.append(self.columns.searchsorted(columns), -1)
+        if not np.array_equal(np.append(self.columns, -1)[places[:-1]], columns):
+            return None
+        return self.gram[places[:, None], places]
+
+
+class Elimination:
+    def __init__(
+        self,
+        hessian: MatrixFreeHessian,
+        sums: FactorSums,
+        usable: Array,
+        ridge: float,
+        factorise: bool = False,
+    ) -> None:
+        """The `sums` are overwritten, because a copy could be large. Say `factorise` if iteration
+        on a like matrix has proved too slow.
+        """
+        columns, levels, gram, cross, crosstab = sums
+        counts = cross[:, -1] + ridge
+        if not hessian.intercept:  # Undo the centring, and drop the intercept.
+            centre = hessian.rows.problem.centre[columns]
+            half = np.outer(centre, gram[:-1, -1] + gram[-1, -1] / 2 * centre)
+            gram = gram[:-1, :-1] + half + half.T
+            cross = cross[:, :-1] + cross[:, -1:] * centre
+        gram[np.diag_indices(len(columns))] += ridge
+
+        size = len(levels) - (0 if crosstab is None else crosstab.shape[1])
+        others = np.flatnonzero(usable[levels[size:]])
+        self._largest = slice(levels[0], levels[0] + size)
+        self._rest = np.append(levels[size + others], columns)
+        # Each of the largest factor's levels is scaled so that its own entry becomes 1.
+        inverse = np.divide(1, counts[:size], out=np.zeros(size), where=usable[self._largest])
+        self._scales = np.sqrt(inverse)[:, None]
+        self._dense = cross[:size]
+        self._dense *= self._scales
+        border = symmetric(gram - hessian.rows.problem.kernels.table_gram(self._dense))
+        self.complement: Complement | DenseComplement
+        if not len(others):
+            self._sparse: Any = np.empty((size, 0))
+            self._sparse_t = self._sparse.T
+            self.complement = DenseComplement(border, gram.diagonal())
+            return
+
+        crosstab = crosstab if len(others) == crosstab.shape[1] else crosstab[:, others]
+        self._sparse, pairs = crosstab[:size], crosstab[size + others]
+        self._sparse.data *= np.repeat(self._scales, np.diff(self._sparse.indptr))
+        self._sparse_t = self._sparse.T
+        starts = [factor.start for factor in hessian.rows.problem.shape.factors]
+        self.complement = Complement(
+            np.searchsorted(starts, levels[size + others], side="right"),
+            counts[size + others],
+            pairs + pairs.T,
+            self._sparse,
+            cross[size + others] - self._sparse_t @ self._dense,
+            border,
+            gram.diagonal(),
+            factorise,
+        )
+
+    def solve(self, rhs: Array, limits: Array, rtol: float = 0.0) -> Array:
+        """For each column of `rhs`. See `Complement.solve` for the accuracy."""
+        sparse_size = self._sparse.shape[1]
+        first = rhs[self._largest] * self._scales
+        reduced = -np.vstack([self._sparse_t @ first, self._dense.T @ first])
+        reduced[: len(self._rest)] += rhs[self._rest]  # The intercept's own entry is 0.
+        rest = self.complement.solve(reduced, limits, rtol)
+        first -= self._dense @ rest[sparse_size:]
+        if sparse_size:
+            first -= self._sparse @ rest[:sparse_size]
+        out = np.zeros(rhs.shape)
+        out[self._rest], out[self._largest] = rest[: len(self._rest)], first * self._scales
+        return out

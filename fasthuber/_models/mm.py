@@ -1,0 +1,464 @@
+"""Compute an MM-estimate: a search finds a start, and two descents follow from it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._data.blocks import Block, RowState
+from .._data.design import Design
+from .._data.inputs import Data
+from .._data.layouts import dense_design
+from .._data.problem import Problem
+from .._kernels.arrays import Array, frozen
+from .._kernels.loss import Bisquare, bisquare_root_weight
+from .._linalg.direct import Accuracy
+from .._linalg.hessian import Curvatures, FullHessian, WeightedRows
+from .._linalg.penalty import Penalty
+from .._linalg.subproblem import NO_HINTS, Hints, Subproblem, first_form
+from .._solvers.state import History, State, evaluate
+from .._solvers.task import Guess, Options, Task
+from .._solvers.threshold import (
+    GAUSSIAN_MAD,
+    TUNING,
+    FixedBisquare,
+    FixedThreshold,
+    MedianRule,
+    MScale,
+    log_step,
+)
+from .fit import Report, descend, scale_off_ties
+from .levels import count_parameters
+from .mm_search import RandomSearch, are_different, sample_rows, search_sample, typical_sizes
+from .solve import solve
+
+# Dummies
+# -------
+# Tell the dummies of an MM fit from its numeric columns, and fit the dummies by Huber's loss.
+#
+# A dummy holds only 0 and 1, as does each level of a categorical column. Its values can't be
+# outliers, so a convex loss is robust enough for it.
+
+# The search's cost grows with the cube of the numeric columns. With this many, a random start is
+# also very unlikely to be free of outliers.
+MOST_NUMERIC = 200
+# A refit only gives a start, so its tolerance is loose.
+_REFIT_OPTIONS = Options("newton", tol=1e-3, max_iter=30)
+# A threshold of this share of the scale makes a Huber fit nearly one of medians.
+_NEAR_MEDIAN = 0.3
+_GREATEST_LOSS = 1 / 6  # This is the greatest bisquare loss at a threshold of 1.
+# A level is lost if its mean loss is above this share of the greatest: most of its rows are
+# rejected.
+_LOST = 0.75
+# A level that gains less than this share of the greatest loss is still in the same local minimum.
+_WORTHWHILE = 0.1
+
+
+def _count_nonbinary(X: Design) -> Any:
+    """Count each column's values that are neither 0 nor 1."""
+    return sum(X[part].count(lambda x: (x != 0) & (x != 1), 0) for part in X.chunks(0))
+
+
+def _count_in_block(block: Block, _state: Any) -> Array:
+    return _count_nonbinary(block.X)
+
+
+def numeric_columns(problem: Problem) -> Array:
+    """Find the columns that are neither dummies nor levels."""
+    is_candidate = np.ones(problem.d, bool)
+    for factor in problem.shape.factors:
+        is_candidate[factor.start : factor.stop] = False
+    columns = np.flatnonzero(is_candidate)
+    # A sample can show that a column is numeric, but only all rows can show that it isn't.
+    numeric = _count_nonbinary(problem.typical_rows)[columns] > 0
+    if numeric.sum() <= MOST_NUMERIC and not numeric.all():
+        numeric = problem.scan(_count_in_block)[columns] > 0
+    if numeric.sum() > MOST_NUMERIC:
+        raise ValueError(
+            f"FastMMRegressor takes at most {MOST_NUMERIC} numeric columns besides categories and "
+            f"dummies; X has at least {numeric.sum()}. FastHuberRegressor takes any number"
+        )
+    return columns[numeric]
+
+
+def _retarget(block: Block, theta: Array) -> Data:
+    """Replace the block's targets by what the fit `theta` leaves of them."""
+    return Data(block.X, frozen(block.y - block.X.matvec(theta[:-1], theta[-1])), block.weights)
+
+
+def refit(problem: Problem, held: Array, theta: Array, scale: float) -> Array:
+    """Return `theta` with all but the `held` columns refitted, nearly by medians.
+
+    `scale` is that of the residuals, or 0 if it is unknown.
+    """
+    rest = problem.derive(_retarget, theta).with_pinned(held)
+    start = rest.constant_fit()
+    delta = rest.floored(_NEAR_MEDIAN * (scale or rest.target_spread), start)
+    task = Task(rest, FixedThreshold(delta), Penalty(), _REFIT_OPTIONS)
+    return theta + solve(task, Guess(start, near=False)).theta
+
+
+def _level_losses(block: Block, _state: Any, theta: Array, delta: float) -> Array:
+    """Return each column's weighted loss, in units of the greatest loss, and its weight."""
+    shares = (
+        Bisquare(1.0).value(np.clip(block.residuals(theta), -delta, delta) / delta) / _GREATEST_LOSS
+    )
+    return np.array([block.X.rmatvec(block.weights * v)[:-1] for v in (shares, 1.0)])
+
+
+def _on_rows_of(block: Block, theta: Array, chosen: Array) -> Data:
+    """Like `_retarget`, but give weight only to the rows that are in a `chosen` level."""
+    X, y, weights = _retarget(block, theta)
+    chosen_weights = (X.matvec(chosen * 1.0) > 0) * (1.0 if weights is None else weights)
+    return Data(X, y, frozen(chosen_weights))
+
+
+def with_lost_levels(problem: Problem, numeric: Array, theta: Array, delta: float) -> Array | None:
+    """Refit the levels whose rows are mostly rejected. Return the new theta if it is better.
+
+    A step that lowers the whole objective may throw a small level past its rows, which then have no
+    slope to bring it back.
+    """
+    if len(numeric) == problem.d:
+        return None
+    losses, level_weights = problem.scan(_level_losses, theta, delta)
+    lost = (losses > _LOST * level_weights) & (level_weights > 0)
+    lost[numeric] = False
+    if not lost.any():
+        return None
+    rows = Problem(problem.blocks.derive(_on_rows_of, theta, lost), False)
+    move = refit(rows, np.flatnonzero(~lost), np.zeros_like(theta), delta / TUNING)
+    new_losses = problem.scan(_level_losses, theta + move, delta)[0]
+    move[:-1] *= new_losses < losses - _WORTHWHILE * level_weights
+    return theta + move if move.any() else None
+
+
+# Reweighting
+# -----------
+# Reweight least squares on all rows, for an MM fit with too many dummies to search.
+#
+# `partial_out` removes the dummies' effects from the other columns. `reweight` descends towards
+# the S-estimate, the fit whose residuals have the least robust scale. Here `r` holds residuals,
+# `c` is the bisquare threshold, and `h` holds the rows' weights in the Hessian.
+
+_RTOL = 1e-3  # A weighted fit is solved to this share of what it has to explain.
+# Partialling takes this many steps. Each moves a level's centre most of the way to its median.
+_PARTIALLING_STEPS = 6
+# Rows within this many typical sizes of their level's centre all have full weight.
+_LEAST_DISTANCE = 1.0
+# The typical size of a column's residuals counts as at least this share of the column's own.
+_LEAST_UNIT = 1e-3
+# The reweighting takes at most this many steps, since a descent finishes its work.
+_MOST_STEPS = 60
+# Once the scale falls by less than this share in a step, the minimum has been chosen.
+_SETTLED = 1e-4
+# A row at the threshold keeps this weight in the Hessian, so that no level loses all curvature.
+_REJECTED_WEIGHT = 1e-3
+_SCALE_STEPS = 8  # Newton's method finds the M-scale well within this many steps.
+
+
+def _subproblem(problem: Problem, curvatures: RowState, hints: Hints) -> Subproblem:
+    """Set up least squares with the weights `curvatures`."""
+    rows = WeightedRows(problem, curvatures)
+    form = first_form(problem.shape, Penalty())
+    return Subproblem(problem, rows.hessian(form, rows.sums(form)), Penalty(), hints)
+
+
+def _residuals_of_fits(X: Design, y: Array, thetas: Array) -> Array:
+    """Return the residuals of each column of `thetas`. The last fits `y`, and the others fit 0."""
+    residuals = X.matmat(thetas)
+    residuals[:, -1] -= y
+    return residuals
+
+
+def _weigh_by_distance(
+    block: Block, _state: Any, thetas: Array, units: Array
+) -> tuple[Array, Curvatures]:
+    """Weigh each row by one over its largest residual in `units`, and sum each fit's gradient."""
+    gradients, h = np.zeros(thetas.shape), np.empty(block.X.n)
+    for part in block.X.chunks(len(units), thetas.size):
+        residuals = _residuals_of_fits(block.X[part], block.y[part], thetas)
+        h[part] = 1 / np.maximum(np.abs(residuals / units).max(axis=1), _LEAST_DISTANCE)
+        block.X[part].add_rmatmat(residuals * (h[part] * block.weights[part])[:, None], gradients)
+    return gradients, Curvatures(h)
+
+
+def partial_out(problem: Problem, numeric: Array, sample: Data) -> tuple[Array, Array]:
+    """Regress each numeric column, and then the targets, on the dummies.
+
+    Return `thetas` and the sample's residuals, both with a column for each regression. X times a
+    column of `thetas` is what the dummies leave of that numeric column. For the last one, it is the
+    dummies' fit to the targets.
+
+    The fits are robust, as in Maronna and Yohai (2000). They share their weights, which fall with a
+    row's largest residual, so that each step needs one factorisation.
+    """
+    dummies = problem.with_pinned(numeric)
+    hints = NO_HINTS
+    thetas = np.zeros((problem.d + 1, len(numeric) + 1))
+    thetas[numeric, np.arange(len(numeric))] = 1.0
+    if problem.fit_intercept:
+        thetas[-1] = -np.median(_residuals_of_fits(sample.X, sample.y, thetas), axis=0)
+    residuals = _residuals_of_fits(sample.X, sample.y, thetas)
+    units = typical_sizes(residuals)
+    least_units = _LEAST_UNIT * units
+    # A column that is mostly 0 keeps the typical size of its other values.
+    is_dense = np.average(residuals != 0, 0, sample.weights) > 0.5
+    for _ in range(_PARTIALLING_STEPS):
+        gradients, curvatures = problem.scan_map(_weigh_by_distance, thetas, units)
+        subproblem = _subproblem(dummies, curvatures, hints)
+        for k, unit in enumerate(units):
+            thetas[:, k] += subproblem.solve(
+                np.zeros(len(thetas)), gradients[:, k], unit, Accuracy(_RTOL * unit**2, 0.0)
+            ).move
+        hints = subproblem.hints()
+        residuals = _residuals_of_fits(sample.X, sample.y, thetas)
+        units = np.where(is_dense, np.maximum(typical_sizes(residuals), least_units), units)
+    return thetas, residuals
+
+
+def _weigh_by_bisquare(block: Block, r: Array, c: float) -> tuple[Array, Curvatures]:
+    """Return the gradient of the bisquare loss, and the rows' weights for the next step."""
+    weights = bisquare_root_weight(r.clip(-c, c), c) ** 2
+    h = np.maximum(weights, _REJECTED_WEIGHT * np.square(c / np.maximum(np.abs(r), c)))
+    return block.X.rmatvec(block.weights * weights * r.clip(-c, c)), Curvatures(h)
+
+
+def _residuals(block: Block, _state: Any, theta: Array) -> tuple[None, Array]:
+    return None, block.residuals(theta)
+
+
+def _scale_sums(block: Block, r: Array, c: float) -> Array:
+    return block.kernels.evaluate(Bisquare(c), block.weights, r, None)[0]
+
+
+def reweight(problem: Problem, start: Guess, share: float) -> Guess:
+    """Alternate between solving for the M-scale and a step of reweighted least squares.
+
+    The M-scale is that at which the mean loss is `share` of the greatest. The steps are shorter
+    than Newton's, and so often find a lower minimum where levels have few rows.
+    """
+    theta, c = start.theta, start.delta
+    hints = NO_HINTS
+    for step in range(_MOST_STEPS):
+        residuals = problem.scan_map(_residuals, theta)[1]
+        previous_c = c
+        for _ in range(_SCALE_STEPS):
+            loss, _, products, *_ = problem.sum(_scale_sums, c, state=residuals)
+            c = problem.floored(c * math.exp(log_step(loss, products, c, share)), theta)
+        if step and c > (1 - _SETTLED) * previous_c:
+            break
+        gradient, curvatures = problem.scan_map(_weigh_by_bisquare, c, state=residuals)
+        subproblem = _subproblem(problem, curvatures, hints)
+        accuracy = Accuracy(_RTOL * _SETTLED * c * c, 0.0)
+        theta = theta + subproblem.solve(theta, gradient, c, accuracy).move
+        hints = subproblem.hints()
+    return Guess(theta, c)
+
+
+# Starts
+# ------
+# Find the points from which to descend to the S-estimate, the fit with the least robust scale.
+#
+# A random search needs a start that is fitted to inliers alone, which many dummies make unlikely.
+# They are then partialled out first (Maronna and Yohai, 2000): each numeric column is replaced by
+# its residuals from a robust fit on the dummies, and only those columns are searched.
+#
+# `numeric` lists the columns that aren't dummies. The scale is that at which the mean bisquare
+# loss is `share` of the greatest. A fit whose threshold is below `least_threshold` is exact.
+
+_SEARCHED_COLUMNS = 40  # Up to this many columns, dummies take part in the search.
+_FINALISTS = 2  # This many minima of the partialled problem are compared on the real one.
+# The dummies explain a column if its residuals are all below this share of its typical size.
+_EXPLAINED = 1e-3
+# With fewer rows per column than this, single levels have local minima that move the scale. A start
+# from least squares is then tried too.
+_FEW_ROWS_PER_COLUMN = 50
+# The least-squares fit is only a start, so its tolerance is loose.
+_LEAST_SQUARES = Options("newton", tol=1e-3, certified=False)
+
+
+def find_starts(problem: Problem, numeric: Array, share: float, seed: int) -> list[Guess]:
+    """Return points and their thresholds, of which one should be near the S-estimate."""
+    least_threshold = problem.floored(0.0, np.zeros(problem.d + 1))
+    if problem.d > _SEARCHED_COLUMNS and len(numeric) < problem.d:
+        starts = _partialled_starts(problem, numeric, least_threshold, seed)
+        if problem.count < _FEW_ROWS_PER_COLUMN * problem.d:
+            starts.append(_from_least_squares(problem, share))
+        return starts
+    sample = search_sample(problem, np.arange(problem.d), numeric, sample_rows(problem.d), seed)
+    search = RandomSearch(
+        sample,
+        problem.fit_intercept,
+        share if sample.X.n == problem.count else 0.5,
+        least_threshold,
+    )
+    return [search.mended(search.minima(seed, problem.blocks.pool)[0], seed)]
+
+
+def _from_least_squares(problem: Problem, share: float) -> Guess:
+    """Fit least squares, and go on from there by reweighting with the bisquare loss."""
+    found = solve(Task(problem, FixedThreshold(np.inf), Penalty(), _LEAST_SQUARES))
+    threshold = problem.floored(TUNING * found.point.median(0.1) / GAUSSIAN_MAD, found.theta)
+    return reweight(problem, Guess(found.theta, threshold), share)
+
+
+def _partialled_starts(
+    problem: Problem, numeric: Array, least_threshold: float, seed: int
+) -> list[Guess]:
+    """Search the numeric columns with the dummies partialled out, then fit the dummies again."""
+    if not len(numeric):
+        return [Guess(refit(problem, numeric, np.zeros(problem.d + 1), 0.0))]
+    sample = search_sample(problem, numeric, numeric, sample_rows(len(numeric)), seed)
+    thetas, residuals = partial_out(problem, numeric, sample)
+    raw = sample.X.columns(numeric).toarray()
+    spreads = typical_sizes(raw - np.median(raw, axis=0))
+    is_unexplained = np.abs(residuals[:, :-1]).max(axis=0) > _EXPLAINED * spreads
+    # The last column of `residuals` is the dummies' fit less the targets.
+    rows = Data(
+        dense_design(residuals[:, :-1] * is_unexplained), frozen(-residuals[:, -1]), sample.weights
+    )
+    # Outliers shift the centres of all levels alike, which a constant makes up for.
+    search = RandomSearch(rows, True, 0.5, least_threshold)
+    minima = search.minima(seed, problem.blocks.pool)[:_FINALISTS]
+    best, delta, _ = minima[0]
+    central = search.central_fit()
+    finalists = [minimum.theta for minimum in minima]
+    # Small levels are partialled out only roughly, and that noise can hide the right minimum.
+    if are_different(rows.X.matvec((central - best)[:-1]), sample.weights, delta):
+        finalists.append(central)
+    # Express each finalist as coefficients of the original columns.
+    starts = (thetas @ np.append(found[:-1], 1.0) for found in finalists)
+    refitted = (refit(problem, numeric, theta, delta / TUNING) for theta in starts)
+    return [
+        _mended(
+            sample,
+            numeric[is_unexplained],
+            Guess(theta, delta),
+            problem.fit_intercept,
+            least_threshold,
+            seed,
+        )
+        for theta in refitted
+    ]
+
+
+def _mended(
+    sample: Data, columns: Array, start: Guess, intercept: bool, least_threshold: float, seed: int
+) -> Guess:
+    """Correct `start` along the directions that few rows share, by `RandomSearch.mended`.
+
+    Partialling spreads a rare column over all rows of its levels, which hides it from the search.
+    So the original columns are mended, with the dummies' effects held fixed.
+    """
+    if not len(columns):
+        return start
+    targets = sample.y - sample.X.matvec(start.theta[:-1], start.theta[-1])
+    rows = Data(sample.X.columns(columns), frozen(targets), sample.weights)
+    search = RandomSearch(rows, intercept, 0.5, least_threshold)
+    move = search.mended(Guess(np.zeros(len(columns) + 1), start.delta), seed).theta
+    theta = start.theta.copy()
+    theta[columns] += move[:-1]
+    theta[-1] += move[-1]
+    return Guess(theta, start.delta)
+
+
+# The two stages
+# --------------
+# Compute an MM-estimate (Yohai, 1987) in two stages, both with the bisquare loss.
+#
+# The first stage is the S-estimate: the fit whose residuals have the least M-scale. That is the
+# scale at which their mean loss is a given `share` of the greatest loss. The second stage holds
+# the scale fixed, and descends from that fit with a wider threshold, which is more efficient.
+#
+# `numeric` lists the columns that are neither dummies nor levels of a categorical column.
+
+# The median behind a first threshold is found to this relative error, as it is only a guess.
+_GUESS_RTOL = 0.1
+_RANKING_TOL = 1e-4  # Minima are compared by scales that are right to about this share.
+# The rank is exact up to this many columns, since its cost grows with their cube.
+_MOST_RANKED_COLUMNS = 2000
+# The rank hardly moves the scale if the columns number less than this share of the rows.
+_NEGLIGIBLE_SHARE = 1e-3
+# A stage makes at most this many descents. Each loses far fewer levels than the one before.
+_DESCENTS = 4
+
+
+def _descend(task: Task, numeric: Array, guess: Guess, history: History) -> State:
+    """Descend from `guess`, and again whenever refitting the lost levels gives a better start.
+
+    A level is lost if the fit rejects most of its rows.
+    """
+    for descents_left in reversed(range(_DESCENTS)):
+        found = solve(task, guess, history)
+        if not (descents_left and found.converged) or found.at_floor:
+            break
+        if (theta := with_lost_levels(task.problem, numeric, found.theta, found.delta)) is None:
+            break
+        guess = Guess(theta, found.delta)
+    return found
+
+
+def _with_threshold(problem: Problem, theta: Array, delta: float) -> Guess:
+    """Pair `theta` with the threshold `delta`, or if that is 0, with one from the median |r|."""
+    if not delta:
+        median = evaluate(problem, theta, Bisquare(1.0), None).median(_GUESS_RTOL)
+        delta = TUNING * median / GAUSSIAN_MAD
+    return Guess(theta, problem.floored(delta, theta))
+
+
+def _rank(problem: Problem) -> int:
+    """Count the parameters that the rows determine."""
+    if problem.d > _MOST_RANKED_COLUMNS or problem.d < _NEGLIGIBLE_SHARE * problem.count:
+        return count_parameters(problem)
+    rows = WeightedRows.equal(problem)
+    system = Subproblem(
+        problem, rows.hessian(FullHessian, rows.sums(FullHessian)), Penalty()
+    ).system
+    return int(system.usable.sum()) - system.null.shape[1] + problem.fit_intercept
+
+
+def _s_estimate(task: Task, numeric: Array, share: float, history: History) -> State:
+    """Find the S-estimate. Several starts are first ranked by descents to a loose tolerance."""
+    problem, options = task.problem, task.options
+    starts = [
+        _with_threshold(problem, start.theta, start.delta)
+        for start in find_starts(problem, numeric, share, options.seed)
+    ]
+    if len(starts) > 1:
+        loose_task = task._replace(
+            options=options._replace(tol=max(options.tol, _RANKING_TOL), certified=False)
+        )
+        best = min(
+            (_descend(loose_task, numeric, start, history) for start in starts),
+            key=lambda state: state.wanted,
+        )
+        starts = [Guess(best.theta, best.delta)]
+    return _descend(task, numeric, starts[0], history)
+
+
+def fit_mm(task: Task, report: Report = None) -> State:
+    """Run both stages. The result has converged only if both have."""
+    problem, rule = task.problem, task.rule
+    assert isinstance(rule, FixedBisquare)
+    problem.blocks.check()
+    numeric = numeric_columns(problem)
+    if problem.count <= count_parameters(problem):
+        # Every row can be fitted exactly, and any loss finds that fit.
+        return descend(task._replace(rule=MedianRule(rule.tuning)), report)
+    history = History(problem, report)
+    # With p parameters and n rows, a share of (1 − p/n) / 2 allows for the degrees of freedom.
+    share = (1 - _rank(problem) / max(problem.weight, problem.count)) / 2
+    first = _s_estimate(task._replace(rule=MScale(share)), numeric, share, history)
+    # A threshold at its floor means a scale of 0. Unless ties caused that, the fit is exact.
+    tied_scale = scale_off_ties(problem, first)
+    if first.at_floor and not tied_scale:
+        return first._replace(n_iter=max(first.n_iter, 1))
+    second = task._replace(rule=FixedBisquare(rule.tuning, tied_scale or first.wanted / TUNING))
+    last = _descend(second, numeric, Guess(first.theta), history)
+    last = last._replace(first_stage=first.theta, tied_scale=tied_scale)
+    if first.converged:
+        return last
+    return last._replace(
+        converged=False, excess=max(last.excess, first.excess), delta_error=first.delta_error
+    )

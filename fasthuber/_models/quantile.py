@@ -1,0 +1,467 @@
+"""Fit a quantile: a smoothed loss, solved on the rows near a fit to a sample."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._data.blocks import Block, RowState, join
+from .._data.inputs import Data
+from .._data.layouts import dense_design
+from .._data.problem import Problem
+from .._kernels.arrays import Array, dot, frozen, weighted_median, weighted_quantiles
+from .._kernels.loss import Loss, Pinball
+from .._linalg.direct import SUM_ROUNDING, Accuracy, DirectSystem, whitening
+from .._linalg.hessian import Curvatures, DiagonalHessian, FullHessian, WeightedRows, row_products
+from .._linalg.penalty import Penalty
+from .._linalg.subproblem import Subproblem, first_form
+from .._solvers.state import History, State
+from .._solvers.task import Guess, Task
+from .._solvers.threshold import ExactQuantile, Smoothing
+from .fit import Fit, Report
+from .levels import references
+from .solve import is_narrow, needs_no_smoothing, solve
+
+# The band
+# --------
+# After a quantile fit to a sample, find the rows whose residuals may change sign in the full fit.
+#
+# They form a band around the fit. A residual is judged against the standard error of the sample's
+# fitted value at that row, as in Portnoy and Koenker (1997).
+
+# The bandwidth of the kernel that estimates the residuals' density at 0, as a share of the median
+# absolute residual. It leaves about a sixth of the rows within one bandwidth of the fit.
+_KERNEL_WIDTH = 0.3
+# This share of each column's variance is added to the Hessian's diagonal. A row that varies in a
+# direction in which the sample doesn't then gets a huge standard error, and falls in the band.
+_RIDGE = 1e-6
+# A fitted value with a leverage of 1 / k rests on about k rows of the sample. It is trusted only if
+# this many of those are expected beyond the quantile. With fewer, rows outside the band still
+# change sides now and then, and the fit has to be repeated.
+_LEAST_TAIL_ROWS = 3
+
+
+def rows_hessian(problem: Problem, rows: Data) -> FullHessian:
+    """Compute the Hessian of least squares on a few of the problem's rows."""
+    X, _, weights = rows.on(problem.blocks.compiled)
+    s = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
+    hessian = FullHessian.of(
+        X.weighted_gram(problem.centre, s), problem.centre, partial(row_products, X, s)
+    )
+    return hessian if problem.fit_intercept else hessian.without_intercept()
+
+
+def _inverse_root(problem: Problem, sample: Data, weights: Array) -> Array:
+    """Find a root of the inverse of the sample's weighted Hessian, with a ridge for what it hasn't
+    seen.
+    """
+    hessian = rows_hessian(problem, sample._replace(weights=weights))
+    unseen = _RIDGE * np.where(hessian.varies, hessian.diagonal, np.maximum(hessian.mean**2, 1))
+    hessian += DiagonalHessian(0.0, hessian.mean, unseen)
+    return whitening(DirectSystem(hessian, Penalty(), hessian.diagonal > 0), problem.fit_intercept)
+
+
+def _errors(block: Block, _state: Any, basis: Array) -> tuple[None, Array]:
+    """Find numbers that are proportional to the standard errors of the fitted values."""
+    return None, np.sqrt(block.X.projected_norms(basis))
+
+
+def _gradient(block: Block, errors: Array, most_error: float, theta: Array, loss: Loss) -> Array:
+    """Sum the gradient over the rows whose error is at most `most_error`."""
+    weights = block.weights * (errors <= most_error)
+    return block.kernels.gradient_pass(block.X, block.y, weights, theta, loss)[0]
+
+
+def _sides(block: Block, errors: Array, theta: Array, low: float, high: float, tie: float) -> Any:
+    """A row is in the band if its residual over its error is between `low` and `high`."""
+    r = block.residuals(theta)
+    return None, (r > high * errors + tie).astype(np.int8) - (r < low * errors - tie)
+
+
+def _low_leverage_rows(problem: Problem, sample: Data, quantile: float) -> Data:
+    """Return the sample's rows of low leverage. Weights are divided by the whole sample's total.
+
+    The fit bends to the other rows, such as those of a rare level, so their residuals understate
+    its error. Once they are left out, all rows like them count as unseen, and fall in the band.
+    """
+    X, _, weights = sample
+    weights = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
+    leverages = weights * X.projected_norms(_inverse_root(problem, sample, weights))
+    kept = leverages < min(quantile, 1 - quantile) / _LEAST_TAIL_ROWS
+    return sample._replace(weights=weights).take(np.flatnonzero(kept))
+
+
+def assign_sides(
+    task: Task, sample: Data, sample_fit: State, share: float
+) -> tuple[Array, RowState]:
+    """Return a fit, and each row's side of a band about it: 1 or −1 beyond it, and 0 within it.
+
+    The band holds about that `share` of the rows on each side. The fit is the sample's. Without a
+    penalty, it is first improved by a Newton step on all rows.
+
+    If the noise grows with a column, leverage understates the error of the fitted values where that
+    column is large. So the step and the band both use the Hessian H of the exact quantile loss,
+    which weights each row by the residuals' density at 0.
+    """
+    assert isinstance(task.rule, Smoothing)
+    problem, theta, delta = task.problem, sample_fit.theta, sample_fit.delta
+    sample = _low_leverage_rows(problem, sample, task.rule.quantile)
+    X, y, weights = sample
+    assert weights is not None
+    r = X.matvec(theta[:-1], theta[-1]) - y
+
+    # Residuals within the threshold are ties, which would drive the bandwidth to 0.
+    median = weighted_median(np.abs(r), np.where(np.abs(r) > delta, weights, 0.0))
+    width = _KERNEL_WIDTH * median if median else delta
+    densities = weights * width / (np.pi * (width**2 + r * r))  # Cauchy's kernel
+    root = _inverse_root(problem, sample, densities) / densities.sum() ** 0.5
+
+    # With G the ordinary Gram matrix, the fit's covariance is proportional to `H⁻¹ G H⁻¹`. Here
+    # `root` is a square root of H⁻¹, and `gram_root` one of G⁻¹. If `root @ M = gram_root`, then
+    # `root @ M⁻ᵀ` is a square root of that covariance.
+    gram_root = _inverse_root(problem, sample, weights)
+    change_of_basis = np.linalg.lstsq(root, gram_root)[0]
+    basis = root @ np.linalg.pinv(change_of_basis).T
+    sample_errors = np.sqrt(np.maximum(X.projected_norms(basis), np.finfo(float).tiny))
+    _, errors = problem.scan_map(_errors, basis)
+
+    if not task.penalty.shrinks:
+        # H knows nothing of rows that are unlike the sample's, and they would throw the step far.
+        arguments = sample_errors.max(), theta, sample_fit.objective.loss
+        gradient = problem.scan(_gradient, *arguments, state=errors) / delta
+        theta = theta - root @ (gradient @ root)
+        r = X.matvec(theta[:-1], theta[-1]) - y
+
+    distances = np.sort(r / sample_errors)
+    first_nonnegative = int(distances.searchsorted(0.0))
+    rows_each_side = int(share * X.n) + problem.d
+    low = distances[max(first_nonnegative - rows_each_side, 0)]
+    high = distances[min(first_nonnegative + rows_each_side, X.n - 1)]
+    _, sides = problem.scan_map(_sides, theta, min(low, 0.0), max(high, 0.0), delta, state=errors)
+    return theta, sides
+
+
+# The reduced problem
+# -------------------
+# Reduce a quantile fit to the rows near it, and one mean row for each side of them.
+#
+# This is the preprocessing of Portnoy and Koenker (1997). Each row has a side: 1 or −1 if its
+# residual is beyond the band, with that sign, and 0 if it is near the fit. A residual of at most
+# `tie` in magnitude counts as 0.
+
+# The median nonzero residual is only the unit of `tol`, so this relative accuracy is enough.
+_MEDIAN_RTOL = 0.02
+_MEDIAN_WINDOW = 2.0  # The search for that median starts within this factor of its guess.
+
+
+def _near_rows_and_sums(block: Block, sides: Array) -> Any:
+    """Return the near rows, and a row of weighted sums for each side: of X's columns, 1 and y."""
+    near = np.flatnonzero((sides == 0) & (block.weights > 0))
+    shares = [block.weights * (sides == side) for side in (-1, 1)]
+    sums = np.array([np.append(block.X.rmatvec(s), np.einsum("i,i", s, block.y)) for s in shares])
+    return [block.data.take(near)] if len(near) else [], sums
+
+
+def _restore_collinearity(problem: Problem, near: Data, means: Array) -> Array:
+    """Make the mean rows obey the exact linear relations that hold among the near rows' columns.
+
+    Rounding in the means breaks such a relation slightly. The fit would exploit that, and give
+    collinear columns huge coefficients.
+    """
+    # Find the relations: the combinations of columns that are constant over the near rows.
+    hessian = rows_hessian(problem, near)
+    varies, norms = hessian.varies, np.sqrt(hessian.diagonal + hessian.mean**2)
+    null = DirectSystem(hessian, Penalty(), varies).null
+    null = np.hstack([null, np.eye(len(norms))[:, ~varies & (norms > 0)]])
+    if not null.size:
+        return means
+    norms[norms == 0] = 1.0
+    null = np.linalg.qr(null * norms[:, None])[0]
+
+    # Measure how far each mean row departs from those constants, which any near row shows.
+    near_row = near.X[0:1].toarray()
+    departures = (means - near_row * problem.fit_intercept) / norms @ null
+
+    # A large departure is real, as when no near row has some level. So the SVD separates the
+    # departures by their magnitude, and only those at the level of rounding are removed.
+    left, values, right = np.linalg.svd(departures, full_matrices=False)
+    rounding = np.where(values <= SUM_ROUNDING, values, 0.0)
+    return means - (left * rounding) @ right @ null.T * norms
+
+
+def reduced_rows(problem: Problem, sides: RowState) -> Data:
+    """Build the smaller problem's rows: the near ones, and a weighted mean row for each side."""
+    pieces, sums = problem.scan(_near_rows_and_sums, state=sides)
+    near = join(pieces)
+    del pieces  # The last join below can then reuse their memory.
+    x_sums, weights, y_sums = sums[:, :-2], sums[:, -2], sums[:, -1]
+    has_rows = weights > 0
+    if not has_rows.any():
+        return near
+    weights = weights[has_rows]
+    x_means = _restore_collinearity(problem, near, x_sums[has_rows] / weights[:, None])
+    y_means = y_sums[has_rows] / weights
+    return join([near, Data(dense_design(x_means), frozen(y_means), frozen(weights))])
+
+
+def _check_block(block: Block, sides: Array, theta: Array, tie: float, *window: float) -> Any:
+    r = block.residuals(theta)
+    crossed = (r * sides < 0) & (block.weights > 0)
+    histogram = block.kernels.distribution(np.abs(r), block.weights * (np.abs(r) > tie), *window)
+    return (int(np.count_nonzero(crossed)), histogram), sides * ~crossed
+
+
+class SideCheck:
+    """Checks a fit of the smaller problem against all rows, in one pass.
+
+    `crossed` counts the rows whose residual's sign differs from their side. The new `sides` have
+    those rows as near.
+    """
+
+    def __init__(
+        self, problem: Problem, sides: RowState, theta: Array, tie: float, median_guess: float
+    ) -> None:
+        self._problem, self._theta, self._tie = problem, theta, tie
+        window = median_guess / _MEDIAN_WINDOW, median_guess * _MEDIAN_WINDOW
+        totals, self.sides = problem.scan_map(_check_block, theta, tie, *window, state=sides)
+        self.crossed, self._histogram = totals
+
+    def median_residual(self) -> float:
+        """Return the median magnitude of the nonzero residuals. This may take further passes."""
+
+        def histogram_within(*window: float) -> Any:
+            (_, histogram), _ = self._problem.scan_map(
+                _check_block, self._theta, self._tie, *window, state=self.sides
+            )
+            return histogram
+
+        return self._histogram.median(histogram_within, _MEDIAN_RTOL)
+
+
+# The fit
+# -------
+# Fit a quantile. On tall data, only the rows near it are solved (Portnoy and Koenker, 1997).
+#
+# The solvers minimise a smoothed check loss, which is quadratic within a threshold `delta` of 0.
+# The rule `Smoothing` shrinks that threshold until the smoothing no longer matters, so a residual
+# within it counts as 0. The tolerance `tol` is relative to the median magnitude of the nonzero
+# residuals.
+#
+# A fit to a sample shows which rows lie surely above or below. Each of those two sets becomes one
+# row, at its mean. By Jensen's inequality that can only lower the objective, and it changes
+# nothing while every row stays on its side. So the smaller problem's duality gap holds for the
+# whole.
+
+# The sample is fitted to this `tol`, which is well within its own sampling error.
+_SAMPLE_TOL = 1e-3
+_LEAST_ROWS = 10_000  # With fewer, the fit of a sample takes as long as that of all rows.
+# A row within this many standard errors of the sample's fit may yet change sides.
+_BAND_ERRORS = 3.0
+_TAIL_ROWS = 10  # For each column, the sample needs this many rows beyond the quantile.
+# Solving all rows is as quick if the sample and the band, or the rows that changed sides, make up
+# more than this share of them.
+_MOST_ROW_SHARE = 0.4
+_ROUNDS = 6  # Rows that changed sides are added at most this often, and then all rows are solved.
+# One fit of the smaller problem gets this many Newton steps, about twice what it normally needs.
+# If it lacks rows that belong near the fit, it can be very hard, and more steps would be wasted.
+_ROUND_STEPS = 40
+# When rows are added, the threshold is raised by this factor, so that they can move the fit.
+_THRESHOLD_RISE = 8.0
+# From the sample's fit to the last, the median nonzero residual seldom falls below this share.
+_MEDIAN_MARGIN = 0.8
+
+
+class _Plan(NamedTuple):
+    sample_rows: int
+    band_share: float  # the share of all rows that the band holds on each side of the fit
+
+
+def _squared_shares(block: Block, _state: Any) -> float:
+    return dot(block.weights, block.weights)
+
+
+def _plan(task: Task) -> _Plan | None:
+    """Size the sample and the band so that they cost about the same.
+
+    Return None if solving all rows is as quick.
+    """
+    assert isinstance(task.rule, Smoothing)
+    n, p, quantile = task.problem.count, task.problem.d + 1, task.rule.quantile
+    # Uneven weights make a sample as noisy as one with this many times fewer rows (Kish, 1965).
+    design_effect = n * task.problem.sum(_squared_shares)
+    # A sample of m rows needs a band with the share `error / √m` on each side. The band's rows then
+    # match the sample's when `m = n · error / √m`.
+    error = _BAND_ERRORS * (design_effect * p * quantile * (1 - quantile)) ** 0.5
+    least_rows = design_effect * _TAIL_ROWS * p / min(quantile, 1 - quantile)
+    rows = int(max((n * error) ** (2 / 3), least_rows))
+    share = error / rows**0.5
+    saves_time = n >= _LEAST_ROWS and rows / n + 2 * share <= _MOST_ROW_SHARE
+    return _Plan(rows, share) if is_narrow(task) and saves_time else None
+
+
+def _solve(task: Task, history: History, start: Guess | None) -> State:
+    return solve(task, start or Guess(task.problem.constant_fit(), near=False), history)
+
+
+def _solve_exactly(task: Task, history: History) -> State:
+    """Minimise the exact loss by the primal-dual method, from the constant fit."""
+    assert isinstance(task.rule, Smoothing)
+    problem, quantile = task.problem, task.rule.quantile
+    theta = np.zeros(problem.d + 1)
+    if problem.fit_intercept:
+        assert problem.blocks.local
+        _, y, weights = problem.blocks.local
+        weights = np.ones(len(y)) if weights is None else weights
+        theta[-1] = weighted_quantiles(y[weights > 0], weights[weights > 0], [quantile])[0]
+    exact = task._replace(rule=ExactQuantile(quantile, task.options.tol))
+    return solve(exact, Guess(theta, near=False), history)
+
+
+def _task_on_rows(task: Task, data: Data, tol: float, max_iter: int, median: float = 0.0) -> Task:
+    """Pose the same task on other rows.
+
+    A positive `median` replaces their own median nonzero residual as the unit of `tol`.
+    """
+    assert isinstance(task.rule, Smoothing)
+    return task._replace(
+        problem=task.problem.on_rows(data, large=task.problem.blocks.compiled),
+        rule=Smoothing(task.rule.quantile, tol, median),
+        options=task.options._replace(tol=tol, max_iter=max_iter),
+    )
+
+
+def fit_quantile(task: Task, report: Report = None) -> State:
+    problem, tol, max_iter = task.problem, task.options.tol, task.options.max_iter
+    history = History(problem, report)
+    if needs_no_smoothing(task):
+        return _solve_exactly(task, history)
+    plan = _plan(task)
+    if not plan:
+        return _solve(task, history, None)
+
+    # A fit to a sample gives the band. The seed is made odd, because 0 would select a fixed
+    # pattern of rows and not random ones.
+    problem.blocks.check()
+    sample = problem.blocks.sample(plan.sample_rows, task.options.seed | 1)
+    sample_task = _task_on_rows(task, sample, max(tol, _SAMPLE_TOL), max_iter)
+    found = _solve(sample_task, History(sample_task.problem), None)
+    theta, sides = assign_sides(task, sample, found, plan.band_share)
+    guess = Guess(theta, found.delta, near=False)
+    # `Smoothing` sets a state's unit to its threshold times its median nonzero residual.
+    assumed_median = _MEDIAN_MARGIN * (found.unit / found.delta)
+
+    # Solve the smaller problem, and add to it the rows that have crossed the fit, until none has.
+    # Leaving the loop without a result means that all rows are solved after all.
+    for _ in range(_ROUNDS):
+        last_iteration = min(history.iterations + _ROUND_STEPS, max_iter)
+        rows = reduced_rows(problem, sides)
+        smaller = _task_on_rows(task, rows, tol, last_iteration, assumed_median)
+        found = _solve(smaller, history, guess)
+        check = SideCheck(problem, sides, found.theta, found.delta, assumed_median)
+        sides = check.sides
+
+        # An unconverged fit may be anywhere, as when a mean row has come to lie on it. So it is
+        # kept only if no row has crossed it and no iterations are left to find a better one.
+        is_last_chance = not check.crossed and history.iterations >= max_iter
+        if found.converged or is_last_chance:
+            guess = Guess(found.theta, _THRESHOLD_RISE * found.delta, near=False)
+
+        if check.crossed > _MOST_ROW_SHARE * problem.count:
+            break
+        if check.crossed:
+            continue
+        if not found.converged:  # No row was added, so another round would fail in the same way.
+            break
+
+        # The fit is optimal if its `tol` was measured in a unit no larger than the true one.
+        median = check.median_residual()
+        if median >= assumed_median:
+            return found
+        if median == 0:
+            break
+        assumed_median = _MEDIAN_MARGIN * median
+    return _solve(task, history, guess)
+
+
+# Tied targets
+# ------------
+# Move a quantile fit onto tied targets, so that it equals their value exactly.
+#
+# The fit minimises a loss whose kink is smoothed within a small threshold, so it ends within a few
+# thresholds of that value. It is then moved to pass exactly through its inliers, and a coefficient
+# that is within rounding of a round number takes that number. Neither change is made if the exact
+# objective would rise.
+
+# The smoothing may have moved a coefficient's effect by this many thresholds.
+_SMOOTHING_ERROR = 30
+# Round numbers lie at least this many errors apart, so few values are near one by chance.
+_ERRORS_BETWEEN = 100
+_TIED = 1e-3  # Below this share of the median residual, a threshold has been driven down by ties.
+# An outlier keeps this weight, which holds still what no inlier determines.
+_OUTLIER_WEIGHT = 1e-12
+# That weight and rounding leave a fit within this many thresholds of its inliers.
+_LEFT_ERROR = 1e-3
+_SLACK = 1e-15  # A rise of this share of the median residual is rounding.
+
+
+def _rounded(values: Array, errors: Array) -> Array:
+    """Replace each value by a round decimal number, if one lies within its error."""
+    places = -np.ceil(np.log10(_ERRORS_BETWEEN * errors))
+    up, down = 10.0 ** np.maximum(places, 0), 10.0 ** np.maximum(-places, 0)
+    near = np.rint(values * up / down) * down / up
+    return np.where(np.abs(near - values) <= errors, near, values)
+
+
+def _rise(block: Block, _state: Any, theta: Array, move: Array, quantile: float) -> float:
+    """Sum the rise of the exact loss under `move`, without subtracting two large sums."""
+    r, q = block.residuals(theta), block.X.matvec(move[:-1], move[-1])
+    before, after = (r > 0) - quantile, (r + q > 0) - quantile
+    return dot(block.weights, after * q + (after - before) * r)
+
+
+def _inliers(block: Block, _state: Any, theta: Array, reach: float) -> tuple[Array, Curvatures]:
+    r = block.residuals(theta)
+    inliers = 1.0 * (np.abs(r) <= reach)
+    return block.X.rmatvec(block.weights * inliers * r), Curvatures(inliers + _OUTLIER_WEIGHT)
+
+
+def _through_inliers(problem: Problem, fit: Fit) -> Array:
+    """Fit least squares to the rows that may lie on the exact fit. What they don't determine stays
+    as it is.
+    """
+    gradient, curvatures = problem.scan_map(_inliers, fit.theta, _SMOOTHING_ERROR * fit.state.delta)
+    rows = WeightedRows(problem, curvatures)
+    form = first_form(problem.shape, Penalty())
+    delta = fit.state.delta
+    subproblem = Subproblem(problem, rows.hessian(form, rows.sums(form)), Penalty())
+    return fit.theta + subproblem.solve(fit.theta, gradient, delta, Accuracy(delta**2)).move
+
+
+def snapped(problem: Problem, fit: Fit, quantile: float) -> Array:
+    """Return the fit's theta, or a rounder one that is as good on all of the problem's rows."""
+    theta, delta, size = fit.theta, fit.state.delta, fit.state.unit / fit.state.delta
+    is_smoothed = not isinstance(fit.state.objective.loss, Pinball)
+    if not is_smoothed:  # Where targets tie, the error of such a fit is about its gap.
+        delta = fit.task.options.tol * size
+    if delta > _TIED * size:
+        return theta
+    squares, presence = problem.column_moments[:-1, 1], problem.level_weights
+    sizes = np.sqrt(squares / np.where(presence > 0, presence, 1.0))  # of the stored values
+
+    def rounded(theta: Array, error: float) -> Array:
+        w = _rounded(theta[:-1], error / np.where(sizes > 0, sizes, 1.0))
+        shift = dot(problem.centre, theta[:-1] - w) if problem.fit_intercept else 0.0
+        return np.append(w, _rounded(theta[-1] + shift, np.array(error)))
+
+    def is_no_worse(new: Array) -> bool:
+        move = new - theta
+        rise = problem.scan(_rise, theta, move, quantile) if move.any() else 0.0
+        return rise + fit.task.penalty.difference(theta[:-1], move[:-1]) <= _SLACK * size
+
+    if is_smoothed and not fit.task.penalty.shrinks:
+        pinned = references(problem.shape.factors, presence, problem.fit_intercept)
+        exact = rounded(_through_inliers(problem.with_pinned(pinned), fit), _LEFT_ERROR * delta)
+        if is_no_worse(exact):
+            return exact
+    near = rounded(theta, _SMOOTHING_ERROR * delta)
+    return near if is_no_worse(near) else theta

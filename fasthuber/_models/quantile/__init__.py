@@ -1,1 +1,0 @@
-"""The quantile fit: a smoothed loss, solved on the rows near a fit to a sample."""

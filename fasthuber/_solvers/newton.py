@@ -1,0 +1,644 @@
+"""Minimise the objective by Newton's method.
+
+`Newton` serves any loss, penalty and start. `JointNewton` and `SmallNewton` are quicker for Huber's
+loss on tall and on small data, and hand over to it if they can't prove their result.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._data.blocks import Block, RowState
+from .._kernels.arrays import ROUNDING, Array, dot
+from .._kernels.loss import Loss
+from .._kernels.operands import (
+    GRADIENT,
+    MEDIAN_SLOPE,
+    THRESHOLD_SLOPE,
+    Line,
+    SmallOptions,
+    SweepQuery,
+)
+from .._linalg.direct import Accuracy
+from .._linalg.hessian import DiagonalHessian, FullHessian, Hessian, WeightedRows
+from .._linalg.penalty import term_size
+from .._linalg.subproblem import NO_HINTS, Solution, Subproblem, first_form, gram_cost
+from .state import Objective, Point, Ray, State, Surrogate, block_totals, evaluate
+from .task import Goal, Patience, Solver, Task, threshold_rtol
+from .threshold import ScaleRule
+
+# The line search
+# ---------------
+# Choose a step's length by Newton's method in one variable, kept within a bracket.
+#
+# At the length `t` the residuals are `r + t · q`, so the search reads `r` and `q` alone, and never
+# X.
+
+# This many trials can cross the range of a float in steps of `_MOST_GROWTH`, and then bisect.
+_TRIALS = 60
+# The search ends when this share of the first slope is left, as in the strong Wolfe condition.
+_SLOPE_LEFT = 0.3
+# A bracket narrower than this share of its lower end lies about a kink, so the search ends.
+_NARROW = 0.05
+# A trial that is too short is lengthened by a factor in this range.
+_LEAST_GROWTH, _MOST_GROWTH = 1.2, 8.0
+_BRACKET_MARGIN = 0.1  # A trial within this share of the bracket's ends would shrink it too slowly.
+_RETREAT = 4.0  # A trial that is far too long is divided by this.
+
+
+class Trial(NamedTuple):
+    """Weighted means over the rows, at the residuals `r + t · q`."""
+
+    t: float
+    difference: float  # the change of the loss, since t = 0
+    slope: float  # the loss's first derivative in t
+    curvature: float  # the loss's second derivative in t
+    travel: float  # the mean of |q|
+    summary: Any  # the sums and the distribution of `block_totals`, which make a `Point`
+
+    @classmethod
+    def of(cls, t: float, sums: Any) -> "Trial":
+        return cls._make([t, *sums[0].tolist(), sums[1]])
+
+
+def try_length(
+    block: Block, line: Line, t: float, loss: Loss, expected_median: float | None
+) -> Any:
+    """Return one block's sums for the `Trial` at the length `t`."""
+    sums, r, duals = block.kernels.follow(loss, block.weights, line, t)
+    return sums, block_totals(block, r, duals, loss, expected_median)
+
+
+def search(
+    trial: Trial, first_slope: float, ray: Ray, attempt: Callable[[float], Trial], convex: bool
+) -> Trial:
+    """Find a length at which the objective has fallen, and its slope at 0 has mostly gone.
+
+    `trial` is the first length tried, `attempt` tries another, and `ray` is the rest of the
+    objective. If no length is accepted, the result is the bracket's lower end, which may be 0.
+    """
+    low, high, longest = 0.0, np.inf, ray.penalty.longest(ray.w, ray.move)
+    for _ in range(_TRIALS):
+        t = trial.t
+        slope = trial.slope + ray.slope(t)
+        # Only the full step puts coefficients exactly at 0, so it may overshoot a little more.
+        keeps_zeros = t == 1 and not ray.penalty.smooth and 0 <= slope <= -first_slope
+        flat = abs(slope) <= -_SLOPE_LEFT * first_slope or high - low <= _NARROW * low
+        fell = trial.difference + ray.difference(t) <= 0
+        if fell and (flat or keeps_zeros):
+            return trial
+        # Narrow the bracket, and propose Newton's step for the length.
+        low, high = (t, high) if slope < 0 and (fell or convex) else (low, t)
+        curvature = trial.curvature + ray.curvature()
+        t = t - slope / curvature if curvature > 0 else np.inf
+        if high == np.inf:
+            t = min(max(t, _LEAST_GROWTH * low), _MOST_GROWTH * low, longest)
+            if t <= low:
+                break
+        elif not low + _BRACKET_MARGIN * (high - low) < t < high - _BRACKET_MARGIN * (high - low):
+            t = (low * high) ** 0.5 if low else high / _RETREAT
+        trial = attempt(t)
+    return trial if trial.t == low else attempt(low)
+
+
+# The general method
+# ------------------
+# Minimise any loss and penalty by a primal-dual semismooth Newton method.
+#
+# `r` is the residuals, ψ the derivative of the loss, and `h` each row's curvature in Newton's
+# model. A step takes two passes: one for the gradient and the Hessian, and one for the change `q`
+# of the residuals along the step. Only rows whose `h` changed are added to the Hessian again. The
+# step also predicts dual values `ψ(r) + h·q`, which balance the penalty. Their duality gap bounds
+# how far the objective is above its minimum.
+#
+# The Hessian's "form" is its class. `FullHessian` stores the Gram matrix, and the others store
+# less.
+
+# A running sum that has fallen to this share of its peak has lost four digits, and is summed
+# afresh.
+CANCELLED = 1e-4
+# Scaling the previous threshold by this factor makes the first step one of iteratively reweighted
+# least squares (IRLS), which suits a start far from the optimum.
+_IRLS_SCALING = 1e100
+# The Newton system is solved exactly once the predicted decrease is under this many target gaps.
+_NEARLY_DONE = 10
+# Rounding may move the residuals by this share of the error that the goal allows them.
+_HARMLESS_DRIFT = 1e-3
+# Once conjugate gradients have cost as much as this many Gram matrices, one is built.
+_GRAM_AFTER = 2
+# A thorough `measure` bounds a point's gap at most this many times. Each check improves the dual
+# values.
+_CHECKS = 3
+
+
+class _Rows(NamedTuple):
+    """The residuals are `r + t · q` on `lines`, after a step under `loss`.
+
+    The blocks apply that step at the start of the next pass.
+    """
+
+    lines: RowState
+    t: float
+    loss: Loss
+
+
+def _advance(
+    block: Block,
+    line: Line,
+    t: float,
+    old_loss: Loss,
+    loss: Loss,
+    form: Any,
+    centre: Array,
+    afresh: bool,
+) -> Any:
+    """Take the last step, and return the gradient and the Hessian's sums, or their change."""
+    r, h, slopes = block.kernels.reweigh(loss, old_loss, block.weights, line, t)
+    sums = form.sums(block.X, centre, block.weights * (h if afresh else h - line.h))
+    return (block.X.rmatvec(slopes), sums), _Linearised(r, h)
+
+
+def _try_step(
+    block: Block, rows: Any, move: Array, t: float, loss: Loss, expected_median: float | None
+) -> Any:
+    """Compute the residuals' change along `move`, and try the step at the length `t`."""
+    line = Line(rows.r, block.X.matvec(move[:-1], move[-1]), rows.h)
+    return try_length(block, line, t, loss, expected_median), line
+
+
+class _Linearised(NamedTuple):
+    """A block's residuals `r` and its rows' curvatures `h`, at the start of a step."""
+
+    r: Array
+    h: Array
+
+
+class _Direction(NamedTuple):
+    hessian: Hessian
+    solution: Solution
+    lines: RowState
+    trial: Trial
+    unresolved: bool  # see `System`; if so, the step gives no bound on the gap
+
+
+class Newton(Solver):
+    name = "newton"
+    patience = Patience(passes=5000)
+    _rows: _Rows
+
+    def start(self, theta: Array, goal: Goal, near: bool) -> State:
+        self.problem.blocks.check()
+        self._form = first_form(self.problem.shape, goal.objective.penalty)
+        for earlier in self.task.surrogates:  # A stream keeps the form that it can store.
+            self._form = FullHessian if earlier.hessian.complete else DiagonalHessian
+        self._hints = NO_HINTS
+        self._cg_passes = 0.0  # the passes that iterative solves have taken
+        point = self._restart(theta, goal)
+        if not near:
+            self._rows = self._rows._replace(loss=self._rows.loss.scaled(_IRLS_SCALING))
+        return State(goal.objective, point)
+
+    def _restart(self, theta: Array, goal: Goal) -> Point:
+        """Compute the residuals afresh at `theta`, and forget all running sums."""
+        point = evaluate(self.problem, theta, goal.objective.loss, goal.expected_median)
+        self._theta = theta
+        self._psi_rms = point.squares**0.5
+        self._rows = _Rows(point.lines, 0.0, goal.objective.loss)
+        self._sums: Array | None = None  # the running sums that make up the Hessian
+        self._peak: Any = 0.0  # the largest that their diagonal has been
+        self._drift = 0.0  # the rounding that the residuals have gathered
+        self._compensation: Any = 0.0  # what rounding dropped from theta (Kahan summation)
+        return point
+
+    def step(self, last: State, goal: Goal) -> State:
+        """Find Newton's direction, choose a length along it, and move there."""
+        objective = goal.objective
+        exact_below = _NEARLY_DONE * goal.gap if goal.final and self.options.certified else 0.0
+        direction = self._find_direction(goal, 1.0, exact_below)
+        solution, trial = direction.solution, direction.trial
+        ray = objective.along(self._theta, solution.move)
+        first_slope = solution.slope - objective.penalty.slope(ray.w, -ray.move)
+        # Search for a length only if the direction descends and the full step misses the goal.
+        bound = self._bound(objective, direction)
+        if first_slope < 0 and bound > goal.gap:
+
+            def attempt(t: float) -> Trial:
+                arguments = t, objective.loss, goal.expected_median
+                return Trial.of(t, self.problem.sum(try_length, *arguments, state=direction.lines))
+
+            trial = search(trial, first_slope, ray, attempt, objective.loss.convex)
+        if trial is not direction.trial:
+            direction = direction._replace(trial=trial)
+            bound = self._bound(objective, direction)
+        decrease = -trial.difference - ray.difference(trial.t)
+        state = self._state_at(objective, direction, self._take(trial.t * solution.move), bound)
+        self._theta = state.theta
+        self._psi_rms = state.point.squares**0.5
+        self._rows = self._rows._replace(t=trial.t)
+        if self._has_drifted(direction.hessian, solution.move, trial, goal.gap):
+            state = state._replace(point=self._restart(self._theta, goal), bound=np.inf)
+        # After more than half of Newton's step, less is likely to remain than the step gained.
+        estimate = min(state.bound, decrease) if trial.t > 0.5 and decrease > 0 else state.bound
+        return state._replace(iterations=1, estimate=estimate, decrease=decrease)
+
+    def check(self, goal: Goal, exact_below: float = np.inf) -> State:
+        """Bound the duality gap of the latest point, by a step that is not taken."""
+        direction = self._find_direction(goal, 0.0, exact_below)
+        bound = self._bound(goal.objective, direction)
+        return self._state_at(goal.objective, direction, self._theta, bound)
+
+    def _derivatives(self, objective: Objective) -> tuple[Array, Hessian, RowState]:
+        """Return the gradient, the Hessian, and the rows' residuals and curvatures."""
+        problem = self.problem
+        lines, t, old_loss = self._rows
+        if self._cg_passes > _GRAM_AFTER * gram_cost(problem.shape) and not self.task.surrogates:
+            self._form = FullHessian
+            self._sums, self._peak, self._cg_passes = None, 0.0, 0
+        arguments = t, old_loss, objective.loss, self._form, problem.centre, self._sums is None
+        (gradient, sums), row_state = problem.scan_map(_advance, *arguments, state=lines)
+        rows = WeightedRows(problem, row_state)
+        sums = sums if self._sums is None else sums + self._sums
+        if (self._form.squares(sums) < CANCELLED * self._peak).any():
+            sums, self._peak = rows.sums(self._form), 0.0
+        self._sums = sums
+        self._peak = np.maximum(self._peak, self._form.squares(sums))
+        hessian = rows.hessian(self._form, sums)
+        gradient, hessian = objective.with_surrogates(self._theta, gradient, hessian)
+        return gradient, hessian, row_state
+
+    def _find_direction(self, goal: Goal, t: float, exact_below: float) -> _Direction:
+        """Solve for Newton's step, and try it at the length `t`.
+
+        The solve is accurate if the predicted decrease is under `exact_below`, and rough otherwise.
+        """
+        problem, objective = self.problem, goal.objective
+        gradient, hessian, row_state = self._derivatives(objective)
+        passes_before = problem.passes
+        subproblem = Subproblem(
+            problem, hessian, objective.penalty, self._hints, self.options.certified
+        )
+        self._theta = subproblem.tidy(self._theta)
+        solution = subproblem.solve(
+            self._theta, gradient, self._psi_rms, Accuracy(goal.gap, exact_below)
+        )
+        self._hints = subproblem.hints()
+        if not hessian.complete:
+            self._cg_passes += problem.passes - passes_before
+        arguments = solution.move, t, objective.loss, goal.expected_median
+        sums, lines = problem.scan_map(_try_step, *arguments, state=row_state)
+        self._rows = _Rows(lines, 0.0, objective.loss)
+        return _Direction(hessian, solution, lines, Trial.of(t, sums), subproblem.system.unresolved)
+
+    def _point_at(self, direction: _Direction, theta: Array) -> Point:
+        totals, abs_residuals = direction.trial.summary
+        return Point(self.problem, theta, totals, abs_residuals, direction.lines, direction.trial.t)
+
+    def _bound(self, objective: Objective, direction: _Direction) -> float:
+        """Return the duality gap at the point of the direction's trial."""
+        if direction.unresolved:
+            return np.inf
+        (move, _, dual), t = direction.solution, direction.trial.t
+        point = self._point_at(direction, self._theta + t * move)
+        surrogates_gap = objective.along(self._theta, move).gap(t)
+        return dual.gap(objective.penalty, point.theta[:-1], point.rows_gap + surrogates_gap)
+
+    def _state_at(
+        self, objective: Objective, direction: _Direction, theta: Array, bound: float
+    ) -> State:
+        """Return the state at `theta`, the point of the direction's trial."""
+        gradient = np.append(direction.solution.dual.gradient, 0.0)
+        model = Surrogate(theta, gradient, direction.hessian)
+        return State(objective, self._point_at(direction, theta), 0, bound, bound, model=model)
+
+    def _take(self, step: Array) -> Array:
+        """Return theta plus `step`, by Kahan's compensated summation.
+
+        The residuals take each step whole, so what rounding drops from theta is added to the next
+        step. That correction never changes a coefficient's sign, nor moves one off zero.
+        """
+        old = self._theta
+        step = step + self._compensation * (np.abs(old + step) > 2 * np.abs(self._compensation))
+        self._compensation = step - ((old + step) - old)
+        return old + step
+
+    def _has_drifted(self, hessian: Hessian, move: Array, trial: Trial, target_gap: float) -> bool:
+        """Add this step's rounding to the drift, and say whether the total now matters.
+
+        The drift is how far the residuals, updated step by step, may be from those of theta.
+        """
+        travel = max(trial.travel, term_size(hessian.diagonal, move[:-1]) / hessian.total**0.5)
+        usual_rounding = ROUNDING * term_size(hessian.diagonal, self._theta[:-1])
+        usual_rounding = max(usual_rounding, self.problem.rounding(self._theta))
+        self._drift += ROUNDING * trial.t * travel
+        return self._drift > max(usual_rounding, _HARMLESS_DRIFT * target_gap**0.5)
+
+
+def measure(task: Task, theta: Array, goal: Goal, thorough: bool = False) -> State:
+    """Bound the duality gap of any point, with Newton's dual values, which beat ψ by far."""
+    newton = Newton(task)
+    newton.start(theta, goal, True)
+    checks = [newton.check(goal)]
+    while thorough and len(checks) < _CHECKS and checks[-1].bound > goal.gap:
+        checks.append(newton.check(goal, 0.0))
+    return min(checks, key=lambda check: check.bound)
+
+
+# One pass a step
+# ---------------
+# Fit Huber's loss by Newton's method at one pass a step, from a start near the optimum.
+#
+# This serves data with few enough columns for a Gram matrix. The Hessian is the Gram matrix of the
+# "core": the rows whose residuals lie within the threshold by a margin. If a step moves no
+# residual by more than that margin, they all stay inliers, and the step gives a bound on the
+# duality gap.
+#
+# Each pass also shows how the optimum moves with the threshold, and the median residual with both.
+# So a step can aim at the threshold that the next point will ask for, which makes this Newton's
+# method in the coefficients and the threshold together. There is no line search. Where the steps
+# stop shrinking or the core can give no bound, it fails, and `Newton` takes over.
+# docs/derivations.md has the proof.
+
+# Core rows lie within the threshold by this share of it. That biases a step by as much.
+_CORE_MARGIN = 0.015
+# The median absolute residual is expected within these shares of its guess. The first covers
+# several errors of a sample's fit, and the second several errors of a step.
+_FIRST_MEDIAN_WINDOW, _MEDIAN_WINDOW = 0.12, 0.05
+# One coefficient's step may move a typical row that stores its column by this many thresholds. The
+# limit doubles with each step.
+_TRUST_RADIUS = 2.0
+_OVERSHOT_GAP = 1e-3  # A gap that rises above this share of the mean ψ² calls for a line search.
+# Near the optimum, a step that is not below this share of the last shows a cycle: some rows that
+# decide a rare column keep entering and leaving the core.
+_CYCLING_STEP_SHARE = 0.5
+_SUBPROBLEM_GAP_SHARE = 1e-3  # The subproblem is solved to this share of the fit's own goal.
+# Newton's change of the threshold is kept between these multiples of the plain rule's change. One
+# step also divides the threshold by at most `_MOST_GAIN`.
+_LEAST_GAIN, _MOST_GAIN = 0.3, 3.0
+
+
+class _Core(NamedTuple):
+    h: Array  # 1 for the rows in the Gram matrix
+
+
+def _sweep(block: Block, last_core: _Core | None, query: SweepQuery, centre: Array) -> Any:
+    """Read a block once, for all the sums of `SweepSums` and its new core rows."""
+    was_core = np.zeros(block.X.n, np.uint8) if last_core is None else last_core.h
+    sums = block.kernels.sweep(block.X, block.y, block.weights, centre, was_core, query)
+    return (*sums[:5], _Largest(sums.extents)), _Core(sums.core)
+
+
+class _Largest(NamedTuple):
+    """Adding two of these takes their maximum, so a sum over blocks finds the largest values."""
+
+    values: Array
+
+    def __add__(self, other: Any) -> Any:
+        return _Largest(np.maximum(self.values, other.values))
+
+
+class _Pass(NamedTuple):
+    """What one pass found."""
+
+    delta: float
+    point: Point
+    hessian: Hessian  # the Hessian of the core rows
+    # The uncentred columns' products with ψ (`GRADIENT`), with the outliers' ψ (`THRESHOLD_SLOPE`)
+    # and with the signs of the residuals near the median (`MEDIAN_SLOPE`). ψ is the loss's slope.
+    products: Array
+    near_median: float  # the weight of the rows whose `|r|` lies in the window about the median
+
+
+class JointNewton(Solver):
+    name = "newton"
+    patience = Patience(trial=3, budget=8)  # `Newton` takes about that many passes.
+
+    def start(self, theta: Array, goal: Goal, near: bool) -> State:
+        self._core: RowState | None = None
+        self._hints = NO_HINTS
+        self._gram: Any = 0.0  # a running sum, to which each pass adds the core's change
+        self._peak: Any = 0.0  # the largest that its diagonal has been
+        self._last = self._read(theta, goal, _FIRST_MEDIAN_WINDOW)
+        return self.resume(self.task, State(goal.objective, self._last.point), goal)
+
+    def resume(self, task: Task, last: State, goal: Goal) -> State:
+        self.task, self._steps = task, 0
+        self._least_estimate = self._last_change = np.inf
+        return self._assess(goal)
+
+    def step(self, last: State, goal: Goal) -> State:
+        if goal.objective.penalty != self._posed.system.penalty:
+            self._pose(goal.objective)
+        if self.task.rule.ratio and self._last.near_median and not last.at_floor:
+            goal = self.task.goal(self._next_threshold(last, self.task.rule.ratio), last)
+        self._steps += 1
+        window = _FIRST_MEDIAN_WINDOW if self._steps == 1 else _MEDIAN_WINDOW
+        self._last = self._read(self._last.point.theta + self._solve(goal).move, goal, window)
+        return self._assess(goal)._replace(iterations=1)
+
+    def certify(self, state: State, goal: Goal) -> State:
+        """Fail if further steps would bring no proof: they cycle, or a column has no core rows."""
+        return state._replace(failed=state.failed or self._cannot_prove)
+
+    def _read(self, theta: Array, goal: Goal, window: float) -> _Pass:
+        """Make one pass at `theta`, and update the core's Gram matrix."""
+        problem, centre, objective = self.problem, self.problem.centre, goal.objective
+        is_first = self._core is None
+        guess = goal.expected_median or np.nan  # NaN makes a window that holds no residual.
+        low, high = guess * (1 - window), guess * (1 + window)
+        fit_at_centre = float(theta[-1] + dot(centre, theta[:-1]))
+        loss = objective.loss
+        core_loss = loss.scaled(1 - _CORE_MARGIN)
+        query = SweepQuery(
+            np.append(theta[:-1], 0.0), fit_at_centre, loss, core_loss, low, high, is_first
+        )
+        (gram_change, products, totals, near_median, abs_residuals, extents), self._core = (
+            problem.scan_map(_sweep, query, centre, state=self._core)
+        )
+        if is_first:
+            self._extents = extents.values  # each centred column's largest magnitude
+            problem.blocks.check(self._extents + np.abs(centre))
+        rows = WeightedRows(problem, self._core)
+        self._gram = self._gram + gram_change
+        if (self._gram.diagonal() < CANCELLED * self._peak).any():
+            self._gram, self._peak = rows.sums(FullHessian), 0.0
+        self._peak = np.maximum(self._peak, self._gram.diagonal())
+        products[:-1] += centre[:, None] * products[-1]  # This undoes the centring.
+        point = Point(problem, theta, totals, abs_residuals if goal.expected_median else None)
+        # The last entry is the core's total weight, which is kept positive even with no core.
+        self._gram[-1, -1] = max(self._gram[-1, -1], 1 / problem.weight / problem.shape.n)
+        return _Pass(
+            objective.delta, point, rows.hessian(FullHessian, self._gram), products, near_median
+        )
+
+    def _pose(self, objective: Objective) -> bool:
+        """Set up the quadratic subproblem of the next step, and return whether it is undamped.
+
+        A rare column may have next to no core rows, and a gradient that would throw it far. Damping
+        adds enough to the Hessian's diagonal to keep its step within the trust radius.
+        """
+        problem, hessian, penalty = self.problem, self._last.hessian, objective.penalty
+        w = self._last.point.theta[:-1]
+        gradient = self._last.products[:, GRADIENT]
+        centred_gradient = gradient[:-1] - hessian.mean * (
+            gradient[-1] if problem.fit_intercept else 0.0
+        )
+        slope = np.where(
+            w == 0,
+            penalty.violation(centred_gradient),
+            np.abs(centred_gradient + penalty.gradient(w)),
+        )
+        typical_values = self._extents.copy()
+        typical_values[problem.dense_columns] = np.where(
+            problem.column_deviations > 0,
+            problem.column_deviations,
+            typical_values[problem.dense_columns],
+        )
+        radius = _TRUST_RADIUS * 2**self._steps * objective.delta
+        # A column's step, slope / curvature, moves a row by that times its typical value.
+        missing_curvature = slope * typical_values / radius - hessian.diagonal - penalty.curvature
+        missing_curvature[problem.pinned] = 0.0
+        coreless = (self._extents > 0) & ~hessian.varies
+        if coreless.any():  # A column that varies only in rows without weight needs no damping.
+            coreless &= problem.column_moments[:-1].any(axis=1)
+        damping = np.maximum(missing_curvature, coreless * self._extents**2 / problem.shape.n)
+        if damping.any():
+            hessian += DiagonalHessian(0.0, hessian.mean, damping)
+        self._posed = Subproblem(problem, hessian, penalty, self._hints)
+        self._hints = self._posed.hints()
+        return not damping.any()
+
+    def _solve(self, goal: Goal) -> Solution:
+        """Find the step for the goal's threshold, as if no row changed sides."""
+        last = self._last
+        rise = goal.objective.delta / last.delta - 1
+        gradient = last.products[:, GRADIENT] + rise * last.products[:, THRESHOLD_SLOPE]
+        psi_rms = last.point.squares**0.5
+        gap = _SUBPROBLEM_GAP_SHARE * (goal.gap or self.options.tol * psi_rms**2 / 2)
+        return self._posed.solve(last.point.theta, gradient, psi_rms, Accuracy(gap))
+
+    def _assess(self, goal: Goal) -> State:
+        """Solve for the next step without taking it, and from that bound the last point's gap."""
+        last, objective = self._last, goal.objective
+        theta = last.point.theta
+        undamped = self._pose(objective)
+        move, _, dual = self._solve(goal)
+        # This is the weighted sum of the squared changes of the core's residuals.
+        core_squares = dot(move[:-1], self._posed.system.matvec(move[:-1]))
+        core_squares += (
+            last.hessian.total * (move[-1] + dot(self._posed.hessian.mean, move[:-1])) ** 2
+        )
+        gap = dual.gap(objective.penalty, theta[:-1], core_squares / 2)
+        # The gap is a bound only if no residual can change by enough to leave the inliers.
+        largest_change = dot(np.abs(move[:-1]), self._extents)
+        largest_change += abs(move[-1] + dot(self.problem.centre, move[:-1]))
+        is_near = objective.delta == last.delta and largest_change <= _CORE_MARGIN * last.delta
+        system = self._posed.system
+        is_exact_model = undamped and not system.unresolved and not theta[:-1][~system.usable].any()
+        proved = is_near and is_exact_model
+        # More steps can bring a proof only by becoming short enough. They don't mend the model.
+        is_shrinking = largest_change < _CYCLING_STEP_SHARE * self._last_change
+        self._cannot_prove = not proved and (is_near or not is_shrinking)
+        self._last_change = largest_change
+        estimate = min(gap, core_squares) if core_squares else gap
+        overshot = not estimate <= max(self._least_estimate, _OVERSHOT_GAP * last.point.squares)
+        self._least_estimate = min(self._least_estimate, estimate)
+        self._move = move
+        model = Surrogate(theta, last.products[:, GRADIENT], last.hessian)
+        bound = gap if proved else np.inf
+        return State(objective, last.point, 0, estimate, bound, failed=overshot, model=model)
+
+    def _next_threshold(self, state: State, ratio: float) -> float:
+        """Take Newton's step for the threshold, towards `ratio` times the next median `|r|`."""
+        last, delta = self._last, state.delta
+        gradient_per_delta = last.products[:, THRESHOLD_SLOPE] / delta
+        move_per_delta = self._posed.response((state.theta + self._move)[:-1], gradient_per_delta)
+        wanted_per_move = ratio * last.products[:, MEDIAN_SLOPE] / last.near_median
+        shortfall = state.wanted + dot(wanted_per_move, self._move) - delta
+        steepness = 1 - dot(wanted_per_move, move_per_delta)
+        gain = 1 / min(max(steepness, 1 / _MOST_GAIN), 1 / _LEAST_GAIN)
+        return max(delta + gain * shortfall, delta / _MOST_GAIN)
+
+
+# Rows that fit in the cache
+# --------------------------
+# Fit Huber's loss in one kernel call, for rows that fit in the cache.
+#
+# The kernel, `fit_small`, runs Newton's method in the coefficients and the threshold together.
+# This file packs a dense, centred copy of the data for it, and turns its result into a `State`.
+
+# Data counts as small up to this many values, whose dense copy takes 8 MB.
+MOST_SMALL_VALUES = 1 << 20
+# The C library keeps freed memory of up to twice the largest block that it has seen. A block with
+# room for NumPy's temporary vectors thus saves them page faults, which cost a third of a fit.
+_SPARE_VECTORS = 20
+_MOST_STEPS = 40  # This is a generous guard: a fit nearly always needs under 10 steps.
+# People compare fits of up to this many rows with other programs', digit by digit. So those go on
+# to the square of `tol`, which costs about one more step.
+_COMPARED_ROWS = 2000
+_COMPARED_TOL = 1e-16  # Rounding allows no smaller excess than this.
+
+
+def small_options(
+    rule: ScaleRule, ridge: float, tol: float, max_iter: int, delta: float = 0.0
+) -> SmallOptions:
+    steps = min(max_iter, _MOST_STEPS)
+    return SmallOptions(
+        rule.fixed or float(delta), rule.ratio or 0.0, float(ridge), tol, threshold_rtol(tol), steps
+    )
+
+
+class SmallNewton(Solver):
+    """The whole fit runs in `start`. If that can't prove its result, the next solver takes over."""
+
+    name = "newton"
+
+    def start(self, theta: Array, goal: Goal, near: bool) -> State:
+        problem, tol = self.problem, self.options.tol
+        if self.options.certified and problem.count <= _COMPARED_ROWS:
+            tol = min(tol, max(tol**2, _COMPARED_TOL))
+        ridge, delta = goal.objective.penalty.curvature, goal.objective.delta
+        options = small_options(self.task.rule, ridge, tol, self.options.max_iter, delta)
+        # The kernel works on centred columns and targets.
+        centre, offset = np.zeros(problem.d), 0.0
+        if problem.fit_intercept:
+            centre, offset = problem.centre, problem.median_target
+        columns, y, shares = self._pack(centre, offset)
+        centred_theta = np.append(theta[:-1], theta[-1] - offset + dot(centre, theta[:-1]))
+        fit = problem.kernels.fit_small(columns, y, shares, options, centred_theta)
+        problem.blocks.passes += fit.steps + 1
+        # Undo the centring. A column that is all zeros once centred gets a coefficient of 0.
+        if fit.steps:
+            w = fit.theta[:-1] * columns[:-1].any(axis=1)
+            theta = np.append(w, fit.theta[-1] - dot(centre, w) + offset)
+        objective = self.task.goal(fit.delta if fit.gap < np.inf else delta).objective
+        sums, abs_residuals = problem.kernels.evaluate(objective.loss, shares, fit.residuals, None)
+        point = Point(
+            problem, theta, sums, problem.kernels.distribution(abs_residuals, shares, 0.0, np.inf)
+        )
+        model = None
+        if fit.proved and problem.fit_intercept:
+            gradient = fit.gradient + np.append(centre * fit.gradient[-1], 0.0)
+            model = Surrogate(theta, gradient, FullHessian.of(fit.gram, centre))
+        bound = fit.gap if fit.proved else np.inf
+        # `failed` says only that another call would not help. The fit may well have converged.
+        return State(objective, point, fit.steps, fit.gap, bound, failed=True, model=model)
+
+    def step(self, last: State, goal: Goal) -> State:
+        return self.start(last.theta, goal, near=True)
+
+    def _pack(self, centre: Array, offset: float) -> tuple[Array, Array, Array]:
+        """Return the transposed, centred X with a last row for the intercept, y and the weights."""
+        problem = self.problem
+        assert problem.blocks.local
+        X, y, weights = problem.blocks.local
+        columns = np.empty((X.d + 1 + _SPARE_VECTORS, X.n))[: X.d + 1]
+        np.subtract(X.toarray().T, centre[:, None], out=columns[:-1])
+        columns[-1] = problem.fit_intercept
+        extents = np.maximum(columns[:-1].max(axis=1), -columns[:-1].min(axis=1))
+        problem.blocks.check(extents + np.abs(centre))
+        return (
+            columns,
+            y - offset,
+            np.full(X.n, 1 / X.n) if weights is None else weights / problem.weight,
+        )

@@ -1,0 +1,1 @@
+"""Minimise by one update for each sampled row or batch: SGD, SAGA and SDCA, and their samplers."""
