@@ -129,7 +129,7 @@ class _NoBar:
 
 def progress_bar(verbose: Any, **settings: Any) -> AbstractContextManager[Any]:
     """Return a tqdm bar if `verbose` is true or positive, and else a bar that shows nothing."""
-    if not (verbose if isinstance(verbose, bool) else options.count("verbose", verbose, 0)):
+    if not (verbose if isinstance(verbose, bool) else count("verbose", verbose, 0)):
         return nullcontext(_NoBar())
     from tqdm.auto import tqdm
 

@@ -249,8 +249,8 @@ def sgd(
         Whether to return the mean of the iterates that follow each step.
     epochs : int
         How many times to access `n` rows.
-    w0 : array-like of shape (d,), optional
-        The first coefficients; zeros by default.
+    w0 : array-like of shape (d,) or (d + 1,), optional
+        The first coefficients; zeros by default. With `fit_intercept`, one more is the intercept.
     random_state : int, Generator, RandomState or None
         The seed. None takes fresh entropy.
     n_jobs : int or None
@@ -289,7 +289,7 @@ def sgd(
         targets[:, 0] = objective.y
         sampler.factors(objective.weights, out=targets[:, 1])
         kind = LargeBatches if count_shares(matrix, batch) > 1 else _Sgd
-        method = kind(objective, sampler, targets, rule, objective.start(w0))
+        method = kind(objective, sampler, targets, rule, objective.start(w0, fit_intercept))
         method.smoothness = float(constants.mean()) + objective.alpha
         return loop.run(method)
 
@@ -303,6 +303,8 @@ _BLOCK_TERMS, _TERM_VALUES = 1024, 1 << 22
 
 
 class _FiniteSum(Method):
+    function: Callable[[Array], float] | None = None
+
     def __init__(self, gradient: Gradient, sampler: Sampler, batch: int, w: Array) -> None:
         self.gradient, self.sampler, self.w = gradient, sampler, w
         self.n, self.batch = sampler.n, min(batch, sampler.n)
@@ -319,6 +321,9 @@ class _FiniteSum(Method):
         bad_term = run(self.gradient, self.factors, rows, steps, self.batch, self.w)
         if bad_term >= 0:
             raise ValueError(f"gradient(w, {bad_term}) must return {len(self.w)} values, as w0 has")
+
+    def value(self, theta: Array) -> float | None:
+        return float(self.function(theta[:-1].copy())) if self.function else None
 
     def point(self) -> Array:
         return np.append(self.w, 0.0)
@@ -339,6 +344,7 @@ def finite_sum_sgd(
     lipschitz: Any,
     w0: Any,
     *,
+    objective: Callable[[Array], float] | None = None,
     sampling: str | AliasTable = "importance",
     batch_size: int = 1,
     step: float | None = None,
@@ -361,6 +367,8 @@ def finite_sum_sgd(
         The Lipschitz constant of each `∇fᵢ`.
     w0 : array-like of shape (d,)
         The first point.
+    objective : callable, optional
+        `objective(w)` returns the mean of the `fᵢ`, for the history and the result.
 
     Examples
     --------
@@ -372,13 +380,15 @@ def finite_sum_sgd(
     loop = Loop(step, schedule, epochs, record_every, callback)
     if not callable(gradient):
         raise TypeError(f"gradient must be callable, got {gradient!r}")
+    if objective is not None and not callable(objective):
+        raise TypeError(f"objective must be callable, got {objective!r}")
     constants = as_weights(lipschitz, "lipschitz", None)
     w = as_vector(w0, "w0", None, "position").copy()
     sampler = sampler_for(check_sampling(sampling), constants, options.seed(random_state))
     if not hasattr(gradient, "py_func"):  # Numba checks the types of its own functions
         gradient = _vectors_only(gradient)
     method = _FiniteSum(gradient, sampler, options.count("batch_size", batch_size), w)
-    method.smoothness = float(constants.mean())
+    method.smoothness, method.function = float(constants.mean()), objective
     if sampling in ("importance", "tiled") and not constants.any():  # No term may be drawn.
         method.factors[:] = 0.0
     return loop.run(method)

@@ -74,10 +74,14 @@ class Objective:
         penalty = (move * (theta + move / 2))[:-1].sum() if self.alpha else 0.0
         return float(self._mean(block_difference, theta) + self.alpha * penalty)
 
-    def start(self, w0: Any) -> Array:
-        """Return the first theta: the coefficients `w0` or zeros, and an intercept of 0."""
+    def start(self, w0: Any, fit_intercept: bool) -> Array:
+        """Return the first theta. `w0` has the coefficients, and perhaps a fitted intercept."""
         d = self.X.d
-        return np.zeros(d + 1) if w0 is None else np.append(as_vector(w0, "w0", d, "column"), 0.0)
+        if w0 is None:
+            return np.zeros(d + 1)
+        if fit_intercept and np.ndim(w0) == 1 and len(w0) == d + 1:
+            return as_vector(w0, "w0", d + 1, "position").copy()
+        return np.append(as_vector(w0, "w0", d, "column"), 0.0)
 
 
 def relative_weights(weights: Array | None) -> Array | None:
@@ -238,7 +242,7 @@ class Result:
     intercept : float
         0 unless it was fitted.
     objective : float or None
-        Its value at the result. None for `finite_sum_sgd`.
+        Its value at the result. None for `finite_sum_sgd` without `objective`.
     step : float
         The step that the schedule started from, or the last one that a line search accepted.
     n_steps : int
@@ -275,6 +279,10 @@ class Method(ABC):
 
     def start_block(self, steps: Array) -> None:  # noqa: B027
         pass
+
+    def value(self, theta: Array) -> float | None:
+        """Return the objective at `theta`, if it is known."""
+        return self.objective.value(theta) if self.objective else None
 
     @abstractmethod
     def advance(self, start: int, stop: int, steps: Array) -> None:
@@ -390,9 +398,9 @@ class Loop:
 
     def _evaluate(self) -> tuple[Array, float | None]:
         theta = self._finite(self._method.point())
-        objective = self._method.objective
         with np.errstate(over="ignore", invalid="ignore"):
-            return theta, self._finite(objective.value(theta)) if objective else None
+            value = self._method.value(theta)
+        return theta, None if value is None else self._finite(value)
 
     def _finite(self, value: Any) -> Any:
         """Return `value`, or raise `DivergenceError` if it isn't finite."""
@@ -491,4 +499,6 @@ def gradient_descent(
     loop = Loop(None if isinstance(step, str) else step, schedule, epochs, record_every, callback)
     with Pool(n_jobs) as pool:
         objective = Objective(as_data(X, y, sample_weight, pool), delta, alpha, pool)
-        return loop.run(_Descent(objective, fit_intercept, search, objective.start(w0)))
+        return loop.run(
+            _Descent(objective, fit_intercept, search, objective.start(w0, fit_intercept))
+        )

@@ -73,3 +73,12 @@ def test_divergence(term):
 def test_bad_input(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fasthuber.finite_sum_sgd(*arguments)
+
+
+def test_an_objective_is_recorded():
+    options = {"sampling": "cyclic", "schedule": "inverse", "epochs": 2, "record_every": 1}
+    found = fasthuber.finite_sum_sgd(
+        lambda w, i: w - i, [1, 1, 1], [0.0], objective=lambda w: (w[0] - 1) ** 2 + 3, **options
+    )
+    assert [record["objective"] for record in found.history] == pytest.approx([4, 3, 3])
+    assert found.objective == pytest.approx(3)

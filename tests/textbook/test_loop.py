@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_array_equal
 
 import fasthuber
@@ -208,3 +209,22 @@ def test_ctrl_c_stops_an_endless_run_and_its_threads():
         [sys.executable, "-c", INTERRUPTED], capture_output=True, text=True, timeout=300
     )
     assert done.stdout.splitlines() == ["stopped with 1"] * 3, done.stderr
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    "method",
+    [fasthuber.gradient_descent, partial(fasthuber.sgd, sampling="cyclic", schedule="constant")],
+)
+def test_a_run_goes_on_from_another(method, sparse):
+    rows = np.random.default_rng(0).normal(size=(50, 3))
+    run = partial(
+        method, sp.csr_array(rows) if sparse else rows, rows[:, 0] + 5, fit_intercept=True
+    )
+    first, whole = run(epochs=2), run(epochs=5)
+    start = np.append(first.coef, first.intercept)
+    resumed = run(epochs=3, w0=start)
+    assert [*resumed.coef, resumed.intercept] == pytest.approx([*whole.coef, whole.intercept])
+    assert start[-1] == first.intercept
+    with pytest.raises(ValueError, match="w0"):
+        run(w0=start, fit_intercept=False)
