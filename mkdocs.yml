@@ -4,11 +4,11 @@ theme:
   highlightjs: false
 nav:
   - Guide: index.md
+  - Big sparse data: sparse.md
   - Raw tables: tables.md
   - Standard errors: errors.md
-  - Big data: big-data.md
+  - Files, streams and clusters: big-data.md
   - Migrating: migrating.md
-  - Upgrading: upgrading.md
   - Methods: methods.md
   - Performance: performance.md
   - API: api.md

@@ -1,6 +1,7 @@
 """Compare fasthuber with its peers, in one run, and print Markdown tables.
 
-python -m asv_bench.compare [--plot FILE] [fits] [jobs] [epochs] [features] [threads] [startup]
+python -m asv_bench.compare [--plot FILE] [sparse] [fits] [jobs] [epochs] [features]
+    [threads] [startup]
 """
 
 import argparse
@@ -17,16 +18,17 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_svmlight_file
-from sklearn.linear_model import HuberRegressor, LassoCV, LinearRegression, SGDRegressor
+from sklearn.linear_model import HuberRegressor, LassoCV, LinearRegression, Ridge, SGDRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
+from sklearn.svm import LinearSVR
 from threadpoolctl import threadpool_limits
 
 import fasthuber
-from fasthuber import FastHuberRegressor
+from fasthuber import FastHuberRegressor, FastQuantileRegressor
 
 from . import epochs, jobs, peers, scaling, startup
-from .common import FITS, dense, excess, flights, seconds, sparse, workers_and_firms
+from .common import FITS, dense, excess, flights, hashed_flights, seconds, sparse, workers_and_firms
 
 PATIENCE = 3.0  # seconds; a run that takes longer is a peer's last
 PROBLEMS = {
@@ -36,6 +38,13 @@ PROBLEMS = {
     "tall lasso": (lambda: dense(100_000, 100), {"alpha": 0.1, "l1_ratio": 1.0}),
     "wide lasso": (lambda: dense(500, 5000), {"alpha": 5.0, "l1_ratio": 1.0}),
 }
+# name: (builder, alpha times the number of rows)
+SPARSE_PROBLEMS = {
+    "hashed flights, ridge 10": (lambda: hashed_flights(120_000), 10),
+    "hashed flights, ridge 1": (lambda: hashed_flights(120_000), 1),
+    "word counts, ridge 1": (lambda: sparse(100_000, 200_000, 30), 1),
+}
+PLOTTED = {}  # for each problem, each library's seconds
 LEAST_SQUARES = "least squares"
 PEERS = {
     "fasthuber": peers.ours,
@@ -88,12 +97,53 @@ def curves(X, y, options):
     return found
 
 
+def compare_sparse(_):
+    """Each peer solves its own problem, on the used columns alone, and so does fasthuber."""
+    from cyanure.estimators import Regression
+
+    def timed(model, X, y, repeats=1):
+        return seconds(lambda: model.fit(X, y), repeats)
+
+    def median_excess(model, best, X, y):
+        residuals = [np.abs(y - fit.predict(X)) for fit in (model, best)]
+        gap = (residuals[0] - residuals[1]).mean() / 2
+        gap += best.alpha / 2 * (model.coef_ @ model.coef_ - best.coef_ @ best.coef_)
+        return gap / np.median(residuals[1])
+
+    rows = []
+    for name, (build, ridge) in SPARSE_PROBLEMS.items():
+        X, y = build()
+        used, alpha = sp.csr_matrix(X[:, np.unique(X.indices)]), ridge / len(y)
+        huber, median = FastHuberRegressor(alpha=alpha), FastQuantileRegressor(alpha=alpha)
+        squares = FastHuberRegressor(alpha=alpha, delta=np.inf)
+        ours = [timed(model, X, y, 2) for model in (huber, squares, median)]
+        best = FastHuberRegressor(alpha=alpha, delta=1e9, tol=1e-9).fit(used, y)
+        others = {
+            "Ridge": Ridge(ridge),
+            "Cyanure": Regression(lambda_1=alpha, tol=1e-6, n_threads=1, verbose=False),
+            "LinearSVR": LinearSVR(C=1 / (2 * ridge), random_state=0),
+        }
+        PLOTTED[name], cells = {"fasthuber": ours[0]}, []
+        for peer, model in others.items():
+            took = PLOTTED[name][peer] = timed(model, used, y)
+            if peer == "LinearSVR":
+                reached = median_excess(model, median.fit(used, y), used, y)
+            else:
+                reached = excess(used, y, np.ravel(model.coef_), np.sum(model.intercept_), best)
+            cells.append(f"{took:.2g} ({max(reached, 1e-9):.0e})")
+        PLOTTED[name][LEAST_SQUARES] = PLOTTED[name].pop("Ridge")
+        huber_time, squares_time, median_time = (f"{took:.2g}" for took in ours)
+        rows.append([name, huber_time, squares_time, *cells[:2], median_time, cells[2]])
+    head = ["Huber", "Least squares", "`Ridge`", "Cyanure", "Median", "`LinearSVR`"]
+    table(["Seconds (excess)", *head], rows)
+
+
 def compare_fits(plot):
     def cell(points):
         took, reached = points[-1]
         return f"{took:.2g}" if reached <= peers.TARGET else f"({min(e for _, e in points):.0e})"
 
-    times, rows = {}, []
+    times, rows = PLOTTED, []
     for problem, (build, options) in PROBLEMS.items():
         X, y = build()
         title, found = f"{problem}, {X.shape[0]:,} × {X.shape[1]:,}", curves(X, y, options)
@@ -112,14 +162,15 @@ def compare_fits(plot):
 def draw(times, path):
     from matplotlib.figure import Figure
 
-    figure = Figure((9, 4), layout="constrained")
+    figure = Figure((9, 4.6), layout="constrained")
     axes = figure.subplots()
+    names = [LEAST_SQUARES, *PEERS, "Cyanure", "LinearSVR"]
     axes.axvline(1, color="C0", linewidth=2.5, label="fasthuber")
-    for k, (name, marker) in enumerate(zip([LEAST_SQUARES, *PEERS], "s.oD^vP", strict=True)):
+    for k, (name, marker) in enumerate(zip(names, "s.oD^vP*X", strict=True)):
         ratios = [row.get(name, np.nan) / row["fasthuber"] for row in times.values()]
         if name != "fasthuber" and np.isfinite(ratios).any():
             axes.plot(ratios, list(times), marker, color=f"C{k}" if k else "k", label=name)
-    axes.set(xscale="log", xlabel="time over fasthuber's (no mark: it did not reach the optimum)")
+    axes.set(xscale="log", xlabel="time over that of fasthuber's Huber fit")
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.invert_yaxis()
     axes.grid(alpha=0.25)
@@ -287,7 +338,8 @@ def compare_startup(_):
 
 
 def main():
-    parts = {"fits": compare_fits, "jobs": compare_jobs, "epochs": compare_epochs}
+    parts = {"sparse": compare_sparse, "fits": compare_fits, "jobs": compare_jobs}
+    parts |= {"epochs": compare_epochs}
     parts |= {"features": compare_features, "threads": compare_threads, "startup": compare_startup}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", help="where to save the plot of the fits' times")

@@ -4,7 +4,7 @@ import numpy as np
 
 import fasthuber
 
-from .common import FITS, Timed, dense, excess
+from .common import FITS, Timed, dense, excess, sparse
 
 
 class Fit(Timed):
@@ -36,14 +36,17 @@ class Fit(Timed):
 
 
 class Solver(Timed):
-    params, param_names = ["newton", "saga", "sdca", "sgd"], ["solver"]
+    params, param_names = (
+        (["newton", "saga", "sdca", "sgd"], ["dense", "csr"]),
+        ["solver", "layout"],
+    )
 
-    def setup(self, solver):
-        self.data = dense(100_000, 10)
+    def setup(self, solver, layout):
+        self.data = dense(100_000, 10) if layout == "dense" else sparse(100_000, 20_000, 20)
         self.model = fasthuber.FastHuberRegressor(alpha=1e-3, tol=1e-3, solver=solver)
         self.model.fit(*self.data)
 
-    def time_rough_fit(self, _):
+    def time_rough_fit(self, *_):
         self.model.fit(*self.data)
 
 

@@ -32,6 +32,12 @@ def run(name, *arguments):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def test_hashed_flights():
+    output = run("hashed_flights.py", "20000")
+    _, huber, ridge = map(float, re.findall(r"median error ([\d.]+)", output))
+    assert "converged: True" in output and huber < ridge
+
+
 def test_flight_delays():
     output = run("flight_delays.py")
     least_squares, huber, effects = map(float, re.findall(r"median error ([\d.]+)", output))

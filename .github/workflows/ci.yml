@@ -17,18 +17,18 @@ jobs:
           - {os: ubuntu-24.04-arm, python: "3.13"}
     runs-on: ${{ matrix.os }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {fetch-depth: 0}
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with: {python-version: "${{ matrix.python }}"}
       - run: .ci/run
 
   benchmarks:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with: {fetch-depth: 0}
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with: {python-version: "3.11"}
       - run: pip install asv virtualenv
       - name: Guard against a slow-down
@@ -37,6 +37,6 @@ jobs:
       - name: Build the dashboard
         if: github.event_name == 'push'
         run: .ci/dashboard
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: github.event_name == 'push'
         with: {name: dashboard, path: .asv/html, include-hidden-files: true}

@@ -8,9 +8,11 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model
+from sklearn.linear_model import Ridge
 from sklearn.linear_model.tests import test_huber as their_tests
+from sklearn.svm import LinearSVR
 
-from fasthuber import FastHuberRegressor
+from fasthuber import FastHuberRegressor, FastQuantileRegressor
 from fasthuber.compat import HuberRegressor
 from tests import judge
 from tests.reference import basic, huber, problem
@@ -85,3 +87,14 @@ def test_from_rlm_with_another_constant():
     assert_allclose(np.append(ours.intercept_, ours.coef_), theirs.params, atol=1e-5)
     assert_allclose(ours.standardized_residuals(X, y), theirs.sresid, atol=1e-4)
     assert_allclose(ours.scale_, judge.scale(theirs.resid), rtol=1e-5)
+
+
+def test_ridge_and_linear_svr():
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(size=(300, 8)), rng.integers(1, 4, 300)
+    y = X[:, 0] + rng.standard_t(3, 300)
+    ours = FastHuberRegressor(delta=np.inf, alpha=50 / weights.sum()).fit(X, y, weights)
+    assert_allclose(ours.coef_, Ridge(50).fit(X, y, weights).coef_, atol=1e-4)
+    theirs = LinearSVR(C=0.05, fit_intercept=False, tol=1e-8, max_iter=10**6, random_state=0)
+    ours = FastQuantileRegressor(alpha=1 / (2 * 0.05 * 300), fit_intercept=False).fit(X, y)
+    assert_allclose(ours.coef_, theirs.fit(X, y).coef_, atol=2e-3)
