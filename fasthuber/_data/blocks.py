@@ -116,9 +116,14 @@ def sample_of(data: Data, size: int, seed: int = 0) -> Data:
     return data.take(weighted[spread_rows(len(weighted), size, seed)])
 
 
-def _take(block: Block, _state: Any, rows: Array) -> list[Data]:
+def _take(block: Block, rows: Array) -> list[Data]:
     local_rows = block.local(rows)
     return [block.data.take(local_rows)] if len(local_rows) else []
+
+
+def with_states(blocks: Sequence[Any], state: RowState | None) -> list[tuple[Any, ...]]:
+    """List the first arguments of each block's call: the block, and its state if there is one."""
+    return list(zip(blocks, state, strict=True) if state else zip(blocks))
 
 
 class Blocks(ABC):
@@ -131,7 +136,7 @@ class Blocks(ABC):
 
     @abstractmethod
     def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
-        """Add up `function(block, its state, *args)`."""
+        """Add up `function(block, *args)`, or with a `state`, `function(block, its own, *args)`."""
 
     @abstractmethod
     def map(
@@ -194,8 +199,7 @@ class LocalBlocks(Blocks):
         ]
 
     def _results(self, function: Callable[..., Any], args: Any, state: RowState | None) -> Any:
-        pairs = list(zip(self._blocks, state or [None] * len(self._blocks), strict=True))
-        return self.pool.map(lambda pair: function(*pair, *args), pairs)
+        return self.pool.map(lambda own: function(*own, *args), with_states(self._blocks, state))
 
     def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
         return reduce(add, self._results(function, args, state))

@@ -24,7 +24,7 @@ from dask.optimization import cull
 
 from .._kernels.arrays import Array
 from .._kernels.backend import should_compile
-from .blocks import Block, Blocks, RowState, Shape, add, join, sample_of
+from .blocks import Block, Blocks, RowState, Shape, add, join, sample_of, with_states
 from .encoding import INDICATOR_NEEDS, Encoding
 from .frames import column_label, is_dask
 from .inputs import REORDERED_INDEX, Data, as_column, as_weights, check_indexes, require_targets
@@ -150,12 +150,12 @@ def _kept_values(placement: tuple[int, int, Array | None], values: Array) -> Arr
     return values if kept is None else values[kept]
 
 
-def _sample(block: Block, _state: Any, share: float, seed: int) -> list[Data]:
+def _sample(block: Block, share: float, seed: int) -> list[Data]:
     size = int(share * len(block.y)) + 1
-    return [sample_of(block.data, size, seed)] if _count_weighted(block, None) else []
+    return [sample_of(block.data, size, seed)] if _count_weighted(block) else []
 
 
-def _count_weighted(block: Block, _state: Any) -> int:
+def _count_weighted(block: Block) -> int:
     return len(block.y) if block.weights is None else int(np.count_nonzero(block.weights))
 
 
@@ -245,7 +245,7 @@ def read(
     return blocks, encoding, sum(counts) - n
 
 
-def _used_columns(block: Block, _state: Any) -> list[Array | None]:
+def _used_columns(block: Block) -> list[Array | None]:
     return [used_columns(block.X)]
 
 
@@ -343,8 +343,7 @@ class DaskBlocks(Blocks):
     def _tasks(self, function: Callable[..., Any], args: Any, state: RowState | None) -> list[Any]:
         self._rounds.count += 1
         call = dask.delayed(_BoundFunction(function, args), traverse=False)
-        pairs = zip(self._blocks, state or [None] * len(self._blocks), strict=True)
-        return [dask.delayed(_run)(call, *pair) for pair in pairs]
+        return [dask.delayed(_run)(call, *own) for own in with_states(self._blocks, state)]
 
     @staticmethod
     def _total(summaries: list[Any]) -> Any:

@@ -46,7 +46,7 @@ class Cells(NamedTuple):
         return sp.csr_array((sums, self.indices, self.indptr), (len(self.indptr) - 1, self.width))
 
 
-def find_cells(block: Block, _state: Any, factors: list[range]) -> tuple[None, Cells]:
+def find_cells(block: Block, factors: list[range]) -> tuple[None, Cells]:
     """Find the cells that each of a block's rows falls in.
 
     The table's rows are the levels of all the factors. Its columns are those of all but the first.

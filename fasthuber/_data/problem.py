@@ -18,15 +18,13 @@ from .inputs import LARGEST, Data
 
 # Facts about X
 # -------------
-# Run passes over the rows with weights scaled by their total, and cache facts about X.
-#
 # The facts, such as the columns' medians and moments, are those that no fit changes. A share is a
 # row's weight over the total. A row "stores" a column unless sparse storage leaves that entry out.
 
 _TYPICAL_ROWS = 31  # The median of this many rows lies well within a column's bulk.
 
 
-def _count_weight(block: Block, _state: Any) -> tuple[float, int]:
+def _count_weight(block: Block) -> tuple[float, int]:
     if block.weights is None:
         return float(block.X.n), block.X.n
     return float(block.weights.sum()), int(np.count_nonzero(block.weights))
@@ -37,30 +35,28 @@ def _equal_shares(n: int, total: float) -> Array:
     return frozen(np.full(n, 1 / total))
 
 
-def _with_shares(block: Block, state: Any, total: float, function: Any, *args: Any) -> Any:
+def _with_shares(total: float, function: Callable[..., Any], block: Block, *args: Any) -> Any:
     X, y, weights, start = block
     shares = _equal_shares(X.n, total) if weights is None else frozen(weights / total)
-    return function(Block(X, y, shares, start), state, *args)
+    return function(Block(X, y, shares, start), *args)
 
 
-def _count_incomplete(block: Block, _state: Any, columns: Array) -> Array:
+def _count_incomplete(block: Block, columns: Array) -> Array:
     """Give 1 for each of `columns` that some weighted row of the block doesn't store, else 0."""
     return 1 - block.X.always_stored(columns, block.weights)
 
 
-def _presence(block: Block, _state: Any) -> Array:
+def _presence(block: Block) -> Array:
     return block.X.presence(block.weights)
 
 
-def _moments(block: Block, _state: Any, centre: Array) -> Array:
+def _moments(block: Block, centre: Array) -> Array:
     return block.X.gram_diagonal(centre, block.weights)
 
 
 # The problem, and facts about y
 # ------------------------------
-# Give solvers their passes over the rows, and the facts about the targets that no fit changes.
-#
-# Those facts set the first point, the rounding error of a residual and the least threshold. The
+# The targets set the first point, the rounding error of a residual and the least threshold. The
 # targets' "spread" is the median of their nonzero distances from their median.
 
 FLOOR = 1e-8  # The least threshold is this share of the targets' spread.
@@ -83,20 +79,20 @@ class _Range:
         return _Range(min(self.low, other.low), max(self.high, other.high))
 
 
-def _target_range(block: Block, _state: Any) -> _Range:
+def _target_range(block: Block) -> _Range:
     y = block.y if block.weights is None else block.y[block.weights > 0]
     return _Range(float(y.min(initial=np.inf)), float(y.max(initial=-np.inf)))
 
 
-def _target_sum(block: Block, _state: Any) -> float:
+def _target_sum(block: Block) -> float:
     return float(block.y.sum()) if block.weights is None else dot(block.weights, block.y)
 
 
-def _targets(block: Block, _state: Any, *window: float) -> Distribution:
+def _targets(block: Block, *window: float) -> Distribution:
     return block.kernels.distribution(block.y, block.weights, *window)
 
 
-def _target_deviations(block: Block, _state: Any, middle: float, *window: float) -> Distribution:
+def _target_deviations(block: Block, middle: float, *window: float) -> Distribution:
     weights = block.weights * (block.y != middle)
     return block.kernels.distribution(np.abs(block.y - middle), weights, *window)
 
@@ -149,12 +145,12 @@ class Problem:
         return self._weight_and_count[1]
 
     def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
-        """Add up `function(block, its state, *args)`, with the block's weights as shares."""
-        return self.blocks.sum(_with_shares, self.weight, function, *args, state=state)
+        """Run `Blocks.sum`, with each block's weights as shares."""
+        return self.blocks.sum(partial(_with_shares, self.weight, function), *args, state=state)
 
     def map(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
         """Run `sum` for a function that also returns the block's new state, and keep the states."""
-        return self.blocks.map(_with_shares, self.weight, function, *args, state=state)
+        return self.blocks.map(partial(_with_shares, self.weight, function), *args, state=state)
 
     def scan(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
         """Run `sum` for a function that reads X, and count the pass."""
@@ -340,7 +336,7 @@ class Problem:
 _ROWS_PER_LEVEL = 20
 
 
-def _draw(block: Block, _state: Any, chance: float, level_chances: Array) -> list[Data]:
+def _draw(block: Block, chance: float, level_chances: Array) -> list[Data]:
     """Sample one block. Return a list that holds its sample, or is empty if no row was drawn."""
     codes = block.X.codes()
     is_rare = level_chances > chance

@@ -2,10 +2,6 @@
 
 This file checks the request, chooses the rows that count and the coefficients to report, and warns.
 `_inference/` computes the sandwich or the classic covariance.
-
-A factor is a categorical column, with a coefficient for each level. An absorbed factor is allowed
-for in the errors but is not reported. `theta` holds all coefficients, and then the intercept. The
-excess of a fit is its objective's relative distance above the minimum.
 """
 
 from collections.abc import Callable
@@ -86,7 +82,7 @@ def check_request(request: SummaryRequest, intercept: float) -> None:
         raise ValueError("groups needs cov='sandwich'")
 
 
-def _weight_kinds(block: Block, _state: Any) -> tuple[int, int]:
+def _weight_kinds(block: Block) -> tuple[int, int]:
     """Count the weights that are not whole numbers, and those above 1."""
     weights = np.empty(0) if block.weights is None else block.weights
     return int(np.count_nonzero(weights % 1)), int(np.count_nonzero(weights > 1))

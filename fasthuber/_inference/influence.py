@@ -80,7 +80,7 @@ class Influence(NamedTuple):
     df_per_row: float = 1.0  # A quantile's is less, since only rows near the fit show the density.
 
 
-def _residuals(block: Block, _state: Any, theta: Array, unit: float) -> tuple[None, Array]:
+def _residuals(block: Block, theta: Array, unit: float) -> tuple[None, Array]:
     r = block.residuals(theta)
     r /= unit
     return None, r
@@ -376,7 +376,7 @@ def _scale_model(
     return theta
 
 
-def _log_scales(block: Block, _state: Any, theta: Array) -> tuple[None, Array]:
+def _log_scales(block: Block, theta: Array) -> tuple[None, Array]:
     return None, block.X.matvec(theta[:-1], theta[-1])
 
 

@@ -40,16 +40,14 @@ class Finding(NamedTuple):
     share: float  # the share of the variation
 
 
-def _has_far_value(
-    block: Block, _state: Any, columns: Array, medians: Array, limits: Array
-) -> Array:
+def _has_far_value(block: Block, columns: Array, medians: Array, limits: Array) -> Array:
     """Return 1 for each column that has a far value in this block, and 0 for the others."""
     values = block.X.transposed_columns(columns)
     largest = np.maximum(values.max(axis=1) - medians, medians - values.min(axis=1))
     return (largest > limits).astype(int)
 
 
-def _far_rows(block: Block, _state: Any, columns: Array, medians: Array, limits: Array) -> Any:
+def _far_rows(block: Block, columns: Array, medians: Array, limits: Array) -> Any:
     """Return four sums for each column, and the numbers of its first far rows.
 
     The sums are the far rows' weight, their variation, all rows' variation, and the far rows'

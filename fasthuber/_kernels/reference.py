@@ -282,8 +282,7 @@ def smoothing_bias(loss: Huber, s: Array, line: Line, t: float) -> tuple[Array, 
 # ------
 # Compute a block's residuals together with the sums that a solver needs from them.
 #
-# A compiled kernel does each of these functions with one read of X. `s` holds the rows' weights, ψ
-# is the loss's derivative, and
+# A compiled kernel does each of these functions with one read of X.
 
 
 def gradient_pass(X: Matrix, y: Array, s: Array, theta: Array, loss: Loss) -> tuple[Array, Array]:

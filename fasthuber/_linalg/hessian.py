@@ -311,7 +311,7 @@ class Curvatures(NamedTuple):
     h: Array
 
 
-def _equal_curvatures(block: Block, _state: Any) -> tuple[None, Curvatures]:
+def _equal_curvatures(block: Block) -> tuple[None, Curvatures]:
     return None, Curvatures(np.broadcast_to(1.0, block.X.n))
 
 

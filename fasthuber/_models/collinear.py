@@ -55,14 +55,14 @@ def is_determined(problem: Problem, hessian: Hessian | None) -> bool:
     return not _suspects(hessian.scatter[varies][:, varies], hessian.diagonal[varies]).size
 
 
-def _pairs(block: Block, _state: Any, k: int, other: int) -> Any:
+def _pairs(block: Block, k: int, other: int) -> Any:
     """Mark the pairs of levels of two factors that occur in rows with weight."""
     codes = block.X.codes()[block.weights > 0]
     arrays = np.ones(len(codes), bool), (codes[:, k], codes[:, other])
     return sp.csr_array(arrays, (block.X.d, block.X.d))
 
 
-def _random_sums(block: Block, _state: Any) -> Array:
+def _random_sums(block: Block) -> Array:
     return block.X.rmatvec(block.weights * np.random.default_rng(block.start).random(block.X.n))
 
 

@@ -27,7 +27,7 @@ from .solve import begin_warm, check_solver, has_gram, solve
 _FLOORS_OF_ZERO = 1000
 
 
-def _tied_share(block: Block, _state: Any, tie: float) -> float:
+def _tied_share(block: Block, tie: float) -> float:
     return float(block.weights @ (block.y == tie))
 
 

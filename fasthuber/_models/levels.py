@@ -5,7 +5,7 @@ the index of the column of its level. `weights` holds the weight of each column'
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -111,11 +111,11 @@ def _live_codes(block: Block) -> Array:
     return block.X.codes() if block.weights is None else block.X.codes()[block.weights > 0]
 
 
-def _count(block: Block, _state: Any) -> Array:
+def _count(block: Block) -> Array:
     return np.bincount(_live_codes(block).ravel(), minlength=block.X.d)
 
 
-def _gather(block: Block, _state: Any) -> list[tuple[Array, Array]]:
+def _gather(block: Block) -> list[tuple[Array, Array]]:
     """List the positions in the whole data, and the codes, of the rows that have weight."""
     live = np.arange(len(block.y)) if block.weights is None else np.flatnonzero(block.weights)
     return [(live + block.start, _live_codes(block))]

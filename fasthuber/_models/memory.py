@@ -195,7 +195,6 @@ def stored_form(hessian: Hessian) -> StoredHessian:
 
 def _summarise(
     block: Block,
-    _state: Any,
     theta: Array,
     loss: Loss,
     outlier_curvature: float,
@@ -253,7 +252,7 @@ def count_nonzeros(X: Design, chosen: Array) -> Array:
     return counts
 
 
-def _largest_share(block: Block, _state: Any) -> list[float]:
+def _largest_share(block: Block) -> list[float]:
     return [float(block.weights.max())]
 
 

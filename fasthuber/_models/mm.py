@@ -59,7 +59,7 @@ def _count_nonbinary(X: Design) -> Any:
     return sum(X[part].count(lambda x: (x != 0) & (x != 1), 0) for part in X.chunks(0))
 
 
-def _count_in_block(block: Block, _state: Any) -> Array:
+def _count_in_block(block: Block) -> Array:
     return _count_nonbinary(block.X)
 
 
@@ -98,7 +98,7 @@ def refit(problem: Problem, held: Array, theta: Array, scale: float) -> Array:
     return theta + solve(task, Guess(start, near=False)).theta
 
 
-def _level_losses(block: Block, _state: Any, theta: Array, delta: float) -> Array:
+def _level_losses(block: Block, theta: Array, delta: float) -> Array:
     """Return each column's weighted loss, in units of the greatest loss, and its weight."""
     shares = (
         Bisquare(1.0).value(np.clip(block.residuals(theta), -delta, delta) / delta) / _GREATEST_LOSS
@@ -171,9 +171,7 @@ def _residuals_of_fits(X: Design, y: Array, thetas: Array) -> Array:
     return residuals
 
 
-def _weigh_by_distance(
-    block: Block, _state: Any, thetas: Array, units: Array
-) -> tuple[Array, Curvatures]:
+def _weigh_by_distance(block: Block, thetas: Array, units: Array) -> tuple[Array, Curvatures]:
     """Weigh each row by one over its largest residual in `units`, and sum each fit's gradient."""
     gradients, h = np.zeros(thetas.shape), np.empty(block.X.n)
     for part in block.X.chunks(len(units), thetas.size):
@@ -224,7 +222,7 @@ def _weigh_by_bisquare(block: Block, r: Array, c: float) -> tuple[Array, Curvatu
     return block.X.rmatvec(block.weights * weights * r.clip(-c, c)), Curvatures(h)
 
 
-def _residuals(block: Block, _state: Any, theta: Array) -> tuple[None, Array]:
+def _residuals(block: Block, theta: Array) -> tuple[None, Array]:
     return None, block.residuals(theta)
 
 

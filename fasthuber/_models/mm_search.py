@@ -1,7 +1,7 @@
 """Search a sample for the start of an S-estimate."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -66,9 +66,7 @@ def typical_sizes(deviations: Array) -> Array:
     return np.where(units > 0, units, 1.0)
 
 
-def _nonzero_values(
-    block: Block, _state: Any, columns: Array, centre: Array
-) -> tuple[list[Array], ...]:
+def _nonzero_values(block: Block, columns: Array, centre: Array) -> tuple[list[Array], ...]:
     """Collect each column's nonzero deviations from its centre, which are few."""
     found: tuple[list[Array], ...] = tuple([] for _ in columns)
     for part in block.X.chunks(len(columns)):
@@ -108,7 +106,7 @@ def inverse_root(gram: Array) -> Array:
     return axes[:, seen] / np.sqrt(values[seen])
 
 
-def _gram(block: Block, _state: Any, scaling: Scaling) -> Array:
+def _gram(block: Block, scaling: Scaling) -> Array:
     """Sum the outer products of the block's rows of positive weight, each at unit length."""
     gram = np.zeros((len(scaling.columns) + 1,) * 2)
     for part in block.X.chunks(len(gram)):
@@ -119,7 +117,7 @@ def _gram(block: Block, _state: Any, scaling: Scaling) -> Array:
 
 
 def _draw(
-    block: Block, _state: Any, scaling: Scaling, root: Array, least_chance: float, seed: int
+    block: Block, scaling: Scaling, root: Array, least_chance: float, seed: int
 ) -> list[Data]:
     """Draw each row with a chance in proportion to its leverage, but at least `least_chance`.
 

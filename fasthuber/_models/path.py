@@ -104,7 +104,7 @@ def _without_columns(block: Block) -> Data:
     return Data(dense_design(np.zeros((len(block.y), 1))), block.y, block.weights)
 
 
-def _null_sums(block: Block, _state: Any, level: float, loss: Loss, centre: Array) -> Any:
+def _null_sums(block: Block, level: float, loss: Loss, centre: Array) -> Any:
     """Sum the gradient at the constant fit `level`, and the terms of the columns' variances."""
     gradient = block.X.rmatvec(block.weights * loss.derivative(level - block.y))
     return gradient, block.X.gram_diagonal(centre, block.weights)

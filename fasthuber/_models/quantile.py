@@ -61,7 +61,7 @@ def _inverse_root(problem: Problem, sample: Data, weights: Array) -> Array:
     return whitening(DirectSystem(hessian, Penalty(), hessian.diagonal > 0), problem.fit_intercept)
 
 
-def _errors(block: Block, _state: Any, basis: Array) -> tuple[None, Array]:
+def _errors(block: Block, basis: Array) -> tuple[None, Array]:
     """Find numbers that are proportional to the standard errors of the fitted values."""
     return None, np.sqrt(block.X.projected_norms(basis))
 
@@ -276,7 +276,7 @@ class _Plan(NamedTuple):
     band_share: float  # the share of all rows that the band holds on each side of the fit
 
 
-def _squared_shares(block: Block, _state: Any) -> float:
+def _squared_shares(block: Block) -> float:
     return dot(block.weights, block.weights)
 
 
@@ -412,14 +412,14 @@ def _rounded(values: Array, errors: Array) -> Array:
     return np.where(np.abs(near - values) <= errors, near, values)
 
 
-def _rise(block: Block, _state: Any, theta: Array, move: Array, quantile: float) -> float:
+def _rise(block: Block, theta: Array, move: Array, quantile: float) -> float:
     """Sum the rise of the exact loss under `move`, without subtracting two large sums."""
     r, q = block.residuals(theta), block.X.matvec(move[:-1], move[-1])
     before, after = (r > 0) - quantile, (r + q > 0) - quantile
     return dot(block.weights, after * q + (after - before) * r)
 
 
-def _inliers(block: Block, _state: Any, theta: Array, reach: float) -> tuple[Array, Curvatures]:
+def _inliers(block: Block, theta: Array, reach: float) -> tuple[Array, Curvatures]:
     r = block.residuals(theta)
     inliers = 1.0 * (np.abs(r) <= reach)
     return block.X.rmatvec(block.weights * inliers * r), Curvatures(inliers + _OUTLIER_WEIGHT)

@@ -24,7 +24,7 @@ _LEAST_INLIERS = 0.01
 _NO_COLUMNS = np.empty(0, np.intp)
 
 
-def weighted_sum(block: Block, _state: Any, values: Array) -> Array:
+def weighted_sum(block: Block, values: Array) -> Array:
     """Sum the rows, with a last column of ones, each times its weight and its entry of `values`."""
     return block.X.rmatvec(block.weights * values[block.part])
 

@@ -27,11 +27,11 @@ _LEAST_DAMPING = 1e-14
 _REFINEMENTS = 3  # Balancing the dual values this often leaves only rounding error.
 
 
-def _gram(block: Block, _state: Any, centre: Array, curvatures: Array) -> Array:
+def _gram(block: Block, centre: Array, curvatures: Array) -> Array:
     return block.X.weighted_gram(centre, block.weights * curvatures[block.part])
 
 
-def _fitted(block: Block, _state: Any, theta: Array) -> list[Array]:
+def _fitted(block: Block, theta: Array) -> list[Array]:
     return [block.X.matvec(theta[:-1], theta[-1])]
 
 

@@ -12,9 +12,6 @@ from .threshold import FINEST_TOL, Search
 # When to stop
 # ------------
 # Decide whether a fit is over: its threshold has settled, and its excess is within `tol`.
-#
-# The gap is how far the objective is above its minimum. The excess is the gap divided by a unit.
-# Unless the scale rule sets it, that unit is half the mean of ψ², where
 
 # The root mean square of a rounding error is about this share of its bound.
 _TYPICAL_ROUNDING = 0.25

@@ -5,6 +5,7 @@ loss on tall and on small data, and hand over to it if they can't prove their re
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -381,7 +382,9 @@ class _Core(NamedTuple):
     h: Array  # 1 for the rows in the Gram matrix
 
 
-def _sweep(block: Block, last_core: _Core | None, query: SweepQuery, centre: Array) -> Any:
+def _sweep(
+    block: Block, last_core: _Core | None = None, *, query: SweepQuery, centre: Array
+) -> Any:
     """Read a block once, for all the sums of `SweepSums` and its new core rows."""
     was_core = np.zeros(block.X.n, np.uint8) if last_core is None else last_core.h
     sums = block.kernels.sweep(block.X, block.y, block.weights, centre, was_core, query)
@@ -453,7 +456,7 @@ class JointNewton(Solver):
             np.append(theta[:-1], 0.0), fit_at_centre, loss, core_loss, low, high, is_first
         )
         (gram_change, products, totals, near_median, abs_residuals, extents), self._core = (
-            problem.scan_map(_sweep, query, centre, state=self._core)
+            problem.scan_map(partial(_sweep, query=query, centre=centre), state=self._core)
         )
         if is_first:
             self._extents = extents.values  # each centred column's largest magnitude

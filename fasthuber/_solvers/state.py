@@ -53,13 +53,12 @@ def stationary_line(r: Array) -> Line:
     return Line(r, zeros, zeros)
 
 
-def _residual_line(block: Block, _state: Any, theta: Array) -> tuple[None, Line]:
+def _residual_line(block: Block, theta: Array) -> tuple[None, Line]:
     return None, stationary_line(block.residuals(theta))
 
 
 def _evaluate(
     block: Block,
-    _state: Any,
     theta: Array,
     loss: Any,
     expected_median: float | None,
@@ -240,9 +239,8 @@ class Objective(NamedTuple):
 # Three parties fill it in: the solver that took the step, the scale rule that chooses the loss's
 # threshold, and the loop in `loop.py` that decides when to stop.
 #
-# The gap is how far the objective is above its minimum. The excess is the gap divided by `unit`,
-# and is what `tol` limits. Neither is known exactly, so a state has an estimate of each and an
-# upper bound, which comes from a duality gap.
+# Neither the gap nor the excess is known exactly, so a state has an estimate of each and an upper
+# bound, which comes from a duality gap.
 
 Record = dict[str, Any]  # one entry of `history_`
 
@@ -260,9 +258,7 @@ class State(NamedTuple):
 
     # The scale rule says which threshold the residuals ask for.
     wanted: float = 0.0  # that threshold
-    delta_error: float = (
-        np.inf
-    )  # the threshold's relative error; infinite until the rule is applied
+    delta_error: float = np.inf  # the threshold's relative error; infinite until that is known
     at_floor: bool = False  # whether the residuals ask for less than the floor, the least allowed
     bias: float = 0.0  # the excess that comes from the threshold itself, where a loss is smoothed
     # the unit of the excess; if the rule leaves it at 0, the loop sets it to half the mean of ψ²

@@ -15,8 +15,6 @@ from .threshold import ScaleRule
 # The task
 # --------
 # Define the task that `solve` is given, and derive from it the goal of each step.
-#
-# The gap is how far the objective is above its minimum.
 
 _LOOSEST_RTOL = 0.05  # The threshold is found to within this share, however loose `tol` is.
 # Once the gap meets `tol` but the fit goes on, the target gap is multiplied by this. The search for

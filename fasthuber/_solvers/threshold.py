@@ -209,13 +209,13 @@ class FixedThreshold(ScaleRule):
 # ------------
 # Set the threshold `delta` to `epsilon` times a scale of the fit's own residuals.
 #
-# The fit depends on the threshold in turn, so the solution is a fixed point. The "delta_error" is
+# The fit depends on the threshold in turn, so the solution is a fixed point. `delta_error` is
 # the relative difference between the threshold and the one that the residuals ask for. The "floor"
 # is the least threshold, which the problem sets from rounding and the targets' spread.
 
 # The scale is first found to this share, which one histogram gives wherever the median lies.
 _FIRST_RTOL = 0.02
-# A small delta_error needs a finer scale, which is then found to this share of the mismatch.
+# A small `delta_error` needs a finer scale, which is then found to this share of that error.
 _MISMATCH_SHARE = 0.02
 # The floor moves with the coefficients, so it need be met only to this share.
 _FLOOR_MISMATCH = 0.01

@@ -5,8 +5,6 @@ cancel the noise of that row's next step. Averaged SGD (Polyak and Juditsky, 199
 and averages its iterates instead. Both run on the same kernel.
 """
 
-from typing import Any
-
 import numpy as np
 
 from .._data.blocks import Block
@@ -33,11 +31,11 @@ _AVERAGING_POWER = 4
 _RESTART_FACTOR = 4  # A threshold that changes by this factor makes the mean start afresh.
 
 
-def _presence(block: Block, _state: Any, weights: Array) -> Array:
+def _presence(block: Block, weights: Array) -> Array:
     return block.X.presence(weights[block.part])
 
 
-def _normal_matvec(block: Block, _state: Any, theta: Array) -> Array:
+def _normal_matvec(block: Block, theta: Array) -> Array:
     return block.X.normal_matvec(block.weights, theta)
 
 

@@ -28,7 +28,7 @@ from .rows import (
 # ---------------
 # Compute products and sums in one sequential pass over a block of rows.
 #
-# Sums are float64 whatever X holds. `A` is X with a last column of ones, and
+# Sums are float64 whatever X holds.
 
 
 @kernel
