@@ -471,7 +471,7 @@ def _heavy_sums(
     terms, _, codes = state
     rows = np.flatnonzero((block.weights > 0) & chosen.take(codes))
     if not len(rows):
-        return None
+        return [], []
     rows = rows[np.argsort(codes[rows].astype(np.min_scalar_type(len(chosen))), kind="stable")]
     X, weights, labels = block.X.take(rows), (block.weights * terms.h)[rows], codes[rows]
     starts = np.flatnonzero(np.diff(labels, prepend=-1))

@@ -30,7 +30,7 @@ from .hessian import MatrixFreeHessian, WeightedRows
 # it is a chain they are slow, but then its bandwidth is small, and a banded Cholesky factorisation
 # is cheap. So conjugate gradients run until they have cost as much as the factorisation would, and
 # then the factorisation takes over. A factor that meets everything, such as the week, would ruin
-# that bandwidth. It is left out of the band, which then preconditions the iteration.
+# that bandwidth. It is left out of a first band, which preconditions the iteration.
 
 # The sparse block and its Cholesky factor may each hold this many values, or about 270 MB.
 MOST_FACTOR_VALUES = 1 << 25
@@ -88,16 +88,82 @@ class DenseComplement:
         return lapack.dpotrs(self._cholesky, rhs)[0] if len(rhs) else rhs
 
 
+class _Band:
+    """The sparse block of some levels, which is factorised as a band once that is worthwhile."""
+
+    def __init__(self, levels: Array, counts: Array, pairs: Any, links: Any) -> None:
+        """The last three arguments are those of `Complement`."""
+        self.is_whole = len(levels) == len(counts)
+        if not self.is_whole:
+            pairs, links = pairs[levels][:, levels], links[:, levels]
+        self._levels, self._counts, self._pairs, self._links = levels, counts, pairs, links
+        # Building the block takes this many terms.
+        self._terms = float(np.square(np.diff(links.indptr), dtype=np.float64).sum()) + pairs.nnz
+
+    def factorise_within(self, cost: float) -> bool:
+        """Factorise the block if that costs no more and fits in memory. Return whether it did."""
+        if cost < _BUILDING_COST * self._terms or self._ordered is None:
+            return False
+        order, lower, bandwidth = self._ordered
+        values = len(order) * bandwidth
+        if values > MOST_FACTOR_VALUES or cost < _FACTORISING_COST * values * bandwidth:
+            return False
+
+        def factorise(shift: float) -> tuple[Array, int]:
+            band = np.zeros((bandwidth, len(order)), order="F")
+            band[lower.row - lower.col, lower.col] = lower.data
+            band[0] += (1 + shift) * self._counts[order]
+            return lapack.dpbtrf(band, lower=True, overwrite_ab=True)
+
+        self._order, self._cholesky = order, _with_enough_shift(factorise, _SPARSE_SHIFT)
+        return True
+
+    def solve(self, rhs: Array, out: Array) -> None:
+        """Write the solution for these levels to their rows of `out`."""
+        out[self._order] = lapack.dpbtrs(self._cholesky, rhs[self._order], lower=True)[0]
+
+    def _block(self) -> Any:
+        """Build the block without its `counts`, or return None if it has too many entries.
+
+        Many products can add up to one entry, so the number of entries isn't known beforehand.
+        The block is therefore built and counted a few rows at a time.
+        """
+        links_t, size = self._links.T.tocsr(), len(self._levels)
+        pieces = []
+        entries = 0
+        rows = max(int(size * MOST_FACTOR_VALUES / (_PIECES * self._terms + 1)), 1)
+        for start in range(0, size, rows):
+            part = slice(start, start + rows)
+            pieces.append(self._pairs[part] - links_t[part] @ self._links)
+            entries += pieces[-1].nnz
+            if entries > MOST_FACTOR_VALUES:
+                return None
+        return sp.vstack(pieces, format="csr")
+
+    @cached_property
+    def _ordered(self) -> tuple[Array, Any, int] | None:
+        """Order the levels for a small bandwidth, by the reverse Cuthill–McKee method.
+
+        Return the order, the block's lower triangle in that order, and its bandwidth.
+        """
+        if (block := self._block()) is None:
+            return None
+        order = reverse_cuthill_mckee(block, symmetric_mode=True)
+        places, block = np.argsort(order), block.tocoo()
+        rows, columns = places[block.row], places[block.col]
+        below = rows >= columns
+        lower = sp.coo_array((block.data[below], (rows[below], columns[below])), block.shape)
+        return self._levels[order], lower, int((lower.row - lower.col).max(initial=0)) + 1
+
+
 class Complement:
     """Solves with `[[diag(counts) + pairs − linksᵀ links, coupling], [couplingᵀ, border]]`.
 
     The top left is the sparse block, with a row for each level of the remaining large factors.
     `factors` numbers each level's factor, `counts` holds its total weight plus the ridge, and
-    `pairs` the weight that levels of two such factors share.
-
-    `links` holds the weight that they share with each eliminated
-    level, divided by the root of that level's count. `border` is the dense columns' block, and
-    `coupling` their products with the levels, both after the elimination.
+    `pairs` the weight that levels of two such factors share. `links` holds the weight that they
+    share with each eliminated level, divided by the root of that level's count. `border` is the
+    dense columns' block, and `coupling` their products with the levels, both after the elimination.
     """
 
     def __init__(
@@ -128,7 +194,7 @@ class Complement:
             + _SPARSE_SHIFT * counts
         )
         self._dense = DenseComplement(border, original_diagonal)
-        self._band: Array | None = None
+        self._band: _Band | None = None
         self._iteration_cost = 2 * links.nnz + pairs.nnz + coupling.size + _ITERATION_OVERHEAD
         # This is the cost of all iterations so far. Infinity makes any factorisation worthwhile.
         self._spent = np.inf if factorise else 0.0
@@ -145,12 +211,11 @@ class Complement:
         """
         size = len(self._counts)
         limits = np.maximum(limits, rtol**2 * (self._residual_weights @ np.square(rhs)))
-        if not self.is_factorised and not self._factorise_if_worthwhile():
+        self._factorise_if_worthwhile()
+        while not (self._band and self._band.is_whole):
             found = self._iterate(rhs, limits)
             if found is not None:
                 return found
-        if len(self._banded) < size:
-            return self._iterate(rhs, limits)  # type: ignore[return-value]
         # The sparse block is factorised: eliminate it, solve for the border, and substitute back.
         sparse = self._solve_sparse(rhs[:size])
         dense = self._dense.solve(rhs[size:] - self._coupling.T @ sparse)
@@ -159,7 +224,7 @@ class Complement:
     def _iterate(self, rhs: Array, limits: Array) -> Array | None:
         """Run preconditioned conjugate gradients for each column of `rhs`.
 
-        Return None if the sparse block was factorised on the way: the caller then starts again.
+        Return None if a band was factorised on the way: the caller then starts again.
         """
         size = len(self._counts)
         found = np.zeros(rhs.shape)
@@ -171,7 +236,7 @@ class Complement:
             if not unfinished.any():
                 break
             self._spent += self._iteration_cost * rhs.shape[1]
-            if not self.is_factorised and self._factorise_if_worthwhile():
+            if self._factorise_if_worthwhile():
                 return None
             scaled = np.vstack(
                 [self._solve_sparse(residual[:size]), self._dense.solve(residual[size:])]
@@ -200,30 +265,13 @@ class Complement:
         return np.vstack([top, bottom + _DENSE_SHIFT * self._original_diagonal[:, None] * dense])
 
     def _factorise_if_worthwhile(self) -> bool:
-        """Factorise the sparse block if the iterations have cost as much as that would.
-
-        Return whether it is now factorised.
-        """
-        if self._spent < _LEAST_ITERATIONS * self._iteration_cost:
+        """Factorise the next band if the iterations have cost as much, and say whether it did."""
+        if self._spent < _LEAST_ITERATIONS * self._iteration_cost or not self._next_bands:
             return False
-        if self._spent < _BUILDING_COST * self._terms or self._block is None:
+        if not self._next_bands[0].factorise_within(self._spent):
             return False
-        order, lower, bandwidth = self._ordered
-        size = len(order)
-        if (
-            size * bandwidth > MOST_FACTOR_VALUES
-            or self._spent < _FACTORISING_COST * size * bandwidth**2
-        ):
-            return False
-
-        def factorise(shift: float) -> tuple[Array, int]:
-            band = np.zeros((bandwidth, size), order="F")
-            band[lower.row - lower.col, lower.col] = lower.data
-            band[0] += (1 + shift) * self._counts[order]
-            return lapack.dpbtrf(band, lower=True, overwrite_ab=True)
-
-        self._band = _with_enough_shift(factorise, _SPARSE_SHIFT)
-        if size == len(self._counts):  # Eliminate the sparse block from the border too.
+        self._band, self._spent = self._next_bands.pop(0), 0.0
+        if self._band.is_whole:  # Eliminate the sparse block from the border too.
             self._responses = self._solve_sparse(self._coupling)
             self._dense = DenseComplement(
                 self._border - self._coupling.T @ self._responses, self._original_diagonal
@@ -231,8 +279,8 @@ class Complement:
         return True
 
     @cached_property
-    def _banded(self) -> Array:
-        """The levels of the factors that mix poorly, or all levels if none or all do."""
+    def _next_bands(self) -> list[_Band]:
+        """The band of the factors that mix poorly, if only some do, and then that of all."""
         is_poor = np.zeros(len(self._counts), bool)
         for factor in np.unique(self._factors) if np.ptp(self._factors) else ():
             own = self._factors == factor
@@ -240,59 +288,15 @@ class Complement:
             for _ in range(_MIXING_STEPS):
                 reached = own & (self._links_t @ (self._links @ (1.0 * reached)) > 0)
             is_poor[own] = 2 * reached.sum() < own.sum()
-        return np.flatnonzero(is_poor | (not is_poor.any()))
-
-    @cached_property
-    def _banded_links(self) -> Any:
-        is_whole = len(self._banded) == len(self._counts)
-        return self._links if is_whole else self._links[:, self._banded]
-
-    @cached_property
-    def _terms(self) -> float:
-        """The number of terms that building the band takes."""
-        lengths = np.diff(self._banded_links.indptr)
-        pairs = self._pairs.nnz * (len(self._banded) == len(self._counts))
-        return float(np.square(lengths, dtype=np.float64).sum()) + pairs
-
-    @cached_property
-    def _block(self) -> Any:
-        """The banded levels' block without its `counts`, or None if it has too many entries.
-
-        Many products can add up to one entry, so the number of entries isn't known beforehand.
-        The block is therefore built and counted a few rows at a time.
-        """
-        links, size = self._banded_links, len(self._banded)
-        links_t, pairs = links.T.tocsr(), self._pairs[self._banded][:, self._banded]
-        pieces = []
-        entries = 0
-        rows = max(int(size * MOST_FACTOR_VALUES / (_PIECES * self._terms + 1)), 1)
-        for start in range(0, size, rows):
-            part = slice(start, start + rows)
-            pieces.append(pairs[part] - links_t[part] @ links)
-            entries += pieces[-1].nnz
-            if entries > MOST_FACTOR_VALUES:
-                return None
-        return sp.vstack(pieces, format="csr")
-
-    @cached_property
-    def _ordered(self) -> tuple[Array, Any, int]:
-        """Order the levels for a small bandwidth, by the reverse Cuthill–McKee method.
-
-        Return the order, the sparse block's lower triangle in that order, and its bandwidth.
-        """
-        order = reverse_cuthill_mckee(self._block, symmetric_mode=True)
-        places, block = np.argsort(order), self._block.tocoo()
-        rows, columns = places[block.row], places[block.col]
-        below = rows >= columns
-        lower = sp.coo_array((block.data[below], (rows[below], columns[below])), block.shape)
-        return self._banded[order], lower, int((lower.row - lower.col).max(initial=0)) + 1
+        choices = [np.flatnonzero(is_poor)] if 0 < is_poor.sum() < len(is_poor) else []
+        choices.append(np.arange(len(is_poor)))
+        return [_Band(levels, self._counts, self._pairs, self._links) for levels in choices]
 
     def _solve_sparse(self, rhs: Array) -> Array:
-        """Solve with the sparse block alone: by its band's Cholesky factor, or its diagonal."""
+        """Solve with the sparse block alone: by the band's Cholesky factor, or by the diagonal."""
         out = rhs / self._diagonal[:, None]
-        if self.is_factorised and rhs.size:
-            order = self._ordered[0]
-            out[order] = lapack.dpbtrs(self._band, rhs[order], lower=True)[0]
+        if self._band and rhs.size:
+            self._band.solve(rhs, out)
         return out
 
 

@@ -112,9 +112,8 @@ class FirstOrder(Solver):
         rows_gap += level**2 / 2
         # The estimate counts on each column's whole variance as curvature, which a bound can't.
         hopeful = dual._replace(convexity=np.maximum(least, variances))
-        is_balanced = (
-            abs(level) <= SUM_ROUNDING * squares**0.5
-        )  # They may have had too little room.
+        # The dual values may have had too little room to move.
+        is_balanced = abs(level) <= SUM_ROUNDING * squares**0.5
         bound = dual.gap(penalty, w, rows_gap) if is_balanced else np.inf
         return bound, hopeful.gap(penalty, w, rows_gap)
 

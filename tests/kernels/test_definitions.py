@@ -118,7 +118,7 @@ def test_a_kernel_equals_its_definition(operation, operand):
 
 
 def test_every_operation_has_a_case():
-    assert {*OF_ROWS, *OF_RESIDUALS} == set(reference.__all__)
+    assert {*OF_ROWS, *OF_RESIDUALS} == set(dir(reference)) & set(compiled.__all__)
 
 
 @pytest.mark.parametrize("kernels", [reference, compiled], ids=["numpy", "numba"])
