@@ -112,6 +112,7 @@ def text_of(summaries, truth, judged):
 
 def ordinary_cell(name, noise, design, n, runs):
     model, rng, clusters = ESTIMATORS[name], np.random.default_rng(0), CLUSTERS[n]
+    runs //= 4 if (name, design) == ("MM", "absorbed") else 1  # These fits are the slowest by far.
     truth = summarise(model, *draw(rng, noise, design, LARGE * n, LARGE * clusters)).params
     summaries = [summarise(model, *draw(rng, noise, design, n, clusters)) for _ in range(runs)]
     return text_of(summaries, truth, slice(None))
@@ -149,4 +150,4 @@ def main(runs):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000))
+    sys.exit(main(int(sys.argv[1]) if len(sys.argv) > 1 else 400))
