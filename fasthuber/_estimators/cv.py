@@ -1,6 +1,7 @@
 """Cross-validate the penalty of a Huber regression."""
 
 import copy
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -60,6 +61,8 @@ def route(
         if params:
             raise TypeError(f"fit takes {', '.join(params)} only with enable_metadata_routing=True")
         return {"groups": groups}, {}, True
+    if isinstance(owner.cv, Iterable):  # The folds are given, so the groups have done their work.
+        groups = None
     routed = process_routing(
         owner, "fit", **params, **({} if groups is None else {"groups": groups})
     )

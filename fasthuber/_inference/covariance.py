@@ -329,20 +329,22 @@ class _RowPass(NamedTuple):
         return self.levels.adjust(X, own, free) if self.levels else (free, 0.0)
 
 
-def _row_sums(block: Block, terms: Terms, given: _RowPass) -> tuple[Any, Array]:
+def _row_sums(block: Block, terms: Terms, given: _RowPass) -> tuple[Any, Array | None]:
     """Sum `_score_sums`, the scores' Gram matrix, the threshold's terms and `_share_sums`.
 
     The new state is each whitened row's squared length.
     """
     X, z, scores = block.X, given.z, terms.scores
-    units = z.units(block)
-    own = units * terms.expected_h
-    scales = own * units
-    norms = z.norms(X, given.least_share / max(scales.max(), 1e-300))
-    free, extra = given.leverage(X, own, norms)
-    heavy = np.flatnonzero((scales * norms > given.least_share) & (block.weights > 0))
-    shares = _share_sums(block, heavy, given, own, free) if len(heavy) else None
-    gram = threshold = None
+    gram = threshold = shares = norms = None
+    # A cluster's leverage includes its rows', but not a survey's weights or a quantile's density.
+    if not given.clustered or z.is_survey or not given.bends:
+        units = z.units(block)
+        own = units * terms.expected_h
+        scales = own * units
+        norms = z.norms(X, given.least_share / max(scales.max(), 1e-300))
+        free, extra = given.leverage(X, own, norms)
+        heavy = np.flatnonzero((scales * norms > given.least_share) & (block.weights > 0))
+        shares = _share_sums(block, heavy, given, own, free) if len(heavy) else None
     if not given.clustered:
         inflation = 1 / np.where(free > UNSEEN, free + extra, np.inf)
         weights = block.weights * units * inflation
@@ -392,30 +394,32 @@ def _leverage_grams(block: Block, state: tuple[Terms, Array], given: _RowPass) -
 # Clusters
 
 
-def _traces(block: Block, state: tuple[Terms, Array, Array], number: int) -> Array:
+def _traces(block: Block, state: tuple[Terms, Array], vectors: Array, number: int) -> Array:
     """Sum each cluster's leverage over all directions."""
-    terms, norms, codes = state
-    live = block.weights > 0
-    return np.bincount(codes[live], (block.weights * terms.h * norms)[live], number)
+    (terms, codes), live = state, block.weights > 0
+    leverages = block.weights * terms.h * block.X.projected_norms(vectors)
+    return np.bincount(codes[live], leverages[live], number)
+
+
+def _weighted_scores(block: Block, terms: Terms, rows: Array) -> tuple[Array, Array]:
+    """Return some rows' weighted scores, and their weighted pulls on the threshold."""
+    direct = terms.threshold_scores
+    direct = np.zeros(len(rows)) if direct is None else (block.weights * direct)[rows]
+    return (block.weights * terms.scores)[rows], direct
 
 
 def _cluster_scores(
-    block: Block, terms: Terms, rows: Array, X: Design, codes: Array, z: _Whitened, u: Array
+    X: Design, scores: Array, direct: Array, codes: Array, z: _Whitened, u: Array
 ) -> list[tuple[Array, Array]]:
-    """Sum the scores of some rows by cluster, a chunk at a time, with their pull on the threshold.
+    """Sum the rows' whitened scores by cluster, and return each chunk's codes and records.
 
-    X holds those `rows`. Return each chunk's codes and records.
-    A record is a cluster's number of rows and its score.
+    A record is a cluster's number of rows, and then its score.
     """
-    scores, direct = (block.weights * terms.scores)[rows], terms.threshold_scores
-    direct = None if direct is None else (block.weights * direct)[rows]
     pieces = []
     for part in X.chunks(len(u), len(u) ** 2):
-        present, places = np.unique(codes[rows[part]], return_inverse=True)
+        present, places = np.unique(codes[part], return_inverse=True)
         members = sp.csc_array((scores[part], places, np.arange(len(places) + 1)))
-        sums = members @ X[part].matmat(z.vectors)
-        if direct is not None:
-            sums += np.outer(np.bincount(places, direct[part]), u)
+        sums = members @ X[part].matmat(z.vectors) + np.outer(np.bincount(places, direct[part]), u)
         pieces.append((present, np.column_stack([np.bincount(places), sums])))
     return pieces
 
@@ -447,28 +451,29 @@ class _Waiting:
 
 
 def _light_sums(
-    block: Block, state: tuple[Terms, Array, Array], counts: Array, z: _Whitened, u: Array
+    block: Block, state: tuple[Terms, Array], counts: Array, z: _Whitened, u: Array
 ) -> tuple[Array, _Waiting]:
     """Square the scores of the clusters that are complete. `counts` is 0 for those to skip."""
-    terms, _, codes = state
+    terms, codes = state
     gram, waiting = np.zeros((len(u), len(u))), _Waiting([], len(counts))
     rows = np.flatnonzero((block.weights > 0) & (counts.take(codes) > 0))
     if not len(rows):
         return gram, waiting
     X = block.X if len(rows) == block.X.n else block.X.take(rows)
-    for present, records in _cluster_scores(block, terms, rows, X, codes, z, u):
+    scores, direct = _weighted_scores(block, terms, rows)
+    for present, records in _cluster_scores(X, scores, direct, codes[rows], z, u):
         complete = records[:, 0] == counts[present]
-        scores = records[complete, 1:]
-        gram += scores.T @ scores
+        sums = records[complete, 1:]
+        gram += sums.T @ sums
         waiting.pieces.append((present[~complete], records[~complete]))
     return gram, waiting
 
 
 def _heavy_sums(
-    block: Block, state: tuple[Terms, Array, Array], chosen: Array, z: _Whitened, u: Array
+    block: Block, state: tuple[Terms, Array], chosen: Array, z: _Whitened, u: Array
 ) -> Any:
     """Return the records of the `chosen` clusters, and rows whose Gram matrix is their Hessian."""
-    terms, _, codes = state
+    terms, codes = state
     rows = np.flatnonzero((block.weights > 0) & chosen.take(codes))
     if not len(rows):
         return [], []
@@ -476,24 +481,26 @@ def _heavy_sums(
     X, weights, labels = block.X.take(rows), (block.weights * terms.h)[rows], codes[rows]
     starts = np.flatnonzero(np.diff(labels, prepend=-1))
     lengths = np.diff(starts, append=len(rows))
-    # A long run of a cluster's rows is replaced by the root of its Gram matrix.
+    # A long run of a cluster's rows is summed first, and stands as the root of its Gram matrix.
     is_long = lengths > 4 * len(u) + 100
-    roots = []
+    scores, direct = _weighted_scores(block, terms, rows)
+    records, roots = [], []
     for start, length in zip(starts[is_long], lengths[is_long], strict=True):
         run = slice(start, start + length)
+        score = X[run].rmatvec(scores[run]) @ z.vectors + direct[run].sum() * u
+        records.append((labels[run][:1], np.append(length, score)[None]))
         values, axes = np.linalg.eigh(z.finished(z.gram_part(X[run], weights[run])))
         roots.append((np.full(len(u), labels[start]), (axes * np.sqrt(values.clip(0))).T))
     if len(short := np.flatnonzero(np.repeat(~is_long, lengths))):
-        whitened = X.take(short).matmat(z.vectors)
-        roots.append((labels[short], whitened * np.sqrt(weights[short, None])))
-    return _cluster_scores(block, terms, rows, X, codes, z, u), roots
+        X = X.take(short)
+        records += _cluster_scores(X, scores[short], direct[short], labels[short], z, u)
+        roots.append((labels[short], X.matmat(z.vectors) * np.sqrt(weights[short, None])))
+    return records, roots
 
 
-def _level_products(
-    block: Block, state: tuple[Terms, Array, Array], code: int, thetas: Array
-) -> Any:
+def _level_products(block: Block, state: tuple[Terms, Array], code: int, thetas: Array) -> Any:
     """Multiply one cluster's Hessian by `thetas`."""
-    terms, _, codes = state
+    terms, codes = state
     rows = np.flatnonzero(codes == code)
     if not len(rows):
         return None
@@ -625,7 +632,7 @@ class _Sandwich:
             variances *= unit
         responses = responses.T / np.sqrt(np.where(variances > 0, variances, np.inf))
         least_share = unit * influence.df_per_row / NORMAL_DF
-        levels = self._levels if bends else None
+        levels = self._levels if bends and not clustered else None
         return _RowPass(self._z, levels, responses, least_share, bends, clustered)
 
     def estimate(
@@ -652,7 +659,7 @@ class _Sandwich:
 
         # The meat is the covariance of the scores, with their pull through the threshold.
         if clusters:
-            ways = [self._clustered(way, norms, u) for way in clusters]
+            ways = [self._clustered(way, u) for way in clusters]
             meat, expected = ways[0][0][:2]
             if len(ways) == 3:  # Cameron, Gelbach and Miller (2011)
                 first, second, both = (way[0] for way in ways)
@@ -681,10 +688,10 @@ class _Sandwich:
             is_seen &= variances < _ON_OUTLIERS * influence.largest_score**2 * squares
         return covariance, _excess(z.vectors, *sums), np.where(is_seen, df, np.nan)
 
-    def _clustered(self, way: Clustering, norms: RowState, u: Array) -> tuple[Any, Array]:
+    def _clustered(self, way: Clustering, u: Array) -> tuple[Any, Array]:
         """Return `_Jackknife.result` for one way of clustering."""
         problem, z, counts = self._problem, self._z, way.counts
-        state = list(zip(self._influence.terms, norms, way.codes, strict=True))
+        state = list(zip(self._influence.terms, way.codes, strict=True))
         lengths = np.linalg.norm(self._reported, axis=1, keepdims=True)
 
         def absorbed(code: int, axes: Array) -> Array:
@@ -699,7 +706,10 @@ class _Sandwich:
         levels = self._levels if self._ranks else None
         directions = self._reported / np.where(lengths > 0, lengths, 1.0)
         jackknife = _Jackknife(directions, absorbed if levels else None)
-        may_be_heavy = problem.sum(_traces, len(counts), state=state) > _HEAVY_CLUSTER
+        may_be_heavy = counts > 0
+        if way.number * _HEAVY_CLUSTER > 1:
+            traces = problem.scan(_traces, z.vectors, len(counts), state=state)
+            may_be_heavy = traces > _HEAVY_CLUSTER
         if counts[~may_be_heavy].any():
             gram, waiting = problem.scan(_light_sums, counts * ~may_be_heavy, z, u, state=state)
             scores = _merged(waiting.pieces)[1][:, 1:]
