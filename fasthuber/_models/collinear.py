@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import lapack, solve_triangular
-from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import lsmr
 
 from .._data.blocks import Block
@@ -23,6 +22,7 @@ from .._data.problem import Problem
 from .._kernels.arrays import ROUNDING, Array, dot, symmetric
 from .._linalg.hessian import FullHessian, Hessian, WeightedRows
 from .._linalg.subproblem import MOST_GRAM_COLUMNS
+from .levels import connected_parts
 
 _SUSPECT = 1e-10  # A direction with less than this share of its columns' variance may be null.
 _NULL = 1e-26  # It is, if the rows themselves show less than this share.
@@ -53,13 +53,6 @@ def is_determined(problem: Problem, hessian: Hessian | None) -> bool:
     for factor in factors:
         varies[factor.start + np.argmax(varies[factor.start : factor.stop])] = False
     return not _suspects(hessian.scatter[varies][:, varies], hessian.diagonal[varies]).size
-
-
-def _pairs(block: Block, k: int, other: int) -> Any:
-    """Mark the pairs of levels of two factors that occur in rows with weight."""
-    codes = block.X.codes()[block.weights > 0]
-    arrays = np.ones(len(codes), bool), (codes[:, k], codes[:, other])
-    return sp.csr_array(arrays, (block.X.d, block.X.d))
 
 
 def _random_sums(block: Block) -> Array:
@@ -110,7 +103,7 @@ class _Columns:
     def _parts(self, k: int, other: int) -> Any:
         """Find null directions of two factors: one for each connected part of their levels."""
         d, fine, coarse = self._problem.d, self.factors[k], self.factors[other]
-        parts = connected_components(self._problem.sum(_pairs, k, other), directed=False)[1]
+        parts = connected_parts(self._problem, k, other)
         levels = np.r_[fine.start : fine.stop, coarse.start : coarse.stop]
         signs = np.repeat([1.0, -1.0], [len(fine), len(coarse)])
         used = self._shares[levels] > 0
@@ -124,7 +117,10 @@ class _Columns:
             levels = factor.start + np.flatnonzero(self._shares[factor.start : factor.stop])
             chosen = self._is_numeric.copy()
             for other in later:
-                chosen[self.factors[other].start : self.factors[other].stop] = True
+                start, stop = self.factors[other].start, self.factors[other].stop
+                chosen[start:stop] = True
+                # The intercept stands for one level, which saves confirming a known direction.
+                chosen[start + np.argmax(self._shares[start:stop])] = False
             constant = np.zeros((len(theta), 1))
             constant[levels], constant[-1] = 1.0, -1.0
             large = [other for other in later if len(self.factors[other]) > _MOST_SMALL_LEVELS]

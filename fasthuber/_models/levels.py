@@ -5,7 +5,7 @@ the index of the column of its level. `weights` holds the weight of each column'
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -32,18 +32,32 @@ def factor_ranks(problem: Problem, chosen: Iterable[int], precision: float) -> d
     spare_rows = problem.count - sum(levels.values())
     for k in sorted(levels, key=lambda k: -levels[k]):
         parts = [1] * len(ranks)
-        if ranks and problem.blocks.local and levels[k] > precision * spare_rows:
-            codes = _live_codes(Block(*problem.blocks.local, 0)).T
-            parts = [_count_parts(codes[finer], codes[k], problem.d) for finer in ranks]
+        if ranks and levels[k] > precision * spare_rows:
+            used = np.array(factors[k])[problem.level_weights[factors[k]] > 0]
+            parts = [len(np.unique(connected_parts(problem, finer, k)[used])) for finer in ranks]
         ranks[k] = levels[k] - max(parts, default=0)
     return ranks
 
 
-def _count_parts(first: Array, second: Array, d: int) -> int:
-    """Count the connected parts of the graph that joins each row's two levels."""
-    graph = sp.coo_array((np.ones(len(first), bool), (first, second)), (d, d))
-    parts = connected_components(graph, directed=False)[1]
-    return int(np.count_nonzero(np.bincount(parts[second])))
+def _links(block: Block, finer: int, coarser: int) -> Any:
+    """Return a graph on the levels that has the same connected parts as the rows' pairs."""
+    codes, factor = _live_codes(block), block.X.factors[coarser]
+    fine, coarse = codes[:, finer], codes[:, coarser].astype(np.intp) - factor.start
+    # Each fine level is joined to one of its coarse levels, and that one to the others.
+    anchors = np.full(block.X.d, -1)
+    anchors[fine] = coarse
+    pairs = anchors[fine] * len(factor) + coarse
+    if len(factor) ** 2 <= 4 * len(pairs):  # Drop the repeats, where that needs no sort.
+        pairs = np.flatnonzero(np.bincount(pairs))
+    first, second = np.divmod(pairs, len(factor))
+    present = np.flatnonzero(anchors >= 0)
+    ends = np.r_[present, first + factor.start], np.r_[anchors[present], second] + factor.start
+    return sp.csr_array((np.ones(len(ends[0]), bool), ends), (block.X.d, block.X.d))
+
+
+def connected_parts(problem: Problem, finer: int, coarser: int) -> Array:
+    """Number the parts into which two factors' levels fall, if each row joins its two levels."""
+    return connected_components(problem.blocks.sum(_links, finer, coarser), directed=False)[1]
 
 
 def count_parameters(problem: Problem) -> int:
