@@ -90,12 +90,15 @@ class _Columns:
         suspects = _suspects(within, hessian.diagonal[places])
         if not suspects.size:
             return np.empty((self._problem.d + 1, 0))
-        # Sums of squares keep only half of the digits, so the rows must confirm each direction.
         units = np.sqrt(hessian.diagonal[places])[:, None]
         suspects = np.linalg.qr(suspects * units)[0] / units
         thetas = np.zeros((self._problem.d + 1, suspects.shape[1]))
         thetas[self._border[places]], thetas[levels] = suspects, -means @ suspects
         thetas[-1] = -hessian.mean[places] @ suspects
+        # Sums of squares keep only half of the digits. Dummies are collinear or far from it, but
+        # the rows must confirm a direction in which a number takes part.
+        if np.abs(suspects * units)[self._is_numeric[self._border[places]]].sum() < _SUSPECT:
+            return thetas
         variances, axes = np.linalg.eigh(self._rows.products(thetas)[1])
         rounding = (ROUNDING * np.abs(hessian.mean[places]) @ np.abs(suspects @ axes)) ** 2
         return thetas @ axes[:, variances <= _NULL + rounding + ROUNDING * variances.max()]

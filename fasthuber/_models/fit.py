@@ -45,9 +45,9 @@ def scale_off_ties(problem: Problem, state: State) -> float:
 
     It is 0 unless over half of the weight ties, or if the other rows mostly fit exactly too.
     """
-    tie = problem.median_target
     if not state.at_floor or tied_share(problem) <= 0.5 + TIE:
         return 0.0
+    tie = problem.median_target
 
     def zoom(*window: float) -> Any:
         return state.point.sum(_others, tie, *window)
