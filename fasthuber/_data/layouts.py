@@ -465,6 +465,7 @@ def stack(designs: Sequence[Design]) -> Design:
 # Hashing leaves most columns empty. A fit sees only the used ones, in which some row stores a
 # value. `used` lists their numbers in X. It is None if X stays as it is.
 
+_LARGE_COPY = 1 << 22  # A copy of this many indices takes 16 MB.
 _FIRST_VALUES = 1 << 14  # These few values usually show that narrow data has no empty column.
 
 
@@ -479,7 +480,7 @@ def _stretches(X: Design) -> list[slice]:
 
 
 def used_columns(X: Design, known: Array | None = None) -> Array | None:
-    """List the columns that X uses or that are `known` already. Return None if those are all.
+    """List the columns that X uses or that are `known` already. Return None to keep all.
 
     They keep their order. Putting the frequent ones first saves under a tenth of an epoch's time.
     """
@@ -494,7 +495,9 @@ def used_columns(X: Design, known: Array | None = None) -> Array | None:
     if known is not None:
         is_used[known] = True
     is_used[0] |= not is_used.any()  # A fit needs a column, even if X stores nothing.
-    return None if is_used.all() else np.flatnonzero(is_used)
+    # In a large matrix, a few empty columns cost less than a copy of the indices would.
+    is_full = is_used.mean() > 0.9 if X.stored > _LARGE_COPY else is_used.all()
+    return None if is_full else np.flatnonzero(is_used)
 
 
 def renumbered(X: Design, used: Array | None, pool: Pool) -> Design:
