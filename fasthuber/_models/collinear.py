@@ -38,7 +38,9 @@ def _suspects(scatter: Array, variances: Array) -> Array:
         factor, order, rank, _ = lapack.dpstrf(scaled, _SUSPECT)
     directions = np.empty((len(units), len(units) - rank))
     if rank < len(units):
-        pivots = solve_triangular(factor[:rank, :rank], factor[:rank, rank:], check_finite=False)
+        pivots = factor[:rank, rank:]
+        if rank:  # SciPy 1.13 refuses an empty system.
+            pivots = solve_triangular(factor[:rank, :rank], pivots, check_finite=False)
         directions[order - 1] = np.vstack([-pivots, np.eye(len(units) - rank)])
     return directions / units[:, None]
 

@@ -34,7 +34,7 @@ def test_a_level_of_few_rows(rows, clustered):
 
     # Every warning that is not expected is an error, so the largest level must stay quiet.
     few_decide = pytest.warns(UserWarning, match="left for 'x1'|can't determine")
-    with few_decide if rows <= 12 else nullcontext():
+    with few_decide if rows <= 5 else nullcontext():
         assert 0.01 * (rows > 2) <= rejections(draw, FastHuberRegressor()) < 0.1
 
 
