@@ -261,6 +261,7 @@ class Regressor(TableModel):
         check_is_fitted(self)
         # A fixed seed keeps the check of the options from drawing on the user's generator.
         request = self._summary_request(self._plan({**self.__dict__, "random_state": 0}))
+        name = getattr(y, "name", None) if nw.dependencies.is_into_series(y) else None
         request = request._replace(
             cov=cov,
             groups=groups,
@@ -268,9 +269,7 @@ class Regressor(TableModel):
             names=feature_names,
             weight_type=weight_type,
             mean_target=self._mean_target,
-            target_name=str(getattr(y, "name", None) or "y")
-            if nw.dependencies.is_into_series(y)
-            else "y",
+            target_name=str(name or "y"),
         )
         check_request(request, self.intercept_)
         X = as_table_unless_lazy(X)

@@ -12,6 +12,10 @@ units decide a coefficient, in two ways, and both are mended from the units' lev
   units' shares in its variance (Bell and McCaffrey, 2002).
 
 In a direction with a leverage of 1 the fit follows the unit wholly, and the noise is not seen.
+
+Below, `own` is one observation's weight in the Hessian, and `free` is 1 − leverage. A unit is heavy
+if its leverage is high enough to need its own correction, and light otherwise. A way is one column
+of cluster labels. `u` and `v` couple the coefficients to the threshold, as in `influence.py`.
 """
 
 from collections.abc import Callable
@@ -277,8 +281,8 @@ class _Levels(NamedTuple):
     """What the factors add to a row's leverage, from sums over each level's rows."""
 
     weights: Array  # each level's weight in the Hessian
-    squares: Array  # the same sum of squares, for each observation
-    total: float  # the same over all rows
+    squares: Array  # each level's sum of its observations' squared weights
+    total: float  # the weight of all rows in the Hessian
     absorbed: dict[int, float]  # for each absorbed factor, finest first, the share that counts
     finest: int | None  # the factor with the most levels, if it has many
 
@@ -469,6 +473,11 @@ def _light_sums(
     return gram, waiting
 
 
+def _longest_run(width: int) -> int:
+    """Past this many rows of a cluster in one block, their Gram matrix is the cheaper summary."""
+    return 4 * width + 100
+
+
 def _heavy_sums(
     block: Block, state: tuple[Terms, Array], chosen: Array, z: _Whitened, u: Array
 ) -> Any:
@@ -482,7 +491,7 @@ def _heavy_sums(
     starts = np.flatnonzero(np.diff(labels, prepend=-1))
     lengths = np.diff(starts, append=len(rows))
     # A long run of a cluster's rows is summed first, and stands as the root of its Gram matrix.
-    is_long = lengths > 4 * len(u) + 100
+    is_long = lengths > _longest_run(len(u))
     scores, direct = _weighted_scores(block, terms, rows)
     records, roots = [], []
     for start, length in zip(starts[is_long], lengths[is_long], strict=True):
@@ -659,15 +668,15 @@ class _Sandwich:
 
         # The meat is the covariance of the scores, with their pull through the threshold.
         if clusters:
-            ways = [self._clustered(way, u) for way in clusters]
-            meat, expected = ways[0][0][:2]
+            ways, way_dfs = zip(*(self._clustered(way, u) for way in clusters), strict=True)
+            meat, expected = ways[0].matrix, ways[0].expected
             if len(ways) == 3:  # Cameron, Gelbach and Miller (2011)
-                first, second, both = (way[0] for way in ways)
+                first, second, both = ways
                 meat = first.matrix + second.matrix
                 meat = _two_way(meat / 2, meat - both.matrix)
                 expected = first.expected + second.expected - both.expected
             meat = meat * size / (size - shared_rank)
-            for way, way_df in ways[:2]:
+            for way, way_df in zip(ways[:2], way_dfs[:2], strict=True):
                 df = np.minimum(df, way_df)
                 concentration = add(concentration, way.concentration)
         else:
@@ -715,7 +724,7 @@ class _Sandwich:
             scores = _merged(waiting.pieces)[1][:, 1:]
             jackknife.gram += gram + scores.T @ scores
         # A block gives at most a few rows for each coefficient and cluster.
-        kept_rows = np.minimum(counts, len(state) * (4 * len(u) + 100)) * may_be_heavy
+        kept_rows = np.minimum(counts, len(state) * _longest_run(len(u))) * may_be_heavy
         batches = np.cumsum(kept_rows * len(u)) // _BATCH_VALUES
         for batch in np.unique(batches[may_be_heavy]):
             chosen = may_be_heavy & (batches == batch)

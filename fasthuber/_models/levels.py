@@ -63,8 +63,8 @@ def connected_parts(problem: Problem, finer: int, coarser: int) -> Array:
 def count_parameters(problem: Problem) -> int:
     """Count an unpenalised fit's parameters, assuming that only the factors are collinear."""
     factors = problem.shape.factors
-    is_full = problem.shape.stored == problem.shape.n * problem.d
     if not factors:
+        is_full = problem.shape.stored == problem.shape.n * problem.d
         used = problem.d if is_full else int(np.count_nonzero(problem.level_weights))
         return used + problem.fit_intercept
     # A factor's dummies sum to 1, so the constant is a parameter even without an intercept.
