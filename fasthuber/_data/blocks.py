@@ -2,13 +2,14 @@
 
 Solvers hand in a pure function of one block, whose result is called a summary. Threads, memory maps
 and Dask differ only in who runs it, so results never depend on the thread count. What a pass leaves
-for each row, such as its residual, comes back as an opaque state, which a later pass may take.
+for each row, such as its residual, comes back as a `RowState`. Given that as an argument, a later
+pass hands each block its own entry.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,10 +20,14 @@ from .inputs import LARGEST, Data, Origin
 from .layouts import stack
 from .pool import Pool
 
-RowState = Sequence[Any]
+T = TypeVar("T")
 # A sample with seed 0 cycles through this many random offsets. The count is a prime, so that a
 # period in the rows is unlikely to line up with it.
 _JITTERS = 1021
+
+
+class RowState(list[Any]):
+    """A value for each block, which stays where the block is."""
 
 
 class Block(NamedTuple):
@@ -75,12 +80,13 @@ class Shape(NamedTuple):
 
 
 def add(total: Any, more: Any) -> Any:
-    """Add two summaries. Each is None, anything with `+`, or a plain tuple of those."""
-    if type(total) is tuple:
-        return tuple(map(add, total, more))
+    """Add two summaries. Lists are joined, tuples are added field by field, and None is 0."""
     if total is None or more is None:
         return more if total is None else total
-    return total + more
+    if type(total).__add__ is not tuple.__add__:
+        return total + more
+    fields = map(add, total, more)
+    return tuple(fields) if type(total) is tuple else type(total)(*fields)
 
 
 def join(pieces: Sequence[Data]) -> Data:
@@ -121,11 +127,6 @@ def _take(block: Block, rows: Array) -> list[Data]:
     return [block.data.take(local_rows)] if len(local_rows) else []
 
 
-def with_states(blocks: Sequence[Any], state: RowState | None) -> list[tuple[Any, ...]]:
-    """List the first arguments of each block's call: the block, and its state if there is one."""
-    return list(zip(blocks, state, strict=True) if state else zip(blocks))
-
-
 class Blocks(ABC):
     shape: Shape
     compiled: bool  # whether the blocks run compiled kernels
@@ -135,13 +136,11 @@ class Blocks(ABC):
     pool = Pool()
 
     @abstractmethod
-    def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
-        """Add up `function(block, *args)`, or with a `state`, `function(block, its own, *args)`."""
+    def sum(self, function: Callable[..., T], *args: Any) -> T:
+        """Add up `function(block, *args)`."""
 
     @abstractmethod
-    def map(
-        self, function: Callable[..., tuple[Any, Any]], *args: Any, state: RowState | None = None
-    ) -> tuple[Any, RowState]:
+    def map(self, function: Callable[..., tuple[T, Any]], *args: Any) -> tuple[T, RowState]:
         """Run `sum` for a function that returns a summary and the block's new state."""
 
     @abstractmethod
@@ -198,17 +197,20 @@ class LocalBlocks(Blocks):
             for part in X.parts()
         ]
 
-    def _results(self, function: Callable[..., Any], args: Any, state: RowState | None) -> Any:
-        return self.pool.map(lambda own: function(*own, *args), with_states(self._blocks, state))
+    def _results(self, function: Callable[..., T], args: tuple[Any, ...]) -> Iterator[T]:
+        def run(k: int) -> T:
+            own = (arg[k] if isinstance(arg, RowState) else arg for arg in args)
+            return function(self._blocks[k], *own)
 
-    def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
-        return reduce(add, self._results(function, args, state))
+        return self.pool.map(run, range(len(self._blocks)))
 
-    def map(
-        self, function: Callable[..., tuple[Any, Any]], *args: Any, state: RowState | None = None
-    ) -> tuple[Any, RowState]:
-        total, states = None, []
-        for summary, new in self._results(function, args, state):
+    def sum(self, function: Callable[..., T], *args: Any) -> T:
+        return reduce(add, self._results(function, args))
+
+    def map(self, function: Callable[..., tuple[T, Any]], *args: Any) -> tuple[T, RowState]:
+        total: Any = None
+        states = RowState()
+        for summary, new in self._results(function, args):
             total = add(total, summary)
             states.append(new)
         return total, states
@@ -224,7 +226,7 @@ class LocalBlocks(Blocks):
     def distribute(self, values: Array) -> RowState:
         kept = self._origin.rows if self._origin else None
         values = values if kept is None else values[kept]
-        return [values[block.part] for block in self._blocks]
+        return RowState(values[block.part] for block in self._blocks)
 
     def sample(self, size: int, seed: int = 0) -> Data:
         return sample_of(self.local, size, seed)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial, reduce
 from itertools import accumulate, combinations
-from typing import Any
+from typing import Any, TypeVar
 
 import dask
 import dask.array as da
@@ -24,7 +24,7 @@ from dask.optimization import cull
 
 from .._kernels.arrays import Array
 from .._kernels.backend import should_compile
-from .blocks import Block, Blocks, RowState, Shape, add, join, sample_of, with_states
+from .blocks import Block, Blocks, RowState, Shape, add, join, sample_of
 from .encoding import INDICATOR_NEEDS, Encoding
 from .frames import column_label, is_dask
 from .inputs import REORDERED_INDEX, Data, as_column, as_weights, check_indexes, require_targets
@@ -33,6 +33,7 @@ from .pool import Pool
 from .reader import Reader, encoding_of
 from .table import as_floats, as_table, index_of
 
+T = TypeVar("T")
 # One task adds up this many results, which keeps both the tree and each task small.
 _SUMMARIES_PER_TASK = 8
 _BARRIER = re.compile("(shuffle-)?barrier-")
@@ -159,7 +160,7 @@ def _count_weighted(block: Block) -> int:
     return len(block.y) if block.weights is None else int(np.count_nonzero(block.weights))
 
 
-def _run(call: "_BoundFunction", *first: Any) -> Any:
+def _run(call: Callable[..., Any], *first: Any) -> Any:
     return call(*first)
 
 
@@ -168,13 +169,21 @@ def _add_all(*summaries: Any) -> Any:
 
 
 class _BoundFunction:
-    """Binds a function's last arguments, and hides them from Dask's search for graphs."""
+    """Binds a function's last arguments, and hides them from Dask's search for graphs.
+
+    A `RowState` must stay in Dask's sight. So it leaves a gap, which the call fills.
+    """
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self.function, self.args = function, args
+        self._function = function
+        self._gaps = [k for k, arg in enumerate(args) if isinstance(arg, RowState)]
+        self._args = [None if isinstance(arg, RowState) else arg for arg in args]
 
-    def __call__(self, *first: Any) -> Any:
-        return self.function(*first, *self.args)
+    def __call__(self, block: Any, *states: Any) -> Any:
+        args = list(self._args)
+        for k, state in zip(self._gaps, states, strict=True):
+            args[k] = state
+        return self._function(block, *args)
 
 
 def _encoding(X: Any, reader: Reader) -> Encoding | None:
@@ -229,7 +238,7 @@ def read(
     )
     _check_indexes(index_sums, lengths)
     starts = np.cumsum([0, *counts]).tolist()
-    call = dask.delayed(_BoundFunction(_read, (reader, encoding)), traverse=False)
+    call = dask.delayed(partial(_read, reader=reader, encoding=encoding), traverse=False)
     tasks = [
         dask.delayed(_run)(call, pieces["X"][k], targets[k], row_weights[k], starts[k])
         for k in np.flatnonzero(counts)
@@ -245,7 +254,7 @@ def read(
     return blocks, encoding, sum(counts) - n
 
 
-def _used_columns(block: Block) -> list[Array | None]:
+def _used_columns(block: Block) -> list[Any]:
     return [used_columns(block.X)]
 
 
@@ -340,10 +349,11 @@ class DaskBlocks(Blocks):
     def rounds(self) -> int:  # type: ignore[override]
         return self._rounds.count
 
-    def _tasks(self, function: Callable[..., Any], args: Any, state: RowState | None) -> list[Any]:
+    def _tasks(self, function: Callable[..., Any], args: tuple[Any, ...]) -> list[Any]:
         self._rounds.count += 1
         call = dask.delayed(_BoundFunction(function, args), traverse=False)
-        return [dask.delayed(_run)(call, *own) for own in with_states(self._blocks, state)]
+        states = [arg for arg in args if isinstance(arg, RowState)]
+        return [dask.delayed(_run)(call, *own) for own in zip(self._blocks, *states, strict=True)]
 
     @staticmethod
     def _total(summaries: list[Any]) -> Any:
@@ -354,16 +364,14 @@ class DaskBlocks(Blocks):
             ]
         return summaries[0]
 
-    def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
-        return self._total(self._tasks(function, args, state)).compute(optimize_graph=False)
+    def sum(self, function: Callable[..., T], *args: Any) -> T:
+        return self._total(self._tasks(function, args)).compute(optimize_graph=False)
 
-    def map(
-        self, function: Callable[..., tuple[Any, Any]], *args: Any, state: RowState | None = None
-    ) -> tuple[Any, RowState]:
-        pairs = self._tasks(function, args, state)
+    def map(self, function: Callable[..., tuple[T, Any]], *args: Any) -> tuple[T, RowState]:
+        pairs = self._tasks(function, args)
         total = self._total([pair[0] for pair in pairs])
         total, *states = dask.persist(total, *(pair[1] for pair in pairs), optimize_graph=False)
-        return total.compute(optimize_graph=False), states
+        return total.compute(optimize_graph=False), RowState(states)
 
     def derive(self, function: Callable[..., Data], *args: Any) -> "DaskBlocks":
         call = dask.delayed(_BoundFunction(function, args), traverse=False)
@@ -377,7 +385,7 @@ class DaskBlocks(Blocks):
         spans = dask.compute(*(placement[:2] for placement in placements), optimize_graph=False)
         parts = (values[start : start + count] for start, count in spans)
         tasks = map(dask.delayed(_kept_values), placements, parts)
-        return dask.persist(*tasks, optimize_graph=False)
+        return RowState(dask.persist(*tasks, optimize_graph=False))
 
     @cached_property
     def _weighted_rows(self) -> int:

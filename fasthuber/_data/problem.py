@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from .inputs import LARGEST, Data
 # The facts, such as the columns' medians and moments, are those that no fit changes. A share is a
 # row's weight over the total. A row "stores" a column unless sparse storage leaves that entry out.
 
+T = TypeVar("T")
 _TYPICAL_ROWS = 31  # The median of this many rows lies well within a column's bulk.
 
 
@@ -68,33 +69,52 @@ _RANGE_PER_SPREAD = 4000
 _SPREAD_RTOL = 0.01  # The spread is found to this share: it only sets floors and first guesses.
 
 
-@dataclass
-class _Range:
-    """Adding two ranges gives the range that covers both."""
-
-    low: float
-    high: float
-
-    def __add__(self, other: "_Range") -> "_Range":
-        return _Range(min(self.low, other.low), max(self.high, other.high))
-
-
-def _target_range(block: Block) -> _Range:
+def _target_range(block: Block) -> tuple[list[float], list[float]]:
     y = block.y if block.weights is None else block.y[block.weights > 0]
-    return _Range(float(y.min(initial=np.inf)), float(y.max(initial=-np.inf)))
+    return [float(y.min(initial=np.inf))], [float(y.max(initial=-np.inf))]
 
 
 def _target_sum(block: Block) -> float:
     return float(block.y.sum()) if block.weights is None else dot(block.weights, block.y)
 
 
-def _targets(block: Block, *window: float) -> Distribution:
-    return block.kernels.distribution(block.y, block.weights, *window)
+def _targets(block: Block) -> tuple[Array, Array]:
+    return block.y, block.weights
 
 
-def _target_deviations(block: Block, middle: float, *window: float) -> Distribution:
-    weights = block.weights * (block.y != middle)
-    return block.kernels.distribution(np.abs(block.y - middle), weights, *window)
+def _target_deviations(block: Block, middle: float) -> tuple[Array, Array]:
+    return np.abs(block.y - middle), block.weights * (block.y != middle)
+
+
+def _distribution(
+    function: Callable[..., tuple[Array, Array]], low: float, high: float, block: Block, *args: Any
+) -> Distribution:
+    return block.kernels.distribution(*function(block, *args), low, high)
+
+
+def median(
+    add_up: Callable[..., Distribution],
+    function: Callable[..., tuple[Array, Array]],
+    *args: Any,
+    window: tuple[float, float] = (0.0, np.inf),
+    rtol: float = 0.0,
+    first: Distribution | None = None,
+    others: tuple[Array, Array] | None = None,
+) -> float:
+    """Find the median of the values and weights that `function(block, *args)` returns.
+
+    `add_up` is the `sum` of a problem, or that of a point, which passes the residuals too. The
+    median is expected within `window`, and is 0 if nothing has weight. `first` is the values'
+    distribution, if a pass has it already. `others` are more values and weights to count.
+    """
+
+    def with_others(own: Distribution) -> Distribution:
+        return own.including(*others) if others else own
+
+    def zoom(low: float, high: float) -> Distribution:
+        return with_others(add_up(partial(_distribution, function, low, high), *args))
+
+    return (zoom(*window) if first is None else with_others(first)).median(zoom, rtol)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,10 +126,6 @@ class Problem:
     pinned: Array = field(default_factory=lambda: np.empty(0, np.intp))  # columns held at 0
     earlier_weight: float = 0.0  # the total weight of a stream's earlier rows, no longer held
     target_cap: float = np.inf  # In the threshold's floor, targets count as no larger than this.
-
-    def __post_init__(self) -> None:
-        if self.count and 0 < self._range.high - self._range.low < _LEAST_RANGE:
-            raise ValueError(f"y varies by less than {_LEAST_RANGE:g}: rescale it")
 
     @property
     def shape(self) -> Shape:
@@ -144,25 +160,23 @@ class Problem:
         """The number of rows that have weight."""
         return self._weight_and_count[1]
 
-    def sum(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
+    def sum(self, function: Callable[..., T], *args: Any) -> T:
         """Run `Blocks.sum`, with each block's weights as shares."""
-        return self.blocks.sum(partial(_with_shares, self.weight, function), *args, state=state)
+        return self.blocks.sum(partial(_with_shares, self.weight, function), *args)
 
-    def map(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
+    def map(self, function: Callable[..., tuple[T, Any]], *args: Any) -> tuple[T, RowState]:
         """Run `sum` for a function that also returns the block's new state, and keep the states."""
-        return self.blocks.map(partial(_with_shares, self.weight, function), *args, state=state)
+        return self.blocks.map(partial(_with_shares, self.weight, function), *args)
 
-    def scan(self, function: Callable[..., Any], *args: Any, state: RowState | None = None) -> Any:
+    def scan(self, function: Callable[..., T], *args: Any) -> T:
         """Run `sum` for a function that reads X, and count the pass."""
         self.blocks.passes += 1
-        return self.sum(function, *args, state=state)
+        return self.sum(function, *args)
 
-    def scan_map(
-        self, function: Callable[..., Any], *args: Any, state: RowState | None = None
-    ) -> Any:
+    def scan_map(self, function: Callable[..., tuple[T, Any]], *args: Any) -> tuple[T, RowState]:
         """Run `map` for a function that reads X, and count the pass."""
         self.blocks.passes += 1
-        return self.map(function, *args, state=state)
+        return self.map(function, *args)
 
     @cached_property
     def typical_rows(self) -> Design:
@@ -263,8 +277,18 @@ class Problem:
         return replace(self, pinned=columns)
 
     @cached_property
-    def _range(self) -> _Range:
-        return self.blocks.sum(_target_range)
+    def _range(self) -> tuple[float, float]:
+        """The least and the greatest target."""
+        lows, highs = self.blocks.sum(_target_range)
+        low, high = min(lows), max(highs)
+        if 0 < high - low < _LEAST_RANGE:
+            raise ValueError(f"y varies by less than {_LEAST_RANGE:g}: rescale it")
+        return low, high
+
+    @cached_property
+    def _extent(self) -> float:
+        low, high = self._range
+        return high - low
 
     @cached_property
     def mean_target(self) -> float:
@@ -272,16 +296,15 @@ class Problem:
 
     @cached_property
     def median_target(self) -> float:
-        # `zoom(low, high)` reads the values into a distribution that is precise in that window.
-        zoom = partial(self.sum, _targets)
-        return zoom(self._range.low, self._range.high).median(zoom, 0.0)
+        return median(self.sum, _targets, window=self._range)
 
     @cached_property
     def target_spread(self) -> float:
         """The median of the nonzero `|y − median_target|`."""
-        zoom = partial(self.sum, _target_deviations, self.median_target)
-        extent = self._range.high - self._range.low
-        return zoom(extent / _RANGE_PER_SPREAD, extent).median(zoom, _SPREAD_RTOL)
+        window = self._extent / _RANGE_PER_SPREAD, self._extent
+        return median(
+            self.sum, _target_deviations, self.median_target, window=window, rtol=_SPREAD_RTOL
+        )
 
     def constant_fit(self) -> Array:
         """Return the theta that predicts the median target, or 0 if there is no intercept."""
@@ -295,7 +318,8 @@ class Problem:
     @property
     def least_rounding(self) -> float:
         """The rounding error that the targets' own size gives to any residual."""
-        magnitude = min(max(self._range.low, -self._range.high), self.target_cap)
+        low, high = self._range
+        magnitude = min(max(low, -high), self.target_cap)
         return max(ROUNDING * magnitude, _LEAST_ROUNDING)
 
     def rounding(self, theta: Array) -> float:
@@ -320,7 +344,7 @@ class Problem:
     def floored(self, delta: float, theta: Array) -> float:
         """Return the threshold `delta`, or the least threshold if that is higher."""
         # The range bounds the spread, so most fits never need to compute that.
-        if delta < FLOOR * min(self._range.high - self._range.low, self.target_cap):
+        if delta < FLOOR * min(self._extent, self.target_cap):
             delta = max(delta, FLOOR * min(self.target_spread, self.target_cap))
         return max(delta, self.rounding(theta))
 

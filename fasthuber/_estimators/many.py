@@ -32,8 +32,7 @@ from .._data.table import Table, as_floats, as_table, names_of
 from .._inference.summary import intervals
 from .._kernels.arrays import Array, frozen
 from .._kernels.backend import compiled_kernels
-from .._kernels.operands import Groups, Results, SmallOptions
-from .._kernels.small_sample import NORMAL_DF
+from .._kernels.small import NORMAL_DF, Groups, Results, SmallOptions
 from .._solvers.newton import small_options
 from .._solvers.threshold import GAUSSIAN_MAD
 from .huber import FastHuberRegressor
@@ -86,7 +85,7 @@ def fit_groups(
             starts=groups.starts[batch], stops=groups.stops[batch], targets=groups.targets[batch]
         )
         found = Results(*(array[batch] for array in out))
-        compiled_kernels().many.fit_groups(X, batch_groups, rule, intercept, is_survey, found)
+        compiled_kernels().fit_groups(X, batch_groups, rule, intercept, is_survey, found)
         for whole, part in zip(out, found, strict=True):
             whole[batch] = part
         return int(np.isfinite(found.medians).sum())

@@ -176,7 +176,7 @@ def _clusterings(groups: Any, source: Source, problem: Problem) -> list[Clusteri
         if codes.min() < 0:  # A missing label matters only in a row that has weight.
             marks = source.blocks.distribute(np.where(codes < 0, -1 - np.arange(len(codes)), 0))
             # Summing the blocks' lists joins them, in the order of the rows.
-            if unlabelled := source.blocks.sum(_first_unlabelled_row, state=marks):
+            if unlabelled := source.blocks.sum(_first_unlabelled_row, marks):
                 raise ValueError(f"groups is missing at row {unlabelled[0]}")
     if len(columns) == 2:  # Adding 1 keeps the code of a missing label, -1, from being negative.
         first, second = (codes.astype(np.int64) + 1 for codes in columns)

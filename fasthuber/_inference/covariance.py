@@ -30,7 +30,7 @@ from .._data.blocks import Block, Blocks, RowState, add
 from .._data.design import Design
 from .._data.problem import Problem
 from .._kernels.arrays import Array, dot, symmetric
-from .._kernels.small_sample import LEAST_FEEDBACK, LEAST_SEEN, NORMAL_DF, UNSEEN, satterthwaite
+from .._kernels.small import LEAST_FEEDBACK, LEAST_SEEN, NORMAL_DF, UNSEEN, satterthwaite
 from .._linalg.hessian import WeightedRows, row_products
 from .._models.levels import factor_ranks
 from .basis import Basis, basis_of, left_out_columns, without_columns
@@ -104,7 +104,7 @@ class Clustering:
     def of(cls, problem: Problem, given: Blocks, codes: Array) -> "Clustering":
         """`codes` are those of all rows that were `given`, with the dropped ones."""
         state = given.distribute(codes)
-        return cls(state, problem.sum(_count_rows, int(codes.max()) + 1, state=state))
+        return cls(state, problem.sum(_count_rows, state, int(codes.max()) + 1))
 
     @property
     def number(self) -> int:
@@ -217,7 +217,7 @@ def _classic(
     `vectors` is the basis of least squares. As in statsmodels, the law is normal, unless most rows
     are outliers, so that few show the curvature.
     """
-    sums, (mean, square, inliers) = problem.scan(_classic_sums, vectors, state=influence.terms)
+    sums, (mean, square, inliers) = problem.scan(_classic_sums, influence.terms, vectors)
     mean = max(mean, 1 / size)
     correction = 1 + p / size * (square / mean**2 - 1)
     variance = (correction / mean) ** 2 * sums[1] / (size - p)
@@ -385,9 +385,9 @@ def _degrees_of_freedom(sums: Array, other_units: float) -> Array:
     return satterthwaite(sums[1] + rest, np.maximum(squares, 1e-300), sums[3])
 
 
-def _leverage_grams(block: Block, state: tuple[Terms, Array], given: _RowPass) -> Any:
+def _leverage_grams(block: Block, terms: Terms, norms: Array, given: _RowPass) -> Any:
     """Sum the rows' `concentration`, and the Hessian of the rows whose noise is not seen."""
-    (terms, norms), z = state, given.z
+    z = given.z
     own, weights = z.units(block) * terms.expected_h, block.weights * terms.expected_h
     free = given.leverage(block.X, own, norms)[0]
     concentration = z.gram_part(block.X, weights * own * norms / np.where(free > UNSEEN, free, 1.0))
@@ -398,9 +398,9 @@ def _leverage_grams(block: Block, state: tuple[Terms, Array], given: _RowPass) -
 # Clusters
 
 
-def _traces(block: Block, state: tuple[Terms, Array], vectors: Array, number: int) -> Array:
+def _traces(block: Block, terms: Terms, codes: Array, vectors: Array, number: int) -> Array:
     """Sum each cluster's leverage over all directions."""
-    (terms, codes), live = state, block.weights > 0
+    live = block.weights > 0
     leverages = block.weights * terms.h * block.X.projected_norms(vectors)
     return np.bincount(codes[live], leverages[live], number)
 
@@ -455,10 +455,9 @@ class _Waiting:
 
 
 def _light_sums(
-    block: Block, state: tuple[Terms, Array], counts: Array, z: _Whitened, u: Array
+    block: Block, terms: Terms, codes: Array, counts: Array, z: _Whitened, u: Array
 ) -> tuple[Array, _Waiting]:
     """Square the scores of the clusters that are complete. `counts` is 0 for those to skip."""
-    terms, codes = state
     gram, waiting = np.zeros((len(u), len(u))), _Waiting([], len(counts))
     rows = np.flatnonzero((block.weights > 0) & (counts.take(codes) > 0))
     if not len(rows):
@@ -479,10 +478,9 @@ def _longest_run(width: int) -> int:
 
 
 def _heavy_sums(
-    block: Block, state: tuple[Terms, Array], chosen: Array, z: _Whitened, u: Array
+    block: Block, terms: Terms, codes: Array, chosen: Array, z: _Whitened, u: Array
 ) -> Any:
     """Return the records of the `chosen` clusters, and rows whose Gram matrix is their Hessian."""
-    terms, codes = state
     rows = np.flatnonzero((block.weights > 0) & chosen.take(codes))
     if not len(rows):
         return [], []
@@ -507,9 +505,8 @@ def _heavy_sums(
     return records, roots
 
 
-def _level_products(block: Block, state: tuple[Terms, Array], code: int, thetas: Array) -> Any:
+def _level_products(block: Block, terms: Terms, codes: Array, code: int, thetas: Array) -> Any:
     """Multiply one cluster's Hessian by `thetas`."""
-    terms, codes = state
     rows = np.flatnonzero(codes == code)
     if not len(rows):
         return None
@@ -607,7 +604,7 @@ class _Sandwich:
         self._reported = basis.vectors[reported]
 
     def _gram(self, name: str, power: int = 1) -> Array:
-        gram = self._problem.scan(_gram, self._z, name, power, state=self._influence.terms)
+        gram = self._problem.scan(_gram, self._influence.terms, self._z, name, power)
         return self._z.finished(gram)
 
     @cached_property
@@ -617,7 +614,7 @@ class _Sandwich:
         finest = int(np.argmax(counts)) if max(counts, default=0) >= _FEW_LEVELS else None
         if finest is None and not self._ranks:
             return None
-        weights, squares = problem.sum(_level_sums, self._z, state=self._influence.terms)
+        weights, squares = problem.sum(_level_sums, self._influence.terms, self._z)
         # The later factors act on what the finest leaves of each row.
         left = max(1 - max(self._ranks.values(), default=0) / self._size, UNSEEN)
         absorbed = {
@@ -650,9 +647,7 @@ class _Sandwich:
         """Return the covariance, the excess and the reported coefficients' degrees of freedom."""
         problem, influence, z, size = self._problem, self._influence, self._z, self._size
         width, given = z.vectors.shape[1], self._row_pass(bool(clusters))
-        (sums, gram, threshold, shares), norms = problem.scan_map(
-            _row_sums, given, state=influence.terms
-        )
+        (sums, gram, threshold, shares), norms = problem.scan_map(_row_sums, influence.terms, given)
         u, v, cross = np.array(threshold[:3]) @ z.vectors if threshold else np.zeros((3, width))
 
         # Few rows may decide a coefficient, whether or not they are clustered.
@@ -661,8 +656,7 @@ class _Sandwich:
             spare = max(size - self._rank - sum(self._ranks.values()), 1.0)
             df = _degrees_of_freedom(shares, size).clip(1, spare) * influence.df_per_row
             df = np.where(df < _LEAST_DF, np.nan, np.where(df < NORMAL_DF, df.clip(1), np.inf))
-            state = list(zip(influence.terms, norms, strict=True))
-            concentration, unseen = problem.scan(_leverage_grams, given, state=state)
+            concentration, unseen = problem.scan(_leverage_grams, influence.terms, norms, given)
             concentration = z.finished(concentration) / influence.df_per_row
             expected = None if unseen is None else np.eye(width) - z.finished(unseen)
 
@@ -700,12 +694,12 @@ class _Sandwich:
     def _clustered(self, way: Clustering, u: Array) -> tuple[Any, Array]:
         """Return `_Jackknife.result` for one way of clustering."""
         problem, z, counts = self._problem, self._z, way.counts
-        state = list(zip(self._influence.terms, way.codes, strict=True))
+        state = self._influence.terms, way.codes
         lengths = np.linalg.norm(self._reported, axis=1, keepdims=True)
 
         def absorbed(code: int, axes: Array) -> Array:
             assert levels
-            products = problem.sum(_level_products, code, z.vectors @ axes.T, state=state)
+            products = problem.sum(_level_products, *state, code, z.vectors @ axes.T)
             explained = np.square(products[:-1]) / levels.weights[:, None]
             factors = ((problem.shape.factors[k], share) for k, share in levels.absorbed.items())
             return np.sum(
@@ -717,16 +711,16 @@ class _Sandwich:
         jackknife = _Jackknife(directions, absorbed if levels else None)
         may_be_heavy = counts > 0
         if way.number * _HEAVY_CLUSTER > 1:
-            traces = problem.scan(_traces, z.vectors, len(counts), state=state)
+            traces = problem.scan(_traces, *state, z.vectors, len(counts))
             may_be_heavy = traces > _HEAVY_CLUSTER
         if counts[~may_be_heavy].any():
-            gram, waiting = problem.scan(_light_sums, counts * ~may_be_heavy, z, u, state=state)
+            gram, waiting = problem.scan(_light_sums, *state, counts * ~may_be_heavy, z, u)
             scores = _merged(waiting.pieces)[1][:, 1:]
             jackknife.gram += gram + scores.T @ scores
         # A block gives at most a few rows for each coefficient and cluster.
-        kept_rows = np.minimum(counts, len(state) * _longest_run(len(u))) * may_be_heavy
+        kept_rows = np.minimum(counts, len(way.codes) * _longest_run(len(u))) * may_be_heavy
         batches = np.cumsum(kept_rows * len(u)) // _BATCH_VALUES
         for batch in np.unique(batches[may_be_heavy]):
             chosen = may_be_heavy & (batches == batch)
-            jackknife.add(*problem.scan(_heavy_sums, chosen, z, u, state=state))
+            jackknife.add(*problem.scan(_heavy_sums, *state, chosen, z, u))
         return jackknife.result(way.number, self._size)

@@ -21,7 +21,7 @@ from .._data.blocks import Block, RowState, spread_rows
 from .._data.problem import Problem
 from .._kernels.arrays import Array, dot, weighted_quantiles
 from .._kernels.loss import Bisquare, Huber, bisquare_root_weight
-from .._kernels.small_sample import median_window
+from .._kernels.small import median_window
 from .._linalg.direct import DirectSystem
 from .._linalg.hessian import Curvatures, WeightedRows
 from .._linalg.penalty import Penalty
@@ -102,7 +102,7 @@ def residuals_of(problem: Problem, theta: Array, unit: float) -> RowState:
 
 def sample_of_values(problem: Problem, values: RowState) -> tuple[Array, Array]:
     """Sample the blocks' values, or take all if they are few. The weights returned sum to 1."""
-    pieces = problem.sum(_sample, _SAMPLE_ROWS / problem.count, state=values)
+    pieces = problem.sum(_sample, values, _SAMPLE_ROWS / problem.count)
     sample, weights = map(np.concatenate, zip(*pieces, strict=True))
     return sample, weights / weights.sum()
 
@@ -197,7 +197,7 @@ def huber_influence(
         if middle > 0:
             share = dot(weights, (low <= magnitudes) & (magnitudes <= high))
             window = _MedianWindow(low, middle, high, share)
-    terms = problem.map(_huber_terms, loss, window, state=residuals)[1]
+    terms = problem.map(_huber_terms, residuals, loss, window)[1]
     return Influence(terms, unit, threshold)
 
 
@@ -265,7 +265,7 @@ def mm_influence(
     mean = dot(weights, s_loss.value(r))
     slope = dot(weights, s_loss.derivative(r) * r) or np.inf
     slope = np.inf if s_theta is None else slope
-    terms = problem.scan_map(_bisquare_terms, theta, scale, loss, mean, slope, state=s_residuals)[1]
+    terms = problem.scan_map(_bisquare_terms, s_residuals, theta, scale, loss, mean, slope)[1]
     return Influence(terms, scale, loss.c, convex=False)
 
 
@@ -361,7 +361,7 @@ def _scale_model(
     problem: Problem, residuals: RowState, columns: Array, zero: float, least: float, size: float
 ) -> Array:
     """The coefficients of the logarithm of a row's scale, shrunk as James and Stein would."""
-    products, counted = problem.scan_map(_log_sizes, zero, least, state=residuals)
+    products, counted = problem.scan_map(_log_sizes, residuals, zero, least)
     theta = np.zeros(problem.d + 1)
     if not len(columns):
         return theta
@@ -380,8 +380,8 @@ def _log_scales(block: Block, theta: Array) -> tuple[None, Array]:
     return None, block.X.matvec(theta[:-1], theta[-1])
 
 
-def _terms(_: Block, state: tuple[Array, Array], bounds: Array, density: _Density) -> Any:
-    return None, _QuantileTerms(state[0], np.exp(state[1].clip(*bounds)), density)
+def _terms(_: Block, r: Array, log_scales: Array, bounds: Array, density: _Density) -> Any:
+    return None, _QuantileTerms(r, np.exp(log_scales.clip(*bounds)), density)
 
 
 def quantile_influence(
@@ -431,8 +431,6 @@ def quantile_influence(
         near_share,
         variance / shown,
     )
-    terms = problem.map(
-        _terms, bounds, density, state=list(zip(residuals, log_scales, strict=True))
-    )[1]
+    terms = problem.map(_terms, residuals, log_scales, bounds, density)[1]
     # An error is inversely proportional to the count of near rows, so two make a degree of freedom.
     return Influence(terms, 2 * reach, np.inf, df_per_row=bandwidth(size, quantile))

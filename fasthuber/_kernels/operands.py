@@ -8,10 +8,6 @@ import numpy as np
 from .arrays import Array, frozen
 from .loss import Loss
 
-# The layouts of X
-# ----------------
-# Describe how X is stored, and what the operations on a block need to know of it.
-
 
 class Dense(NamedTuple):
     """A dense matrix of `width` columns, whose row `i` is `data[i * stride:][:width]`."""
@@ -94,11 +90,36 @@ class Matrix(Protocol):
         """A NumPy array or a SciPy CSR array, which the NumPy definitions read."""
 
 
-# Queries and results
-# -------------------
-# Define the records that the operations on a block of rows take and return, in both back ends.
-#
-# An inlier is a row whose residual is within the loss's threshold, and an outlier is any other.
+# What the operations take and return
+# -----------------------------------
+
+
+class Totals(NamedTuple):
+    """Weighted sums over some rows' residuals. The last two are 0 without dual values."""
+
+    loss: float
+    squares: float  # of ψ²
+    products: float  # of ψ · r
+    outlying: float  # the weight of the rows where the loss has no curvature
+    fenchel_gap: float = 0.0
+    infeasibility: float = 0.0
+
+
+class LineSums(NamedTuple):
+    """Weighted sums at one length `t` of a step."""
+
+    difference: float  # the change of the loss since t = 0
+    slope: float  # the loss's first derivative in t
+    curvature: float  # its second
+    travel: float  # of |q|
+
+
+class BiasSums(NamedTuple):
+    """By how much the duality gap of a quantile's exact loss exceeds that of its smoothed form."""
+
+    of_inliers: float
+    of_duals: float  # from dual values that differ from ψ
+    overstep: float  # how far the dual values lie beyond their bounds
 
 
 class Line(NamedTuple):
@@ -126,9 +147,7 @@ class Distribution(Protocol):
 
     def __add__(self, other: Any) -> Any: ...
 
-    @property
-    def window(self) -> tuple[float, float]:
-        """The range of values within which the summary is precise."""
+    def including(self, values: Array, weights: Array) -> "Distribution": ...
 
     def median(self, zoom: Callable[[float, float], Any], rtol: float) -> float:
         """Return the median to the relative tolerance `rtol`, or 0 where nothing has weight.
@@ -155,61 +174,11 @@ GRADIENT, THRESHOLD_SLOPE, MEDIAN_SLOPE = range(3)
 
 
 class SweepSums(NamedTuple):
-    """What `sweep` returns. The core rows are those that lie well within the threshold."""
+    """What `sweep` sums. The core rows are those that lie well within the threshold."""
 
-    # the change in the Gram matrix of the core rows; only its upper triangle counts
-    gram_change: Array
+    gram_change: Array  # that of the core rows' Gram matrix; only its upper triangle counts
     products: Array  # a row for each entry of `theta`, and the three columns named above
-    totals: Array  # as from `evaluate`: the loss, ψ², ψ · r and the outliers' weight
+    totals: Totals
     window_weight: float  # the weight of the rows whose absolute residual is in the window
-    sizes: Distribution  # the distribution of the absolute residuals
-    extents: Array  # each centred column's largest magnitude, if it was asked for
-    core: Array  # 1 for each core row
-
-
-class SmallOptions(NamedTuple):
-    """The options of `fit_small`."""
-
-    delta: float  # the threshold; with a `ratio`, only the first one
-    # the ratio of the threshold to the median absolute residual, or 0 for a fixed threshold
-    ratio: float
-    ridge: float  # the strength of the ridge penalty, which spares the intercept
-    tol: float  # the tolerance of the duality gap, relative to half the mean of ψ²
-    threshold_rtol: float  # the relative tolerance of an estimated threshold
-    max_steps: int
-
-
-class SmallFit(NamedTuple):
-    """What `fit_small` returns. The sums are those at `theta`."""
-
-    theta: Array
-    delta: float  # the final threshold
-    steps: int
-    gap: float  # Newton's estimate of the duality gap; infinite if the threshold collapsed
-    proved: bool  # whether that estimate is a bound, and within the tolerance
-    residuals: Array
-    gradient: Array  # the gradient of the loss, without the penalty
-    gram: Array  # the Gram matrix of the inliers; only its upper triangle counts
-
-
-class Groups(NamedTuple):
-    """The data of each fit in `fit_many`.
-
-    Fit `k` takes the rows `rows[starts[k]:stops[k]]`, and the targets `y[targets[k]]`.
-    """
-
-    rows: Array
-    starts: Array
-    stops: Array
-    targets: Array
-    y: Array
-    weights: Array
-
-
-class Results(NamedTuple):
-    """The arrays that `fit_many` fills in, with a row or an entry for each fit."""
-
-    thetas: Array  # the intercept is last
-    errors: Array  # the standard errors of `thetas`; left alone under a penalty
-    df: Array  # their degrees of freedom
-    medians: Array  # the medians of the absolute residuals; left alone where the fit is not proved
+    abs_residuals: Distribution
+    extents: list[Array]  # for each block, each centred column's largest magnitude

@@ -1,8 +1,10 @@
 """Compute each operation on a block of rows in NumPy and SciPy.
 
 These functions define the operations, run small jobs, and are what the compiled kernels are tested
-against. `A` stands for X with a last column of ones, `s` for the rows' weights, and `r` for their
-residuals.
+against. The glossary in docs/architecture.md has the symbols.
+
+Where a `centre` is given, it is subtracted from the stored values alone. So it must be 0 for any
+column that some row of a sparse X does not store.
 """
 
 from collections.abc import Callable
@@ -12,20 +14,11 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import lapack
 
 from .arrays import Array, dot, weighted_median
 from .loss import Huber, Loss
-from .operands import Distribution, Line, Matrix, SmallFit, SmallOptions, SweepQuery, SweepSums
-
-# Products
-# --------
-# Compute matrix products and weighted Gram matrices for a block of rows of X.
-#
-# `A` stands for X with a last column of ones, for the intercept, and `s` for the rows' weights.
-#
-# Where a `centre` is given, it is subtracted from the stored values alone. So it must be 0 for any
-# column that some row of a sparse X does not store.
+from .operands import BiasSums, Distribution, Line, LineSums, Matrix, SweepQuery, SweepSums, Totals
+from .small import fit_small as fit_small
 
 # With at least this many columns, it pays to let BLAS compute only half of a Gram matrix.
 _SYMMETRIC_COLUMNS = 32
@@ -148,11 +141,6 @@ def renumber(indices: Array, ranks: Array, out: Array) -> None:
     out[:] = (words >> 32) + np.bitwise_count(words & earlier)
 
 
-# Medians
-# -------
-# Find an exact weighted median over blocks of rows, by keeping all their values.
-
-
 @dataclass(frozen=True, eq=False)
 class _Values:
     """This `Distribution` keeps every value, so it never needs a second, narrower pass."""
@@ -163,9 +151,8 @@ class _Values:
     def __add__(self, other: Any) -> Any:
         return _Values(np.append(self.values, other.values), np.append(self.weights, other.weights))
 
-    @property
-    def window(self) -> tuple[float, float]:
-        return -np.inf, np.inf
+    def including(self, values: Array, weights: Array) -> Distribution:
+        return self + _Values(values, weights)
 
     def median(self, zoom: Callable[[float, float], Any], rtol: float) -> float:
         return self._exact_median
@@ -185,13 +172,6 @@ def distribution(values: Array, weights: Array, low: float, high: float) -> Dist
 
 # Sums over residuals
 # -------------------
-# Compute weighted sums over a block's residuals, for any loss.
-#
-# At the length `t` of a step the residuals are `line.r + t · line.q`, and `line.h` holds the rows'
-# curvatures in Newton's quadratic model. The dual values are the ψ that this model predicts after
-# a full step, `ψ(line.r) + line.h · line.q`. They give the duality gap, which bounds how far the
-# objective is above its minimum.
-#
 # NumPy evaluates every branch of a piecewise loss, and unused branches may overflow. So its
 # warnings are turned off, as they are in a compiled kernel.
 
@@ -208,41 +188,34 @@ def total_difference(loss: Loss, s: Array, r: Array, move: Array) -> float:
 
 
 @np.errstate(all="ignore")
-def evaluate(loss: Loss, s: Array, r: Array, duals: Array | None) -> tuple[Array, Array]:
-    """Return six weighted sums, and the absolute residuals.
-
-    The sums are of (0) the loss, (1) ψ², (2) ψ · r, (3) the rows where ψ′ is 0, (4) the Fenchel gap
-    and (5) the infeasibility of the dual values. The last two are 0 without `duals`.
-    """
+def evaluate(loss: Loss, s: Array, r: Array, duals: Array | None) -> tuple[Totals, Array]:
+    """Return the totals, and the absolute residuals."""
     psi = loss.derivative(r)
     weighted_psi = s * psi
-    sums = np.zeros(6)
-    sums[0] = dot(s, loss.value(r))
-    sums[1] = dot(weighted_psi, psi)
-    sums[2] = dot(weighted_psi, r)
-    sums[3] = dot(s, loss.curvature(r) == 0)
-    if duals is not None:
-        sums[4] = dot(s, loss.fenchel_gap(r, duals))
-        sums[5] = dot(s, loss.infeasibility(duals))
-    return sums, np.abs(r)
+    totals = Totals(
+        dot(s, loss.value(r)),
+        dot(weighted_psi, psi),
+        dot(weighted_psi, r),
+        dot(s, loss.curvature(r) == 0),
+        0.0 if duals is None else dot(s, loss.fenchel_gap(r, duals)),
+        0.0 if duals is None else dot(s, loss.infeasibility(duals)),
+    )
+    return totals, np.abs(r)
 
 
 @np.errstate(all="ignore")
-def follow(loss: Loss, s: Array, line: Line, t: float) -> tuple[Array, Array, Array]:
-    """Return four weighted sums and the residuals at the step length `t`, and the dual values.
-
-    The sums are of (0) the change of the loss, (1, 2) its two derivatives in `t`, and (3) `|q|`.
-    """
+def follow(loss: Loss, s: Array, line: Line, t: float) -> tuple[LineSums, Array, Array]:
+    """Return the sums and the residuals at the step length `t`, and the line's dual values."""
     move = t * line.q
     weighted_q = s * line.q
     r = line.r + move
-    sums = [
+    sums = LineSums(
         dot(s, loss.difference(line.r, move)),
         dot(weighted_q, loss.derivative(r)),
         dot(weighted_q, loss.curvature(r) * line.q),
         dot(s, np.abs(line.q)),
-    ]
-    return np.array(sums), r, loss.derivative(line.r) + line.h * line.q
+    )
+    return sums, r, loss.derivative(line.r) + line.h * line.q
 
 
 @np.errstate(all="ignore")
@@ -257,50 +230,28 @@ def reweigh(loss: Loss, old: Loss, s: Array, line: Line, t: float) -> tuple[Arra
 
 
 @np.errstate(all="ignore")
-def smoothing_bias(loss: Huber, s: Array, line: Line, t: float) -> tuple[Array, Array, Array]:
-    """Measure how far the duality gap of the loss `max(low · r, high · r)` exceeds `loss`'s gap.
-
-    That piecewise linear loss is a quantile's, and `loss` is its smoothed form with the bounds
-    `low` and `high`. Return three sums, the absolute residuals, and the weights with those of the
-    inliers set to 0. The sums are (0) the part of the difference that comes from inliers, (1) the
-    part from dual values that differ from ψ, and (2) how far the dual values overstep their bounds.
-    """
+def smoothing_bias(loss: Huber, s: Array, line: Line, t: float) -> BiasSums:
+    """Compare `loss` with the quantile's loss that it smooths, `max(low · r, high · r)`."""
     r = line.r + t * line.q
     predicted = loss.derivative(line.r) + line.h * line.q
     psi = loss.derivative(r)
     duals = loss.derivative(predicted)  # Huber's ψ clips them to their bounds.
-    inlier_weights = s * loss.curvature(r)
-    sums = [
-        dot(inlier_weights, np.maximum(loss.low * psi, loss.high * psi) - psi * psi),
+    return BiasSums(
+        dot(s * loss.curvature(r), np.maximum(loss.low * psi, loss.high * psi) - psi * psi),
         dot(s, 0.5 * (psi - duals) * (psi + duals)),
         dot(s, np.abs(predicted - duals)),
-    ]
-    return np.array(sums), np.abs(r), s - inlier_weights
-
-
-# Sweeps
-# ------
-# Compute a block's residuals together with the sums that a solver needs from them.
-#
-# A compiled kernel does each of these functions with one read of X.
-
-
-def gradient_pass(X: Matrix, y: Array, s: Array, theta: Array, loss: Loss) -> tuple[Array, Array]:
-    """Return the gradient of the weighted loss at `theta`, and the residuals."""
-    r = matvec(X, theta[:-1], theta[-1]) - y
-    return rmatvec(X, s * loss.derivative(r)), r
+    )
 
 
 @np.errstate(all="ignore")  # The first sweep may meet values that have not been checked.
 def sweep(
     X: Matrix, y: Array, s: Array, centre: Array, was_core: Array, query: SweepQuery
-) -> SweepSums:
+) -> tuple[SweepSums, Array]:
     """Compute all the sums for one Newton step in the coefficients and the threshold together.
 
     The step's Hessian is the Gram matrix of the core rows, which lie well within the threshold.
     Only its change is returned, from the rows that have entered or left the core since `was_core`.
-    The window is the range of absolute residuals from `query.low` to `query.high`, around their
-    expected median.
+    The second result is 1 for each row of the new core.
     """
     values = centred(X, centre)
     r = values @ query.theta[:-1] + query.theta[-1] - (y - query.offset)
@@ -312,15 +263,15 @@ def sweep(
     # median absolute residual changes with the coefficients.
     vectors = np.column_stack([weighted_psi, outliers_psi, np.where(r > 0, in_window, -in_window)])
     core = (query.core_loss.curvature(r) > 0).astype(np.uint8)
-    return SweepSums(
+    sums = SweepSums(
         weighted_gram(X, centre, s * core - s * was_core),
         np.vstack([values.T @ vectors, vectors.sum(axis=0)]),
-        totals[:4],
+        totals,
         float(in_window.sum()),
         distribution(abs_residuals, s, query.low, query.high),
-        _largest_magnitudes(values) if query.wants_extents else np.zeros(X.d),
-        core,
+        [_largest_magnitudes(values)] if query.wants_extents else [],
     )
+    return sums, core
 
 
 def _largest_magnitudes(values: Any) -> Array:
@@ -329,199 +280,3 @@ def _largest_magnitudes(values: Any) -> Array:
     largest = np.zeros(values.shape[1])
     np.maximum.at(largest, values.indices, np.abs(values.data))
     return largest
-
-
-# A whole small fit
-# -----------------
-# Fit a Huber regression by Newton's method in one call, for rows that fit in the cache.
-#
-# The threshold `delta` is either fixed, or wanted at a given ratio to the median absolute
-# residual. Inliers are the rows whose residual `r` is within it, and ψ is `r` clipped to it.
-#
-# Each step moves the coefficients and the threshold together. With the inliers held fixed, the
-# residuals after a step are linear in the threshold, and a secant step seeks the threshold that
-# has the wanted ratio to them. A line search on slopes guards the step. The fit is "proved" once
-# the duality gap, a bound on the objective's distance from its minimum, is within the tolerance;
-# see docs/derivations.md. A fit that can't be proved here, as with collinear columns or no noise,
-# is left to the general solver `Newton`.
-
-COLLAPSE = 1e-6  # A threshold that falls to this share of the first may be on its way to 0.
-# As a safeguard, the secant's threshold stays within this factor of the wanted threshold.
-SECANT_REACH = 3.0
-# After this many steps, two of every three changes of the threshold are halved, which ends cycles.
-UNDAMPED_STEPS = 10
-SLOPE_LEFT = 0.3  # A line search ends when the slope's size is at most this share of its first.
-TRIALS = 30  # A line search evaluates at most this many slopes; it nearly always needs 2 or 3.
-# A Cholesky pivot below this share of the Gram matrix's diagonal entry has lost half of its digits.
-WEAK_PIVOT = 1e-8
-SPARE_CURVATURE = 0.3  # This share of a column's mean square is added to its pivot if that is weak.
-# Subtracting outliers from the Gram matrix loses digits if they made up most of a diagonal entry.
-# So a column is computed afresh if its entry falls below this share of its value over all rows,
-# which limits the loss to about one digit.
-_LEAST_UPDATED_SHARE = 0.1
-
-
-@np.errstate(all="ignore")
-def fit_small(columns: Array, y: Array, s: Array, options: SmallOptions, theta: Array) -> SmallFit:
-    """Minimise the penalised Huber loss, starting at `theta`, whose last entry is the intercept.
-
-    `columns` has a row for each centred column of X, and a last row of ones. The weights `s` sum
-    to 1. Below, `move` is a step's change of `theta`, and `q` its change of the residuals.
-    """
-    r = theta @ columns - y
-    delta = options.delta
-    median_weights = None if (s == s[0]).all() else s
-    ridge = np.full(len(theta), options.ridge)
-    ridge[-1] = 0.0
-    weighted = columns * np.sqrt(s)
-    gram, inliers = weighted @ weighted.T, np.ones(len(y), bool)
-    mean_squares = gram.diagonal()
-    spare_pivots = SPARE_CURVATURE * mean_squares
-    is_constant = spare_pivots == 0
-    added_diagonal = np.diag(ridge + is_constant)  # The mask adds 1 to a constant column's pivot.
-    for step in range(options.max_steps + 1):
-        # The Hessian of the loss is the Gram matrix of the inliers.
-        psi = r.clip(-delta, delta)
-        were_inliers, inliers = inliers, psi == r
-        weighted_psi = s * psi
-        gram = _updated_gram(gram, weighted, were_inliers, inliers, mean_squares)
-        gradient = columns @ weighted_psi
-        if not delta > COLLAPSE * options.delta:
-            return SmallFit(theta, delta, step, np.inf, False, r, gradient, gram)
-
-        # Solve for Newton's step at the present threshold.
-        cholesky, has_weak_pivot = _factorise(gram, added_diagonal, spare_pivots)
-        penalty_gradient = ridge * theta
-        descent = -gradient - penalty_gradient
-        move = lapack.dpotrs(cholesky, descent)[0]
-        q = move @ columns
-
-        # The predicted decrease is the duality gap, if the solve is sound and the step keeps every
-        # inlier within the threshold.
-        gap = float(descent @ move) / 2
-        is_near = gap <= options.tol * dot(weighted_psi, psi) / 4
-        is_near = is_near and _is_settled(delta, r, median_weights, options)
-        proved = (
-            is_near
-            and not has_weak_pivot
-            and not (inliers & (s > 0) & (np.abs(r + q) > delta)).any()
-        )
-        if proved or (is_near and has_weak_pivot) or step == options.max_steps:
-            break
-
-        # Change an estimated threshold too, and correct the step for that change.
-        if options.ratio:
-            # The inliers' part of the gradient doesn't move with the threshold.
-            outliers_pull = gradient - columns @ (weighted_psi * inliers)
-            move_per_delta = lapack.dpotrs(cholesky, outliers_pull / -delta)[0]
-            r_per_delta = move_per_delta @ columns
-            change = _threshold_change(delta, r + q, r_per_delta, median_weights, options.ratio)
-            if step >= UNDAMPED_STEPS and step % 3 != 2:
-                change /= 2
-            delta = delta + change
-            move = move + change * move_per_delta
-            q += change * r_per_delta
-
-        t = _step_length(delta, s, r, q, penalty_gradient @ move, ridge * move @ move)
-        theta = theta + t * move
-        r += t * q
-    return SmallFit(theta, delta, step, gap, proved, r, gradient, gram)
-
-
-def _updated_gram(
-    gram: Array, weighted: Array, were_inliers: Array, inliers: Array, mean_squares: Array
-) -> Array:
-    """Turn the Gram matrix of the rows that `were_inliers` into that of the `inliers`.
-
-    Few rows cross the threshold in a step, so only their products are added or taken away.
-    `mean_squares` is the diagonal of the Gram matrix of all rows.
-    """
-    crossed = (inliers != were_inliers).nonzero()[0]
-    values = weighted.take(crossed, axis=1)
-    gram = gram + (values * np.where(inliers[crossed], 1.0, -1.0)) @ values.T
-    inexact = ~(gram.diagonal() >= _LEAST_UPDATED_SHARE * mean_squares)
-    if inexact.any():
-        gram[inexact] = (weighted[inexact] * inliers) @ weighted.T
-        gram[:, inexact] = gram[inexact].T
-    return gram
-
-
-def _factorise(gram: Array, added_diagonal: Array, spare_pivots: Array) -> tuple[Array, bool]:
-    """Return the Cholesky factor of `gram + added_diagonal`, and whether it had a weak pivot.
-
-    The first weak pivot is raised by its entry of `spare_pivots`, and the factorisation is
-    repeated until none is weak.
-    """
-    matrix = gram + added_diagonal
-    had_weak_pivot = False
-    for _ in range(len(gram) + 1):
-        cholesky, failed_at = lapack.dpotrf(matrix)
-        weak = ~(cholesky.diagonal() ** 2 > WEAK_PIVOT * gram.diagonal())  # NaN is weak too.
-        if failed_at:  # LAPACK counts from 1, and gives 0 for success.
-            weak[failed_at - 1] = True
-        if not weak.any():
-            break
-        had_weak_pivot = True
-        first = weak.argmax()
-        matrix[first, first] += spare_pivots[first]
-    return cholesky, had_weak_pivot
-
-
-def _is_settled(delta: float, r: Array, s: Array | None, options: SmallOptions) -> bool:
-    """Tell whether the threshold is fixed, or within tolerance of the wanted one."""
-    if not options.ratio:
-        return True
-    wanted = options.ratio * weighted_median(np.abs(r), s)
-    return abs(delta - wanted) <= options.threshold_rtol * delta
-
-
-def _threshold_change(
-    delta: float, r: Array, r_per_delta: Array, s: Array | None, ratio: float
-) -> float:
-    """Return a change of the threshold, by one secant step on its shortfall.
-
-    The shortfall is the wanted threshold, `ratio · median |r + change · r_per_delta|`, less
-    `delta + change`. It is evaluated at no change, and at a change of that first shortfall. If the
-    secant points the other way, the first shortfall is used as the change.
-    """
-    wanted = ratio * weighted_median(np.abs(r), s)
-    shortfall = wanted - delta
-    next_shortfall = ratio * weighted_median(np.abs(r + shortfall * r_per_delta), s) - wanted
-    change = shortfall
-    if shortfall * (shortfall - next_shortfall) > 0:
-        change = shortfall * shortfall / (shortfall - next_shortfall)
-    return min(max(delta + change, wanted / SECANT_REACH), wanted * SECANT_REACH) - delta
-
-
-def _step_length(
-    delta: float, s: Array, r: Array, q: Array, penalty_slope: float, penalty_curvature: float
-) -> float:
-    """Find a step length `t` at which the objective's slope along `r + t · q` is nearly 0.
-
-    `t` starts at 1, and triples until the slope is positive. Then false position narrows the
-    bracket. If the trials run out, the longest step with a negative slope is returned.
-    """
-    weighted_q = s * q
-
-    def slope_at(t: float) -> float:
-        psi = (r + t * q).clip(-delta, delta)
-        return penalty_slope + t * penalty_curvature + dot(weighted_q, psi)
-
-    first_slope = slope_at(0.0)
-    if not first_slope < 0:
-        return 0.0
-    low, low_slope = 0.0, first_slope
-    high, high_slope = 0.0, 0.0  # `high` is 0 until a positive slope has been found.
-    t = 1.0
-    for _ in range(TRIALS - 1):
-        slope = slope_at(t)
-        if abs(slope) <= -SLOPE_LEFT * first_slope:
-            return t
-        if slope < 0:
-            low, low_slope = t, slope
-        else:
-            high, high_slope = t, slope
-        # Stay a tenth of the bracket away from its ends, so that it always shrinks.
-        share = min(max(low_slope / (low_slope - high_slope), 0.1), 0.9)
-        t = low + share * (high - low) if high else 3.0 * t
-    return low

@@ -300,8 +300,7 @@ def _border(X: Design, weights: Array, centre: Array, columns: Array, levels: Ar
     return X.border(centre, weights, columns, levels)
 
 
-def _crosstab(block: Block, state: Any) -> list[Any]:
-    curvatures, cells = state
+def _crosstab(block: Block, curvatures: Any, cells: Any) -> list[Any]:
     return [cells.table(block.weights * curvatures.h)]
 
 
@@ -327,7 +326,7 @@ class WeightedRows(NamedTuple):
         return cls(problem, problem.map(_equal_curvatures)[1])
 
     def _scan(self, function: Callable[..., Any], *args: Any) -> Any:
-        return self.problem.scan(_weighted, function, *args, state=self.curvatures)
+        return self.problem.scan(_weighted, self.curvatures, function, *args)
 
     def matvec(self, theta: Array) -> Array:
         return self._scan(_times, theta)
@@ -354,8 +353,7 @@ class WeightedRows(NamedTuple):
         """Sum the weighted curvature for each pair of levels that occur together, as a sparse
         table.
         """
-        both = list(zip(self.curvatures, self.problem.cells, strict=True))
-        return sum_of_tables(self.problem.sum(_crosstab, state=both))
+        return sum_of_tables(self.problem.sum(_crosstab, self.curvatures, self.problem.cells))
 
     def hessian(self, form: type[StoredHessian], sums: Array) -> Hessian:
         """Build the rows' Hessian from the `sums` of a stored form. What that form lacks is

@@ -195,7 +195,7 @@ class CoordinateDescent:
         """The `earlier` step's working set is kept if it holds all the columns that are wanted."""
         self._system, self._hessian, self.working_set = system, hessian, earlier
         problem, curvatures = hessian.rows
-        self._root_weights = np.sqrt(np.concatenate(problem.sum(_curvatures, state=curvatures)))
+        self._root_weights = np.sqrt(np.concatenate(problem.sum(_curvatures, curvatures)))
 
     def minimise(self, w: Array, gradient: Array, accuracy: Accuracy) -> tuple[Array, Array, bool]:
         """Return the move from `w`, the quadratic's gradient after it, and whether the move is as

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels.arrays import ROUNDING, Array, dot
-from .._kernels.operands import Prox
+from .._kernels.operands import Prox, Totals
 
 # The elastic net
 # ---------------
@@ -136,14 +136,13 @@ class Penalty(NamedTuple):
 _LEAST_INLIERS = 1e-3
 
 
-def rows_gap(fenchel: float, infeasibility: float, outlying: float) -> float:
-    """Return the rows' part of the gap: their Fenchel gap, plus a charge for `infeasibility`.
+def rows_gap(totals: Totals) -> float:
+    """Return the rows' part of the gap: their Fenchel gap, plus a charge for infeasibility.
 
     A dual value beyond its bound costs as much as its residual may yet grow. That growth is taken
-    to be the loss's threshold where most rows are inliers, and far more where few are. `outlying`
-    is the share of rows that are not inliers.
+    to be the loss's threshold where most rows are inliers, and far more where few are.
     """
-    return fenchel + infeasibility / max(1 - outlying, _LEAST_INLIERS) ** 2
+    return totals.fenchel_gap + totals.infeasibility / max(1 - totals.outlying, _LEAST_INLIERS) ** 2
 
 
 class DualPoint(NamedTuple):

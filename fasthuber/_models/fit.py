@@ -1,15 +1,15 @@
 """Turn a solver's result into a fit, for tied targets and for factors too."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._data.blocks import Block
-from .._data.problem import Problem
+from .._data.problem import Problem, median
 from .._kernels.arrays import TIE, Array
 from .._linalg.penalty import Penalty
-from .._solvers.state import History, Record, State
+from .._solvers.state import History, Record, State, Weighted
 from .._solvers.task import Guess, Task
 from .._solvers.threshold import GAUSSIAN_MAD, FixedThreshold, MedianRule
 from .collinear import canonical, is_determined
@@ -36,8 +36,8 @@ def tied_share(problem: Problem) -> float:
     return problem.sum(_tied_share, problem.median_target)
 
 
-def _others(block: Block, r: Array, tie: float, *window: float) -> Any:
-    return block.kernels.distribution(np.abs(r), block.weights * (block.y != tie), *window)
+def _off_tie(block: Block, r: Array, tie: float) -> Weighted:
+    return np.abs(r), block.weights * (block.y != tie)
 
 
 def scale_off_ties(problem: Problem, state: State) -> float:
@@ -47,14 +47,9 @@ def scale_off_ties(problem: Problem, state: State) -> float:
     """
     if not state.at_floor or tied_share(problem) <= 0.5 + TIE:
         return 0.0
-    tie = problem.median_target
-
-    def zoom(*window: float) -> Any:
-        return state.point.sum(_others, tie, *window)
-
-    median = zoom(0.0, np.inf).median(zoom, 0.0)
-    is_exact = median <= _FLOORS_OF_ZERO * problem.floored(0.0, state.theta)
-    return 0.0 if is_exact else median / GAUSSIAN_MAD
+    middle = median(state.point.sum, _off_tie, problem.median_target)
+    is_exact = middle <= _FLOORS_OF_ZERO * problem.floored(0.0, state.theta)
+    return 0.0 if is_exact else middle / GAUSSIAN_MAD
 
 
 def past_ties(task: Task, state: State, history: History) -> State:

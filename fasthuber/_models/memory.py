@@ -17,7 +17,7 @@ from .._data.problem import Problem
 from .._kernels.arrays import Array, frozen, symmetric
 from .._kernels.loss import Loss
 from .._linalg.hessian import DiagonalHessian, FullHessian, Hessian, StoredHessian
-from .._solvers.state import Sizes, Surrogate
+from .._solvers.state import Surrogate, Weighted
 from .fit import Fit, tied_share
 
 # A Hessian for many levels
@@ -282,7 +282,7 @@ class Tie(NamedTuple):
 
     value: float
     share: float  # the share of the settled rows' weight that ties
-    sizes: Sizes  # the other settled rows' distances from the value
+    sizes: Weighted  # the other settled rows' distances from the value
 
 
 @dataclass(frozen=True)
@@ -294,7 +294,7 @@ class Memory:
     past: Surrogate  # their loss, about the current fit
     drift: float  # the curvature-weighted square of how far their residuals have since moved
     drift_gradient: Array  # half of the drift's gradient
-    sizes: Sizes  # their absolute residuals, rounded to bins
+    sizes: Weighted  # their absolute residuals, rounded to bins
     seen: Array  # for each column, at least how many settled inliers it is not 0 in
     reserve: Data | None = None  # the rows that haven't settled
     lag: float = 0.0  # for wide data, the share of late chunks' ψ² that their updates removed
@@ -425,7 +425,7 @@ def _reserve_of(state: dict[str, Any], d: int) -> Data:
     return Data(X, frozen(y), None if weights is None else frozen(weights))
 
 
-def binned(sizes: Array, weights: Array) -> Sizes:
+def binned(sizes: Array, weights: Array) -> Weighted:
     """Merge absolute residuals into bins, and return each bin's middle and weight.
 
     The bits of floats that aren't negative sort as their values do, so the leading bits name a bin.

@@ -242,11 +242,11 @@ def reweight(problem: Problem, start: Guess, share: float) -> Guess:
         residuals = problem.scan_map(_residuals, theta)[1]
         previous_c = c
         for _ in range(_SCALE_STEPS):
-            loss, _, products, *_ = problem.sum(_scale_sums, c, state=residuals)
+            loss, _, products, *_ = problem.sum(_scale_sums, residuals, c)
             c = problem.floored(c * math.exp(log_step(loss, products, c, share)), theta)
         if step and c > (1 - _SETTLED) * previous_c:
             break
-        gradient, curvatures = problem.scan_map(_weigh_by_bisquare, c, state=residuals)
+        gradient, curvatures = problem.scan_map(_weigh_by_bisquare, residuals, c)
         subproblem = _subproblem(problem, curvatures, hints)
         accuracy = Accuracy(_RTOL * _SETTLED * c * c, 0.0)
         theta = theta + subproblem.solve(theta, gradient, c, accuracy).move

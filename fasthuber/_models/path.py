@@ -152,7 +152,7 @@ def grid(task: Task, count: int) -> Grid:
     for _ in range(_LOWERINGS if tall else 0):
         found = descend(rough._replace(penalty=penalty.scaled(bottom)))
         w = found.theta[:-1]
-        squares = found.point.squares  # the mean of ψ², where ψ is the loss's derivative
+        squares = found.point.totals.squares  # the mean of ψ², where ψ is the loss's derivative
         if found.at_floor or not 0 < _TALL_ROWS_PER_COLUMN * np.count_nonzero(w) <= n:
             break
         # This is the standard error of an irrelevant column's gradient.
@@ -184,7 +184,7 @@ def _wide_lasso_end(task: Task, top: float, null: Guess, variances: Array) -> fl
         active = np.flatnonzero(found.theta[:-1])
         if found.at_floor or not 0 < len(active) < _MOST_ACTIVE * problem.count:
             break
-        by_chance = (found.point.squares * float(np.median(variances[active])) / n) ** 0.5
+        by_chance = (found.point.totals.squares * float(np.median(variances[active])) / n) ** 0.5
         end = _BELOW_CHANCE * by_chance / task.penalty.l1
         if end > alpha / _LAST_FALL:
             return min(end, alpha)

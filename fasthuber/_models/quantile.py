@@ -8,14 +8,15 @@ import numpy as np
 from .._data.blocks import Block, RowState, join
 from .._data.inputs import Data
 from .._data.layouts import dense_design
-from .._data.problem import Problem
+from .._data.problem import Problem, median
 from .._kernels.arrays import Array, dot, frozen, weighted_median, weighted_quantiles
 from .._kernels.loss import Loss, Pinball
+from .._kernels.operands import Line
 from .._linalg.direct import SUM_ROUNDING, Accuracy, DirectSystem, whitening
 from .._linalg.hessian import Curvatures, DiagonalHessian, FullHessian, WeightedRows, row_products
 from .._linalg.penalty import Penalty
 from .._linalg.subproblem import Subproblem, first_form
-from .._solvers.state import History, State
+from .._solvers.state import History, State, evaluate, residuals_above
 from .._solvers.task import Guess, Task
 from .._solvers.threshold import ExactQuantile, Smoothing
 from .fit import Fit, Report
@@ -69,7 +70,7 @@ def _errors(block: Block, basis: Array) -> tuple[None, Array]:
 def _gradient(block: Block, errors: Array, most_error: float, theta: Array, loss: Loss) -> Array:
     """Sum the gradient over the rows whose error is at most `most_error`."""
     weights = block.weights * (errors <= most_error)
-    return block.kernels.gradient_pass(block.X, block.y, weights, theta, loss)[0]
+    return block.X.rmatvec(weights * loss.derivative(block.residuals(theta)))
 
 
 def _sides(block: Block, errors: Array, theta: Array, low: float, high: float, tie: float) -> Any:
@@ -111,8 +112,7 @@ def assign_sides(
     r = X.matvec(theta[:-1], theta[-1]) - y
 
     # Residuals within the threshold are ties, which would drive the bandwidth to 0.
-    median = weighted_median(np.abs(r), np.where(np.abs(r) > delta, weights, 0.0))
-    width = _KERNEL_WIDTH * median if median else delta
+    width = _KERNEL_WIDTH * weighted_median(np.abs(r), weights * (np.abs(r) > delta)) or delta
     densities = weights * width / (np.pi * (width**2 + r * r))  # Cauchy's kernel
     root = _inverse_root(problem, sample, densities) / densities.sum() ** 0.5
 
@@ -128,7 +128,7 @@ def assign_sides(
     if not task.penalty.shrinks:
         # H knows nothing of rows that are unlike the sample's, and they would throw the step far.
         arguments = sample_errors.max(), theta, sample_fit.objective.loss
-        gradient = problem.scan(_gradient, *arguments, state=errors) / delta
+        gradient = problem.scan(_gradient, errors, *arguments) / delta
         theta = theta - root @ (gradient @ root)
         r = X.matvec(theta[:-1], theta[-1]) - y
 
@@ -137,7 +137,7 @@ def assign_sides(
     rows_each_side = int(share * X.n) + problem.d
     low = distances[max(first_nonnegative - rows_each_side, 0)]
     high = distances[min(first_nonnegative + rows_each_side, X.n - 1)]
-    _, sides = problem.scan_map(_sides, theta, min(low, 0.0), max(high, 0.0), delta, state=errors)
+    _, sides = problem.scan_map(_sides, errors, theta, min(low, 0.0), max(high, 0.0), delta)
     return theta, sides
 
 
@@ -191,7 +191,7 @@ def _restore_collinearity(problem: Problem, near: Data, means: Array) -> Array:
 
 def reduced_rows(problem: Problem, sides: RowState) -> Data:
     """Build the smaller problem's rows: the near ones, and a weighted mean row for each side."""
-    pieces, sums = problem.scan(_near_rows_and_sums, state=sides)
+    pieces, sums = problem.scan(_near_rows_and_sums, sides)
     near = join(pieces)
     del pieces  # The last join below can then reuse their memory.
     x_sums, weights, y_sums = sums[:, :-2], sums[:, -2], sums[:, -1]
@@ -204,38 +204,10 @@ def reduced_rows(problem: Problem, sides: RowState) -> Data:
     return join([near, Data(dense_design(x_means), frozen(y_means), frozen(weights))])
 
 
-def _check_block(block: Block, sides: Array, theta: Array, tie: float, *window: float) -> Any:
-    r = block.residuals(theta)
-    crossed = (r * sides < 0) & (block.weights > 0)
-    histogram = block.kernels.distribution(np.abs(r), block.weights * (np.abs(r) > tie), *window)
-    return (int(np.count_nonzero(crossed)), histogram), sides * ~crossed
-
-
-class SideCheck:
-    """Checks a fit of the smaller problem against all rows, in one pass.
-
-    `crossed` counts the rows whose residual's sign differs from their side. The new `sides` have
-    those rows as near.
-    """
-
-    def __init__(
-        self, problem: Problem, sides: RowState, theta: Array, tie: float, median_guess: float
-    ) -> None:
-        self._problem, self._theta, self._tie = problem, theta, tie
-        window = median_guess / _MEDIAN_WINDOW, median_guess * _MEDIAN_WINDOW
-        totals, self.sides = problem.scan_map(_check_block, theta, tie, *window, state=sides)
-        self.crossed, self._histogram = totals
-
-    def median_residual(self) -> float:
-        """Return the median magnitude of the nonzero residuals. This may take further passes."""
-
-        def histogram_within(*window: float) -> Any:
-            (_, histogram), _ = self._problem.scan_map(
-                _check_block, self._theta, self._tie, *window, state=self.sides
-            )
-            return histogram
-
-        return self._histogram.median(histogram_within, _MEDIAN_RTOL)
+def _uncrossed(block: Block, line: Line, sides: Array) -> tuple[int, Array]:
+    """Count the rows whose residual's sign differs from their side, and mark them as near."""
+    crossed = (line.r * sides < 0) & (block.weights > 0)
+    return int(np.count_nonzero(crossed)), sides * ~crossed
 
 
 # The fit
@@ -317,15 +289,15 @@ def _solve_exactly(task: Task, history: History) -> State:
     return solve(exact, Guess(theta, near=False), history)
 
 
-def _task_on_rows(task: Task, data: Data, tol: float, max_iter: int, median: float = 0.0) -> Task:
+def _task_on_rows(task: Task, data: Data, tol: float, max_iter: int, unit: float = 0.0) -> Task:
     """Pose the same task on other rows.
 
-    A positive `median` replaces their own median nonzero residual as the unit of `tol`.
+    A positive `unit` replaces their own median nonzero residual as the unit of `tol`.
     """
     assert isinstance(task.rule, Smoothing)
     return task._replace(
         problem=task.problem.on_rows(data, large=task.problem.blocks.compiled),
-        rule=Smoothing(task.rule.quantile, tol, median),
+        rule=Smoothing(task.rule.quantile, tol, unit),
         options=task.options._replace(tol=tol, max_iter=max_iter),
     )
 
@@ -357,29 +329,30 @@ def fit_quantile(task: Task, report: Report = None) -> State:
         rows = reduced_rows(problem, sides)
         smaller = _task_on_rows(task, rows, tol, last_iteration, assumed_median)
         found = _solve(smaller, history, guess)
-        check = SideCheck(problem, sides, found.theta, found.delta, assumed_median)
-        sides = check.sides
+        point = evaluate(problem, found.theta, found.objective.loss)
+        crossed, sides = problem.map(_uncrossed, point.lines, sides)
 
         # An unconverged fit may be anywhere, as when a mean row has come to lie on it. So it is
         # kept only if no row has crossed it and no iterations are left to find a better one.
-        is_last_chance = not check.crossed and history.iterations >= max_iter
+        is_last_chance = not crossed and history.iterations >= max_iter
         if found.converged or is_last_chance:
             guess = Guess(found.theta, _THRESHOLD_RISE * found.delta, near=False)
 
-        if check.crossed > _MOST_ROW_SHARE * problem.count:
+        if crossed > _MOST_ROW_SHARE * problem.count:
             break
-        if check.crossed:
+        if crossed:
             continue
         if not found.converged:  # No row was added, so another round would fail in the same way.
             break
 
         # The fit is optimal if its `tol` was measured in a unit no larger than the true one.
-        median = check.median_residual()
-        if median >= assumed_median:
+        window = assumed_median / _MEDIAN_WINDOW, assumed_median * _MEDIAN_WINDOW
+        unit = median(point.sum, residuals_above, found.delta, window=window, rtol=_MEDIAN_RTOL)
+        if unit >= assumed_median:
             return found
-        if median == 0:
+        if unit == 0:
             break
-        assumed_median = _MEDIAN_MARGIN * median
+        assumed_median = _MEDIAN_MARGIN * unit
     return _solve(task, history, guess)
 
 

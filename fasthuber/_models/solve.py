@@ -161,7 +161,7 @@ def begin(task: Task, start: Guess | None, tall_and_near: bool = False) -> Desce
             return descent
     if start is None and (sample_start := _start_from_sample(task)):
         descent = Descent(task, solvers_for(task, tall_and_near=True), sample_start)
-        gap, mean_square = descent.state.estimate, descent.state.point.squares
+        gap, mean_square = descent.state.estimate, descent.state.point.totals.squares
         is_misleading = np.isfinite(gap) and gap > _MOST_START_GAP * mean_square
         if not is_misleading:
             return descent

@@ -21,7 +21,7 @@ from .._kernels.loss import Loss
 from .._linalg.direct import DirectSystem, whitening
 from .._linalg.hessian import DiagonalHessian, FullHessian, StoredHessian
 from .._linalg.penalty import Penalty
-from .._solvers.state import Sizes, State, Surrogate, evaluate
+from .._solvers.state import State, Surrogate, Weighted, evaluate
 from .._solvers.task import Guess, Options, Task
 from .._solvers.threshold import GAUSSIAN_MAD, FixedThreshold, MedianRule, ScaleRule
 from .fit import scale_off_ties
@@ -102,7 +102,7 @@ class Stream(NamedTuple):
         theta, gradient, hessian = self.memory.past
         return Surrogate(theta, gradient * self.share, stored_form(hessian).scaled(self.share))
 
-    def running_rule(self, sizes: Sizes) -> ScaleRule:
+    def running_rule(self, sizes: Weighted) -> ScaleRule:
         """Return a rule that pools new residuals with `sizes`, unless the threshold is fixed."""
         rule = self.task.rule
         return MedianRule(rule.ratio * GAUSSIAN_MAD, sizes) if rule.ratio else rule
@@ -137,7 +137,7 @@ class Stream(NamedTuple):
         return max(self.share * memory.drift + dot(move, 2 * slope + product), 0.0), slope + product
 
     def settled(
-        self, theta: Array, loss: Loss, data: Data, gradient: Array, sizes: Sizes
+        self, theta: Array, loss: Loss, data: Data, gradient: Array, sizes: Weighted
     ) -> Memory:
         """Return the memory with the rows of `data` added to its surrogate and its histogram.
 
@@ -174,7 +174,7 @@ class Stream(NamedTuple):
             seen=memory.seen + count_nonzeros(data.X, is_inlier),
         )
 
-    def update(self, state: State, memory: Memory, sizes: Sizes, far: bool = False) -> "Update":
+    def update(self, state: State, memory: Memory, sizes: Weighted, far: bool = False) -> "Update":
         """Report a chunk's result, with the threshold and scale from the pooled median |r|."""
         problem, rule, theta = self.task.problem, self.task.rule, state.theta
         residuals = state.point
@@ -431,8 +431,10 @@ def _learn_wide(stream: Stream, chunk: Data) -> Update:
     state = stream.solve(rule, past, _WIDE_TOL)
     # Update the lag. A chunk that was already fitted exactly divides by infinity, and isn't
     # counted.
-    gain = 1 - state.point.squares / (before.squares or np.inf)
-    is_informative = share > _GROWN and before.squares > problem.floored(0.0, past.theta) ** 2
+    gain = 1 - state.point.totals.squares / (before.totals.squares or np.inf)
+    is_informative = (
+        share > _GROWN and before.totals.squares > problem.floored(0.0, past.theta) ** 2
+    )
     rate = min(problem.count / _LAG_ROWS, 1.0)
     lag = memory.lag + rate * ((gain if is_informative else 0.0) - memory.lag)
     # An exact Hessian lets later chunks undo the damping. With any other, that could diverge.

@@ -16,7 +16,7 @@ from .._kernels.arrays import ROUNDING, Array, dot
 from .._linalg.direct import SUM_ROUNDING
 from .._linalg.hessian import DiagonalHessian
 from .._linalg.penalty import DualPoint
-from .state import Objective, Point, Surrogate, block_totals
+from .state import Objective, Point, Surrogate
 from .task import Solver, Task
 
 # A model keeps at least this share of the curvature, however few the inliers are.
@@ -64,7 +64,7 @@ def _balanced_sums(block: Block, r: Array, loss: Any, given: Array | None, shift
     duals -= room * (block.X.matvec(shift[:-1], shift[-1]) if shift[:-1].any() else shift[-1])
     duals = np.clip(duals, loss.low, loss.high)
     weighted = block.weights * duals
-    rows_gap = float(block_totals(block, r, duals, loss, None)[0][4])
+    rows_gap = block.kernels.evaluate(loss, block.weights, r, duals)[0].fenchel_gap
     return block.X.rmatvec(weighted), dot(weighted, duals), rows_gap
 
 
@@ -83,7 +83,7 @@ class FirstOrder(Solver):
     def model(self, objective: Objective, point: Point) -> Surrogate:
         """Build a quadratic model from what is at hand, as if the point were the optimum."""
         gradient = np.append(-objective.penalty.gradient(point.theta[:-1]), 0.0)
-        inliers = max(1 - point.outlying, _LEAST_INLIERS)
+        inliers = max(1 - point.totals.outlying, _LEAST_INLIERS)
         return Surrogate(point.theta, gradient, self._moments.scaled(inliers))
 
     def gaps(

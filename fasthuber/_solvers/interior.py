@@ -16,6 +16,7 @@ from scipy.linalg import lapack
 
 from .._data.blocks import Block
 from .._kernels.arrays import Array, dot
+from .._linalg.penalty import rows_gap
 from .first_order import FirstOrder, weighted_sum
 from .state import State, evaluate
 from .task import Goal, Patience
@@ -77,7 +78,7 @@ class InteriorPoint(FirstOrder):
             self.problem, self._theta, objective.loss, None, self._duals(objective.loss)
         )
         # Products far below the goal show that only rounding stands between the fit and a proof.
-        return State(objective, point, 1, point.rows_gap, failed=not now > 1e-6 * goal.gap)
+        return State(objective, point, 1, rows_gap(point.totals), failed=not now > 1e-6 * goal.gap)
 
     def certify(self, state: State, goal: Goal) -> State:
         """Balance the dual values for every column, by the last system, and bound the gap."""

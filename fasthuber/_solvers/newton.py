@@ -17,13 +17,16 @@ from .._kernels.operands import (
     GRADIENT,
     MEDIAN_SLOPE,
     THRESHOLD_SLOPE,
+    Distribution,
     Line,
-    SmallOptions,
+    LineSums,
     SweepQuery,
+    Totals,
 )
+from .._kernels.small import SmallOptions
 from .._linalg.direct import Accuracy
 from .._linalg.hessian import DiagonalHessian, FullHessian, Hessian, WeightedRows
-from .._linalg.penalty import term_size
+from .._linalg.penalty import rows_gap, term_size
 from .._linalg.subproblem import NO_HINTS, Solution, Subproblem, first_form, gram_cost
 from .state import Objective, Point, Ray, State, Surrogate, block_totals, evaluate
 from .task import Goal, Patience, Solver, Task, threshold_rtol
@@ -49,18 +52,12 @@ _RETREAT = 4.0  # A trial that is far too long is divided by this.
 
 
 class Trial(NamedTuple):
-    """Weighted means over the rows, at the residuals `r + t · q`."""
+    """What the residuals show at one length `t` of a step."""
 
     t: float
-    difference: float  # the change of the loss, since t = 0
-    slope: float  # the loss's first derivative in t
-    curvature: float  # the loss's second derivative in t
-    travel: float  # the mean of |q|
-    summary: Any  # the sums and the distribution of `block_totals`, which make a `Point`
-
-    @classmethod
-    def of(cls, t: float, sums: Any) -> "Trial":
-        return cls._make([t, *sums[0].tolist(), sums[1]])
+    line: LineSums
+    totals: Totals
+    abs_residuals: Distribution | None
 
 
 def try_length(
@@ -68,7 +65,7 @@ def try_length(
 ) -> Any:
     """Return one block's sums for the `Trial` at the length `t`."""
     sums, r, duals = block.kernels.follow(loss, block.weights, line, t)
-    return sums, block_totals(block, r, duals, loss, expected_median)
+    return sums, *block_totals(block, r, duals, loss, expected_median)
 
 
 def search(
@@ -82,16 +79,16 @@ def search(
     low, high, longest = 0.0, np.inf, ray.penalty.longest(ray.w, ray.move)
     for _ in range(_TRIALS):
         t = trial.t
-        slope = trial.slope + ray.slope(t)
+        slope = trial.line.slope + ray.slope(t)
         # Only the full step puts coefficients exactly at 0, so it may overshoot a little more.
         keeps_zeros = t == 1 and not ray.penalty.smooth and 0 <= slope <= -first_slope
         flat = abs(slope) <= -_SLOPE_LEFT * first_slope or high - low <= _NARROW * low
-        fell = trial.difference + ray.difference(t) <= 0
+        fell = trial.line.difference + ray.difference(t) <= 0
         if fell and (flat or keeps_zeros):
             return trial
         # Narrow the bracket, and propose Newton's step for the length.
         low, high = (t, high) if slope < 0 and (fell or convex) else (low, t)
-        curvature = trial.curvature + ray.curvature()
+        curvature = trial.line.curvature + ray.curvature()
         t = t - slope / curvature if curvature > 0 else np.inf
         if high == np.inf:
             t = min(max(t, _LEAST_GROWTH * low), _MOST_GROWTH * low, longest)
@@ -204,7 +201,7 @@ class Newton(Solver):
         """Compute the residuals afresh at `theta`, and forget all running sums."""
         point = evaluate(self.problem, theta, goal.objective.loss, goal.expected_median)
         self._theta = theta
-        self._psi_rms = point.squares**0.5
+        self._psi_rms = point.totals.squares**0.5
         self._rows = _Rows(point.lines, 0.0, goal.objective.loss)
         self._sums: Array | None = None  # the running sums that make up the Hessian
         self._peak: Any = 0.0  # the largest that their diagonal has been
@@ -226,16 +223,16 @@ class Newton(Solver):
 
             def attempt(t: float) -> Trial:
                 arguments = t, objective.loss, goal.expected_median
-                return Trial.of(t, self.problem.sum(try_length, *arguments, state=direction.lines))
+                return Trial(t, *self.problem.sum(try_length, direction.lines, *arguments))
 
             trial = search(trial, first_slope, ray, attempt, objective.loss.convex)
         if trial is not direction.trial:
             direction = direction._replace(trial=trial)
             bound = self._bound(objective, direction)
-        decrease = -trial.difference - ray.difference(trial.t)
+        decrease = -trial.line.difference - ray.difference(trial.t)
         state = self._state_at(objective, direction, self._take(trial.t * solution.move), bound)
         self._theta = state.theta
-        self._psi_rms = state.point.squares**0.5
+        self._psi_rms = state.point.totals.squares**0.5
         self._rows = self._rows._replace(t=trial.t)
         if self._has_drifted(direction.hessian, solution.move, trial, goal.gap):
             state = state._replace(point=self._restart(self._theta, goal), bound=np.inf)
@@ -257,7 +254,7 @@ class Newton(Solver):
             self._form = FullHessian
             self._sums, self._peak, self._cg_passes = None, 0.0, 0
         arguments = t, old_loss, objective.loss, self._form, problem.centre, self._sums is None
-        (gradient, sums), row_state = problem.scan_map(_advance, *arguments, state=lines)
+        (gradient, sums), row_state = problem.scan_map(_advance, lines, *arguments)
         rows = WeightedRows(problem, row_state)
         sums = sums if self._sums is None else sums + self._sums
         if (self._form.squares(sums) < CANCELLED * self._peak).any():
@@ -287,13 +284,13 @@ class Newton(Solver):
         if not hessian.complete:
             self._cg_passes += problem.passes - passes_before
         arguments = solution.move, t, objective.loss, goal.expected_median
-        sums, lines = problem.scan_map(_try_step, *arguments, state=row_state)
+        sums, lines = problem.scan_map(_try_step, row_state, *arguments)
         self._rows = _Rows(lines, 0.0, objective.loss)
-        return _Direction(hessian, solution, lines, Trial.of(t, sums), subproblem.system.unresolved)
+        return _Direction(hessian, solution, lines, Trial(t, *sums), subproblem.system.unresolved)
 
     def _point_at(self, direction: _Direction, theta: Array) -> Point:
-        totals, abs_residuals = direction.trial.summary
-        return Point(self.problem, theta, totals, abs_residuals, direction.lines, direction.trial.t)
+        t, _, totals, abs_residuals = direction.trial
+        return Point(self.problem, theta, totals, abs_residuals, direction.lines, t)
 
     def _bound(self, objective: Objective, direction: _Direction) -> float:
         """Return the duality gap at the point of the direction's trial."""
@@ -302,7 +299,9 @@ class Newton(Solver):
         (move, _, dual), t = direction.solution, direction.trial.t
         point = self._point_at(direction, self._theta + t * move)
         surrogates_gap = objective.along(self._theta, move).gap(t)
-        return dual.gap(objective.penalty, point.theta[:-1], point.rows_gap + surrogates_gap)
+        return dual.gap(
+            objective.penalty, point.theta[:-1], rows_gap(point.totals) + surrogates_gap
+        )
 
     def _state_at(
         self, objective: Objective, direction: _Direction, theta: Array, bound: float
@@ -328,7 +327,7 @@ class Newton(Solver):
 
         The drift is how far the residuals, updated step by step, may be from those of theta.
         """
-        travel = max(trial.travel, term_size(hessian.diagonal, move[:-1]) / hessian.total**0.5)
+        travel = max(trial.line.travel, term_size(hessian.diagonal, move[:-1]) / hessian.total**0.5)
         usual_rounding = ROUNDING * term_size(hessian.diagonal, self._theta[:-1])
         usual_rounding = max(usual_rounding, self.problem.rounding(self._theta))
         self._drift += ROUNDING * trial.t * travel
@@ -387,17 +386,8 @@ def _sweep(
 ) -> Any:
     """Read a block once, for all the sums of `SweepSums` and its new core rows."""
     was_core = np.zeros(block.X.n, np.uint8) if last_core is None else last_core.h
-    sums = block.kernels.sweep(block.X, block.y, block.weights, centre, was_core, query)
-    return (*sums[:5], _Largest(sums.extents)), _Core(sums.core)
-
-
-class _Largest(NamedTuple):
-    """Adding two of these takes their maximum, so a sum over blocks finds the largest values."""
-
-    values: Array
-
-    def __add__(self, other: Any) -> Any:
-        return _Largest(np.maximum(self.values, other.values))
+    sums, core = block.kernels.sweep(block.X, block.y, block.weights, centre, was_core, query)
+    return sums, _Core(core)
 
 
 class _Pass(NamedTuple):
@@ -456,10 +446,10 @@ class JointNewton(Solver):
             np.append(theta[:-1], 0.0), fit_at_centre, loss, core_loss, low, high, is_first
         )
         (gram_change, products, totals, near_median, abs_residuals, extents), self._core = (
-            problem.scan_map(partial(_sweep, query=query, centre=centre), state=self._core)
+            problem.scan_map(partial(_sweep, query=query, centre=centre), self._core)
         )
         if is_first:
-            self._extents = extents.values  # each centred column's largest magnitude
+            self._extents = np.max(extents, axis=0)  # each centred column's largest magnitude
             problem.blocks.check(self._extents + np.abs(centre))
         rows = WeightedRows(problem, self._core)
         self._gram = self._gram + gram_change
@@ -516,7 +506,7 @@ class JointNewton(Solver):
         last = self._last
         rise = goal.objective.delta / last.delta - 1
         gradient = last.products[:, GRADIENT] + rise * last.products[:, THRESHOLD_SLOPE]
-        psi_rms = last.point.squares**0.5
+        psi_rms = last.point.totals.squares**0.5
         gap = _SUBPROBLEM_GAP_SHARE * (goal.gap or self.options.tol * psi_rms**2 / 2)
         return self._posed.solve(last.point.theta, gradient, psi_rms, Accuracy(gap))
 
@@ -544,7 +534,9 @@ class JointNewton(Solver):
         self._cannot_prove = not proved and (is_near or not is_shrinking)
         self._last_change = largest_change
         estimate = min(gap, core_squares) if core_squares else gap
-        overshot = not estimate <= max(self._least_estimate, _OVERSHOT_GAP * last.point.squares)
+        overshot = not estimate <= max(
+            self._least_estimate, _OVERSHOT_GAP * last.point.totals.squares
+        )
         self._least_estimate = min(self._least_estimate, estimate)
         self._move = move
         model = Surrogate(theta, last.products[:, GRADIENT], last.hessian)

@@ -3,26 +3,17 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from .._data.blocks import Block, RowState
-from .._data.problem import Problem
+from .._data.problem import Problem, median
 from .._kernels.arrays import Array, dot
 from .._kernels.loss import Loss
-from .._kernels.operands import Distribution, Line
+from .._kernels.operands import Distribution, Line, Totals
 from .._linalg.hessian import Hessian
-from .._linalg.penalty import Penalty, rows_gap
-
-# The point
-# ---------
-# Hold a point of the fit: its coefficients, its residuals, and weighted means over them.
-#
-# Each block of rows stores its residuals as a `Line`, `r + t · q`, where `q` is their change along
-# a step and `t` is the step's length. So any point on a step is known without reading X again.
-
-Sizes = tuple[Array, Array]  # absolute residuals and their weights
+from .._linalg.penalty import Penalty
 
 # The median absolute residual is first sought within this factor of its expected value, because one
 # step seldom moves it further. A median outside that window costs another pass over the residuals.
@@ -30,51 +21,57 @@ _MEDIAN_WINDOW_FACTOR = 1.35
 _FLOAT32_ROUNDING = 1e-6  # This is float32's precision, with room for a sum of several terms.
 _MOST_ROUNDINGS = 16  # One residual's rounding error may be this many times the typical one.
 
+T = TypeVar("T")
+Weighted = tuple[Array, Array]  # values and their weights
+
+# The point
+# ---------
+# Each block of rows stores its residuals as a `Line`, so any point on a step is known without
+# reading X again.
+
 
 def block_totals(
     block: Block, r: Array, duals: Array | None, loss: Loss, expected_median: float | None
-) -> tuple[Array, Distribution | None]:
-    """Return a block's six weighted sums, and the distribution of `|r|` if a median is expected.
-
-    The sums are of (0) the loss, (1) ψ², (2) ψ · r, (3) the rows where the loss has no curvature,
-    (4) the rows' part of the duality gap at `duals` and (5) how far `duals` overstep their bounds.
-    The last two are 0 without `duals`.
-    """
-    sums, abs_residuals = block.kernels.evaluate(loss, block.weights, r, duals)
+) -> tuple[Totals, Distribution | None]:
+    """Return a block's totals, and the distribution of `|r|` if a median is expected."""
+    totals, abs_residuals = block.kernels.evaluate(loss, block.weights, r, duals)
     if not expected_median:
-        return sums, None
+        return totals, None
     window = expected_median / _MEDIAN_WINDOW_FACTOR, expected_median * _MEDIAN_WINDOW_FACTOR
-    return sums, block.kernels.distribution(abs_residuals, block.weights, *window)
+    return totals, block.kernels.distribution(abs_residuals, block.weights, *window)
 
 
-def stationary_line(r: Array) -> Line:
-    """Wrap residuals in a `Line` that has no step, so that they are `r` at every length."""
+def _stationary_line(r: Array) -> Line:
     zeros = np.broadcast_to(0.0, len(r))
     return Line(r, zeros, zeros)
 
 
 def _residual_line(block: Block, theta: Array) -> tuple[None, Line]:
-    return None, stationary_line(block.residuals(theta))
+    return None, _stationary_line(block.residuals(theta))
 
 
 def _evaluate(
-    block: Block,
-    theta: Array,
-    loss: Any,
-    expected_median: float | None,
-    duals: Array | None,
-) -> Any:
+    block: Block, theta: Array, loss: Any, expected_median: float | None, duals: Array | None
+) -> tuple[tuple[Totals, Distribution | None], Line]:
     r = block.residuals(theta)
     duals = None if duals is None else np.clip(duals[block.part], loss.low, loss.high)
-    return block_totals(block, r, duals, loss, expected_median), stationary_line(r)
+    return block_totals(block, r, duals, loss, expected_median), _stationary_line(r)
 
 
-def _with_residuals(block: Block, line: Line, t: float, function: Any, *args: Any) -> Any:
+def _with_residuals(
+    block: Block, line: Line, t: float, function: Callable[..., T], *args: Any
+) -> T:
     return function(block, line.r + t * line.q if t else line.r, *args)
 
 
-def _abs_distribution(block: Block, r: Array, *window: float) -> Distribution:
-    return block.kernels.distribution(np.abs(r), block.weights, *window)
+def _abs_residuals(block: Block, r: Array) -> Weighted:
+    return np.abs(r), block.weights
+
+
+def residuals_above(block: Block, r: Array, least: float) -> Weighted:
+    """Give `median` the absolute residuals that exceed `least`."""
+    abs_residuals = np.abs(r)
+    return abs_residuals, block.weights * (abs_residuals > least)
 
 
 def _count_misses(block: Block, r: Array, median_target: float, margin: float) -> int:
@@ -83,57 +80,34 @@ def _count_misses(block: Block, r: Array, median_target: float, margin: float) -
 
 
 class Point:
-    """A point holds coefficients and their residuals. Its sums are weighted means over the rows."""
+    """Coefficients and their residuals. The `totals` are weighted means over the rows."""
 
     def __init__(
         self,
         problem: Problem,
         theta: Array,
-        sums: Array,
-        sizes: Distribution | None = None,
+        totals: Totals,
+        abs_residuals: Distribution | None = None,
         lines: RowState | None = None,
         t: float = 0.0,
     ) -> None:
-        """`sums` and `sizes`, the distribution of `|r|`, are the results of `block_totals`.
-
-        `lines` holds a `Line` for each block, and this point's residuals are `r + t · q` on them.
-        Without `lines`, the residuals are computed from `theta` when they are first needed.
-        """
-        self.theta = theta  # the coefficients and then the intercept; never changed in place
-        self.loss = float(sums[0])
-        self.squares = float(sums[1])  # ψ²
-        self.products = float(sums[2])  # ψ · r
-        self.outlying = float(sums[3])  # the share of rows where the loss has no curvature
-        self.t = t
-        self._problem, self._sums, self._sizes, self._lines = problem, sums, sizes, lines
-
-    @property
-    def rows_gap(self) -> float:
-        """The rows' share of the duality gap, for the dual values that it was evaluated with."""
-        return rows_gap(float(self._sums[4]), float(self._sums[5]), self.outlying)
+        """The residuals lie at the length `t` on `lines`, or are computed when first needed."""
+        self.theta, self.totals, self.t = theta, totals, t  # `theta` is never changed in place.
+        self._problem, self._abs_residuals, self._lines = problem, abs_residuals, lines
 
     @cached_property
     def lines(self) -> RowState:
-        """Each block's `Line`, on which this point lies at the length `self.t`."""
         return self._lines or self._problem.scan_map(_residual_line, self.theta)[1]
 
-    def sum(self, function: Callable[..., Any], *args: Any) -> Any:
+    def sum(self, function: Callable[..., T], *args: Any) -> T:
         """Add up `function(block, its residuals, *args)`."""
-        return self._problem.sum(_with_residuals, self.t, function, *args, state=self.lines)
+        return self._problem.sum(_with_residuals, self.lines, self.t, function, *args)
 
-    def median(self, rtol: float, earlier: Sizes | None = None) -> float:
+    def median(self, rtol: float, earlier: Weighted | None = None) -> float:
         """Find the median absolute residual to within `rtol`, counting any `earlier` ones too."""
-
-        def with_earlier(current: Distribution) -> Distribution:
-            if not earlier:
-                return current
-            return current + self._problem.kernels.distribution(*earlier, *current.window)
-
-        def zoom(*window: float) -> Distribution:
-            return with_earlier(self.sum(_abs_distribution, *window))
-
-        first = zoom(0.0, np.inf) if self._sizes is None else with_earlier(self._sizes)
-        return first.median(zoom, rtol)
+        return median(
+            self.sum, _abs_residuals, rtol=rtol, first=self._abs_residuals, others=earlier
+        )
 
     def is_exact_fit(self) -> bool:
         """Whether every residual could be rounding, even float32's."""
@@ -147,14 +121,14 @@ def evaluate(
     problem: Problem,
     theta: Array,
     loss: Loss,
-    expected_median: float | None,
+    expected_median: float | None = None,
     duals: Array | None = None,
 ) -> Point:
     """Compute the residuals of `theta` afresh, and return its point."""
     # With all coefficients at 0 the residuals need no X, so this isn't counted as a pass.
     scan = problem.scan_map if theta[:-1].any() else problem.map
-    totals, lines = scan(_evaluate, theta, loss, expected_median, duals)
-    return Point(problem, theta, totals[0], totals[1], lines)
+    (totals, abs_residuals), lines = scan(_evaluate, theta, loss, expected_median, duals)
+    return Point(problem, theta, totals, abs_residuals, lines)
 
 
 # The objective
@@ -285,7 +259,7 @@ class State(NamedTuple):
 
     @property
     def value(self) -> float:
-        return self.objective.value(self.theta, self.point.loss)
+        return self.objective.value(self.theta, self.point.totals.loss)
 
     @property
     def lost_scale(self) -> bool:

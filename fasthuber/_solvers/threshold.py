@@ -6,19 +6,18 @@ two agree. There is a rule for each estimator.
 
 import math
 from abc import ABC, abstractmethod
-from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._data.blocks import Block
-from .._data.problem import Problem
+from .._data.problem import Problem, median
 from .._kernels.arrays import Array
 from .._kernels.loss import Bisquare, Huber, Loss, Pinball
-from .._kernels.operands import Line
+from .._kernels.operands import BiasSums, Line
 from .._linalg.penalty import Penalty
-from .state import Objective, Point, Sizes, State
+from .state import Objective, Point, State, Weighted, residuals_above
 
 # The search
 # ----------
@@ -269,7 +268,7 @@ class FixedPointRule(ScaleRule, ABC):
 class MedianRule(FixedPointRule):
     """The scale is the median absolute residual over 0.67449, with any `earlier` ones counted."""
 
-    def __init__(self, epsilon: float, earlier: Sizes | None = None) -> None:
+    def __init__(self, epsilon: float, earlier: Weighted | None = None) -> None:
         super().__init__(epsilon)
         self._earlier = earlier  # the absolute residuals and weights of a stream's earlier rows
         self._ratio = epsilon / GAUSSIAN_MAD
@@ -293,7 +292,7 @@ class JointRule(FixedPointRule):
         return super().objective(delta, penalty.scaled(delta / self.epsilon))
 
     def _scale(self, point: Point, delta: float, rtol: float) -> float:
-        return point.squares**0.5
+        return point.totals.squares**0.5
 
 
 # The MM rules
@@ -334,7 +333,11 @@ class MScale(FixedPointRule):
         return Bisquare(delta)
 
     def _scale(self, point: Point, delta: float, rtol: float) -> float:
-        return delta / TUNING * math.exp(log_step(point.loss, point.products, delta, self._share))
+        return (
+            delta
+            / TUNING
+            * math.exp(log_step(point.totals.loss, point.totals.products, delta, self._share))
+        )
 
     def apply(self, problem: Problem, state: State, rtol: float) -> State:
         state = super().apply(problem, state, rtol)
@@ -390,12 +393,12 @@ _TYPICAL_RTOL = 0.1  # The typical residual is needed only to this share.
 _TYPICAL_WINDOW = 2.0**20
 
 
-def _sums(block: Block, line: Line, t: float, loss: Huber, window: Any) -> Any:
-    """Return three sums that make up the bias, and the outliers' `|r|` if there is a window."""
-    sums, abs_residuals, weights = block.kernels.smoothing_bias(loss, block.weights, line, t)
-    if window is None:
-        return sums, None
-    return sums, block.kernels.distribution(abs_residuals, weights, *window)
+def _bias_sums(block: Block, line: Line, t: float, loss: Huber) -> BiasSums:
+    return block.kernels.smoothing_bias(loss, block.weights, line, t)
+
+
+def _outliers(block: Block, r: Array, loss: Huber) -> Weighted:
+    return np.abs(r), block.weights * ((r < loss.low) | (loss.high < r))
 
 
 class Smoothing(ScaleRule):
@@ -418,20 +421,14 @@ class Smoothing(ScaleRule):
     def apply(self, problem: Problem, state: State, rtol: float) -> State:
         """Measure the bias of smoothing, and ask for a lower threshold if it is too large."""
         point, theta, delta = state.point, state.theta, state.delta
-
-        def sums(*window: float) -> Any:
-            arguments = point.t, state.objective.loss, window or None
-            return problem.sum(_sums, *arguments, state=point.lines)
-
-        # One pass gives the bias, and the typical residual unless that was given.
+        loss = state.objective.loss
+        from_inliers, from_duals, overstep = problem.sum(_bias_sums, point.lines, point.t, loss)
         typical = self._typical_residual
-        spread = 0.0 if typical else problem.target_spread
-        window = () if typical else (spread / _TYPICAL_WINDOW, spread * _TYPICAL_WINDOW)
-        (from_inliers, from_duals, overstep), abs_residuals = sums(*window)
         if not typical:
-            typical = abs_residuals.median(lambda *window: sums(*window)[1], _TYPICAL_RTOL) / (
-                1 + _TYPICAL_RTOL
-            )
+            spread = problem.target_spread
+            window = spread / _TYPICAL_WINDOW, spread * _TYPICAL_WINDOW
+            typical = median(point.sum, _outliers, loss, window=window, rtol=_TYPICAL_RTOL)
+            typical /= 1 + _TYPICAL_RTOL
         # Keep the typical residual above 0, and above what rounding lets a fit resolve.
         rounding = problem.rounding(theta)
         unavoidable = problem.unavoidable_rounding(theta, typical)
@@ -444,7 +441,7 @@ class Smoothing(ScaleRule):
         bias = max(from_inliers / unit, 0.0)
         total_bias = max((from_inliers + from_duals) / unit, 0.0)
         total_bias += _FARTHEST_MOVE * overstep / delta
-        bias = max(bias, _TIE_MARGIN * (1 - point.outlying) ** 2 * delta / typical)
+        bias = max(bias, _TIE_MARGIN * (1 - point.totals.outlying) ** 2 * delta / typical)
         if bias <= allowed or delta <= _NEAR_ROUNDING * rounding:
             return state._replace(wanted=delta, delta_error=0.0, bias=total_bias, unit=unit)
         # The bias falls as the square of the threshold.
@@ -472,11 +469,6 @@ class Smoothing(ScaleRule):
 _GAPS_OF_ZERO = 10
 
 
-def _nonzero_residuals(block: Block, r: Array, least: float, *window: float) -> Any:
-    sizes = np.abs(r)
-    return block.kernels.distribution(sizes, block.weights * (sizes > least), *window)
-
-
 class ExactQuantile(ScaleRule):
     def __init__(self, quantile: float, tol: float) -> None:
         self.quantile, self._tol = quantile, tol
@@ -498,9 +490,9 @@ class ExactQuantile(ScaleRule):
         """
         delta, tail = state.delta, min(self.quantile, 1 - self.quantile)
         least = _GAPS_OF_ZERO * state.estimate / (tail * delta)
-        zoom = partial(state.point.sum, _nonzero_residuals, least)
-        median = zoom(self._tol * delta, 2 * delta).median(zoom, _TYPICAL_RTOL)
-        typical = min(median / (1 + _TYPICAL_RTOL) or state.value / delta, delta)
+        window = self._tol * delta, 2 * delta
+        typical = median(state.point.sum, residuals_above, least, window=window, rtol=_TYPICAL_RTOL)
+        typical = min(typical / (1 + _TYPICAL_RTOL) or state.value / delta, delta)
         # Keep it above what rounding lets a fit resolve.
         rounding = problem.unavoidable_rounding(state.theta, typical)
         floor = problem.floored(0.0, np.zeros_like(state.theta))

@@ -117,7 +117,7 @@ class Saga(Stochastic):
             self._prepare(objective.penalty)
         point = self.evaluate(self._epoch(objective), goal)
         bound, self._optimistic_gap = self.gaps(objective, point, None)
-        value = objective.value(point.theta, point.loss)
+        value = objective.value(point.theta, point.totals.loss)
         improved = value <= self._best_value or objective.delta != self._delta
         if improved:
             self._best_value, self._epochs_since_best = value, 0

@@ -21,12 +21,14 @@ from typing import Any
 
 import numpy as np
 
+from .._data.blocks import Block
+from .._data.problem import median
 from .._kernels.arrays import Array, dot
 from .._kernels.loss import Pinball
-from .._linalg.penalty import Penalty
+from .._linalg.penalty import Penalty, rows_gap
 from .._linalg.subproblem import MOST_GRAM_COLUMNS
 from .._solvers.first_order import weighted_sum
-from .._solvers.state import State
+from .._solvers.state import State, Weighted
 from .._solvers.task import Goal, Patience, Task
 from .epochs import CALL_ROWS, Stochastic
 from .samplers import RowOrder, Sweeps, sampler_for
@@ -53,6 +55,10 @@ _CALIBRATION_GROWTH = 5  # One failed proof makes the estimate at most this much
 _PATIENCE, _QUANTILE_PATIENCE = Patience(trial=30, budget=400), Patience(trial=150, budget=380)
 
 
+def _abs_duals(block: Block, duals: Array) -> Weighted:
+    return np.abs(duals[block.part]), block.weights
+
+
 class Sdca(Stochastic):
     name = "sdca"
     _order: RowOrder
@@ -76,7 +82,7 @@ class Sdca(Stochastic):
         self._last_look: tuple[Array, Array] | None = None  # `w` and the dual values a step ago
         self._change = 0.0  # the latest change of the threshold
         self._calibration = 1.0  # what the gap has lately been, over its cheap estimate
-        self._rows_gap = self._columns_gap = self._mismatch = np.inf
+        self._rows_gap = self._columns_gap = self._delta_error = np.inf
         self._measure_columns()
         # Clipped dual values show the median residual only if that is well within the threshold.
         self._steers = (self.task.rule.ratio or 0.0) > 1.2
@@ -165,13 +171,13 @@ class Sdca(Stochastic):
             if passes >= min(most_passes, goal.most_iterations - 0.5):
                 break
             # A new threshold wakes all rows, so a small change waits until they wake anyway.
-            is_due = is_near or not self._rest_left or self._mismatch > _FAR_THRESHOLD
+            is_due = is_near or not self._rest_left or self._delta_error > _FAR_THRESHOLD
             if steers and is_due and self.epochs > 1:
-                wanted = self._implied_threshold(delta)
-                self._mismatch = abs(wanted / delta - 1)
-                if self._mismatch > task.rtol / 2:
+                implied = self._implied_threshold(delta)
+                self._delta_error = abs(implied / delta - 1)
+                if self._delta_error > task.rtol / 2:
                     # A change that undoes the last one shows an overshoot, and is halved.
-                    change = wanted - delta
+                    change = implied - delta
                     self._change = change / 2 if change * self._change < 0 else change
                     delta, self._rest_left = delta + self._change, 0
                     continue
@@ -180,13 +186,13 @@ class Sdca(Stochastic):
         iterations = min(math.ceil(passes), goal.most_iterations)
         goal = task.goal(delta)
         point = self.evaluate(self.w, goal, self._duals)
-        self._rows_gap = point.rows_gap
+        self._rows_gap = rows_gap(point.totals)
         estimate = self._calibration * (self._rows_gap + self._columns_gap)
         model = self.model(goal.objective, point)
         return State(goal.objective, point, iterations, estimate, model=model)
 
     def resume(self, task: Task, last: State, goal: Goal) -> State:
-        self._last_look, self._mismatch = None, np.inf
+        self._last_look, self._delta_error = None, np.inf
         return super().resume(task, last, goal)
 
     def _epoch(self, loss: Any) -> None:
@@ -247,16 +253,13 @@ class Sdca(Stochastic):
 
         An inlier's dual value is an average of its residuals, and so has far less noise.
         """
-        ratio, sizes = self.task.rule.ratio, np.abs(self._duals)
+        ratio, rtol = self.task.rule.ratio, self.task.rtol + 0.01
         assert ratio
-
-        def zoom(low: float, high: float) -> Any:
-            return self.kernels.distribution(sizes, self._weights, low, high)
-
-        expected, reach = delta / ratio, 1 + min(3 * self._mismatch + 0.02, 2.0)
-        median = zoom(expected / reach, expected * reach).median(zoom, self.task.rtol + 0.01)
+        expected, reach = delta / ratio, 1 + min(3 * self._delta_error + 0.02, 2.0)
+        window = expected / reach, expected * reach
+        middle = median(self.problem.sum, _abs_duals, self._duals, window=window, rtol=rtol)
         # Early dual values are too small, so the threshold may only fall to a third at once.
-        return self.problem.floored(max(ratio * median, delta / 3), self.uncentred(self.w))
+        return self.problem.floored(max(ratio * middle, delta / 3), self.uncentred(self.w))
 
     def certify(self, state: State, goal: Goal) -> State:
         """Compute the whole duality gap, and recalibrate the estimate by it."""

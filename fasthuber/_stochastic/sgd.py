@@ -12,10 +12,8 @@ from .._data.design import ROW_COST, Design
 from .._data.inputs import as_data, as_vector, as_weights
 from .._data.pool import Pool
 from .._kernels.arrays import Array
-from .._kernels.compiled import batches
 from .._kernels.compiled import sgd as kernels
-from .._kernels.compiled.finite_sum import Gradient, loop_for
-from .._kernels.compiled.sgd import Rule
+from .._kernels.compiled.sgd import Gradient, Rule, loop_for
 from .samplers import AliasTable, Sampler, check_sampling, sampler_for
 from .textbook import Callback, Loop, Method, Objective, Result, row_constants
 
@@ -48,15 +46,15 @@ def take_turns(
     `counts` holds the shared counters of turns claimed and turns done. The kernel returns `OVER`
     when no turn below `stop` is left, or `OVER − k` if it must wait until `k` turns are done.
     """
-    counts = np.zeros(batches.COUNTERS, np.int64)
+    counts = np.zeros(kernels.COUNTERS, np.int64)
 
     def work(stop: int) -> None:
         try:
-            while needed := batches.OVER - kernel(counts, stop):
-                while counts[batches.DONE] < needed:  # The late thread may need this core.
+            while needed := kernels.OVER - kernel(counts, stop):
+                while counts[kernels.DONE] < needed:  # The late thread may need this core.
                     time.sleep(_NAP_SECONDS)
         except BaseException:  # After Ctrl-C, the other threads must neither go on nor wait.
-            counts[batches.NEXT] = counts[batches.DONE] = count
+            counts[kernels.NEXT] = counts[kernels.DONE] = count
             raise
 
     for start in range(0, count, at_once):
@@ -85,7 +83,7 @@ def count_shares(X: Design, batch: int) -> int:
 
 
 class LargeBatches(Method):
-    """Runs SGD by calls of `batches.take_turns`. Where a call ends has no effect on the result."""
+    """Runs SGD by calls of `kernels.take_turns`. Where a call ends has no effect on the result."""
 
     def __init__(
         self, objective: Objective, sampler: Sampler, targets: Array, rule: Rule, theta: Array
@@ -98,9 +96,9 @@ class LargeBatches(Method):
         self.row_work = _row_work(X)
         share_work = int(rule.batch * self.row_work) // self.shares
         ranges = min(self.shares, 2 * self.shares * X.d // _SHARE_WORK + 1)
-        sums = np.zeros((self.shares, X.d + 1 + batches.PADDING))
+        sums = np.zeros((self.shares, X.d + 1 + kernels.PADDING))
         total = np.zeros(X.d + 1 if rule.average else 0)
-        self.iterate = batches.Shared(theta, total, sums, ranges)
+        self.iterate = kernels.Shared(theta, total, sums, ranges)
         shares_a_call = min(self.pool.threads, self.shares) * max(1, _CALL_WORK // share_work)
         self.block = max(1, shares_a_call // self.shares)
         self.turns_a_call = shares_a_call + self.block * ranges
@@ -115,7 +113,7 @@ class LargeBatches(Method):
         threads = max(1, min(self.pool.threads, self.shares, threads_worth_waking))
         self.sampler.fill(start, rows, self.pool)
         kernel = partial(
-            batches.take_turns, self.X, self.targets, rows, steps, self.rule, self.iterate
+            kernels.take_turns, self.X, self.targets, rows, steps, self.rule, self.iterate
         )
         count = len(steps) * (self.shares + self.iterate.ranges)
         take_turns(self.pool, kernel, count, self.turns_a_call, threads)

@@ -17,7 +17,7 @@ import fasthuber
 from fasthuber._kernels.compiled import jit
 
 PROBE = Path(__file__).with_name("probe.py").read_text()
-ROW_KERNELS = {"sgd.take_steps", "batches.take_turns", "saga.take_steps", "sdca.take_steps"} | {
+ROW_KERNELS = {"sgd.take_steps", "sgd.take_turns", "saga.take_steps", "sdca.take_steps"} | {
     f"passes.{name}" for name in ("multiply", "add_rows", "plain_norms")
 }
 DRAW_KERNELS = {f"draws.{name}" for name in ("fill_slots", "draw_alias", "draw_uniform", "shuffle")}
@@ -232,7 +232,7 @@ def test_dense_rows_use_vectors_and_random_rows_are_prefetched(kernels):
         if kernel["name"] in ROW_KERNELS and "Dense" in kernel["signature"]:
             vectors = r"(fmul|fmuladd)[^\n]*<(vscale x )?\d+ x double>"
             assert re.search(vectors, body(kernel)), kernel["name"]
-        if kernel["name"] in {"sgd.take_steps", "batches.take_turns", "draws.draw_alias"}:
+        if kernel["name"] in {"sgd.take_steps", "sgd.take_turns", "draws.draw_alias"}:
             assert "@llvm.prefetch" in body(kernel), kernel["name"]
 
 

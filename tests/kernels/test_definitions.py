@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose
 from fasthuber._kernels import compiled, reference
 from fasthuber._kernels.arrays import frozen
 from fasthuber._kernels.loss import Bisquare, Huber
-from fasthuber._kernels.operands import Line, SmallOptions, SweepQuery, ranks_of
+from fasthuber._kernels.operands import Line, SweepQuery, ranks_of
+from fasthuber._kernels.small import SmallOptions
 from tests.solvers.test_interfaces import DESIGNS, TRUTH, WEIGHTS, N, Y
 
 pytestmark = pytest.mark.bounds
@@ -41,17 +42,14 @@ def mark_and_renumber(kernels, _):
 
 def sweep(kernels, X):
     loss, was_core = LOSSES[0], (np.arange(N) % 3 == 0).astype(np.uint8)
-    query = SweepQuery(np.append(TRUTH[:-1], 0.0), 0.3, loss, loss.scaled(0.9), 0.5, 2.0, True)
-    sums = kernels.sweep(X, Y, S, CENTRE, was_core, query)
-    median = sums.sizes.median(
-        lambda *window: (
-            kernels.sweep(
-                X, Y, S, CENTRE, was_core, query._replace(low=window[0], high=window[1])
-            ).sizes
-        ),
-        0.0,
-    )
-    return np.triu(sums.gram_change), *sums[1:4], median, sums.extents, sums.core
+
+    def read(*window):
+        query = SweepQuery(np.append(TRUTH[:-1], 0.0), 0.3, loss, loss.scaled(0.9), *window, True)
+        return kernels.sweep(X, Y, S, CENTRE, was_core, query)
+
+    sums, core = read(0.5, 2.0)
+    median = sums.abs_residuals.median(lambda *window: read(*window)[0].abs_residuals, 0.0)
+    return np.triu(sums.gram_change), *sums[1:4], median, sums.extents, core
 
 
 def fit_small(kernels, X):
@@ -80,7 +78,6 @@ OF_ROWS = {
     "gram_diagonal": lambda k, X: k.gram_diagonal(X, CENTRE, S),
     "squared_norms": lambda k, X: (k.squared_norms(X), k.squared_norms(X, CENTRE, abs(TRUTH))),
     "presence": lambda k, X: k.presence(X, S) if X.is_sparse else 0.0,
-    "gradient_pass": lambda k, X: k.gradient_pass(X, Y, S, TRUTH, LOSSES[0]),
     "mark_columns": mark_and_renumber,
     "renumber": mark_and_renumber,
     "sweep": sweep,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fasthuber._data.pool import Pool
-from fasthuber._kernels.compiled import batches
+from fasthuber._kernels.compiled import sgd as batches
 from fasthuber._stochastic.sgd import take_turns
 
 

@@ -13,7 +13,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fasthuber
-from fasthuber._data.blocks import LocalBlocks
+from fasthuber._data.blocks import LocalBlocks, RowState
 from fasthuber._data.inputs import Data
 from fasthuber._data.layouts import coded_design, dense_design, renumbered, sparse_design
 from fasthuber._data.pool import Pool
@@ -166,7 +166,7 @@ def test_border_of_a_factor(design, columns, compiled):
 @pytest.mark.parametrize("kind", ["full", "diagonal", "matrix-free"])
 def test_hessian(design, kind):
     problem, form = problem_of(design), FullHessian if kind == "full" else DiagonalHessian
-    rows = WeightedRows(problem, [SimpleNamespace(h=WEIGHTS)])
+    rows = WeightedRows(problem, RowState([SimpleNamespace(h=WEIGHTS)]))
     hessian, exact = rows.hessian(form, rows.sums(form)), ONES.T @ (WEIGHTS[:, None] * ONES) / N
     scatter = exact[:-1, :-1] - np.outer(exact[-1, :-1], exact[-1, :-1]) / exact[-1, -1]
     if kind == "diagonal":
@@ -234,7 +234,7 @@ def test_solver(design, method, best, compiled):
         step = solver.certify(solver.step(step, goal), goal)
         theta = step.point.theta
         value = reference.objective(A, Y, theta[:-1], theta[-1], **options)
-        assert_allclose(step.objective.value(theta, step.point.loss), value, rtol=1e-12)
+        assert_allclose(step.objective.value(theta, step.point.totals.loss), value, rtol=1e-12)
         assert step.iterations >= 1 and step.bound >= value - best.objective - 1e-13
         bounds.append(step.bound)
     assert min(bounds) < (1e-2 if method is AveragedSgd else 1e-6)

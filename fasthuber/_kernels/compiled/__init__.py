@@ -4,13 +4,12 @@ This is the only folder that imports Numba. A function that has the name of one 
 takes and returns the same things. It lays out the scratch arrays, and calls a compiled kernel.
 """
 
-from . import batches, coordinates, draws, finite_sum, many, saga, sdca, sgd, svmlight
+from . import coordinates, draws, saga, sdca, sgd, svmlight
+from .joint import sweep
 from .median import distribution
-from .newton import fit_small, sweep
 from .passes import (
     evaluate,
     follow,
-    gradient_pass,
     mark_columns,
     matvec,
     normal_matvec,
@@ -23,21 +22,19 @@ from .passes import (
     total_difference,
     total_loss,
 )
+from .small import fit_groups, fit_small
 from .tiles import border, gram_diagonal, table_gram, weighted_gram
 
 __all__ = [
-    "batches",
     "border",
     "coordinates",
     "distribution",
     "draws",
     "evaluate",
-    "finite_sum",
+    "fit_groups",
     "fit_small",
     "follow",
-    "gradient_pass",
     "gram_diagonal",
-    "many",
     "mark_columns",
     "matvec",
     "normal_matvec",

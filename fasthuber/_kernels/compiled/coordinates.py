@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..arrays import Array
 from ..operands import Prox
-from .jit import at, kernel, signed
+from .jit import kernel, signed, uint
 from .rows import prox
 
 
@@ -38,17 +38,17 @@ def run_epoch(V: WeightedColumns, penalty: Prox, w: Array, fitted: Array) -> flo
         start, stop = signed(V.indptr[j]), signed(V.indptr[j + 1])
         even = odd = 0.0  # Two sums hide the latency of an addition.
         for k in range(start, stop - 1, 2):
-            even += data[at(k)] * fitted[indices[at(k)]]
-            odd += data[at(k + 1)] * fitted[indices[at(k + 1)]]
+            even += data[uint(k)] * fitted[indices[uint(k)]]
+            odd += data[uint(k + 1)] * fitted[indices[uint(k + 1)]]
         if (stop - start) & 1:
-            even += data[at(stop - 1)] * fitted[indices[at(stop - 1)]]
+            even += data[uint(stop - 1)] * fitted[indices[uint(stop - 1)]]
         slope = V.gradient[j] + (even + odd) - V.means[j] * level
         step = V.inverse_curvatures[j]
         new = prox(penalty, w[j] - step * slope, step)
         change = new - w[j]
         if change != 0.0:
             for k in range(start, stop):
-                fitted[indices[at(k)]] += change * data[at(k)]
+                fitted[indices[uint(k)]] += change * data[uint(k)]
             w[j] = new
             level += change * V.means[j]
             total += change * change / step

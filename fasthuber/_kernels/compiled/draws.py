@@ -7,7 +7,7 @@ Weighted draws use an alias table (Walker, 1977). A draw picks a slot uniformly,
 keeps the row of that number or takes the slot's alias, another row. A slot is one 64-bit word, so a
 draw misses the cache once: the low `bits` bits hold the alias, and the rest the chance to keep.
 
-`at` casts to uint64, whose arithmetic wraps around, and `signed` casts back to int64.
+Arithmetic on a `uint` wraps around.
 """
 
 import math
@@ -16,7 +16,7 @@ import numpy as np
 
 from ..arrays import Array
 from .intrinsics import multiply_high, prefetch
-from .jit import at, helper, kernel, signed
+from .jit import helper, kernel, signed, uint
 
 _DRAWS_AHEAD = 32  # Prefetching this many draws ahead covers the wait for memory.
 # Resampling writes this many copies of a row at once. Few rows are drawn over 8 times in an epoch.
@@ -26,10 +26,10 @@ _FRACTION_BITS = 52  # A float64 chance has no more bits than this.
 
 @helper
 def _random(seed: int, k: int) -> np.uint64:
-    z = at(seed) + at(k) * at(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> at(30))) * at(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> at(27))) * at(0x94D049BB133111EB)
-    return z ^ (z >> at(31))
+    z = uint(seed) + uint(k) * uint(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> uint(30))) * uint(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> uint(27))) * uint(0x94D049BB133111EB)
+    return z ^ (z >> uint(31))
 
 
 @helper
@@ -41,7 +41,7 @@ def _slot(chance: float, alias: int, bits: int) -> np.uint64:
     chance_bits = min(64 - bits, _FRACTION_BITS)
     steps = 1 << chance_bits
     rounded = min(math.ceil(max(chance, 0.0) * steps), steps - 1)
-    return (at(rounded) << at(64 - chance_bits)) | at(alias)
+    return (uint(rounded) << uint(64 - chance_bits)) | uint(alias)
 
 
 @kernel
@@ -59,14 +59,14 @@ def fill_slots(
     """
     j, left, following = int(donor[0]), donor[1], int(donor[2])
     for i in range(start, stop):
-        if shares[at(i)] >= full:
+        if shares[uint(i)] >= full:
             continue
-        table[at(i)] = _slot(shares[at(i)], j, bits)
-        left -= 1.0 - shares[at(i)]
+        table[uint(i)] = _slot(shares[uint(i)], j, bits)
+        left -= 1.0 - shares[uint(i)]
         while left < 1.0 and following < len(shares):
-            if shares[at(following)] >= full:
-                table[at(j)] = _slot(left, following, bits)
-                j, left = following, shares[at(following)] - (1.0 - left)
+            if shares[uint(following)] >= full:
+                table[uint(j)] = _slot(left, following, bits)
+                j, left = following, shares[uint(following)] - (1.0 - left)
             following += 1
     donor[0], donor[1], donor[2] = j, left, following
 
@@ -74,20 +74,22 @@ def fill_slots(
 @kernel
 def draw_alias(table: Array, bits: int, seed: int, first: int, out: Array) -> None:
     """Fill `out` with weighted draws from an alias table, numbered from `first` on."""
-    n, mask = at(len(table)), at((1 << bits) - 1)
+    n, mask = uint(len(table)), uint((1 << bits) - 1)
     for k in range(len(out)):
         prefetch(table, signed(multiply_high(_random(seed, first + k + _DRAWS_AHEAD), n)))
         word = _random(seed, first + k)
         row = multiply_high(word, n)
         slot = table[row]
-        keep = at(0) - at(word * n < (slot & ~mask))  # All ones or none: a branch would mispredict.
+        keep = uint(0) - uint(
+            word * n < (slot & ~mask)
+        )  # All ones or none: a branch would mispredict.
         out[k] = (row & keep) | (slot & mask & ~keep)
 
 
 @kernel
 def draw_uniform(n: int, seed: int, first: int, out: Array) -> None:
     for k in range(len(out)):
-        out[k] = multiply_high(_random(seed, first + k), at(n))
+        out[k] = multiply_high(_random(seed, first + k), uint(n))
 
 
 @kernel
@@ -96,17 +98,17 @@ def shuffle(order: Array, seed: int, first: int, start: int, stop: int) -> None:
     n = len(order)
     for k in range(start, stop):
         ahead = multiply_high(
-            _random(seed, first + k + _DRAWS_AHEAD), at(max(n - k - _DRAWS_AHEAD, 0))
+            _random(seed, first + k + _DRAWS_AHEAD), uint(max(n - k - _DRAWS_AHEAD, 0))
         )
         prefetch(order, k + _DRAWS_AHEAD + signed(ahead))
-        other = at(k) + multiply_high(_random(seed, first + k), at(n - k))
-        order[at(k)], order[other] = order[other], order[at(k)]
+        other = uint(k) + multiply_high(_random(seed, first + k), uint(n - k))
+        order[uint(k)], order[other] = order[other], order[uint(k)]
 
 
 @kernel
 def first_offset(seed: int, k: int) -> float:
     """Return draw `k` as a float in [0, 1), at which systematic resampling can start."""
-    return np.float64(_random(seed, k) >> at(11)) * 2.0**-53
+    return np.float64(_random(seed, k) >> uint(11)) * 2.0**-53
 
 
 @kernel
@@ -121,19 +123,19 @@ def resample_runs(chances: Array, runs: Array, length: int, drawn: float, out: A
     """
     n, place = len(out), min(signed(drawn), len(out))
     for k in range(len(runs)):
-        following = runs[at(min(k + 1, len(runs) - 1))] * length
+        following = runs[uint(min(k + 1, len(runs) - 1))] * length
         first = runs[k] * length
         for i in range(first, min(first + length, n)):
             prefetch(chances, following + i - first)
-            drawn += chances[at(i)] * n
+            drawn += chances[uint(i)] * n
             end = min(signed(drawn), n)
             # A fixed number of copies avoids a mispredicted exit. Later rows overwrite the extras.
             if end - place <= _UNROLLED <= n - place:
                 for ahead in range(_UNROLLED):
-                    out[at(place + ahead)] = i
+                    out[uint(place + ahead)] = i
             else:
                 for p in range(place, end):
-                    out[at(p)] = i
+                    out[uint(p)] = i
             place = end
     return drawn
 
@@ -143,5 +145,5 @@ def shuffle_tiles(order: Array, tile: int, seed: int, first: int) -> None:
     """Shuffle each stretch of `tile` places within itself, with draws from `first` on."""
     for start in range(0, len(order), tile):
         for k in range(start + 1, min(start + tile, len(order))):
-            other = at(start) + multiply_high(_random(seed, first + k), at(k - start + 1))
-            order[at(k)], order[other] = order[other], order[at(k)]
+            other = uint(start) + multiply_high(_random(seed, first + k), uint(k - start + 1))
+            order[uint(k)], order[other] = order[other], order[uint(k)]

@@ -33,8 +33,8 @@ with contextlib.suppress(Exception):
     _INTERNAL["pipeline_class"] = HelperCompiler
 _INLINED = {**_INTERNAL, "forceinline": True}
 
-at = np.uint64  # an unsigned subscript saves the test for wrap-around
-signed: Any = np.int64  # in a kernel, int() would keep an unsigned type
+uint = np.uint64  # An unsigned subscript saves the test for wrap-around.
+signed: Any = np.int64  # In a kernel, int() would keep an unsigned type.
 
 
 @contextlib.contextmanager

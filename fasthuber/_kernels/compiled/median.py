@@ -7,7 +7,7 @@ import numpy as np
 
 from ..arrays import TIE, Array, frozen
 from .intrinsics import float_bits
-from .jit import at, helper, kernel, routine
+from .jit import helper, kernel, routine, uint
 
 # Filling a histogram
 # -------------------
@@ -26,7 +26,7 @@ def _sort_key(value: float) -> np.uint64:
     """Return an integer that rises with the value."""
     bits = float_bits(value + 0.0)  # turns -0.0 into 0.0
     # Flip all the bits of a negative float, and only the sign bit of any other.
-    return at(bits) ^ (at(bits >> 63) | (at(1) << at(63)))
+    return uint(bits) ^ (uint(bits >> 63) | (uint(1) << uint(63)))
 
 
 @routine
@@ -44,16 +44,16 @@ def add_to_bins(
     key_range = _sort_key(high) - first_key
     count = 0
     for i in range(len(values)):  # This collects the indices inside the window without a branch.
-        chosen[at(count)] = i
+        chosen[uint(count)] = i
         count += (low <= values[i]) & (values[i] <= high)
     # A bin spans `2**shift` keys, the fewest with which the bins cover the window.
-    shift = at(0)
-    while key_range >> shift >= at(len(bins) - 2):
-        shift += at(1)
+    shift = uint(0)
+    while key_range >> shift >= uint(len(bins) - 2):
+        shift += uint(1)
     for k in range(count):
-        value, weight = values[at(chosen[k])], weights[at(chosen[k])]
+        value, weight = values[uint(chosen[k])], weights[uint(chosen[k])]
         if weight > 0.0:
-            place = ((_sort_key(value) - first_key) >> shift) + at(1)
+            place = ((_sort_key(value) - first_key) >> shift) + uint(1)
             bins[place, 0] += weight
             least, greatest = bins[place, 1], bins[place, 2]
             bins[place, 1] = value if value < least else least
@@ -103,9 +103,8 @@ class Histogram(NamedTuple):
         """The weight within the window."""
         return float(self.bins[1:-1, 0].sum())
 
-    @property
-    def window(self) -> tuple[float, float]:
-        return self.low, self.high
+    def including(self, values: Array, weights: Array) -> "Histogram":
+        return self + distribution(values, weights, self.low, self.high)
 
     def median(self, zoom: Callable[[float, float], Any], rtol: float) -> float:
         """Return the median to within `rtol` of its size, or 0 if nothing has weight.
@@ -136,7 +135,9 @@ def distribution(values: Array, weights: Array, low: float, high: float) -> Hist
     """Build the histogram of one block's values in the window `[low, high]`."""
     histogram = Histogram.empty(low, high)
     scratch = np.empty(STRETCH, np.int64)
-    fill_bins(frozen(values), frozen(weights), *histogram.window, scratch, histogram.bins)
+    fill_bins(
+        frozen(values), frozen(weights), histogram.low, histogram.high, scratch, histogram.bins
+    )
     return histogram
 
 
@@ -168,7 +169,7 @@ def weighted_quantile(
     if below < share - TIE <= reached:
         candidates, candidate_weights, count = kept[0], kept[1], 0
         for i in range(len(values)):
-            candidates[at(count)], candidate_weights[at(count)] = values[i], weights[i]
+            candidates[uint(count)], candidate_weights[uint(count)] = values[i], weights[i]
             count += (low <= values[i]) & (values[i] <= high)
     else:
         below = 0.0
@@ -187,10 +188,10 @@ def weighted_quantile(
         remaining = 0
         for i in range(count):
             value = candidates[i]
-            kept[0, at(remaining)], kept[1, at(remaining)] = value, candidate_weights[i]
+            kept[0, uint(remaining)], kept[1, uint(remaining)] = value, candidate_weights[i]
             remaining += side * value > side * pivot
         candidates, candidate_weights, count = kept[0], kept[1], remaining
-        pivot = candidates[at(remaining // 2)] if remaining else pivot
+        pivot = candidates[uint(remaining // 2)] if remaining else pivot
     if below > share + TIE:
         return pivot
     # This is a tie, so find the next value that has weight. 1e308 stands for none.

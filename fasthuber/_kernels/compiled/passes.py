@@ -1,14 +1,17 @@
-"""Sum over a block of rows in one sequential pass. `reference.py` defines each operation."""
+"""Sum over a block of rows in one sequential pass, in float64 whatever X holds.
+
+`reference.py` defines and documents each operation that Python calls.
+"""
 
 import numpy as np
 
 from ..arrays import Array, frozen
 from ..loss import Huber, Loss
-from ..operands import Columns, Dense, Line, Matrix, Rows
+from ..operands import BiasSums, Columns, Dense, Line, LineSums, Matrix, Rows, Totals
 from .jit import kernel, summing_kernel
 from .rows import (
-    about,
     add_in_fours,
+    centred,
     curvature,
     derivative,
     difference,
@@ -23,12 +26,6 @@ from .rows import (
     streamed,
     value,
 )
-
-# Products with X
-# ---------------
-# Compute products and sums in one sequential pass over a block of rows.
-#
-# Sums are float64 whatever X holds.
 
 
 @kernel
@@ -49,20 +46,6 @@ def add_rows(X: Rows, factors: Array, out: Array) -> None:
             for k in range(count):
                 j, x = streamed(X, start, k)
                 out[j] += factor * x
-
-
-@kernel
-def add_gradient(
-    X: Rows, y: Array, s: Array, theta: Array, loss: Loss, r: Array, out: Array
-) -> float:
-    """Write the residuals to `r`, and add `X.T @ (s * ψ(r))` to `out`. Return `Σ s * ψ(r)`."""
-    total, b = 0.0, theta[-1]
-    for i in range(len(y)):
-        r[i] = residual = row_dot(X, i, theta) + b - y[i]
-        slope = s[i] * derivative(loss, residual)
-        row_axpy(X, i, slope, out)
-        total += slope
-    return total
 
 
 @kernel
@@ -92,7 +75,7 @@ def scaled_norms(X: Rows, centre: Array | None, scales: Array, out: Array) -> No
         total = 0.0
         for k in range(count):
             j, x = streamed(X, start, k)
-            x = about(x, centre, j)
+            x = centred(x, centre, j)
             total += x * scales[j] * x
         out[i] = total
 
@@ -126,7 +109,6 @@ def _transposed(X: Matrix) -> Dense:
 
 
 def matvec(X: Matrix, w: Array, b: float) -> Array:
-    """Return `X @ w + b`."""
     if isinstance(X.rows, Columns):
         out = np.zeros(X.n)
         add_rows(_transposed(X), frozen(w), out)
@@ -138,7 +120,6 @@ def matvec(X: Matrix, w: Array, b: float) -> Array:
 
 
 def rmatvec(X: Matrix, v: Array) -> Array:
-    """Return `A.T @ v`."""
     out = np.zeros(X.d + 1)
     if isinstance(X.rows, Columns):
         multiply(_transposed(X), frozen(v), 0.0, out[:-1])
@@ -149,7 +130,6 @@ def rmatvec(X: Matrix, v: Array) -> Array:
 
 
 def normal_matvec(X: Matrix, s: Array, theta: Array) -> Array:
-    """Return `A.T @ diag(s) @ A @ theta`."""
     if isinstance(X.rows, Columns):
         return rmatvec(X, s * matvec(X, theta[:-1], theta[-1]))
     out = np.zeros(X.d + 1)
@@ -157,15 +137,7 @@ def normal_matvec(X: Matrix, s: Array, theta: Array) -> Array:
     return out
 
 
-def gradient_pass(X: Matrix, y: Array, s: Array, theta: Array, loss: Loss) -> tuple[Array, Array]:
-    """Return the gradient of the weighted loss at `theta`, and the residuals."""
-    gradient, r = np.zeros(X.d + 1), np.empty(X.n)
-    gradient[-1] = add_gradient(X.rows, frozen(y), frozen(s), frozen(theta), loss, r, gradient)
-    return gradient, r
-
-
 def squared_norms(X: Matrix, centre: Array | None = None, scales: Array | None = None) -> Array:
-    """Return `Σⱼ scalesⱼ · (xⱼ − centreⱼ)²` for each row. By default that is `‖x‖²`."""
     out = np.empty(X.n)
     if centre is None and scales is None:
         plain_norms(X.rows, out)
@@ -175,7 +147,6 @@ def squared_norms(X: Matrix, centre: Array | None = None, scales: Array | None =
 
 
 def presence(X: Matrix, s: Array) -> Array:
-    """Return, for each column, the weight of the rows that store it."""
     out = np.zeros(X.d)
     add_presence(X.rows, frozen(s), out)
     return out
@@ -183,11 +154,6 @@ def presence(X: Matrix, s: Array) -> Array:
 
 # Sums over residuals
 # -------------------
-# Compute weighted sums over a block's residuals, for any loss.
-#
-# At the length `t` of a step the residuals are `line.r + t · line.q`, and `line.h` holds the rows'
-# weights in Newton's model. The dual values are the ψ that this model predicts, `ψ(line.r) +
-# line.h · line.q`. `reference.py` has the same functions in NumPy.
 
 
 @summing_kernel
@@ -253,21 +219,18 @@ def _reweigh(
 
 
 @summing_kernel
-def _smoothing_bias(
-    loss: Huber, s: Array, line: Line, t: float, absolute: Array, weights: Array, out: Array
-) -> None:
+def _smoothing_bias(loss: Huber, s: Array, line: Line, t: float, out: Array) -> None:
     before, q, h = line
-    smoothing = duals = overstep = 0.0
+    of_inliers = of_duals = overstep = 0.0
     for i in range(len(s)):
         residual = before[i] + t * q[i]
         predicted = derivative(loss, before[i]) + h[i] * q[i]
         psi, dual = derivative(loss, residual), derivative(loss, predicted)
         inside = s[i] * curvature(loss, residual)
-        smoothing += inside * (max(loss.low * psi, loss.high * psi) - psi * psi)
-        duals += s[i] * 0.5 * (psi - dual) * (psi + dual)
+        of_inliers += inside * (max(loss.low * psi, loss.high * psi) - psi * psi)
+        of_duals += s[i] * 0.5 * (psi - dual) * (psi + dual)
         overstep += s[i] * abs(predicted - dual)
-        absolute[i], weights[i] = abs(residual), s[i] - inside
-    out[0], out[1], out[2] = smoothing, duals, overstep
+    out[0], out[1], out[2] = of_inliers, of_duals, overstep
 
 
 def _in_memory(line: Line) -> Line:
@@ -275,41 +238,25 @@ def _in_memory(line: Line) -> Line:
     return Line(*(part if part.flags.writeable else np.array(part) for part in line))
 
 
-def evaluate(loss: Loss, s: Array, r: Array, duals: Array | None) -> tuple[Array, Array]:
-    """Return six weighted sums, and the absolute residuals.
-
-    The sums are of the loss, ψ², ψ · r, the rows where ψ′ is 0, the Fenchel gap and the
-    infeasibility of the dual values. The last two are 0 without `duals`.
-    """
+def evaluate(loss: Loss, s: Array, r: Array, duals: Array | None) -> tuple[Totals, Array]:
     sums, absolute = np.empty(6), np.empty(len(r))
     _evaluate(loss, frozen(s), r, np.empty(0) if duals is None else duals, absolute, sums)
-    return sums, absolute
+    return Totals(*sums.tolist()), absolute
 
 
-def follow(loss: Loss, s: Array, line: Line, t: float) -> tuple[Array, Array, Array]:
-    """Return four weighted sums and the residuals at the step length `t`, and the dual values.
-
-    The sums are of the change of the loss, its two derivatives in `t`, and `|q|`.
-    """
+def follow(loss: Loss, s: Array, line: Line, t: float) -> tuple[LineSums, Array, Array]:
     sums, r, duals = np.empty(4), np.empty(len(s)), np.empty(len(s))
     _follow(loss, frozen(s), _in_memory(line), t, r, duals, sums)
-    return sums, r, duals
+    return LineSums(*sums.tolist()), r, duals
 
 
 def reweigh(loss: Loss, old: Loss, s: Array, line: Line, t: float) -> tuple[Array, Array, Array]:
-    """Take a step under the loss `old`. Return the residuals, Newton's weights and `s · ψ`."""
     r, h, slopes = np.empty(len(s)), np.empty(len(s)), np.empty(len(s))
     _reweigh(loss, old, frozen(s), _in_memory(line), t, r, h, slopes)
     return r, h, slopes
 
 
-def smoothing_bias(loss: Huber, s: Array, line: Line, t: float) -> tuple[Array, Array, Array]:
-    """Measure how far the duality gap of the loss `max(low · r, high · r)` exceeds `loss`'s gap.
-
-    Return three sums: the part that comes from inliers, the part that comes from dual values that
-    differ from ψ, and how far those overstep their bounds. Then come the absolute residuals, and
-    the weights of the outliers.
-    """
-    sums, absolute, weights = np.empty(3), np.empty(len(s)), np.empty(len(s))
-    _smoothing_bias(loss, frozen(s), _in_memory(line), t, absolute, weights, sums)
-    return sums, absolute, weights
+def smoothing_bias(loss: Huber, s: Array, line: Line, t: float) -> BiasSums:
+    sums = np.empty(3)
+    _smoothing_bias(loss, frozen(s), _in_memory(line), t, sums)
+    return BiasSums(*sums.tolist())

@@ -8,8 +8,8 @@ from .. import arrays
 from ..arrays import Array
 from ..loss import bisquare_root_weight
 from ..operands import Coded, Columns, Csr, Dense, Prox, Renumbered, Rows
-from .intrinsics import LANES, count_ones, lane_axpy, lane_dot, prefetch
-from .jit import ANY_ORDER, IN_ORDER, at, by_type, compile_as, helper, method_named, signed
+from .intrinsics import LANES, count_ones, prefetch
+from .jit import ANY_ORDER, IN_ORDER, by_type, compile_as, helper, method_named, signed, uint
 
 # Rows
 # ----
@@ -37,21 +37,21 @@ def _by_layout(
 @helper
 def rank(ranks: Array, j: Any) -> Any:
     """Return the new number of column `j`, from the table of `ranks_of`."""
-    word = ranks[at(j) >> at(5)]
-    earlier = (at(1) << (at(j) & at(31))) - at(1)
-    return (word >> at(32)) + count_ones(word & earlier)
+    word = ranks[uint(j) >> uint(5)]
+    earlier = (uint(1) << (uint(j) & uint(31))) - uint(1)
+    return (word >> uint(32)) + count_ones(word & earlier)
 
 
 def _csr_span(X: Csr, i: int) -> tuple[Any, Any]:
-    start = signed(X.indptr[at(i)])
-    return start, signed(X.indptr[at(i + 1)]) - start
+    start = signed(X.indptr[uint(i)])
+    return start, signed(X.indptr[uint(i + 1)]) - start
 
 
 def _coded_entry(X: Coded, i: int, k: int) -> tuple[Any, float]:
     width = len(X.numeric)
     if k < width:
-        return at(X.numeric[at(k)]), np.float64(X.data[at(i * width + k)])
-    return at(X.codes[at(i * X.factors + k - width)]), 1.0
+        return uint(X.numeric[uint(k)]), np.float64(X.data[uint(i * width + k)])
+    return uint(X.codes[uint(i * X.factors + k - width)]), 1.0
 
 
 span = _by_layout(
@@ -62,13 +62,13 @@ span = _by_layout(
 )
 
 entry = _by_layout(
-    lambda X, start, k: (at(k), np.float64(X.data[at(start + k)])),
-    lambda X, start, k: (at(k), np.float64(X.data[at(start + k * X.stride)])),
-    lambda X, start, k: (at(X.indices[at(start + k)]), np.float64(X.data[at(start + k)])),
+    lambda X, start, k: (uint(k), np.float64(X.data[uint(start + k)])),
+    lambda X, start, k: (uint(k), np.float64(X.data[uint(start + k * X.stride)])),
+    lambda X, start, k: (uint(X.indices[uint(start + k)]), np.float64(X.data[uint(start + k)])),
     _coded_entry,
     renumbered=lambda X, start, k: (
-        rank(X.ranks, X.indices[at(start + k)]),
-        np.float64(X.data[at(start + k)]),
+        rank(X.ranks, X.indices[uint(start + k)]),
+        np.float64(X.data[uint(start + k)]),
     ),
 )
 
@@ -113,7 +113,7 @@ def streamed(X: Rows, start: int, k: int) -> tuple[Any, float]:
 
 
 @helper
-def about(x: float, centre: Array | None, j: Any) -> float:
+def centred(x: float, centre: Array | None, j: Any) -> float:
     """Return `x - centre[j]`, or `x` if `centre` is None. The test is made at compile time."""
     if centre is None:
         return x
@@ -123,7 +123,7 @@ def about(x: float, centre: Array | None, j: Any) -> float:
 @helper
 def _term(X: Rows, start: int, k: int, w: Array, centre: Array | None) -> float:
     j, x = entry(X, start, k)
-    return about(x, centre, j) * w[j]
+    return centred(x, centre, j) * w[j]
 
 
 def _dot_in_fours(X: Rows, i: int, w: Array, centre: Array | None, ahead: int) -> float:
@@ -141,30 +141,21 @@ def _dot_in_fours(X: Rows, i: int, w: Array, centre: Array | None, ahead: int) -
     return (a + b) + (c + d)
 
 
-def _dot_in_lanes(X: Dense, i: int, w: Array, centre: Array | None, ahead: int) -> float:
-    start, count = span(X, i)
-    rest = 0.0
-    for k in range(count - count % LANES, count):
-        rest += _term(X, start, k, w, centre)
-    _fetch(X, ahead + count - count % LANES)
-    return lane_dot(X.data, start, count // LANES, w, centre, ahead) + rest
-
-
 def _dot_coded(X: Coded, i: int, w: Array, centre: Array | None, ahead: int) -> float:
     """Centre only the numeric columns, since a level's column is never centred."""
     width = len(X.numeric)
     numbers = levels = 0.0
     for k in range(width):
-        j = at(X.numeric[k])
-        numbers += about(X.data[at(i * width + k)], centre, j) * w[j]
+        j = uint(X.numeric[k])
+        numbers += centred(X.data[uint(i * width + k)], centre, j) * w[j]
     for k in range(X.factors):
-        levels += w[X.codes[at(i * X.factors + k)]]
+        levels += w[X.codes[uint(i * X.factors + k)]]
     return numbers + levels
 
 
 # `centred_dot(X, i, w, centre, ahead)` returns `(X[i] - centre) @ w` over the stored values.
 # Meanwhile it prefetches as many values of X from the offset `ahead` on.
-centred_dot = _by_layout(_dot_in_lanes, _dot_in_fours, _dot_in_fours, _dot_coded)
+centred_dot = _by_layout(_dot_in_fours, _dot_in_fours, _dot_in_fours, _dot_coded)
 
 
 @helper
@@ -192,38 +183,30 @@ def _axpy(X: Rows, i: int, factor: float, w: Array) -> None:
         w[j] += factor * x
 
 
-def _axpy_in_lanes(X: Dense, i: int, factor: float, w: Array) -> None:
-    start, count = span(X, i)
-    lane_axpy(X.data, start, count // LANES, factor, w)
-    for k in range(count % LANES):
-        j = count - count % LANES + k
-        w[at(j)] += factor * X.data[at(start + j)]
-
-
 def _axpy_coded(X: Coded, i: int, factor: float, w: Array) -> None:
     width = len(X.numeric)
     for k in range(width):
-        w[at(X.numeric[k])] += factor * X.data[at(i * width + k)]
+        w[uint(X.numeric[k])] += factor * X.data[uint(i * width + k)]
     for k in range(X.factors):
-        w[X.codes[at(i * X.factors + k)]] += factor
+        w[X.codes[uint(i * X.factors + k)]] += factor
 
 
 # `row_axpy(X, i, factor, w)` does `w += factor * X[i]`, for a row that has just been read.
-row_axpy = _by_layout(_axpy_in_lanes, _axpy, _axpy, _axpy_coded)
+row_axpy = _by_layout(_axpy, _axpy, _axpy, _axpy_coded)
 
 
 def _add_in_fours(X: Dense, factors: Array, out: Array) -> int:
     done, data = len(factors) & ~3, X.data
     for i in range(0, done, 4):
         a, b, c, d = factors[i], factors[i + 1], factors[i + 2], factors[i + 3]
-        first, step = at(i * X.stride), at(X.stride)
+        first, step = uint(i * X.stride), uint(X.stride)
         if X.width < _PREFETCH_VALUES:  # the hardware follows longer rows by itself
             for k in range(0, 4 * X.width, LANES):
                 prefetch(data, i * X.stride + 2 * _PREFETCH_VALUES + k)
         for j in range(X.width):
-            p = first + at(j)
+            p = first + uint(j)
             upper = a * data[p] + b * data[p + step]
-            out[at(j)] += upper + (c * data[p + step + step] + d * data[p + step + step + step])
+            out[uint(j)] += upper + (c * data[p + step + step] + d * data[p + step + step + step])
     return done
 
 
@@ -258,14 +241,14 @@ def look_ahead(X: Rows, rows: Array, p: int, records: Array, w: Array) -> int:
     Return the offset from which `centred_dot` should go on prefetching.
     """
     last = len(rows) - 1
-    far = rows[at(min(p + FAR, last))]
+    far = rows[uint(min(p + FAR, last))]
     prefetch(records, far * records.shape[1])
     _locate(X, far)
-    start, count = span(X, rows[at(min(p + _lead(X), last))])
+    start, count = span(X, rows[uint(min(p + _lead(X), last))])
     _fetch(X, start)
     _fetch(X, start + count - 1)
     if _is_sparse(X) and len(w) * w.strides[0] > _CACHED_BYTES:
-        _prefetch_coefficients(X, rows[at(min(p + _SOON, last))], w)
+        _prefetch_coefficients(X, rows[uint(min(p + _SOON, last))], w)
     return start
 
 

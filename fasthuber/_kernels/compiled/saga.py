@@ -17,8 +17,8 @@ from typing import NamedTuple
 from ..arrays import Array
 from ..loss import Loss
 from ..operands import Prox, Rows
-from .jit import at, kernel
-from .rows import about, centred_dot, derivative, entry, look_ahead, prox, span
+from .jit import kernel, uint
+from .rows import centred, centred_dot, derivative, entry, look_ahead, prox, span
 
 TARGET, WEIGHT, FACTOR, MEMORY = range(4)  # These are the columns of `table`.
 
@@ -53,20 +53,20 @@ def take_steps(
         # Compute ψ for each row of the batch.
         for p in range(size):
             ahead = look_ahead(X, rows, first + p, table, w)
-            i = rows[at(first + p)]
-            r = centred_dot(X, i, w, centre, ahead) + (w[-1] - table[at(i), TARGET])
+            i = rows[uint(first + p)]
+            r = centred_dot(X, i, w, centre, ahead) + (w[-1] - table[uint(i), TARGET])
             psi[p] = derivative(rule.loss, r)
         # Then apply the update rule for each row: to the columns it stores, and to the intercept.
         for p in range(size):
-            i = rows[at(first + p)]
-            change = psi[p] - table[at(i), MEMORY]
-            table[at(i), MEMORY] = psi[p] * rule.remember
-            sampled_change = change * table[at(i), FACTOR]
-            mean_change = change * table[at(i), WEIGHT] * rule.remember
+            i = rows[uint(first + p)]
+            change = psi[p] - table[uint(i), MEMORY]
+            table[uint(i), MEMORY] = psi[p] * rule.remember
+            sampled_change = change * table[uint(i), FACTOR]
+            mean_change = change * table[uint(i), WEIGHT] * rule.remember
             start, count = span(X, i)
             for k in range(count):
                 j, x = entry(X, start, k)
-                x = about(x, centre, j)
+                x = centred(x, centre, j)
                 column_step = step * scales[j]
                 rare_step = column_step * rarity[j]
                 moved = w[j] - column_step * sampled_change * x - rare_step * mean[j]

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ..arrays import Array
 from ..operands import Rows
-from .jit import at, kernel
-from .rows import about, centred_dot, entry, look_ahead, span
+from .jit import kernel, uint
+from .rows import centred, centred_dot, entry, look_ahead, span
 
 TARGET, WEIGHT, RATE, DUAL = range(4)  # These are the columns of `table`.
 
@@ -49,21 +49,21 @@ def take_steps(
     for p in range(len(rows)):
         ahead = look_ahead(X, rows, p, table, w)
         i = rows[p]
-        old, weight = table[at(i), DUAL], table[at(i), WEIGHT]
-        error = centred_dot(X, i, w, centre, ahead) + (b - table[at(i), TARGET] - curvature * old)
-        wanted = old + error * table[at(i), RATE]
+        old, weight = table[uint(i), DUAL], table[uint(i), WEIGHT]
+        error = centred_dot(X, i, w, centre, ahead) + (b - table[uint(i), TARGET] - curvature * old)
+        wanted = old + error * table[uint(i), RATE]
         new = low if wanted < low else wanted
         new = high if new > high else new
         if new == old:
-            awake[at(i)] = abs(error) <= margin
+            awake[uint(i)] = abs(error) <= margin
             continue
-        awake[at(i)] = True
-        table[at(i), DUAL] = new
+        awake[uint(i)] = True
+        table[uint(i), DUAL] = new
         change = (old - new) * weight
         start, count = span(X, i)
         for k in range(count):
             j, x = entry(X, start, k)
-            w[j] += change * about(x, centre, j) * scales[j]
+            w[j] += change * centred(x, centre, j) * scales[j]
         b += change * b_scale
         weight = weight if new == wanted else 0.0
         free += weight

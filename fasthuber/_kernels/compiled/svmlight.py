@@ -7,7 +7,7 @@ import numpy as np
 
 from ..arrays import Array
 from .intrinsics import bits_float, leading_zeros, load_word, multiply_high, trailing_zeros
-from .jit import at, helper, kernel, signed
+from .jit import helper, kernel, signed, uint
 
 # Numbers
 # -------
@@ -57,23 +57,23 @@ def powers_of_ten() -> Array:
 @helper
 def digit(text: Array, i: int) -> np.uint64:
     """Return the value of the digit at `i`. It is above 9 for any other byte."""
-    return at(text[at(i)]) - at(_ZERO)
+    return uint(text[uint(i)]) - uint(_ZERO)
 
 
 @helper
 def read_digits(text: Array, i: int) -> tuple[np.uint64, int]:
     """Return the value and the count of up to `WORD_BYTES` digits at `i`, without a branch."""
     # Each digit's byte becomes its value, and `others` has the top bit set in every other byte.
-    word = load_word(text, i) ^ at(_ZERO * _BYTES)
-    others = ((word + at((128 - 10) * _BYTES)) | word) & at(128 * _BYTES)
-    count = trailing_zeros(others) >> at(3)
+    word = load_word(text, i) ^ uint(_ZERO * _BYTES)
+    others = ((word + uint((128 - 10) * _BYTES)) | word) & uint(128 * _BYTES)
+    count = trailing_zeros(others) >> uint(3)
     # Shift out the bytes after the digits, in two halves, since a shift by 64 bits is undefined.
-    unused = at(32) - at(4) * count
+    unused = uint(32) - uint(4) * count
     word = word << unused << unused
     # Merge neighbouring digits into pairs, the pairs into fours, and those into one number.
-    word = (word * at(10) + (word >> at(8))) & at(0x00FF00FF00FF00FF)
-    word = (word * at(100) + (word >> at(16))) & at(0x0000FFFF0000FFFF)
-    return (word * at(10_000) + (word >> at(32))) & at(0xFFFFFFFF), signed(count)
+    word = (word * uint(10) + (word >> uint(8))) & uint(0x00FF00FF00FF00FF)
+    word = (word * uint(100) + (word >> uint(16))) & uint(0x0000FFFF0000FFFF)
+    return (word * uint(10_000) + (word >> uint(32))) & uint(0xFFFFFFFF), signed(count)
 
 
 @helper
@@ -85,15 +85,15 @@ def _append(text: Array, i: int, digits: np.uint64) -> tuple[np.uint64, int, int
     count = WORD_BYTES
     while count == WORD_BYTES:
         more, count = read_digits(text, i)
-        if digits >= _TENS[at(19 - count)]:
+        if digits >= _TENS[uint(19 - count)]:
             break
-        digits, i = digits * _TENS[at(count)] + more, i + count
+        digits, i = digits * _TENS[uint(count)] + more, i + count
     else:  # The run has ended, and all of it fitted.
         return digits, i, i
-    while digit(text, i) <= at(9) and digits < at(_FULL):
-        digits, i = digits * at(10) + digit(text, i), i + 1
+    while digit(text, i) <= uint(9) and digits < uint(_FULL):
+        digits, i = digits * uint(10) + digit(text, i), i + 1
     end = i
-    while digit(text, end) <= at(9):
+    while digit(text, end) <= uint(9):
         end += 1
     return digits, i, end
 
@@ -104,56 +104,56 @@ def _nearest(digits: np.uint64, power: int, dropped: bool, powers: Array) -> flo
 
     `dropped` says that the text had further digits, which did not fit into `digits`.
     """
-    if digits < at(_SHORT) and at(-power) < at(len(_EXACT_TENS)):
-        return signed(digits) / _EXACT_TENS[at(-power)]  # one rounding (Clinger, 1990)
-    if digits == at(0):
+    if digits < uint(_SHORT) and uint(-power) < uint(len(_EXACT_TENS)):
+        return signed(digits) / _EXACT_TENS[uint(-power)]  # one rounding (Clinger, 1990)
+    if digits == uint(0):
         return 0.0
     if not _LEAST <= power <= _GREATEST:
         return UNKNOWN
     # `high` and `low` are the leading two words of the normalised digits times the power of ten.
-    zeros, row = leading_zeros(digits), at(power - _LEAST)
+    zeros, row = leading_zeros(digits), uint(power - _LEAST)
     digits <<= zeros
     carried = multiply_high(digits, powers[row, 1])
     low = digits * powers[row, 0] + carried
-    high = multiply_high(digits, powers[row, 0]) + at(low < carried)
-    spare = at(10) + (high >> at(63))  # bits below the float's 53
-    half = at(1) << (spare - at(1))
-    rest = high & (half + half - at(1))
+    high = multiply_high(digits, powers[row, 0]) + uint(low < carried)
+    spare = uint(10) + (high >> uint(63))  # bits below the float's 53
+    half = uint(1) << (spare - uint(1))
+    rest = high & (half + half - uint(1))
     # Give up if the product's error could carry it across half-way, or if it may be an exact tie.
-    margin = at(_DROPPED_MARGIN) if dropped else at(low >= ~at(1))
-    if half - rest <= margin and (rest != half or low == at(0)):
+    margin = uint(_DROPPED_MARGIN) if dropped else uint(low >= ~uint(1))
+    if half - rest <= margin and (rest != half or low == uint(0)):
         return UNKNOWN
     exponent = np.int64(powers[row, 2]) - 1023 + 53 + np.int64(spare) - np.int64(zeros)
     if not 0 < exponent < 2046:
         return UNKNOWN
-    mantissa = np.int64((high >> spare) + at(rest >= half))  # its leading 1 adds to the exponent
+    mantissa = np.int64((high >> spare) + uint(rest >= half))  # its leading 1 adds to the exponent
     return bits_float(((exponent - 1) << 52) + mantissa)
 
 
 @helper
 def read_number(text: Array, i: int, powers: Array) -> tuple[float, int]:
     """Return the number at `i`, or `UNKNOWN`, and where it ends."""
-    negative = text[at(i)] == _MINUS
-    i += int(negative | (text[at(i)] == _PLUS))
+    negative = text[uint(i)] == _MINUS
+    i += int(negative | (text[uint(i)] == _PLUS))
     start = i
     digits, kept_end = digit(text, i), i + 1
-    if digits <= at(9) < digit(text, kept_end):  # Most have one digit before the point.
+    if digits <= uint(9) < digit(text, kept_end):  # Most have one digit before the point.
         i = kept_end
     else:
-        digits, kept_end, i = _append(text, i, at(0))
+        digits, kept_end, i = _append(text, i, uint(0))
     # Each digit dropped before the point raises the power, and each one kept after it lowers it.
     power, dropped = i - kept_end, i > kept_end
-    if text[at(i)] == _POINT:
+    if text[uint(i)] == _POINT:
         point, start = i + 1, start + 1
         digits, kept_end, i = _append(text, point, digits)
         power, dropped = power - (kept_end - point), dropped | (i > kept_end)
     if i == start:  # There was no digit on either side of the point.
         return UNKNOWN, i
-    if text[at(i)] | _LOWER_CASE == _E:
-        sign = -1 if text[at(i + 1)] == _MINUS else 1
-        i += 1 + int((sign < 0) | (text[at(i + 1)] == _PLUS))
+    if text[uint(i)] | _LOWER_CASE == _E:
+        sign = -1 if text[uint(i + 1)] == _MINUS else 1
+        i += 1 + int((sign < 0) | (text[uint(i + 1)] == _PLUS))
         start, exponent = i, 0
-        while digit(text, i) <= at(9) and exponent < _LONGEST_EXPONENT:
+        while digit(text, i) <= uint(9) and exponent < _LONGEST_EXPONENT:
             exponent, i = exponent * 10 + signed(digit(text, i)), i + 1
         if i == start or exponent >= _LONGEST_EXPONENT:
             return UNKNOWN, i
@@ -214,7 +214,7 @@ def count_bytes(text: Array, counts: Array) -> None:
     for start in range(0, len(text) - WORD_BYTES, _RUN_BYTES):
         lines = colons = np.uint8(0)
         for k in range(min(_RUN_BYTES, len(text) - WORD_BYTES - start)):
-            byte, following = text[at(start + k)], text[at(start + k + 1)]
+            byte, following = text[uint(start + k)], text[uint(start + k + 1)]
             lines = np.uint8(lines + ((byte == _FEED) | ((byte == _RETURN) & (following != _FEED))))
             colons = np.uint8(colons + (byte == _COLON))
         counts[0] += lines
@@ -233,7 +233,7 @@ def _ends_row(byte: int) -> bool:
 
 @helper
 def _after_blanks(text: Array, i: int) -> int:
-    while _is_blank(text[at(i)]):
+    while _is_blank(text[uint(i)]):
         i += 1
     return i
 
@@ -242,7 +242,7 @@ def _after_blanks(text: Array, i: int) -> int:
 def _number(text: Array, i: int, powers: Array) -> tuple[float, int]:
     """Return the word at `i` as a number, or NaN if it isn't a plain one, and where it ends."""
     number, i = read_number(text, i, powers)
-    while text[at(i)] != _SPACE and not (_is_blank(text[at(i)]) | _ends_row(text[at(i)])):
+    while text[uint(i)] != _SPACE and not (_is_blank(text[uint(i)]) | _ends_row(text[uint(i)])):
         number, i = np.nan, i + 1
     return number, i
 
@@ -252,7 +252,7 @@ def _whole(text: Array, i: int, most: int) -> tuple[int, int]:
     """Return the whole number at `i`, or -1 if it exceeds `most`, and where it ends."""
     first, count = read_digits(text, i)
     number, i = signed(first), i + count
-    while count == WORD_BYTES and digit(text, i) <= at(9):
+    while count == WORD_BYTES and digit(text, i) <= uint(9):
         last = signed(digit(text, i))
         # Only a number above 2⁵⁹ could overflow with one more digit, so only it needs the division.
         fits = (number >= 0) & (number <= (most - last) // 10 if number > 1 << 59 else True)
@@ -263,11 +263,15 @@ def _whole(text: Array, i: int, most: int) -> tuple[int, int]:
 @helper
 def _query(text: Array, i: int, out: Array, row: int) -> int:
     """Read the number after "qid:" into `out[row]`. Return where it ends, or -1 if it is bad."""
-    sign = -1 if text[at(i)] == _MINUS else 1
-    start = i + int((sign < 0) | (text[at(i)] == _PLUS))
+    sign = -1 if text[uint(i)] == _MINUS else 1
+    start = i + int((sign < 0) | (text[uint(i)] == _PLUS))
     query, i = _whole(text, start, _MOST_QUERY)
     out[row] = sign * query
-    return i if query >= 0 and i > start and _is_blank(text[at(i)]) | _ends_row(text[at(i)]) else -1
+    return (
+        i
+        if query >= 0 and i > start and _is_blank(text[uint(i)]) | _ends_row(text[uint(i)])
+        else -1
+    )
 
 
 @kernel
@@ -280,36 +284,40 @@ def parse(text: Array, limits: Limits, powers: Array, out: Parsed) -> int:
     least, greatest = limits.highest, -1
     fault, word_start = SOUND, 0
     while i < len(text) - WORD_BYTES and not fault:
-        if text[at(i)] == _MARK[0] and text[at(i + 1)] == _MARK[1] and text[at(i + 2)] == _MARK[2]:
+        if (
+            text[uint(i)] == _MARK[0]
+            and text[uint(i + 1)] == _MARK[1]
+            and text[uint(i + 2)] == _MARK[2]
+        ):
             i += 3
         word_start = i = _after_blanks(text, i)
-        if not _ends_row(text[at(i)]):
+        if not _ends_row(text[uint(i)]):
             # Read the target, and the query if there is one.
             out.row_offsets[rows] = i
             out.targets[rows], i = _number(text, i, powers)
             start = word_start
             i = _after_blanks(text, i)
             previous_index = -1
-            if text[at(i)] == _Q and text[at(i + 1)] == _I and text[at(i + 2)] == _D:
+            if text[uint(i)] == _Q and text[uint(i + 1)] == _I and text[uint(i + 2)] == _D:
                 word_start = i
-                i = _query(text, i + 4, out.queries, rows) if text[at(i + 3)] == _COLON else -1
+                i = _query(text, i + 4, out.queries, rows) if text[uint(i + 3)] == _COLON else -1
                 fault = BAD_QUERY if i < 0 else SOUND
             elif limits.needs_query:
                 fault, word_start = NO_QUERY, start
             # Read the pairs of an index and a value.
             while not fault:
                 word_start = i = _after_blanks(text, i)
-                if _ends_row(text[at(i)]):
+                if _ends_row(text[uint(i)]):
                     break
-                start = i + int(text[at(i)] == _PLUS)
+                start = i + int(text[uint(i)] == _PLUS)
                 index, i = _whole(text, start, limits.highest)
-                if i == start or text[at(i)] != _COLON:
+                if i == start or text[uint(i)] != _COLON:
                     fault = BAD_PAIR
                 elif index < limits.lowest:
                     fault = INDEX_TOO_HIGH if index < 0 else INDEX_TOO_LOW
                 else:
                     value, i = _number(text, i + 1, powers)
-                    place = at(stored)
+                    place = uint(stored)
                     out.indices[place], out.values[place], out.offsets[place] = (
                         index,
                         value,
@@ -323,7 +331,7 @@ def parse(text: Array, limits: Limits, powers: Array, out: Parsed) -> int:
             rows += 1
             out.ends[rows] = stored
         # Skip any comment, up to the line end.
-        while not fault and text[at(i)] != _FEED and text[at(i)] != _RETURN:
+        while not fault and text[uint(i)] != _FEED and text[uint(i)] != _RETURN:
             i += 1
         i += 1
     counts = out.counts

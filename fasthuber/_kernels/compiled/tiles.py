@@ -19,8 +19,8 @@ from .intrinsics import (
     short_axpy,
     transpose_quad,
 )
-from .jit import ANY_ORDER, IN_ORDER, at, by_type, helper, kernel, routine, signed, summing_kernel
-from .rows import about, centred_dot, entry, span, streamed
+from .jit import ANY_ORDER, IN_ORDER, by_type, helper, kernel, routine, signed, summing_kernel, uint
+from .rows import centred, centred_dot, entry, span, streamed
 
 # Products with a tile
 # --------------------
@@ -48,11 +48,11 @@ def multiply_tile(tile: Array, theta: Array, n: int, out: Array) -> None:
         b = theta[j + 1 if j + 1 < last else last]
         c = theta[j + 2 if j + 2 < last else last]
         d = theta[j + 3 if j + 3 < last else last]
-        k = at(j)
+        k = uint(j)
         for p in range(n):
-            q = at(p)
-            first = a * tile[k, q] + b * tile[k + at(1), q]
-            out[q] += first + c * tile[k + at(2), q] + d * tile[k + at(3), q]
+            q = uint(p)
+            first = a * tile[k, q] + b * tile[k + uint(1), q]
+            out[q] += first + c * tile[k + uint(2), q] + d * tile[k + uint(3), q]
 
 
 @routine
@@ -73,8 +73,8 @@ def add_tile_gram(tile: Array, weights: Array, n: int, vectors: Array, out: Arra
         for j in range(0, height, PANEL_COLUMNS):
             for k in range(PANEL_COLUMNS):
                 for p in range(depth):
-                    row = at(start + p)
-                    vectors[at(k), at(p)] = weights[row] * tile[at(j + k), row]
+                    row = uint(start + p)
+                    vectors[uint(k), uint(p)] = weights[row] * tile[uint(j + k), row]
             reach = j + PANEL_COLUMNS if j + PANEL_COLUMNS < height else height
             for i in range(0, reach, PANEL_ROWS):
                 add_panel(out, tile, vectors, i, j, start, depth)
@@ -116,7 +116,7 @@ def padded(count: int) -> int:
 
 @helper
 def _row(rows: Array, first: int, p: int) -> int:
-    return rows[at(first + p)] if len(rows) else first + p
+    return rows[uint(first + p)] if len(rows) else first + p
 
 
 def _load_by_columns(X: Rows, rows: Array, first: int, count: int, tile: Tile) -> None:
@@ -124,7 +124,7 @@ def _load_by_columns(X: Rows, rows: Array, first: int, count: int, tile: Tile) -
     for j in range(len(centre)):
         middle = centre[j]
         for p in range(count):
-            values[at(j), at(p)] = entry(X, span(X, _row(rows, first, p))[0], j)[1] - middle
+            values[uint(j), uint(p)] = entry(X, span(X, _row(rows, first, p))[0], j)[1] - middle
 
 
 def _load_by_rows(X: Dense, rows: Array, first: int, count: int, tile: Tile) -> None:
@@ -132,11 +132,11 @@ def _load_by_rows(X: Dense, rows: Array, first: int, count: int, tile: Tile) -> 
     if d < QUAD:
         for p in range(count):
             start = _row(rows, first, p) * X.stride
-            values[0, at(p)] = data[at(start)] - centre[0]
+            values[0, uint(p)] = data[uint(start)] - centre[0]
             if d > 1:
-                values[1, at(p)] = data[at(start + 1)] - centre[1]
+                values[1, uint(p)] = data[uint(start + 1)] - centre[1]
             if d > 2:
-                values[2, at(p)] = data[at(start + 2)] - centre[2]
+                values[2, uint(p)] = data[uint(start + 2)] - centre[2]
         return
     lead = _PREFETCH_VALUES + QUAD * X.stride
     for p in range(0, count, QUAD):
@@ -184,10 +184,10 @@ def _dense_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None
 
 
 def _sparse_sums(X: Rows, first: int, count: int, tile: Tile, out: Array) -> None:
-    centre, vectors, intercept = tile.centre, tile.vectors, at(len(tile.centre))
+    centre, vectors, intercept = tile.centre, tile.vectors, uint(len(tile.centre))
     for p in range(count):
         start, stored = span(X, first + p)
-        a, b, c = vectors[0, at(p)], vectors[1, at(p)], vectors[2, at(p)]
+        a, b, c = vectors[0, uint(p)], vectors[1, uint(p)], vectors[2, uint(p)]
         for k in range(stored):
             j, x = entry(X, start, k)
             x -= centre[j]
@@ -212,11 +212,11 @@ def _add_multiples(X: Coded, rows: Array, first: int, count: int, tile: Tile, ou
             for k in range(width):
                 j = X.numeric[k]
                 _axpy_four(
-                    values, line, X.data[at(i * width + k)] - centre[at(j)], out, j * size + q
+                    values, line, X.data[uint(i * width + k)] - centre[uint(j)], out, j * size + q
                 )
             for k in range(X.factors):
                 _axpy_four(
-                    values, line, 1.0, out, signed(X.codes[at(i * X.factors + k)]) * size + q
+                    values, line, 1.0, out, signed(X.codes[uint(i * X.factors + k)]) * size + q
                 )
             _axpy_four(values, line, 1.0, out, len(centre) * size + q)
 
@@ -224,7 +224,7 @@ def _add_multiples(X: Coded, rows: Array, first: int, count: int, tile: Tile, ou
 def _coded_sums(X: Coded, first: int, count: int, tile: Tile, out: Array) -> None:
     for v in range(PANEL_COLUMNS):
         for p in range(count):
-            tile.values[at(p), at(v)] = tile.vectors[at(v), at(p)]
+            tile.values[uint(p), uint(v)] = tile.vectors[uint(v), uint(p)]
     _add_multiples(X, tile.no_rows, first, count, tile, out)
 
 
@@ -237,7 +237,7 @@ def _dense_extents(X: Rows, first: int, count: int, tile: Tile, out: Array) -> N
     for j in range(len(out)):
         most = float_bits(out[j])
         for p in range(count):
-            size = float_bits(tile.values[at(j), at(p)]) & _MAGNITUDE
+            size = float_bits(tile.values[uint(j), uint(p)]) & _MAGNITUDE
             most = size if size > most else most
         out[j] = bits_float(most)
 
@@ -262,7 +262,7 @@ def _add_entry(out: Array, places: Array | None, low: Any, high: Any, value: flo
         out[low, high] += value
     else:
         a, b = places[low], places[high]
-        out[at(max(a, b)), at(min(min(a, b), out.shape[1] - 1))] += value
+        out[uint(max(a, b)), uint(min(min(a, b), out.shape[1] - 1))] += value
 
 
 def _dense_gram(
@@ -276,7 +276,7 @@ def _dense_gram(
 def _sparse_gram(
     X: Csr, rows: Array, weights: Array, count: int, tile: Tile, places: Array | None, out: Array
 ) -> None:
-    centre, one = tile.centre, at(len(tile.centre))
+    centre, one = tile.centre, uint(len(tile.centre))
     for p in range(count):
         start, stored = span(X, rows[p])
         _add_entry(out, places, one, one, weights[p])
@@ -296,17 +296,19 @@ def _coded_gram(
     """Add the products of two categorical columns to `out`, and the others to `tile.products`."""
     width = len(X.numeric)
     for k in range(width):
-        middle = tile.centre[at(X.numeric[k])]
+        middle = tile.centre[uint(X.numeric[k])]
         for p in range(count):
-            tile.values[at(p), at(k)] = weights[p] * (X.data[at(rows[p] * width + k)] - middle)
+            tile.values[uint(p), uint(k)] = weights[p] * (
+                X.data[uint(rows[p] * width + k)] - middle
+            )
     for p in range(count):
-        tile.values[at(p), at(width)] = weights[p]
+        tile.values[uint(p), uint(width)] = weights[p]
     _add_multiples(X, rows, signed(0), count, tile, tile.products)
     for k in range(X.factors):
         for earlier in range(k):
             for p in range(count):
                 start = rows[p] * X.factors
-                j, other = X.codes[at(start + earlier)], X.codes[at(start + k)]
+                j, other = X.codes[uint(start + earlier)], X.codes[uint(start + k)]
                 _add_entry(out, places, j, other, weights[p])
 
 
@@ -394,7 +396,7 @@ def add_squares(X: Rows, centre: Array | None, weights: Array, out: Array) -> No
             start, count = span(X, i)
             for k in range(count):
                 j, x = streamed(X, start, k)
-                x = about(x, centre, j)
+                x = centred(x, centre, j)
                 out[j, 0] += weights[i] * x
                 out[j, 1] += weights[i] * x * x
 
@@ -410,7 +412,7 @@ def add_weighted_gram(
     """
     count = 0
     for i in range(len(weights)):
-        rows[at(count)], kept[at(count)] = i, weights[i]
+        rows[uint(count)], kept[uint(count)] = i, weights[i]
         count += weights[i] != 0.0
         if count == DEPTH or i == len(weights) - 1:
             load(X, rows, signed(0), count, tile)
@@ -424,13 +426,13 @@ def add_products_of_nonzeros(table: Array, columns: Array, values: Array, out: A
     for i in range(table.shape[0]):
         count = 0
         for j in range(table.shape[1]):  # This gathers the row's nonzeros without a branch.
-            value = table[at(i), at(j)]
-            columns[at(count)], values[at(count)] = j, value
+            value = table[uint(i), uint(j)]
+            columns[uint(count)], values[uint(count)] = j, value
             count += value != 0.0
         for first in range(count):
-            column, value = columns[at(first)], values[at(first)]
+            column, value = columns[uint(first)], values[uint(first)]
             for second in range(first, count):
-                out[column, columns[at(second)]] += value * values[at(second)]
+                out[column, columns[uint(second)]] += value * values[uint(second)]
 
 
 def table_gram(table: Array) -> Array:
