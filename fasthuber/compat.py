@@ -9,16 +9,16 @@ from typing import Any, Self
 import numpy as np
 
 from ._data import options
-from ._data.blocks import LocalBlocks
 from ._data.inputs import LARGEST
-from ._data.problem import Problem
 from ._data.reader import Reader
 from ._data.table import as_table
 from ._estimators.facade import ScaledResiduals
 from ._estimators.messages import warn_unless_converged
+from ._estimators.pose import read_problem
 from ._linalg.penalty import Penalty
 from ._models.fit import descend
-from ._solvers.task import Guess, Options, Task
+from ._solvers.loop import History
+from ._solvers.task import Guess, Task
 from ._solvers.threshold import JointRule
 
 __all__ = ["HuberRegressor"]
@@ -94,33 +94,28 @@ class HuberRegressor(ScaledResiduals):
         """Fit the model. The arguments are those of `FastHuberRegressor.fit`, in memory."""
         epsilon = options.number("epsilon", self.epsilon, include_low=True, low=1.0, high=LARGEST)
         alpha = options.number("alpha", self.alpha, include_low=True, high=LARGEST)
-        tol = (
-            min(max(options.number("tol", self.tol, include_low=True), _FINEST_TOL), _LOOSEST_TOL)
-            ** 2
-        )
+        tol = min(max(options.number("tol", self.tol, include_low=True), _FINEST_TOL), _LOOSEST_TOL)
         max_steps = max(options.count("max_iter", self.max_iter, 0), 1)
-        settings = Options("newton", tol=tol, max_iter=max_steps)
         intercept = options.flag("fit_intercept", self.fit_intercept)
         warm = options.flag("warm_start", self.warm_start)
         with self._pool() as pool:
             X = as_table(X)
-            rows = self._reader().learn(X, y, sample_weight, pool).compact(pool)
-            data, encoding = rows.data, rows.origin.encoding
+            problem = read_problem(X, y, sample_weight, self._reader(), intercept, pool)
+            data, encoding = problem.local, problem.origin.encoding
             draft = self._draft(X, y, encoding.width)
-            problem = Problem(LocalBlocks(data, pool, rows.origin), intercept)
             # The solver minimises a mean over the rows, and `alpha` is set against their sum.
-            task = Task(problem, JointRule(epsilon), Penalty(alpha / problem.weight), settings)
+            penalty = Penalty(alpha / problem.weight)
+            task = Task(JointRule(epsilon), penalty, tol=tol**2, max_iter=max_steps)
             warm = warm and len(getattr(self, "coef_", ())) == encoding.width
             start = Guess(self._theta(encoding), epsilon * self.scale_) if warm else None
-            state = descend(task, None, start)
-            draft._set_theta(state.theta, encoding, np.empty(0))
-            residuals = data.y - data.X.predict(state.theta[:-1], draft.intercept_, pool)
-        draft.scale_ = state.delta / epsilon
-        draft.n_iter_ = state.n_iter
-        draft.outliers_ = np.abs(residuals) > state.delta
+            found = descend(problem, task, History(problem), start)
+            draft._set_theta(found.theta, encoding, np.empty(0))
+            residuals = data.y - data.X.predict(found.theta[:-1], draft.intercept_, pool)
+        draft.scale_, draft.n_iter_ = found.delta / epsilon, found.n_iter
+        draft.outliers_ = np.abs(residuals) > found.delta
         # `delta_error` is the relative error of the scale, so its square compares with the excess.
-        if state.n_iter == max_steps or max(state.excess, state.delta_error**2) > _HARMLESS_EXCESS:
-            warn_unless_converged(state, settings)
+        if found.n_iter == max_steps or max(found.excess, found.delta_error**2) > _HARMLESS_EXCESS:
+            warn_unless_converged(found)
         return self._adopt(draft)
 
     def _reader(self) -> Reader:

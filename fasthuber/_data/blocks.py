@@ -7,8 +7,9 @@ pass hands each block its own entry.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, reduce
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from .._kernels.arrays import Array, frozen
 from .._kernels.backend import is_small_job, should_compile
 from .design import Design
-from .inputs import LARGEST, Data, Origin
+from .inputs import LARGEST, Origin
 from .layouts import stack
 from .pool import Pool
 
@@ -24,6 +25,13 @@ T = TypeVar("T")
 # A sample with seed 0 cycles through this many random offsets. The count is a prime, so that a
 # period in the rows is unlikely to line up with it.
 _JITTERS = 1021
+# The dummies of a small factor are treated as numeric columns, whose dense products are quicker.
+_MOST_SMALL_LEVELS = 256  # A small factor has at most this many levels.
+# A small factor's table against the largest factor has at most this many cells for each row of X.
+_CELLS_PER_ROW = 2
+# However few the rows, a small factor's table may have this many cells. Their products take about
+# 2 ms, which is less than the Python calls of a sparse solve.
+_CHEAP_CELLS = 1 << 18
 
 
 class RowState(list[Any]):
@@ -31,22 +39,31 @@ class RowState(list[Any]):
 
 
 class Block(NamedTuple):
+    """Some rows of X with their targets and weights: all of a fit's, a range, or a sample."""
+
     X: Design
     y: Array
     weights: Any  # an array, or None where all are 1
-    start: int  # the place of its first row among all rows
-
-    @property
-    def data(self) -> Data:
-        return Data(self.X, self.y, self.weights)
+    start: int = 0  # for a range, the place of its first row among all rows
 
     @property
     def part(self) -> slice:
         return slice(self.start, self.start + len(self.y))
 
     @property
-    def kernels(self) -> Any:
+    def kernels(self) -> ModuleType:
         return self.X.kernels
+
+    @property
+    def weights_or_ones(self) -> Array:
+        return np.ones(len(self.y)) if self.weights is None else self.weights
+
+    def on(self, compiled: bool) -> "Block":
+        return Block(self.X.on(compiled), self.y, self.weights, self.start)
+
+    def take(self, rows: Array) -> "Block":
+        weights = None if self.weights is None else frozen(self.weights[rows])
+        return Block(self.X.take(rows), frozen(self.y[rows]), weights)
 
     def residuals(self, theta: Array) -> Array:
         """Return fitted values minus targets. `theta` has the coefficients, then the intercept."""
@@ -62,7 +79,7 @@ class Block(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """Holds the facts about X, of `n` rows and `d` columns, by which a method is chosen."""
+    """The facts about X, of `n` rows and `d` columns, by which a method is chosen."""
 
     n: int
     d: int
@@ -78,6 +95,27 @@ class Shape(NamedTuple):
     def is_large(self) -> bool:
         return not is_small_job(self.n, self.d, self.stored)
 
+    @property
+    def is_sparse(self) -> bool:
+        return self.stored < self.n * self.d
+
+    @property
+    def large_factors(self) -> list[range]:
+        """The largest factor, and the others that aren't small, by falling number of levels."""
+        ordered = sorted(self.factors, key=len, reverse=True)
+        cells = max(_CELLS_PER_ROW * self.n, _CHEAP_CELLS)
+        return ordered[:1] + [
+            f for f in ordered[1:] if len(f) > min(cells / len(ordered[0]), _MOST_SMALL_LEVELS)
+        ]
+
+
+def outside(factors: Iterable[range], d: int) -> Array:
+    """Mark those of `d` columns that are levels of none of the `factors`."""
+    mask = np.ones(d, bool)
+    for factor in factors:
+        mask[factor.start : factor.stop] = False
+    return mask
+
 
 def add(total: Any, more: Any) -> Any:
     """Add two summaries. Lists are joined, tuples are added field by field, and None is 0."""
@@ -89,15 +127,14 @@ def add(total: Any, more: Any) -> Any:
     return tuple(fields) if type(total) is tuple else type(total)(*fields)
 
 
-def join(pieces: Sequence[Data]) -> Data:
+def join(pieces: Sequence[Block]) -> Block:
     if len(pieces) == 1:
         return pieces[0]
     y = np.concatenate([piece.y for piece in pieces])
     weights = None
     if any(piece.weights is not None for piece in pieces):
-        each = [np.ones(len(p.y)) if p.weights is None else p.weights for p in pieces]
-        weights = frozen(np.concatenate(each))
-    return Data(stack([piece.X for piece in pieces]), frozen(y), weights)
+        weights = frozen(np.concatenate([piece.weights_or_ones for piece in pieces]))
+    return Block(stack([piece.X for piece in pieces]), frozen(y), weights)
 
 
 @cache
@@ -114,7 +151,7 @@ def spread_rows(n: int, size: int, seed: int = 0) -> Array:
     return edges[:-1] + (jitters * (edges[1:] - edges[:-1])).astype(np.int64)
 
 
-def sample_of(data: Data, size: int, seed: int = 0) -> Data:
+def sample_of(data: Block, size: int, seed: int = 0) -> Block:
     """Copy about `size` rows of positive weight."""
     if data.weights is None:
         return data if size >= len(data.y) else data.take(spread_rows(len(data.y), size, seed))
@@ -122,9 +159,9 @@ def sample_of(data: Data, size: int, seed: int = 0) -> Data:
     return data.take(weighted[spread_rows(len(weighted), size, seed)])
 
 
-def _take(block: Block, rows: Array) -> list[Data]:
+def _take(block: Block, rows: Array) -> list[Block]:
     local_rows = block.local(rows)
-    return [block.data.take(local_rows)] if len(local_rows) else []
+    return [block.take(local_rows)] if len(local_rows) else []
 
 
 class Blocks(ABC):
@@ -132,7 +169,8 @@ class Blocks(ABC):
     compiled: bool  # whether the blocks run compiled kernels
     passes = 0.0  # how many times X has been read so far
     rounds: int | None = None  # the number of round trips to a cluster so far, if there is one
-    local: Data | None = None  # all rows, where this process can read any of them
+    local: Block | None = None  # all rows, where this process can read any of them
+    origin: Origin | None = None  # None for rows that the package made, such as a sample
     pool = Pool()
 
     @abstractmethod
@@ -144,11 +182,11 @@ class Blocks(ABC):
         """Run `sum` for a function that returns a summary and the block's new state."""
 
     @abstractmethod
-    def derive(self, function: Callable[..., Data], *args: Any) -> "Blocks":
+    def derive(self, function: Callable[..., Block], *args: Any) -> "Blocks":
         """Make new blocks from `function(block, *args)`, which gives its rows in another form."""
 
     @abstractmethod
-    def sample(self, size: int, seed: int = 0) -> Data:
+    def sample(self, size: int, seed: int = 0) -> Block:
         """Take about `size` rows of positive weight from all over. Values may be unchecked."""
 
     @abstractmethod
@@ -163,25 +201,25 @@ class Blocks(ABC):
         """Split one value for each row given, dropped rows included, into each block's part."""
         raise NotImplementedError
 
-    def take(self, rows: Array) -> Data:
+    def take(self, rows: Array) -> Block:
         """Copy some rows, whose numbers must be sorted."""
         return join(self.sum(_take, rows))
 
 
 class LocalBlocks(Blocks):
-    """Holds blocks that this process reads, from memory or from a memory map."""
+    """Blocks that this process reads, from memory or from a memory map."""
 
-    local: Data
+    local: Block
 
     def __init__(
-        self, data: Data, pool: Pool, origin: Origin | None = None, large: bool | None = None
+        self, data: Block, pool: Pool, origin: Origin | None = None, large: bool | None = None
     ) -> None:
-        """`origin` names rows and columns in errors. Without it, the values count as checked.
+        """Without an `origin`, the values count as checked.
 
         `large` says whether the job is large enough for compiled kernels. By default the shape of
         `data` decides, but rows that are part of another job may follow that job.
         """
-        self.pool, self._origin = pool, origin
+        self.pool, self.origin = pool, origin
         self.shape = Shape.of(data.X)
         self.compiled = should_compile(self.shape.is_large if large is None else large)
         self.local = data.on(self.compiled)
@@ -189,9 +227,9 @@ class LocalBlocks(Blocks):
 
     @cached_property
     def _blocks(self) -> list[Block]:
-        X, y, weights = self.local
+        X, y, weights, _ = self.local
         if len(X.parts()) == 1:
-            return [Block(X, y, weights, 0)]
+            return [self.local]
         return [
             Block(X[part], y[part], None if weights is None else weights[part], part.start)
             for part in X.parts()
@@ -215,27 +253,24 @@ class LocalBlocks(Blocks):
             states.append(new)
         return total, states
 
-    def derive(self, function: Callable[..., Data], *args: Any) -> Blocks:
+    def derive(self, function: Callable[..., Block], *args: Any) -> Blocks:
         extents = self.check()
-        derived = LocalBlocks(
-            function(Block(*self.local, 0), *args), self.pool, large=self.compiled
-        )
+        derived = LocalBlocks(function(self.local, *args), self.pool, self.origin, self.compiled)
         derived.check(extents if derived.local.X is self.local.X else None)
         return derived
 
     def distribute(self, values: Array) -> RowState:
-        kept = self._origin.rows if self._origin else None
-        values = values if kept is None else values[kept]
+        values = self.origin.kept(values) if self.origin else values
         return RowState(values[block.part] for block in self._blocks)
 
-    def sample(self, size: int, seed: int = 0) -> Data:
+    def sample(self, size: int, seed: int = 0) -> Block:
         return sample_of(self.local, size, seed)
 
     def check(self, extents: Array | None = None) -> Array:
         if self._extents is None:
             if extents is None or not extents.max() <= LARGEST:
                 X = self.local.X
-                largest = self._origin.check(X, self.pool) if self._origin else LARGEST
+                largest = self.origin.check(X, self.pool) if self.origin else LARGEST
                 extents = np.broadcast_to(largest, X.d)
             self._extents = extents
         return self._extents

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial, reduce
 from itertools import accumulate, combinations
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import dask
 import dask.array as da
@@ -26,12 +26,11 @@ from .._kernels.arrays import Array
 from .._kernels.backend import should_compile
 from .blocks import Block, Blocks, RowState, Shape, add, join, sample_of
 from .encoding import INDICATOR_NEEDS, Encoding
-from .frames import column_label, is_dask
-from .inputs import REORDERED_INDEX, Data, as_column, as_weights, check_indexes, require_targets
+from .inputs import REORDERED_INDEX, Origin, as_column, as_weights, check_indexes, require_targets
 from .layouts import renumbered, used_columns
 from .pool import Pool
 from .reader import Reader, encoding_of
-from .table import as_floats, as_table, index_of
+from .table import as_floats, as_table, column_label, index_of, is_dask
 
 T = TypeVar("T")
 # One task adds up this many results, which keeps both the tree and each task small.
@@ -113,47 +112,58 @@ def _counting_from(start: float) -> Iterator[None]:
         raise type(error)(re.sub(r"(?<= (?:at|in) row )\d+", place, str(error))) from None
 
 
-def _read(X: Any, y: Any, weights: Any, start: int, reader: Reader, encoding: Any) -> Any:
-    """Read one piece of the input, and return `(data, (shape, largest magnitude), placement)`.
+class _Piece(NamedTuple):
+    """A worker's rows. Only the shape and the largest magnitude are fetched."""
 
-    The placement holds the piece's first row number, its length, and the rows kept (None for all).
-    If every row is dropped, the result is `(None, None)`.
-    """
-    with _counting_from(start):
+    data: Block
+    shape: Shape
+    largest: float
+    first: int = 0  # the caller's number of the first row that was given
+    origin: Origin | None = None
+
+
+def _read(
+    X: Any, y: Any, weights: Any, first: int, reader: Reader, encoding: Encoding | None
+) -> _Piece | None:
+    """Read one piece of the input. Return None if every row is dropped."""
+    with _counting_from(first):
         # `read` has compared the pandas indexes. Arrays have none, so no block compares them again.
         y = as_floats(y, "y")
         weights = None if weights is None else as_floats(weights, "weights")
         table = as_table(X)
-        rows = reader.read(
-            table, encoding or Encoding(table.shape[1], None, {}), y, weights, Pool()
-        )
-        if not len(rows.data.y):
-            return None, None
-        return (
-            rows.data,
-            (Shape.of(rows.data.X), rows.origin.check(rows.data.X, Pool())),
-            (start, rows.total, rows.origin.rows),
-        )
+        encoding = encoding or Encoding(table.shape[1], None, {})
+        data, origin = reader.read(table, encoding, y, weights, Pool())
+        if not len(data.y):
+            return None
+        return _Piece(data, Shape.of(data.X), origin.check(data.X, Pool()), first, origin)
 
 
-def _derive(block: Block, call: "_BoundFunction") -> Any:
+def _derive(block: Block, call: Callable[[Block], Block]) -> _Piece:
     data = call(block)
-    return data, (Shape.of(data.X), data.X.largest())
+    return _Piece(data, Shape.of(data.X), data.X.largest())
 
 
-def _make_block(result: Any, start: int, compiled: bool) -> Block:
-    X, y, weights = result[0].on(compiled)
-    return Block(X, y, weights, start)
+def _facts(piece: _Piece | None) -> tuple[Shape, float] | None:
+    return (piece.shape, piece.largest) if piece else None
 
 
-def _kept_values(placement: tuple[int, int, Array | None], values: Array) -> Array:
-    _, _, kept = placement
-    return values if kept is None else values[kept]
+def _placed(piece: _Piece, start: int, compiled: bool) -> Block:
+    return piece.data._replace(start=start).on(compiled)
 
 
-def _sample(block: Block, share: float, seed: int) -> list[Data]:
+def _given_rows(piece: _Piece) -> slice:
+    assert piece.origin
+    return slice(piece.first, piece.first + piece.origin.total)
+
+
+def _kept_values(piece: _Piece, values: Array) -> Array:
+    assert piece.origin
+    return piece.origin.kept(values)
+
+
+def _sample(block: Block, share: float, seed: int) -> list[Block]:
     size = int(share * len(block.y)) + 1
-    return [sample_of(block.data, size, seed)] if _count_weighted(block) else []
+    return [sample_of(block, size, seed)] if _count_weighted(block) else []
 
 
 def _count_weighted(block: Block) -> int:
@@ -214,8 +224,8 @@ def _example_of(X: Any) -> Any:
 
 def read(
     X: Any, y: Any, weights: Any, reader: Reader, fitted: Encoding | None = None
-) -> tuple["DaskBlocks", Encoding, int]:
-    """Return the blocks, their encoding, and the number of rows dropped for missing values."""
+) -> "DaskBlocks":
+    """Read the rows on the workers, with the `fitted` encoding or the one that X's dtypes give."""
     named = {"X": X, "y": require_targets(y), "sample_weight": weights}
     encoding = fitted or _encoding(X, reader)
     # Evaluate the lazy inputs once, and fetch only each piece's length and index sums.
@@ -244,22 +254,23 @@ def read(
         for k in np.flatnonzero(counts)
     ]
     blocks = DaskBlocks(tasks, _Rounds())
-    n, d, stored, _, factors = blocks.shape
-    encoding = encoding or Encoding(d, None, {})
-    if stored < n * d and not factors:
+    shape = blocks.shape
+    encoding = encoding or Encoding(shape.d, None, {})
+    if shape.is_sparse and not shape.factors:
         found = blocks.sum(_used_columns)
         if all(used is not None for used in found):
             encoding = replace(encoding, used=np.unique(np.concatenate(found)))
             blocks = blocks.derive(_renumbered, encoding.used)
-    return blocks, encoding, sum(counts) - n
+    blocks.origin = Origin(encoding, sum(counts), sum(counts) - shape.n)
+    return blocks
 
 
 def _used_columns(block: Block) -> list[Any]:
     return [used_columns(block.X)]
 
 
-def _renumbered(block: Block, used: Array) -> Data:
-    return block.data._replace(X=renumbered(block.X, used, Pool()))
+def _renumbered(block: Block, used: Array) -> Block:
+    return block._replace(X=renumbered(block.X, used, Pool()))
 
 
 def _shuffles(graph: Any, keys: Any) -> set[str]:
@@ -316,6 +327,15 @@ def computed_together(X: Any, y: Any, weights: Any, function: Callable[[Any], An
     return fitted, y, weights
 
 
+def with_groups(X: Any, y: Any, weights: Any, groups: Any) -> tuple[Any, Any, Any, Any]:
+    """Persist the rows, and compute their `groups` into memory in the same order."""
+    X, y, weights, groups = persisted_together(X, y, weights, groups)
+    groups = groups.compute() if is_dask(groups) else groups
+    if is_dask(y) and index_of(groups) is not None:
+        check_indexes(y=y.compute(), groups=groups)
+    return X, y, weights, groups
+
+
 class _Rounds:
     """Counts the round trips to the cluster, for some blocks and all those derived from them."""
 
@@ -325,24 +345,22 @@ class _Rounds:
 class DaskBlocks(Blocks):
     def __init__(self, tasks: list[Any], rounds: _Rounds) -> None:
         """Run tasks of `_read` or of `_derive`, and keep the blocks that have rows."""
-        results = dask.persist(*tasks, optimize_graph=False)
-        # A result holds the rows, then their shape and largest value, and last their placement.
-        # Only the second is fetched. It is None if no row is left.
-        facts = dask.compute(*(result[1] for result in results), optimize_graph=False)
+        pieces = dask.persist(*tasks, optimize_graph=False)
+        facts = dask.compute(*map(dask.delayed(_facts), pieces), optimize_graph=False)
         if not any(facts):
             raise ValueError("Every row has a missing value, so none is left to fit")
-        results = [result for result, found in zip(results, facts, strict=True) if found]
+        pieces = [piece for piece, found in zip(pieces, facts, strict=True) if found]
         shapes, largest = zip(*filter(None, facts), strict=True)
         lengths, widths, stored, costs, factors = zip(*shapes, strict=True)
         if len(set(widths)) > 1:
             raise ValueError(f"X's blocks have from {min(widths)} to {max(widths)} columns")
         self.shape = Shape(sum(lengths), widths[0], sum(stored), max(costs), factors[0])
         self.compiled = should_compile(self.shape.is_large)
-        place = dask.delayed(partial(_make_block, compiled=self.compiled))
-        placed = map(place, results, accumulate(lengths, initial=0))
+        place = dask.delayed(partial(_placed, compiled=self.compiled))
+        placed = map(place, pieces, accumulate(lengths, initial=0))
         self._blocks = dask.persist(*placed, optimize_graph=False)
         self._largest, self._rounds = max(largest), rounds
-        self._read_results = results
+        self._pieces = pieces
         rounds.count += 1
 
     @property
@@ -373,25 +391,22 @@ class DaskBlocks(Blocks):
         total, *states = dask.persist(total, *(pair[1] for pair in pairs), optimize_graph=False)
         return total.compute(optimize_graph=False), RowState(states)
 
-    def derive(self, function: Callable[..., Data], *args: Any) -> "DaskBlocks":
+    def derive(self, function: Callable[..., Block], *args: Any) -> "DaskBlocks":
         call = dask.delayed(_BoundFunction(function, args), traverse=False)
         derived = DaskBlocks([dask.delayed(_derive)(b, call) for b in self._blocks], self._rounds)
-        derived._read_results = self._read_results  # The rows keep their placement.
+        derived._pieces, derived.origin = self._pieces, self.origin  # The rows stay the same.
         return derived
 
     def distribute(self, values: Array) -> RowState:
-        # A placement is a piece's first row, its length, and which of its rows were kept.
-        placements = [result[2] for result in self._read_results]
-        spans = dask.compute(*(placement[:2] for placement in placements), optimize_graph=False)
-        parts = (values[start : start + count] for start, count in spans)
-        tasks = map(dask.delayed(_kept_values), placements, parts)
+        spans = dask.compute(*map(dask.delayed(_given_rows), self._pieces), optimize_graph=False)
+        tasks = map(dask.delayed(_kept_values), self._pieces, (values[span] for span in spans))
         return RowState(dask.persist(*tasks, optimize_graph=False))
 
     @cached_property
     def _weighted_rows(self) -> int:
         return self.sum(_count_weighted)
 
-    def sample(self, size: int, seed: int = 0) -> Data:
+    def sample(self, size: int, seed: int = 0) -> Block:
         return join(self.sum(_sample, size / self._weighted_rows, seed))
 
     def check(self, extents: Array | None = None) -> Array:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -124,7 +125,7 @@ class Design(ABC):
         return self if compiled == self.compiled else replace(self, compiled=compiled)
 
     @property
-    def kernels(self) -> Any:
+    def kernels(self) -> ModuleType:
         return kernels_of(self.compiled)
 
     @cached_property

@@ -12,9 +12,9 @@ import scipy.sparse as sp
 
 from .._kernels.arrays import Array
 from .design import BLOCK_VALUES
-from .frames import Labels, column_label, in_order
+from .labels import Labels, in_order
 from .layouts import is_mapped
-from .table import SplitTable
+from .table import SplitTable, column_label
 
 # Columns and levels
 # ------------------
@@ -134,12 +134,8 @@ class Encoding:
         columns = [*self.gaps, *(j for j, levels in self.levels.items() if levels[-1] is None)]
         return np.sort(np.cumsum(self._coefficient_counts)[columns] - 1)
 
-    def with_levels_of(self, factors: dict[int, Labels]) -> tuple["Encoding", Array]:
-        """Add the new levels of `factors`, in the order that one fit of all rows would give them.
-
-        Return the new encoding, and the place in it of each present coefficient. Without factors
-        nothing can move, and no places are listed.
-        """
+    def with_levels_of(self, factors: dict[int, Labels]) -> "Encoding":
+        """Add the new levels of `factors`, in the order that one fit of all rows would have."""
         levels = dict(self.levels)
         for j, old in self.levels.items():
             labels = factors[j]
@@ -155,19 +151,7 @@ class Encoding:
                     levels[j] = in_order(levels[j])
                 elif labels.declared and set(labels.levels) == set(levels[j]):
                     levels[j] = labels.levels
-        if levels == self.levels:
-            return self, np.arange(self.d if levels else 0)
-        grown = replace(self, levels=levels)
-        # The coefficients of numeric columns keep their order. Those of levels are looked up.
-        places = np.flatnonzero(~np.isin(grown.sources(), list(levels)))
-        moved = np.empty(self.d, np.intp)
-        moved[~np.isin(self.sources(), list(levels))] = places
-        for (j, old), before, after in zip(
-            self.levels.items(), self.factors, grown.factors, strict=True
-        ):
-            old_labels = Labels(codes=places[:0], levels=old)  # Only the levels are read.
-            moved[before.start : before.stop] = np.add(grown.places_of(j, old_labels), after.start)
-        return grown, moved
+        return self if levels == self.levels else replace(self, levels=levels)
 
     def places_of_coefficients(self, other: "Encoding") -> Array:
         """Find the place here of each coefficient of `other`, or −1 if there is none.

@@ -1,5 +1,6 @@
 """Check X, y and the weights. Every value passes these checks before a kernel relies on it."""
 
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -7,43 +8,53 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._kernels.arrays import Array, frozen
-from .._kernels.backend import is_small_job, should_compile
+from . import options
 from .design import Design
 from .encoding import Encoding
+from .labels import built_in
 from .layouts import dense_design, sparse_design
 from .pool import Pool
-from .table import as_floats, as_table, index_of
+from .table import as_floats, index_of
 
 LARGEST = 1e100  # No value may be larger, so that sums of squares stay finite.
+_LISTED = 5  # A message lists at most this many names.
 REORDERED_INDEX = (
     "{0} and {1} have the same index labels in different orders, so it is unclear which rows "
     "belong together. To match them by label, reindex {1}; by position, call its to_numpy method"
 )
 
 
-class Data(NamedTuple):
-    X: Design
-    y: Array
-    weights: Array | None  # None where all are 1
-
-    def on(self, compiled: bool) -> "Data":
-        return Data(self.X.on(compiled), self.y, self.weights)
-
-    def take(self, rows: Array) -> "Data":
-        weights = None if self.weights is None else frozen(self.weights[rows])
-        return Data(self.X.take(rows), frozen(self.y[rows]), weights)
-
-
 class Origin(NamedTuple):
-    """Records where a design matrix's values came from, so that errors can point at them."""
+    """Where the rows of a fit came from, so that results and errors can refer to the caller's."""
 
     encoding: Encoding
-    rows: Array | None = None  # the original numbers of the rows kept, if some were dropped
+    total: int = 0  # the number of rows given
+    dropped: int = 0  # the number of those that were left out for a gap
+    rows: Array | None = None  # the caller's numbers of the others, if any were left out
+    void: Array = np.empty(0, np.intp)  # Such rows of a memory map stay, with no weight.
+    worst_gaps: str = ""  # a remark on the column with the most gaps, if most rows were left out
     hint: str = ""  # advice for missing values
-    gaps: str = ""  # which column lacks the most values, if most rows were dropped
+    # By column: a mask of the rows whose level or gap the fit did not see, and the first such
+    # value. Such a level has been read as its column's first, and such a gap as its mean.
+    unseen: Mapping[int, tuple[Array, str]] = {}
 
-    def check(self, X: Design, pool: Pool) -> float:
-        """Refuse values that aren't finite, or are too large. Returns the largest magnitude."""
+    def kept(self, values: Array) -> Array:
+        """From one value for each row that was given, select those of the rows that were kept."""
+        return values if self.rows is None else values[self.rows]
+
+    def spread(self, values: Array) -> Array:
+        """Put values back among all the rows that were given, with NaN for the dropped ones."""
+        if not self.dropped:
+            return values
+        out = np.full((self.total, *values.shape[1:]), np.nan)
+        out[self.kept(np.arange(self.total))] = values
+        out[self.void] = np.nan
+        return out
+
+    def check(self, X: Design | None, pool: Pool) -> float:
+        """Refuse values that aren't finite, or are too large. Return the largest magnitude."""
+        if X is None:  # All rows were dropped.
+            return 0.0
         parts = X.parts()
         magnitudes = list(pool.map(lambda part: X[part].largest(), parts))
         for part, magnitude in zip(parts, magnitudes, strict=True):
@@ -55,17 +66,6 @@ class Origin(NamedTuple):
                 where = f"row {row}, {self.encoding.label(block.col[k])}"
                 raise ValueError(describe("X", block.data[k], where, self.hint))
         return max(magnitudes)
-
-
-def as_data(X: Any, y: Any, weights: Any, pool: Pool) -> Data:
-    """Convert purely numeric input, and check it at once. Estimators use `reader.py` instead."""
-    matrix = as_matrix(X, pool)
-    targets = as_targets(y, matrix.n)
-    checked = None if weights is None else as_weights(weights, "sample_weight", matrix.n)
-    if checked is not None and not checked.any():
-        raise ValueError("sample_weight is zero in every row")
-    check_indexes(X=X, y=y, sample_weight=weights)
-    return Data(matrix, targets, checked)
 
 
 def check_indexes(**named: Any) -> None:
@@ -84,13 +84,6 @@ def check_indexes(**named: Any) -> None:
             and other.isin(one).all()
         ):
             raise ValueError(REORDERED_INDEX.format(first, second))
-
-
-def as_matrix(X: Any, pool: Pool) -> Design:
-    table = as_table(X)
-    matrix = as_design(table.split().numbers, pool)
-    Origin(Encoding(matrix.d, table.names, {})).check(matrix, pool)
-    return matrix.on(should_compile(not is_small_job(matrix.n, matrix.d, matrix.stored)))
 
 
 def as_design(numbers: Any, pool: Pool) -> Design:
@@ -131,10 +124,6 @@ def require_targets(y: Any) -> Any:
     return y
 
 
-def as_targets(y: Any, length: int) -> Array:
-    return as_vector(require_targets(y), "y", length)
-
-
 def as_weights(value: Any, name: str, length: int | None) -> Array:
     if length is not None and isinstance(value, int | float | np.number):
         value = np.full(length, value)
@@ -152,3 +141,41 @@ def describe(name: str, value: float, where: str, hint: str = "") -> str:
     if np.isnan(value):
         return f"{name} contains NaN at {where}{hint}"
     return f"{name} contains infinity at {where}"
+
+
+def _listed(title: str, names: set[str]) -> str:
+    if not names:
+        return ""
+    lines = [title, *(f"- {name}" for name in sorted(names)[:_LISTED])]
+    if len(names) > _LISTED:
+        lines.append("- ...")
+    return "\n".join(lines) + "\n"
+
+
+def check_names(model: str, fitted: Sequence[Any] | None, given: Sequence[Any] | None) -> None:
+    """Compare the `given` names with the `fitted` ones. `model` names the fit in messages.
+
+    The messages are those that scikit-learn expects. Names of any type are compared as text, since
+    a Parquet file turns a year into that.
+    """
+    if fitted == given:
+        return
+    if not given:
+        options.warn(
+            f"X does not have valid feature names, but {model} was fitted with feature names"
+        )
+    elif not fitted:
+        options.warn(f"X has feature names, but {model} was fitted without feature names")
+    else:
+        old, new = ([str(built_in(name)) for name in names] for names in (fitted, given))
+        if old == new:
+            return
+        faults = _listed("Feature names unseen at fit time:", set(new) - set(old))
+        faults += _listed("Feature names seen at fit time, yet now missing:", set(old) - set(new))
+        if not faults:
+            moved = {name for name, was in zip(new, old, strict=False) if name != was}
+            faults = "Feature names must be in the same order as they were in fit.\n"
+            faults += _listed("These are out of place:", moved)
+        raise ValueError(
+            f"The feature names should match those that were passed during fit.\n{faults}"
+        )

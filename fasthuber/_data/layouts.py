@@ -13,8 +13,8 @@ from .._kernels.arrays import Array, frozen
 from .._kernels.backend import is_small_job, kernels_of, should_compile
 from .._kernels.operands import Coded, Columns, Csr, Dense, Renumbered, ranks_of
 from .design import BLOCK_VALUES, Design, largest_magnitude
-from .frames import check_kind, float_type
 from .pool import Pool
+from .table import check_kind, float_type
 
 # Dense
 # -----

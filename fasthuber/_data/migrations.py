@@ -17,8 +17,10 @@ def migrated_estimator(state: dict[str, Any]) -> dict[str, Any]:
     version = state.pop("format")
     if version > FORMAT:
         raise ValueError(f"This pickle has format {version}: upgrade fasthuber")
-    # Format 3 only added attributes, whose defaults in the classes serve older pickles.
+    # A fit sets some private attributes only where they apply, and the classes have their defaults.
     state = _from_format_1(state) if version == 1 else state
+    if version < 3 and "alphas" in state:
+        state.setdefault("verbose", False)
     if version < 4 and state.get("_names"):
         state["_names"] = real_names(state["_names"])
     if version < 4 and "_memory" in state:

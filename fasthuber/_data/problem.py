@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,10 +12,9 @@ import numpy as np
 from .._kernels.arrays import ROUNDING, Array, dot, frozen
 from .._kernels.backend import kernels_of
 from .._kernels.operands import Distribution
-from .blocks import Block, Blocks, LocalBlocks, RowState, Shape, join, spread_rows
-from .crosstab import find_cells, large_factors
+from .blocks import Block, Blocks, LocalBlocks, RowState, Shape, join, outside, spread_rows
 from .design import Design, largest_magnitude
-from .inputs import LARGEST, Data
+from .inputs import LARGEST, Origin
 
 # Facts about X
 # -------------
@@ -126,6 +126,11 @@ class Problem:
     pinned: Array = field(default_factory=lambda: np.empty(0, np.intp))  # columns held at 0
     earlier_weight: float = 0.0  # the total weight of a stream's earlier rows, no longer held
     target_cap: float = np.inf  # In the threshold's floor, targets count as no larger than this.
+    _cache: dict[Callable[..., Any], Any] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if not self.count:
+            raise ValueError("sample_weight is zero in every row")
 
     @property
     def shape(self) -> Shape:
@@ -136,7 +141,23 @@ class Problem:
         return self.blocks.shape.d
 
     @property
-    def kernels(self) -> Any:
+    def is_local(self) -> bool:
+        """Whether this process can read any row, as it can't those on a cluster."""
+        return self.blocks.local is not None
+
+    @property
+    def local(self) -> Block:
+        """All rows, with their weights as given."""
+        assert self.blocks.local
+        return self.blocks.local
+
+    @property
+    def origin(self) -> Origin:
+        assert self.blocks.origin
+        return self.blocks.origin
+
+    @property
+    def kernels(self) -> ModuleType:
         return kernels_of(self.blocks.compiled)
 
     @property
@@ -147,8 +168,6 @@ class Problem:
     @cached_property
     def _weight_and_count(self) -> tuple[float, int]:
         weight, count = self.blocks.sum(_count_weight)
-        if not count:
-            raise ValueError("sample_weight is zero in every row")
         return weight + self.earlier_weight, count
 
     @property
@@ -216,7 +235,7 @@ class Problem:
         mask = np.zeros(self.d, bool)
         # The typical rows give the candidates. Unless X is full, all rows must confirm them.
         candidates = self.dense_columns[rows.always_stored(self.dense_columns, np.ones(rows.n))]
-        if len(candidates) and shape.stored < shape.n * shape.d:
+        if len(candidates) and shape.is_sparse:
             candidates = candidates[self.sum(_count_incomplete, candidates) == 0]
         mask[candidates] = True
         return mask
@@ -253,12 +272,13 @@ class Problem:
         """Each column's mean and mean square about `centre`, side by side."""
         return self.scan(_moments, self.centre)
 
-    @cached_property
-    def cells(self) -> RowState:
-        """Where each block's rows fall in the table of the large factors' levels."""
-        return self.blocks.map(find_cells, large_factors(self.shape))[1]
+    def cached(self, function: Callable[["Problem"], T]) -> T:
+        """Compute `function(self)` once, for a fact about the rows that another layer defines."""
+        if function not in self._cache:
+            self._cache[function] = function(self)
+        return self._cache[function]
 
-    def on_rows(self, data: Data, large: bool | None = None) -> "Problem":
+    def on_rows(self, data: Block, large: bool | None = None) -> "Problem":
         """Pose the same model on other rows, such as a sample.
 
         `large` is passed to `LocalBlocks`, where it bears on the choice of compiled kernels.
@@ -269,7 +289,7 @@ class Problem:
             LocalBlocks(data, self.blocks.pool, large=large), self.fit_intercept, self.pinned
         )
 
-    def derive(self, function: Callable[..., Data], *args: Any) -> "Problem":
+    def derive(self, function: Callable[..., Block], *args: Any) -> "Problem":
         """Pose the same model on the blocks that `function(block, *args)` returns."""
         return Problem(self.blocks.derive(function, *args), self.fit_intercept, self.pinned)
 
@@ -351,43 +371,56 @@ class Problem:
 
 # Samples
 # -------
-# Draw a sample of the rows in which every level of every categorical column is seen.
-#
-# Rows of rare levels are drawn with a higher chance, and each row is weighted by one over its
-# chance. A "factor" here is the range of X's columns that holds one categorical column's levels.
+# A uniform sample misses rare levels and rare directions. So the rows that have them are drawn with
+# a higher chance, and each row is weighted by one over its chance.
 
 # This many rows give a level's effect to about a quarter of the noise. Twice as many save no step.
 _ROWS_PER_LEVEL = 20
+RareRows = Callable[..., tuple[Array, Array]]
 
 
-def _draw(block: Block, chance: float, level_chances: Array) -> list[Data]:
-    """Sample one block. Return a list that holds its sample, or is empty if no row was drawn."""
-    codes = block.X.codes()
-    is_rare = level_chances > chance
+def _draw(block: Block, chance: float, seed: int, rare_rows: RareRows, *args: Any) -> list[Block]:
+    rare, chances = rare_rows(block, chance, *args)
+    is_usual = block.weights > 0
+    is_usual[rare] = False
+    usual = spread_rows(block.X.n, math.ceil(chance * block.X.n), seed)
+    usual = usual[is_usual[usual]]
+    drawn = np.random.default_rng(block.start + seed).random(len(rare)) < chances
+    rows = np.append(usual, rare[drawn])
+    if not len(rows):
+        return []
+    sample = block.take(rows)
+    chances = np.append(np.full(len(usual), chance), chances[drawn])
+    return [sample._replace(weights=frozen(sample.weights / chances))]
+
+
+def weighted_sample(
+    problem: Problem, rows: int, seed: int, rare_rows: RareRows, *args: Any
+) -> Block:
+    """Draw about `rows` rows from all over, and more of the rare ones.
+
+    `rare_rows(block, chance, *args)` lists those that need a higher chance, and their chances.
+    """
+    return join(problem.sum(_draw, rows / problem.count, seed, rare_rows, *args))
+
+
+def _rows_of_rare_levels(block: Block, chance: float, level_chances: Array) -> tuple[Array, Array]:
+    """A row has the chance of its rarest level."""
+    codes, is_rare = block.X.codes(), level_chances > chance
     in_rare_level = np.zeros(block.X.n, bool)
     for column, factor in zip(codes.T, block.X.factors, strict=True):
         if is_rare[factor.start : factor.stop].any():
             in_rare_level |= is_rare.take(column)
-    # Usual rows are spread over the block. The others are drawn at their rarest level's chance.
-    usual = spread_rows(block.X.n, math.ceil(chance * block.X.n))
-    usual = usual[~in_rare_level[usual]]
-    rare = np.flatnonzero(in_rare_level)
-    chances = level_chances[codes[rare]].max(axis=1)
-    drawn = np.random.default_rng(block.start).random(len(rare)) < chances
-    rows = np.append(usual, rare[drawn])
-    chances = np.append(np.full(len(usual), chance), chances[drawn])
-    X, y, weights = block.data.take(rows)
-    return [Data(X, y, frozen(weights / chances))] if len(rows) else []
+    rows = np.flatnonzero(in_rare_level)
+    return rows, level_chances[codes[rows]].max(axis=1)
 
 
-def stratified_sample(problem: Problem, rows: int) -> Data:
+def stratified_sample(problem: Problem, rows: int) -> Block:
     """Draw about `rows` rows, and more from the levels of which those would hold too few."""
-    chance = rows / problem.count
-    level_chances = np.zeros(problem.d)
-    for factor in problem.shape.factors:
-        counts = problem.level_weights[factor.start : factor.stop] * problem.count
-        chances = np.minimum(_ROWS_PER_LEVEL / np.maximum(counts, 1), 1)
-        level_chances[factor.start : factor.stop] = chances * (counts > 0)
-    if not (level_chances > chance).any():
-        return problem.blocks.sample(rows)
-    return join(problem.sum(_draw, chance, level_chances))
+    if problem.shape.factors:
+        counts = problem.level_weights * problem.count
+        is_level = ~outside(problem.shape.factors, problem.d) & (counts > 0)
+        chances = np.minimum(_ROWS_PER_LEVEL / np.maximum(counts, 1), 1) * is_level
+        if chances.max() > rows / problem.count:
+            return weighted_sample(problem, rows, 0, _rows_of_rare_levels, chances)
+    return problem.blocks.sample(rows)

@@ -1,8 +1,7 @@
-"""Turn an estimator's table, targets and weights into the design matrix and vectors of a fit.
+"""Turn an estimator's table, targets and weights into a `Block`, and note its `Origin`.
 
-A factor is a categorical column, and its levels are its distinct labels. A gap is a missing value.
 The option `missing` refuses gaps, drops their rows, or fills them and adds a 0/1 indicator column.
-An `Encoding` records which coefficients each column of the table has.
+X's values aren't checked here, since a fit may do that as it goes.
 """
 
 import numbers
@@ -15,6 +14,7 @@ import scipy.sparse as sp
 
 from .._kernels.arrays import Array, frozen
 from . import options
+from .blocks import Block
 from .design import Design
 from .encoding import (
     Encoding,
@@ -25,9 +25,7 @@ from .encoding import (
     rows_with_gaps,
     with_indicators,
 )
-from .frames import Labels, column_label
 from .inputs import (
-    Data,
     Origin,
     as_column,
     as_design,
@@ -38,7 +36,7 @@ from .inputs import (
 )
 from .layouts import coded_design, renumbered, trusted_csr, used_columns
 from .pool import Pool
-from .table import SplitTable, Table
+from .table import SplitTable, Table, column_label
 
 _COLUMN_BYTES = 128  # A fit takes at most this much memory for each used column.
 _MISSING_HINT = (
@@ -46,65 +44,6 @@ _MISSING_HINT = (
     'and one with missing="indicator" keeps them'
 )
 _TARGET_HINT = '; an estimator with missing="drop" or "indicator" leaves out such rows'
-
-
-class Rows(NamedTuple):
-    """Holds the rows that were read. X's values aren't yet checked: a fit may do so as it goes."""
-
-    data: Data  # without the dropped rows; X is None if that leaves none
-    origin: Origin
-    total: int  # the number of rows given, dropped ones included
-    factors: dict[int, Labels]  # each factor's labels in the rows given, by column
-    # For a prediction: masks of the rows whose level or gap the fit did not see, by column. Such a
-    # level has been read as its column's first, and such a gap as its mean.
-    unseen: dict[int, Array]
-    void: Array  # rows of a memory map that lack a target, and stay in `data` with no weight
-
-    @property
-    def dropped(self) -> int:
-        return self.total - len(self.data.y) + len(self.void)
-
-    def kept(self, values: Array) -> Array:
-        """From one value for each row that was given, select those of the rows that were kept."""
-        return values if self.origin.rows is None else values[self.origin.rows]
-
-    def spread(self, values: Array) -> Array:
-        """Put values back among all the rows that were given, with NaN for the dropped ones."""
-        if not self.dropped:
-            return values
-        out = np.full((self.total, *values.shape[1:]), np.nan)
-        out[self.kept(np.arange(self.total))] = values
-        out[self.void] = np.nan
-        return out
-
-    def unseen_label(self, j: int) -> str:
-        """Describe, for a message, the first value in column `j` that the fit did not see."""
-        code = (
-            self.kept(self.factors[j].codes)[self.unseen[j].argmax()] if j in self.factors else -1
-        )
-        return "a gap" if code < 0 else f"the level {self.factors[j].levels[code]!r}"
-
-    def require_some(self) -> None:
-        if not len(self.data.y):
-            raise ValueError(
-                f"Every row has a missing value{self.origin.gaps}, so none is left. "
-                'With missing="indicator", gaps in X keep their rows'
-            )
-
-    def compact(self, pool: Pool, known: Array | None = None) -> "Rows":
-        """Leave out the empty columns of a sparse X, but for those that are `known` already."""
-        used = used_columns(self.data.X, known)
-        encoding = replace(self.origin.encoding, used=used)
-        options.check_memory(encoding.d, "used columns of X", _COLUMN_BYTES)
-        return self._replace(
-            data=self.data._replace(X=renumbered(self.data.X, used, pool)),
-            origin=self.origin._replace(encoding=encoding),
-        )
-
-    def checked(self, pool: Pool) -> Data:
-        if len(self.data.y):
-            self.origin.check(self.data.X, pool)
-        return self.data
 
 
 def positions(
@@ -126,7 +65,7 @@ def positions(
 
 
 class Reader(NamedTuple):
-    """Holds an estimator's options for reading tables, and applies them."""
+    """An estimator's options for reading tables."""
 
     listed: tuple[Any, ...] = ()  # names or positions of columns to read as factors
     missing: str = "raise"
@@ -159,7 +98,7 @@ class Reader(NamedTuple):
         listed = positions(self.listed, table.names, table.shape[1], "categorical_features")
         return table.split(listed, from_dtype=True)
 
-    def learn(self, table: Table, y: Any, weights: Any, pool: Pool) -> Rows:
+    def learn(self, table: Table, y: Any, weights: Any, pool: Pool) -> tuple[Block, Origin]:
         """Read rows to fit, with the levels and gaps that they have."""
         n = table.shape[0]
         split = self.split(table)
@@ -168,9 +107,7 @@ class Reader(NamedTuple):
             row_weights = as_weights(1.0 if weights is None else weights, "sample_weight", n)
             has_target = ~np.isnan(as_column(require_targets(y), "y", n))
             encoding = with_indicators(encoding, split, row_weights * has_target)
-        rows = self.encode(table, split, encoding, require_targets(y), weights, pool)
-        rows.require_some()
-        return rows
+        return self.encode(table, split, encoding, require_targets(y), weights, pool)
 
     def read(
         self,
@@ -180,21 +117,34 @@ class Reader(NamedTuple):
         weights: Any,
         pool: Pool,
         lenient: bool = False,
-    ) -> Rows:
+    ) -> tuple[Block, Origin]:
         """Read rows with the encoding of an earlier fit. y may be None.
 
         A level or a gap that the fit did not see is an error, unless `lenient` is true.
         """
-        rows = self.encode(
-            table, self.split(table, encoding, declared=False), encoding, y, weights, pool
-        )
-        if rows.unseen and not lenient:
-            j = next(iter(rows.unseen))
+        split = self.split(table, encoding, declared=False)
+        data, origin = self.encode(table, split, encoding, y, weights, pool)
+        if origin.unseen and not lenient:
+            j, (_, value) = next(iter(origin.unseen.items()))
             raise ValueError(
-                f"X's {column_label(table.names, j)} has {rows.unseen_label(j)}, which the model "
-                "was not fitted with. Only predict takes such rows: leave them out"
+                f"X's {column_label(table.names, j)} has {value}, which the model was not fitted "
+                "with. Only predict takes such rows: leave them out"
             )
-        return rows
+        return data, origin
+
+    def read_chunk(
+        self, table: Table, old: Encoding | None, y: Any, weights: Any, pool: Pool
+    ) -> tuple[Block, Origin]:
+        """Read and check a stream's chunk, whose new levels and columns add to the `old` ones."""
+        known = replace(old, used=None) if old else None
+        split = self.split(table, known)
+        encoding = (known or encoding_of(table, split)).with_levels_of(split.factors)
+        data, origin = self.encode(table, split, encoding, require_targets(y), weights, pool)
+        origin.check(data.X, pool)
+        # A stream that has used all columns goes on with all.
+        if not len(data.y) or (old and old.used is None):
+            return data, origin
+        return compacted(data, origin, pool, old.used if old else None)
 
     def complete(self, fitted: Array, y: Any, weights: Any) -> tuple[Array, Array, Array | None]:
         """Return the targets, the predictions `fitted` and the weights.
@@ -214,8 +164,11 @@ class Reader(NamedTuple):
 
     def encode(
         self, table: Table, split: SplitTable, encoding: Encoding, y: Any, weights: Any, pool: Pool
-    ) -> Rows:
-        """Code the factors, refuse, fill or drop the gaps, and build the design matrix."""
+    ) -> tuple[Block, Origin]:
+        """Code the factors, refuse, fill or drop the gaps, and build the design matrix.
+
+        That is None if no row is left.
+        """
         n = table.shape[0]
         numbers = split.numbers
         keeps_gaps = encoding.means is not None
@@ -251,22 +204,45 @@ class Reader(NamedTuple):
                 gaps = most_gaps(numbers, codes, targets, encoding)
             numbers, codes, targets = kept_rows(numbers, kept), codes[kept], frozen(targets[kept])
             row_weights = None if row_weights is None else frozen(row_weights[kept])
-            unseen = {j: mask[kept] for j, mask in unseen.items()}
-        # An unseen level or gap matters only in a row of positive weight.
-        unseen = {
-            j: mask
-            for j, mask in unseen.items()
-            if (mask if row_weights is None else mask & (row_weights > 0)).any()
-        }
+        dropped = n - len(targets) + len(void)
+        origin = Origin(encoding, n, dropped, kept, void, gaps, _MISSING_HINT)
         design: Any = _design(numbers, codes, encoding, pool) if len(targets) else None
-        return Rows(
-            Data(design, targets, row_weights),
-            Origin(encoding, kept, _MISSING_HINT, gaps),
-            n,
-            split.factors,
-            unseen,
-            void,
+        data = Block(design, targets, row_weights)
+        return data, origin._replace(unseen=_described(unseen, split, data, origin))
+
+
+def _described(
+    unseen: dict[int, Array], split: SplitTable, data: Block, origin: Origin
+) -> dict[int, tuple[Array, str]]:
+    """Return `Origin.unseen`. An unseen level or gap matters only in a row that has weight."""
+    found = {}
+    for j, given in unseen.items():
+        mask, labels = origin.kept(given), split.factors.get(j)
+        if data.weights_or_ones[mask].any():
+            code = origin.kept(labels.codes)[mask.argmax()] if labels else -1
+            found[j] = (
+                mask,
+                f"the level {labels.levels[code]!r}" if labels and code >= 0 else "a gap",
+            )
+    return found
+
+
+def require_rows(origin: Origin) -> None:
+    if origin.dropped == origin.total:
+        raise ValueError(
+            f"Every row has a missing value{origin.worst_gaps}, so none is left. "
+            'With missing="indicator", gaps in X keep their rows'
         )
+
+
+def compacted(
+    data: Block, origin: Origin, pool: Pool, known: Array | None = None
+) -> tuple[Block, Origin]:
+    """Leave out the empty columns of a sparse X, but for those that are `known` already."""
+    used = used_columns(data.X, known)
+    encoding = replace(origin.encoding, used=used)
+    options.check_memory(encoding.d, "used columns of X", _COLUMN_BYTES)
+    return data._replace(X=renumbered(data.X, used, pool)), origin._replace(encoding=encoding)
 
 
 def encoding_of(table: Table, split: SplitTable) -> Encoding:

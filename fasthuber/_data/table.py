@@ -1,8 +1,12 @@
-"""Turn a caller's X into a `Table` of named columns."""
+"""Wrap a caller's frame, array or sparse matrix as a `Table`, and split it into numbers and labels.
 
-from abc import ABC, abstractmethod
+Frames and series are read through narwhals, which gives pandas, polars and Arrow one interface.
+"""
+
+import datetime
+import re
+import sys
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -10,95 +14,207 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._kernels.arrays import Array
-from . import options
-from .frames import (
-    Labels,
-    as_labels,
-    as_numbers,
-    built_in,
-    decoded,
-    float_array,
-    is_dask,
-    split_frame,
-    without_views,
-)
+from .labels import Labels, as_labels, is_missing, without_views
 from .options import check_memory
 
-# Names
-# -----
-# Check that X's columns are named as in the fit, with the messages that scikit-learn expects.
-
-_LISTED = 5  # A message lists at most this many names.
-
-
-def real_names(names: list[Any]) -> list[Any] | None:
-    """Return None for pandas' default labels 0, 1, 2 and so on, which count as no names."""
-    return None if names == list(range(len(names))) else names
-
-
-def _listed(title: str, names: set[str]) -> str:
-    if not names:
-        return ""
-    lines = [title, *(f"- {name}" for name in sorted(names)[:_LISTED])]
-    if len(names) > _LISTED:
-        lines.append("- ...")
-    return "\n".join(lines) + "\n"
-
-
-def check_names(model: str, fitted: Sequence[Any] | None, given: Sequence[Any] | None) -> None:
-    """Compare the `given` names with the `fitted` ones. `model` names the fit in messages.
-
-    Names of any type are compared as text, since a Parquet file turns a year into that.
-    """
-    if fitted == given:
-        return
-    if not given:
-        options.warn(
-            f"X does not have valid feature names, but {model} was fitted with feature names"
-        )
-    elif not fitted:
-        options.warn(f"X has feature names, but {model} was fitted without feature names")
-    else:
-        old, new = ([str(built_in(name)) for name in names] for names in (fitted, given))
-        if old == new:
-            return
-        faults = _listed("Feature names unseen at fit time:", set(new) - set(old))
-        faults += _listed("Feature names seen at fit time, yet now missing:", set(old) - set(new))
-        if not faults:
-            moved = {name for name, was in zip(new, old, strict=False) if name != was}
-            faults = "Feature names must be in the same order as they were in fit.\n"
-            faults += _listed("These are out of place:", moved)
-        raise ValueError(
-            f"The feature names should match those that were passed during fit.\n{faults}"
-        )
-
-
-# Tables
-# ------
-# Wrap a caller's frame, array or sparse matrix as a `Table`, which all later code reads.
-#
-# A table splits into numeric columns and factors, which are categorical columns. Frames are read
-# through narwhals, which gives pandas, polars and Arrow one interface.
-
+MOST_COLUMNS = 2**31 - 1  # A column's number must fit in a 32-bit integer.
+ENCODE_HINT = (
+    "encode it as numbers first, or give the table to an estimator, which takes categories"
+)
+TIME_HINT = (
+    "give a date as a number, such as the days since a start, or as categories, such as its "
+    "month; and divide a duration by its unit"
+)
 _NO_TABLE = (
     "{} must be a table or a 2-D array, not a {}: give a DataFrame, such as "
     "pandas.DataFrame([row]) for one row, or pandas.DataFrame(columns)"
 )
+# This matches text that can't be a number: it starts with a letter, but not with "nan", "inf" or
+# the "b'" that `str` puts before bytes.
+_WORD = re.compile(r"(?!nan|inf|b')[^\W\d]", re.IGNORECASE)
+_TEXT = (nw.String, nw.Binary)
+# NumPy converts these types itself. On a small table, narwhals' cast would take most of the time.
+_NEEDS_NO_CAST = (nw.Float64, nw.Float32, nw.Int64, nw.Int32)
+_CATEGORIES = (nw.Categorical, nw.Enum)
+# Up to this many numeric columns, filling a row-major array is quicker than transposing it later.
+_MOST_COLUMNS_BY_ROWS = 7
+
+
+# Arrays
+# ------
+
+
+def float_array(value: Any, name: str) -> Array:
+    """Convert to float32 or float64, with NaN for missing values, and copy only if needed."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if array.dtype.kind == "O":
+        array = _from_objects(array, name)
+    check_kind(array.dtype, name)
+    array = array.astype(float_type(array.dtype), copy=False)
+    return np.where(np.ma.getmask(value), np.nan, array) if np.ma.is_masked(value) else array
+
+
+def float_type(dtype: np.dtype) -> type:
+    return np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64
+
+
+def check_kind(dtype: Any, name: str) -> None:
+    if dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} has dtype {dtype}")
+    if dtype.kind not in "biuf":
+        hint = TIME_HINT if dtype.kind in "mM" else ENCODE_HINT
+        raise ValueError(f"{name} is not numeric (dtype {dtype}): {hint}")
+
+
+def _from_objects(array: Array, name: str) -> Array:
+    out = np.empty(array.shape)
+    pandas_na = getattr(sys.modules.get("pandas"), "NA", None)
+    for place, item in np.ndenumerate(array):
+        try:
+            if isinstance(item, str | bytes):
+                raise ValueError(f"the text {item!r}; {ENCODE_HINT}")
+            if isinstance(item, datetime.date | datetime.time | datetime.timedelta):
+                raise ValueError(f"{item!r}; {TIME_HINT}")
+            out[place] = np.nan if item is None or item is pandas_na else float(item)
+        except (TypeError, ValueError, OverflowError) as error:
+            where = ", ".join(f"{a} {k}" for a, k in zip(("row", "column"), place, strict=False))
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{name} is not numeric at {where or 'all'}: {error}") from None
+    return out
+
+
+# The columns of a frame
+# ----------------------
+
+
+def column_label(names: Sequence[Any] | None, j: int) -> str:
+    return f"column {j}" if names is None else f"column {names[j]!r}"
+
+
+def _holds_objects(series: Any) -> bool:
+    """Whether it is a pandas column of objects, whose type narwhals guesses from a few cells."""
+    return getattr(series.to_native(), "dtype", None) is np.dtype(object)
+
+
+def _arrow_numbers(series: Any) -> Array | None:
+    """Convert Arrow's integers and decimals of any size to floats, or else return None."""
+    arrow, native = nw.dependencies.get_pyarrow(), series.to_native()
+    kind = getattr(getattr(native, "dtype", None), "pyarrow_dtype", None)
+    if series.implementation.is_pyarrow():
+        kind = native.type
+    elif kind is not None:
+        native = native.array.__arrow_array__()
+    if kind is None or not (arrow.types.is_integer(kind) or arrow.types.is_decimal(kind)):
+        return None
+    return native.cast(arrow.float64(), safe=False).to_numpy()
+
+
+def as_numbers(series: Any, column_name: str) -> Array:
+    """Convert a series to floats, with NaN for missing values. Errors call it `column_name`."""
+    dtype = series.dtype
+    if dtype not in (nw.Float64, nw.Float32) and (values := _arrow_numbers(series)) is not None:
+        return values
+    if dtype.is_numeric() or dtype == nw.Boolean:
+        values = (series if dtype in _NEEDS_NO_CAST else series.cast(nw.Float64)).to_numpy()
+        return np.asarray(values, np.float32 if dtype == nw.Float32 else np.float64)
+    is_untyped = _holds_objects(series) or (dtype == nw.Unknown and not _is_period(series))
+    if is_untyped and series.implementation.is_pandas_like():
+        return float_array(np.asarray(series.to_native()), column_name)
+    if series.is_null().all():  # A library can't tell the type of a column that has no value.
+        return np.full(len(series), np.nan)
+    hint = TIME_HINT if dtype.is_temporal() or _is_period(series) else ENCODE_HINT
+    raise ValueError(f"{column_name} is not numeric (dtype {dtype}): {hint}")
+
+
+def _is_period(series: Any) -> bool:
+    """Whether a series holds pandas' periods, which narwhals doesn't count as times."""
+    return hasattr(getattr(series.to_native(), "dtype", None), "freq")
+
+
+def _sparse_column(series: Any) -> Any:
+    """Return the rows and values that a sparse pandas column stores, or None for another column."""
+    array: Any = getattr(series.to_native(), "array", None)
+    fill = getattr(array, "fill_value", None)
+    if is_missing(fill) or fill != 0 or array.dtype.kind not in "biuf":
+        return None
+    return array.sp_index.indices, array.sp_values
+
+
+def _is_text(series: Any, dtype: Any) -> bool:
+    if dtype not in (*_TEXT, nw.Object) or not _holds_objects(series):
+        return dtype in _TEXT
+    return any(isinstance(item, str | bytes) for item in series.to_numpy())
+
+
+def _refuse_numbers_as_text(labels: Labels, column_name: str) -> None:
+    """Raise if over half of the labels present read as numbers: the column was likely misparsed."""
+
+    def is_number(level: Any) -> bool:
+        try:
+            float(level.replace(",", "") if isinstance(level, str) else level)
+        except ValueError:
+            return False
+        return True
+
+    levels = labels.levels
+    # The pattern rules out most text ten times faster than a failed call of `float` does.
+    words = [*map(bool, map(_WORD.match, map(str, levels)))]
+    if all(words):
+        return
+    numeric_levels = [
+        not word and is_number(level) for word, level in zip(words, levels, strict=True)
+    ]
+    # A missing label's code, −1, picks the last entry.
+    numeric = np.array([*numeric_levels, False])
+    present = labels.codes >= 0
+    if 2 * np.count_nonzero(numeric[labels.codes]) <= present.sum():
+        return
+    others = labels.codes[present & ~numeric[labels.codes]]
+    aside = f" (but not {levels[others[0]]!r})" if len(others) else ""
+    raise ValueError(
+        f"{column_name} is text whose values mostly read as numbers{aside}. Convert it to "
+        "numbers, or list it in categorical_features to give each value an effect of its own"
+    )
+
+
+def _sparse_numbers(numeric: list[Any], n: int) -> Any:
+    """Join numeric columns into a CSR matrix of `n` rows.
+
+    Each entry of `numeric` is a series, its name for errors, and what `_sparse_column` gave for it.
+    """
+    columns = []
+    for series, column_name, stored in numeric:
+        if stored is None:  # A dense column stores every row.
+            stored = np.arange(n), as_numbers(series, column_name)
+        columns.append(stored)
+    rows, values = zip(*columns, strict=True)
+    starts = np.cumsum([0, *map(len, rows)])
+    arrays = np.concatenate(values, dtype=np.float64), np.concatenate(rows), starts
+    return sp.csc_array(arrays, shape=(n, len(columns))).tocsr()
+
+
+# The table
+# ---------
 
 
 class SplitTable(NamedTuple):
-    """A table's columns, parted by kind."""
-
-    numbers: Any  # the numeric ones, as an array or a sparse matrix
+    numbers: Any  # the numeric columns, as an array or a sparse matrix
     factors: dict[int, Labels]  # the categorical ones, by position
 
 
-class Table(ABC):
-    shape: tuple[int, ...]
+class Table(NamedTuple):
+    values: Any  # a narwhals frame, an array or a sparse matrix
     names: list[Any] | None = None
-    index: Any = None  # pandas' index, if it had one
+    pandas_index: Any = None
+    name: str = "X"  # what errors call it
 
-    @abstractmethod
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
     def split(
         self, listed: Collection[int] = (), from_dtype: bool = False, declared: bool = True
     ) -> SplitTable:
@@ -107,41 +223,9 @@ class Table(ABC):
         The columns at the positions `listed` are factors. With `from_dtype`, so are those of text
         or of categories. With `declared`, a categorical dtype fixes the levels and their order.
         """
-
-    def decoded(self) -> "Table":
-        """Replace categories of numbers by those numbers, which is how scikit-learn reads them."""
-        return self
-
-
-@dataclass
-class _Frame(Table):
-    frame: Any  # a narwhals frame
-    name: str  # what errors call the frame
-    names: list[Any] | None
-    index: Any
-
-    def __post_init__(self) -> None:
-        self.shape = self.frame.shape
-
-    def split(
-        self, listed: Collection[int] = (), from_dtype: bool = False, declared: bool = True
-    ) -> SplitTable:
-        return SplitTable(
-            *split_frame(self.frame, self.names, self.name, listed, from_dtype, declared)
-        )
-
-    def decoded(self) -> Table:
-        return replace(self, frame=decoded(self.frame))
-
-
-class _Matrix(Table):
-    def __init__(self, values: Any) -> None:
-        self._values, self.shape = values, values.shape
-
-    def split(
-        self, listed: Collection[int] = (), from_dtype: bool = False, declared: bool = True
-    ) -> SplitTable:
-        values = self._values
+        values = self.values
+        if isinstance(values, nw.DataFrame):
+            return self._split_frame(listed, from_dtype, declared)
         if sp.issparse(values):
             if listed:
                 raise ValueError(
@@ -157,15 +241,66 @@ class _Matrix(Table):
         as_is = type(values) is np.memmap and values.dtype.kind in "iu" and values.dtype.isnative
         return SplitTable(values if as_is else float_array(values, "X"), {})
 
+    def _split_frame(self, listed: Collection[int], from_dtype: bool, declared: bool) -> SplitTable:
+        """The numbers are sparse if any numeric column is."""
+        frame = self.values
+        if not listed and set(frame.schema.values()) in ({nw.Float64}, {nw.Float32}):
+            return SplitTable(float_array(frame.to_numpy(), self.name), {})  # Often this is a view.
+        factors, numeric = {}, []
+        for j, series in enumerate(frame.iter_columns()):
+            column_name, dtype = f"{self.name}'s {column_label(self.names, j)}", series.dtype
+            if j in listed or (from_dtype and dtype in _CATEGORIES):
+                factors[j] = as_labels(series, column_name, declared)
+            elif from_dtype and _is_text(series, dtype):
+                factors[j] = as_labels(series, column_name, declared)
+                _refuse_numbers_as_text(factors[j], column_name)
+            else:
+                stored = _sparse_column(series) if dtype == nw.Unknown else None
+                numeric.append((series, column_name, stored))
+        if any(stored for *_, stored in numeric):
+            return SplitTable(_sparse_numbers(numeric, len(frame)), factors)
+        # A design with factors stores its numbers in row-major order.
+        by_rows = factors and len(numeric) <= _MOST_COLUMNS_BY_ROWS
+        numbers = np.empty((len(frame), len(numeric)), order="C" if by_rows else "F")
+        for j, (series, column_name, _) in enumerate(numeric):
+            numbers[:, j] = as_numbers(series, column_name)
+        return SplitTable(numbers, factors)
+
+    def decoded(self) -> "Table":
+        """Replace categories of numbers by those numbers, which is how scikit-learn reads them."""
+        frame = self.values
+        for series in list(frame.iter_columns()) if isinstance(frame, nw.DataFrame) else ():
+            labels = as_labels(series, "X") if series.dtype in _CATEGORIES else None
+            if labels and not any(isinstance(level, str | bytes) for level in labels.levels):
+                # A missing label's code, −1, picks the last entry.
+                values = np.array([*labels.levels, np.nan], np.float64)[labels.codes]
+                numbers = nw.new_series(series.name, values, backend=frame.implementation)
+                frame = frame.with_columns(numbers)
+        return self._replace(values=frame)
+
+
+def is_dask(value: Any) -> bool:
+    """Whether a value is a lazy Dask collection.
+
+    An xarray object in memory has `__dask_graph__` too, but there it returns None.
+    """
+    # The type is asked, because a pandas frame would slowly search its columns for that name.
+    return hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None
+
+
+def real_names(names: list[Any]) -> list[Any] | None:
+    """Return None for pandas' default labels 0, 1, 2 and so on, which count as no names."""
+    return None if names == list(range(len(names))) else names
+
 
 def index_of(value: Any) -> Any:
     """Return the pandas index of a frame, a series or a `Table`, or None if it has none."""
+    if isinstance(value, Table):
+        return value.pandas_index
     if value is None or isinstance(value, np.ndarray):
         return None
-    is_pandas = nw.dependencies.is_pandas_like_dataframe(
-        value
-    ) or nw.dependencies.is_pandas_like_series(value)
-    return value.index if is_pandas or isinstance(value, Table) else None
+    is_frame = nw.dependencies.is_pandas_like_dataframe(value)
+    return value.index if is_frame or nw.dependencies.is_pandas_like_series(value) else None
 
 
 def _wrapped(value: Any, name: str) -> Any:
@@ -192,7 +327,7 @@ def _wrapped(value: Any, name: str) -> Any:
             f"{name} is lazy, and this call needs it in memory: call its collect() or compute()"
         )
     if isinstance(wrapped, nw.DataFrame):
-        return _Frame(wrapped, name, real_names(wrapped.columns if names is None else names), index)
+        return Table(wrapped, real_names(wrapped.columns if names is None else names), index, name)
     return wrapped
 
 
@@ -205,7 +340,7 @@ def as_table(X: Any) -> Table:
     if isinstance(table, nw.Series):
         check_shape(table.shape)  # This raises, with advice on reshaping.
     if not isinstance(table, Table):
-        table = _Matrix(X if sp.issparse(X) or isinstance(X, np.ndarray) else _as_array(X))
+        table = Table(X if sp.issparse(X) or isinstance(X, np.ndarray) else _as_array(X))
     check_shape(table.shape)
     return table
 
@@ -241,8 +376,8 @@ def names_of(value: Any, name: str) -> list[Any] | None:
 
 def columns_of(value: Any, name: str) -> list[Any]:
     """List the columns of a frame or a 2-D array. Any other value counts as one column."""
-    if isinstance(wrapped := _wrapped(value, name), _Frame):
-        return list(wrapped.frame.iter_columns())
+    if isinstance(wrapped := _wrapped(value, name), Table):
+        return list(wrapped.values.iter_columns())
     if isinstance(wrapped, nw.Series):
         return [wrapped]
     nested = isinstance(value, list) and value and isinstance(value[0], list | tuple)
@@ -261,9 +396,6 @@ def as_floats(value: Any, name: str) -> Array:
         numbers = wrapped.split().numbers
         return numbers.toarray() if sp.issparse(numbers) else numbers
     return float_array(value, name)
-
-
-MOST_COLUMNS = 2**31 - 1  # A column's number must fit in a 32-bit integer.
 
 
 def check_shape(shape: tuple[int, ...]) -> None:

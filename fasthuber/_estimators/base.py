@@ -1,4 +1,11 @@
-"""Give every estimator its columns and its predictions."""
+"""Give every estimator its record of X's columns, its predictions and its pickles.
+
+A fit writes its results to a draft, which is a copy of the estimator, and adopts the draft only at
+the end. So a fit that fails leaves the estimator as it was.
+
+`theta` has a coefficient for every level that a dtype declared. The public `coef_` leaves out the
+levels that had no weight.
+"""
 
 import copy
 from typing import Any, NamedTuple, Self
@@ -11,84 +18,53 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._data import options
 from .._data.encoding import Encoding
-from .._data.frames import built_in, column_label, is_dask
-from .._data.inputs import check_indexes, require_targets
+from .._data.inputs import check_indexes, check_names, require_targets
+from .._data.labels import built_in
 from .._data.pool import Pool
-from .._data.reader import Reader, Rows
-from .._data.table import as_table, as_table_unless_lazy, check_names, header_of
+from .._data.reader import Reader
+from .._data.table import as_table, as_table_unless_lazy, header_of, is_dask
 from .._kernels.arrays import Array, dot
+from .messages import warn_of_unseen
 from .pickles import restored, stored
-
-# Predicting
-# ----------
-# Predict new rows from a fit, in this process or on a Dask cluster's workers.
-#
-# A level of a categorical column that the fit did not see gets the weighted mean of that column's
-# effects.
 
 
 class Predictor(NamedTuple):
+    """What it takes to predict, in this process or on a Dask cluster's workers."""
+
     reader: Reader
     encoding: Encoding  # the encoding of the levels that had weight
     coef: Array
     intercept: float
     weights: Array  # for each coefficient of a level, the weight that the level had in the fit
 
-    def read(self, X: Any, y: Any, pool: Pool) -> tuple[Rows, Array]:
-        """Read X and y. Return the rows, and the predictions for those that were not dropped."""
-        rows = self.reader.read(as_table(X), self.encoding, y, None, pool, lenient=True)
-        if not len(rows.data.y):
-            return rows, np.empty(0)
-        fitted = rows.checked(pool).X.predict(self.coef, self.intercept, pool)
-        for j, factor in zip(self.encoding.levels, self.encoding.factors, strict=True):
-            if j in rows.unseen:
-                # Unseen levels were read as the first level, so swap its effect for the mean.
-                effects = self.coef[factor.start : factor.stop]
-                weights = self.weights[factor.start : factor.stop]
-                fitted[rows.unseen[j]] += dot(effects, weights) / weights.sum() - effects[0]
-        if rows.unseen:
-            self._warn_of_unseen(rows)
-        return rows, fitted
+    def read(self, X: Any, y: Any, pool: Pool) -> tuple[Array, Array]:
+        """Return each row's target and prediction, with NaN for a row that was dropped.
 
-    def _warn_of_unseen(self, rows: Rows) -> None:
-        findings = [
-            f"{mask.sum()} in {column_label(self.encoding.names, j)}, such as "
-            + rows.unseen_label(j).removeprefix("the level ")
-            for j, mask in sorted(rows.unseen.items())
-        ]
-        options.warn(
-            f"Some rows of X have levels or gaps that the fit did not see: {'; '.join(findings)}. "
-            "They get their column's mean effect"
-        )
+        A level that the fit did not see gets the weighted mean of its column's effects.
+        """
+        data, origin = self.reader.read(as_table(X), self.encoding, y, None, pool, lenient=True)
+        origin.check(data.X, pool)
+        fitted = data.X.predict(self.coef, self.intercept, pool) if len(data.y) else np.empty(0)
+        for j, factor in zip(self.encoding.levels, self.encoding.factors, strict=True):
+            if j in origin.unseen:
+                # Unseen levels were read as the first level, so swap its effect for the mean.
+                (rows, _), part = origin.unseen[j], slice(factor.start, factor.stop)
+                effects, weights = self.coef[part], self.weights[part]
+                fitted[rows] += dot(effects, weights) / weights.sum() - effects[0]
+        if origin.unseen:
+            warn_of_unseen(origin)
+        return origin.spread(data.y), origin.spread(fitted)
 
     def predict(self, X: Any, pool: Pool | None = None) -> Array:
-        """Return a prediction for each row of X, with NaN for a row that was dropped."""
-        rows, fitted = self.read(X, None, pool or Pool())
-        return rows.spread(fitted)
+        return self.read(X, None, pool or Pool())[1]
 
-
-# The base class
-# --------------
-# Give every estimator its record of X's columns, its predictions and its pickles.
-#
-# A fit writes its results to a draft, which is a copy of the estimator, and adopts the draft only
-# at the end. So a fit that fails leaves the estimator as it was.
-#
-# An `Encoding` maps X's columns to coefficients, with one for every level of a categorical column
-# (a factor). `theta` holds those coefficients and then the intercept. The public `coef_` leaves
-# out the levels that had no weight.
 
 # A fit replaces these attributes. Any other attribute is a subclass's or the user's, and stays.
 _FITTED = (
     *("coef_", "intercept_", "delta_", "scale_", "solver_", "n_iter_", "converged_", "excess_"),
     *("history_", "n_rounds_", "n_dropped_", "n_features_in_", "feature_names_in_", "outliers_"),
     *("alpha_", "alphas_", "loss_path_", "best_estimator_", "_least_scale", "_levels", "_memory"),
-    "_s_theta",
-    "_is_tied",
-    "_mean_target",
-    "_names",
-    "_means",
-    "_gaps",
+    *("_s_theta", "_is_tied", "_mean_target", "_names", "_means", "_gaps"),
 )
 
 

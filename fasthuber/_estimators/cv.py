@@ -21,24 +21,24 @@ from sklearn.utils.metadata_routing import (
 )
 
 from .._data import options
-from .._data.blocks import LocalBlocks
-from .._data.frames import without_views
-from .._data.inputs import Data, check_indexes
+from .._data.blocks import Block, LocalBlocks
+from .._data.inputs import Origin, check_indexes
+from .._data.labels import without_views
 from .._data.options import progress_bar
 from .._data.pool import Pool
 from .._data.problem import Problem
-from .._data.reader import Rows
+from .._data.reader import compacted, require_rows
 from .._data.table import as_table
 from .._kernels.arrays import Array, frozen
 from .._models.levels import level_weights, with_mean_effects
-from .._models.path import Fold, Watch, held_out_loss, shared_scale
+from .._models.path import Fold, follow_path, held_out_loss, shared_scale, until_past_best
 from .._models.solve import is_narrow, is_sparse_ridge
 from .._solvers.task import Task
-from .._solvers.threshold import GAUSSIAN_MAD
-from .facade import ScaledResiduals, TableModel
-from .huber import FastHuberRegressor, penalty_name
-from .path import choose_alphas, fit_path
-from .plan import Plan, Source
+from .._solvers.threshold import GAUSSIAN_MAD, ScaleRule
+from .facade import ScaledResiduals, TableModel, penalty_name
+from .huber import FastHuberRegressor
+from .path import choose_alphas, collect
+from .pose import checked_task
 
 # Folds
 # -----
@@ -74,22 +74,20 @@ def route(
     return for_splitter, dict(routed.scorer.score), asked in (None, True)
 
 
-def splits_of(cv: Any, rows: Rows, metadata: dict[str, Any]) -> list[tuple[Array, Array]]:
+def splits_of(
+    cv: Any, data: Block, origin: Origin, metadata: Metadata
+) -> list[tuple[Array, Array]]:
     """Return each fold's training and held-out rows, keeping only those of positive weight.
 
     A fold is skipped if either set is empty.
     """
-    data = rows.data
     splits = []
     # This maps the caller's row numbers to those of the kept rows, with -1 for a dropped row.
-    numbers = np.full(rows.total, -1, np.min_scalar_type(-rows.total - 1))
-    numbers[rows.kept(np.arange(rows.total))] = np.arange(data.X.n)
+    numbers = np.full(origin.total, -1, np.min_scalar_type(-origin.total - 1))
+    numbers[origin.kept(np.arange(origin.total))] = np.arange(data.X.n)
     # If rows were dropped, the splitter gets placeholders of the original length.
-    X, y = (
-        (np.empty((rows.total, 0)), np.nan_to_num(rows.spread(data.y)))
-        if rows.dropped
-        else (data.X.array(), data.y)
-    )
+    X = np.empty((origin.total, 0)) if origin.dropped else data.X.array()
+    y = np.nan_to_num(origin.spread(data.y))
     for k, split in enumerate(check_cv(cv).split(X, y, **metadata)):
         try:
             train, test = (
@@ -120,36 +118,33 @@ def _rows_of(values: Any, rows: Array) -> Any:
 
 
 class Scoring(NamedTuple):
-    """This holds what a scikit-learn scorer needs to judge the fits of each fold."""
+    """What a scikit-learn scorer needs to judge the fits of each fold."""
 
     scorer: Any
     model: FastHuberRegressor  # Each fit is written into this model, which is then scored.
     X: Any  # as the caller gave it
-    rows: Rows
     problem: Problem
     metadata: Metadata
     weighted: bool  # whether the scorer gets the fit's weights
 
     def losses(self, fold: Fold, alphas: Array) -> list[float]:
         """Return the negated held-out score for each alpha."""
-        data, encoding, model = self.rows.data, self.rows.origin.encoding, self.model
+        data, origin, model = self.problem.local, self.problem.origin, self.model
         # The caller's X and metadata still have the dropped rows, so their row numbers differ.
-        caller_rows = self.rows.kept(np.arange(self.rows.total))[fold.rows]
+        caller_rows = origin.kept(np.arange(origin.total))[fold.rows]
         X, y = _rows_of(self.X, caller_rows), data.y[fold.rows]
         metadata = {
-            name: _rows_of(value, caller_rows)
-            if np.shape(value)[:1] == (self.rows.total,)
-            else value
+            name: _rows_of(value, caller_rows) if np.shape(value)[:1] == (origin.total,) else value
             for name, value in self.metadata.items()
         }
         weighted = self.weighted and data.weights is not None
-        weights = {"sample_weight": data.weights[fold.rows]} if weighted else {}  # type: ignore[index]
+        weights = {"sample_weight": data.weights[fold.rows]} if weighted else {}
         losses = []
         for alpha, theta, delta, scale in zip(
             alphas, fold.thetas.T, fold.deltas, fold.scales, strict=True
         ):
             model.alpha = float(alpha)
-            model._set_theta(theta, encoding, level_weights(self.problem))
+            model._set_theta(theta, origin.encoding, level_weights(self.problem))
             model._set_scales(delta, scale, self.problem.floored(0.0, theta))
             try:
                 losses.append(-float(self.scorer(model, X, y, **metadata, **weights)))
@@ -219,7 +214,6 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
     array([ 2.,  0., -1.])
     """
 
-    verbose: Any = False  # Pickles of formats 1 and 2 lack it.
     __metadata_request__fit = {"groups": UNUSED}  # Only the splitter may ask for them.
 
     def __init__(
@@ -302,58 +296,28 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         **params
             With scikit-learn's metadata routing, what the splitter and the scorer ask for.
         """
-        plan = Plan.of(self.__dict__)
+        task = checked_task({**vars(self), "alpha": 1.0})  # The paths multiply that penalty.
         scorer = self._scorer()
-        best = FastHuberRegressor(
-            **{k: v for k, v in self.get_params(False).items() if k not in _CV_ONLY_OPTIONS}
-        )
+        shared = {k: v for k, v in self.get_params(False).items() if k not in _CV_ONLY_OPTIONS}
+        best = FastHuberRegressor(**shared)
         for_splitter, for_scorer, weighted = route(self, scorer, groups, params)
         with self._pool() as pool:
             table = as_table(X)
             check_indexes(X=table, y=y, groups=groups)
-            given = self._reader().learn(table, y, sample_weight, pool)
-            rows = given.compact(pool)
-            source = Source.of(rows, pool, self.missing)
-            width = rows.origin.encoding.width
-            draft = self._draft(table, y, width)
-            model = best._draft(table, None, width)  # Given y, it would repeat any warning about y.
-
-            # Fit a path on each fold. The path replaces the task's alpha of 1.
-            task = plan.task(source.blocks, 1.0)
-            splits = splits_of(self.cv, given, for_splitter)
-            source.blocks.check()
-            # Faint ridges on wide data are slow, so each fold stops once it has passed its best.
-            is_automatic = np.ndim(self.alphas) == 0
-            may_stop = is_automatic and is_sparse_ridge(task)
-            grid = choose_alphas(self.alphas, task, len(splits), near_best=may_stop)[0]
-            scoring = Scoring(scorer, copy.copy(model), X, rows, task.problem, for_scorer, weighted)
-            for stops in (True, False) if may_stop else (False,):
-                with progress_bar(self.verbose, total=len(grid) * len(splits), unit="fit") as bar:
-                    fit_fold = partial(
-                        _fit_fold, plan, rows.data, grid, bool(scorer), stops, pool, bar
-                    )
-                    results = list(pool.map(fit_fold, splits))
-
-                # Compare on the held-out rows the penalties that all folds have fitted.
-                alphas = grid[: min(len(fold.deltas) for fold, _ in results)]
-                folds = [fold.first(len(alphas)) for fold, _ in results]
-                if scorer:
-                    losses = criteria = np.array([scoring.losses(fold, alphas) for fold in folds])
-                else:
-                    losses, criteria = _huber_losses(task, folds)
-                if np.isnan(criteria).any(axis=0).all():
-                    raise ValueError("scoring gave NaN for every alpha")
-                chosen = int(np.nanargmin(criteria.mean(axis=0)))
-                # If the last of them is best, some fold has stopped too soon.
-                if chosen < len(alphas) - 1 or len(alphas) == len(grid):
-                    break
-
-            # Fit all rows with the best.
+            given, origin = self._reader().learn(table, y, sample_weight, pool)
+            require_rows(origin)
+            data, origin = compacted(given, origin, pool)
+            problem = Problem(LocalBlocks(data, pool, origin), bool(self.fit_intercept))
+            draft = self._draft(table, y, origin.encoding.width)
+            model = best._draft(table, None, origin.encoding.width)  # With y, it might warn again.
+            splits = splits_of(self.cv, given, origin, for_splitter)
+            scoring = Scoring(scorer, copy.copy(model), X, problem, for_scorer, weighted)
+            alphas, losses, chosen, failure = self._compare(problem, task, splits, scoring)
             best.alpha = model.alpha = float(alphas[chosen])
-            best = best._fit_draft(model, best._plan(best.__dict__), source)
-        if failures := [failure for _, failure in results if failure]:
-            options.warn(failures[0], ConvergenceWarning)
-        if is_automatic and len(alphas) > 2 and chosen == len(alphas) - 1 and best.scale_:
+            best = best._fit_draft(model, problem, checked_task(vars(best)))
+        if failure:
+            options.warn(failure, ConvergenceWarning)
+        if np.ndim(self.alphas) == 0 and chosen == len(alphas) - 1 > 1 and best.scale_:
             _warn_if_falling(losses.mean(axis=0), alphas)
         # Repeat the fitted attributes of the best estimator on this one.
         fitted = {
@@ -366,42 +330,68 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
         )
         return self._adopt(draft)
 
+    def _compare(
+        self, problem: Problem, task: Task, splits: list[tuple[Array, Array]], scoring: Scoring
+    ) -> tuple[Array, Array, int, str]:
+        """Return the alphas, each fold's losses, the best alpha's place, and any fold's warning."""
+        problem.blocks.check()
+        # Faint ridges on wide data are slow, so each fold stops once it has passed its best.
+        may_stop = np.ndim(self.alphas) == 0 and is_sparse_ridge(problem, task)
+        grid = choose_alphas(self.alphas, problem, task, len(splits), near_best=may_stop)[0]
+        for stops in (True, False) if may_stop else (False,):
+            with progress_bar(self.verbose, total=len(grid) * len(splits), unit="fit") as bar:
+                fit_fold = partial(_fit_fold, problem, task, grid, bool(scoring.scorer), stops, bar)
+                folds, failures = zip(*problem.blocks.pool.map(fit_fold, splits), strict=True)
+            # Compare the penalties that all folds have fitted.
+            alphas = grid[: min(len(fold.deltas) for fold in folds)]
+            common = [fold.first(len(alphas)) for fold in folds]
+            if scoring.scorer:
+                losses = criteria = np.array([scoring.losses(fold, alphas) for fold in common])
+            else:
+                losses, criteria = _huber_losses(problem, task.rule, common)
+            if np.isnan(criteria).any(axis=0).all():
+                raise ValueError("scoring gave NaN for every alpha")
+            chosen = int(np.nanargmin(criteria.mean(axis=0)))
+            # If the last of them is best, some fold has stopped too soon.
+            if chosen < len(alphas) - 1 or len(alphas) == len(grid):
+                break
+        return alphas, losses, chosen, next(filter(None, failures), "")
+
 
 def _fit_fold(
-    plan: Plan,
-    data: Data,
+    whole: Problem,
+    task: Task,
     alphas: Array,
     with_scales: bool,
     stops: bool,
-    pool: Pool,
     bar: Any,
     split: tuple[Array, Array],
 ) -> tuple[Fold, str]:
     """Fit a path on the training rows. Return it, and any warning that it didn't converge."""
-    train, held_out = split
+    data, (train, held_out) = whole.local, split
     # Held-out rows get a weight of 0, so that X is not copied.
-    counts = np.bincount(train, minlength=data.X.n).astype(np.float64)
-    weights = frozen(counts if data.weights is None else counts * data.weights)
-    task = plan.task(LocalBlocks(data._replace(weights=weights), Pool(1, pool)), 1.0)
-    if not is_narrow(task):
-        tol = max(task.options.tol, min(_FOLD_LOOSENING * task.options.tol, _FOLD_TOL))
-        task = task._replace(options=task.options._replace(tol=tol, certified=False))
-    watch = Watch(held_out, data.weights).is_past_best if stops else None
-    fits = fit_path(task, alphas, None, with_scales, bar, watch)
+    weights = frozen(np.bincount(train, minlength=data.X.n) * data.weights_or_ones)
+    blocks = LocalBlocks(data._replace(weights=weights), Pool(1, whole.blocks.pool))
+    problem = Problem(blocks, whole.fit_intercept)
+    if not is_narrow(problem, task):
+        tol = max(task.tol, min(_FOLD_LOOSENING * task.tol, _FOLD_TOL))
+        task = task._replace(tol=tol, certified=False)
+    path = follow_path(problem, task, alphas, None)
+    path = until_past_best(path, held_out, data.weights) if stops else path
+    fits = collect(path, alphas, bar, with_scales)
     if factors := data.X.factors:  # A level with no training rows gets its column's mean effect.
         for theta in fits.thetas:
-            theta[:] = with_mean_effects(theta, factors, task.problem.level_weights)
+            theta[:] = with_mean_effects(theta, factors, problem.level_weights)
     return Fold(held_out, fits.thetas.T.copy(), fits.deltas, fits.scales), fits.failure
 
 
-def _huber_losses(task: Task, folds: list[Fold]) -> tuple[Array, Array]:
+def _huber_losses(problem: Problem, rule: ScaleRule, folds: list[Fold]) -> tuple[Array, Array]:
     """Return the held-out Huber losses, and their differences from that of the weakest penalty.
 
     Both have a row for each fold and a column for each alpha, and all use one threshold. The
     differences choose alpha, because they are taken row by row, and so a gross outlier can't round
     them away.
     """
-    problem, rule = task.problem, task.rule
     theta = folds[0].thetas[:, -1]
     # `ratio` is the threshold over the median absolute residual. It is 0 if the user gave `delta`,
     # and `rule.first` then returns that threshold.

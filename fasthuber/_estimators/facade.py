@@ -1,8 +1,4 @@
-"""Give the estimators their common options, and their `fit` and `summary` methods.
-
-These estimators take a table as the user holds it, with categorical columns and missing values. A
-subclass of `Regressor` supplies the loss and the fitting procedure.
-"""
+"""Give the estimators that take raw tables their common options, `fit` and `summary`."""
 
 import inspect
 from typing import Any, Self
@@ -11,20 +7,21 @@ import narwhals as nw
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from .._data.frames import is_dask
 from .._data.inputs import as_column, check_indexes, require_targets
 from .._data.problem import Problem
 from .._data.reader import Reader
-from .._data.table import as_table, as_table_unless_lazy, index_of
+from .._data.table import as_table, as_table_unless_lazy, is_dask
+from .._inference.influence import Influence
+from .._inference.report import Request, check_request, summarise
 from .._inference.summary import Summary
 from .._kernels.arrays import Array
-from .._models.fit import Fit, Procedure, fit
 from .._models.levels import level_weights
-from .._solvers.state import Record
+from .._solvers.loop import Fit, Report
+from .._solvers.task import Task
+from .._solvers.threshold import UNBOUNDED, ScaleRule
 from .base import LinearModel
 from .messages import check_determined, fit_progress, warn_unless_converged
-from .plan import Plan, Source, open_source
-from .summarise import SummaryRequest, check_request, summarise
+from .pose import checked_task, read_problem
 
 # These two texts replace "{common options}" and "{common attributes}" in a subclass's docstring.
 _COMMON_OPTIONS = """fit_intercept : bool
@@ -76,8 +73,18 @@ feature_names_in_ : ndarray of str
     Their names, if X was a frame whose columns are all named by text."""
 
 
+def as_threshold(delta: float) -> float:
+    """Turn the solvers' finite stand-in for an infinite threshold back into infinity."""
+    return np.inf if delta >= UNBOUNDED else float(delta)
+
+
+def penalty_name(l1_ratio: float) -> str:
+    """Return scikit-learn's name for the penalty that has this share of L1."""
+    return {0.0: "l2", 1.0: "l1"}.get(l1_ratio, "elasticnet")
+
+
 class TableModel(LinearModel):
-    """This base class lets a model have categorical columns and missing values."""
+    """A model that may have categorical columns and missing values."""
 
     categorical_features: Any
     missing: str
@@ -111,7 +118,7 @@ class TableModel(LinearModel):
 
 
 class ScaledResiduals(LinearModel):
-    """This base class adds standardised residuals to a model that estimates the noise's scale."""
+    """A model that estimates the noise's scale."""
 
     scale_: float
     _is_tied = False  # whether most targets tie, so that the scale is that of the other rows
@@ -123,6 +130,17 @@ class ScaledResiduals(LinearModel):
                 "scale_ is 0: over half of the rows fit exactly, so noise has no scale"
             )
         return self.scale_
+
+    def _set_scales(self, delta: float, scale: float, floor: float) -> None:
+        """Store the threshold, the scale, and the `floor` that stands in for a scale of 0."""
+        self.delta_ = as_threshold(delta)
+        self.scale_, self._least_scale = float(scale), floor
+
+    def _store_scales(self, found: Fit) -> None:
+        scale, self._is_tied = found.scale, bool(found.tied_scale)
+        self._set_scales(
+            found.delta, scale, 0.0 if scale else found.problem.floored(0.0, found.theta)
+        )
 
     def standardized_residuals(self, X: Any, y: Any) -> Array:
         """Return `(y − predict(X)) / scale_` for any rows. Use it to flag outliers.
@@ -146,38 +164,25 @@ class ScaledResiduals(LinearModel):
         X = as_table(X)
         predictor = self._predictor(X)
         with self._pool() as pool:
-            rows, fitted = predictor.read(X, require_targets(y), pool)
-        return rows.spread(rows.data.y - fitted) / (self.scale_ or self._least_scale)
+            y, fitted = predictor.read(X, require_targets(y), pool)
+        return (y - fitted) / (self.scale_ or self._least_scale)
 
 
 class Regressor(TableModel):
-    """This base class runs one fit and summarises it. A subclass fills in the methods below."""
+    """A model of one fit. A subclass gives its loss, its fitting function and its influence."""
 
     verbose: Any
-    history_: list[Record]
+    fit_intercept: bool
     _mean_target: float | None = None  # By this, `summary` knows the rows and weights of a fit.
 
-    def _plan(self, given: dict[str, Any]) -> Plan:
-        """Check the options, which `given` holds by name."""
+    def _rule(self) -> ScaleRule | None:
+        """Check the options of the loss, and return its rule. None stands for Huber's."""
+        return None
+
+    def _solve(self, problem: Problem, task: Task, report: Report) -> Fit:
         raise NotImplementedError
 
-    def _procedure(self, source: Source) -> Procedure:
-        """Return the function that finds the fit."""
-        raise NotImplementedError
-
-    def _coefficients(self, problem: Problem, found: Fit) -> Array:
-        """Return the coefficients to store, with the intercept last."""
-        return found.theta
-
-    def _conclude(self, found: Fit, source: Source) -> None:
-        """Store the results that only this subclass has, and give its warnings.
-
-        It is called on the draft: the copy of the estimator that a fit fills in.
-        """
-        raise NotImplementedError
-
-    def _summary_request(self, plan: Plan) -> SummaryRequest:
-        """Return the estimator's part of a summary: its title and its influence function."""
+    def _influence(self, problem: Problem, theta: Array, reported: Array, size: float) -> Influence:
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -192,34 +197,30 @@ class Regressor(TableModel):
         sample_weight : array-like of shape (n,), optional
             Frequencies of the rows: a weight of 2 is the row twice.
         """
-        plan = self._plan(self.__dict__)
-        reader = self._reader()
+        task, reader = checked_task(vars(self), self._rule()), self._reader()
         X = as_table_unless_lazy(X)
         with self._pool() as pool:
-            source = open_source(X, y, sample_weight, reader, pool)
-            draft = self._draft(X, y, source.origin.encoding.width)
-            return self._adopt(self._fit_draft(draft, plan, source))
+            problem = read_problem(X, y, sample_weight, reader, self.fit_intercept, pool)
+            draft = self._draft(X, y, problem.origin.encoding.width)
+            return self._adopt(self._fit_draft(draft, problem, task))
 
-    def _fit_draft(self, draft: Self, plan: Plan, source: Source) -> Self:
-        """Fit the rows of `source`, and store the results in `draft`, an unfitted copy of self."""
-        task = plan.task(source.blocks)
-        encoding = source.origin.encoding
-        check_determined(task, source.origin)
-        with fit_progress(self.verbose, plan.settings.tol) as report:
-            found = fit(task, self._procedure(source), report, encoding.indicators())
-        problem, state = task.problem, found.state
-        draft._set_theta(self._coefficients(problem, found), encoding, level_weights(problem))
-        draft.solver_ = state.solver
-        draft.n_iter_ = state.n_iter
-        draft.history_ = list(state.history)
-        draft.converged_, draft.excess_ = state.converged, state.excess
-        draft.n_dropped_ = source.dropped
-        draft._mean_target = None if task.penalty.shrinks else problem.mean_target
-        warn_unless_converged(state, plan.settings)
-        draft._conclude(found, source)
-        if source.blocks.rounds is not None:
-            draft.n_rounds_ = source.blocks.rounds
+    def _fit_draft(self, draft: Self, problem: Problem, task: Task) -> Self:
+        check_determined(problem, task)
+        with fit_progress(self.verbose, task.tol) as report:
+            found = self._solve(problem, task, report)
+        warn_unless_converged(found)
+        draft._store(problem, found)
+        if problem.blocks.rounds is not None:
+            draft.n_rounds_ = problem.blocks.rounds
         return draft
+
+    def _store(self, problem: Problem, found: Fit) -> None:
+        """Set the fitted attributes. A subclass adds its own, and gives its warnings."""
+        self._set_theta(found.coefficients, problem.origin.encoding, level_weights(problem))
+        self.solver_, self.n_iter_, self.history_ = found.solver, found.n_iter, found.history
+        self.converged_, self.excess_ = found.converged, found.excess
+        self.n_dropped_ = problem.origin.dropped
+        self._mean_target = None if found.task.penalty.shrinks else problem.mean_target
 
     def summary(
         self,
@@ -260,28 +261,24 @@ class Regressor(TableModel):
         """
         check_is_fitted(self)
         # A fixed seed keeps the check of the options from drawing on the user's generator.
-        request = self._summary_request(self._plan({**self.__dict__, "random_state": 0}))
-        name = getattr(y, "name", None) if nw.dependencies.is_into_series(y) else None
-        request = request._replace(
-            cov=cov,
-            groups=groups,
-            absorb=absorb,
-            names=feature_names,
-            weight_type=weight_type,
-            mean_target=self._mean_target,
-            target_name=str(name or "y"),
-        )
-        check_request(request, self.intercept_)
+        task = checked_task({**vars(self), "random_state": 0}, self._rule())
+        if self.intercept_ and not self.fit_intercept:
+            raise ValueError("fit_intercept has changed since the fit: fit again")
+        check_request(task, cov, groups, weight_type)
+        target = getattr(y, "name", None) if nw.dependencies.is_into_series(y) else None
         X = as_table_unless_lazy(X)
         self._check_columns(X)
         if groups is not None and (is_dask(X) or is_dask(groups)):
             from .._data import cluster
 
-            X, y, sample_weight, groups = cluster.persisted_together(X, y, sample_weight, groups)
-            request = request._replace(groups=groups.compute() if is_dask(groups) else groups)
-        labelled = y.compute() if is_dask(y) and index_of(request.groups) is not None else y
-        check_indexes(X=X, y=labelled, groups=request.groups)
+            X, y, sample_weight, groups = cluster.with_groups(X, y, sample_weight, groups)
+        check_indexes(X=X, y=y, groups=groups)
+        request = Request(
+            cov, groups, absorb, feature_names, weight_type, target, self.missing, task.tol
+        )
         with self._pool() as pool:
-            source = open_source(X, y, sample_weight, self._reader(), pool, self._encoding())
-            encoding = source.origin.encoding
-            return summarise(source, self._theta(encoding), self._weights(encoding), request)
+            reading = self._reader(), self.fit_intercept, pool, self._encoding()
+            problem = read_problem(X, y, sample_weight, *reading)
+            encoding = problem.origin.encoding
+            theta, weights = self._theta(encoding), self._weights(encoding)
+            return summarise(problem, theta, weights, self._mean_target, self._influence, request)

@@ -14,7 +14,6 @@ from sklearn.exceptions import ConvergenceWarning
 from .._data import options
 from .._data.design import ROW_COST, Design
 from .._data.encoding import Encoding, distinct
-from .._data.frames import as_labels
 from .._data.inputs import (
     Origin,
     as_column,
@@ -24,11 +23,13 @@ from .._data.inputs import (
     check_values,
     require_targets,
 )
+from .._data.labels import as_labels
 from .._data.layouts import GRAM_COLUMNS_PER_PRODUCT
 from .._data.migrations import migrated_fits
 from .._data.options import progress_bar
 from .._data.pool import Pool
 from .._data.table import Table, as_floats, as_table, names_of
+from .._inference.report import AMBIGUOUS_WEIGHTS, WEIGHT_TYPES
 from .._inference.summary import intervals
 from .._kernels.arrays import Array, frozen
 from .._kernels.backend import compiled_kernels
@@ -36,8 +37,7 @@ from .._kernels.small import NORMAL_DF, Groups, Results, SmallOptions
 from .._solvers.newton import small_options
 from .._solvers.threshold import GAUSSIAN_MAD
 from .huber import FastHuberRegressor
-from .plan import Plan
-from .summarise import AMBIGUOUS_WEIGHTS, WEIGHT_TYPES
+from .pose import checked_task
 
 # Batches of fits
 # ---------------
@@ -106,7 +106,7 @@ _HINT = '; with missing="drop", fit_many leaves out such rows'
 @options.public
 @dataclass(frozen=True, eq=False)
 class Fits:
-    """This holds the results of `fit_many`, with a row for each of `k` fits.
+    """The results of `fit_many`, with a row for each of `k` fits.
 
     Attributes
     ----------
@@ -299,7 +299,7 @@ def fit_many(
     array([[1.],
            [2.]])
     """
-    plan = Plan.of(locals())
+    task = checked_task(locals())
     shared = {"delta": delta, "epsilon": epsilon, "alpha": alpha, "tol": tol}
     model = FastHuberRegressor(fit_intercept=fit_intercept, n_jobs=n_jobs, **shared)  # type: ignore[arg-type]
     with Pool(n_jobs) as pool:
@@ -324,7 +324,7 @@ def fit_many(
         out = Results(thetas, errors, df, np.full(k, np.nan))
         converged = counts > (0 if alpha else parameters)
         enough = np.flatnonzero(converged)
-        kernel_options = small_options(plan.rule, plan.alpha, tol, plan.settings.max_iter)
+        kernel_options = small_options(task)
         with progress_bar(verbose, total=len(enough), unit="fit") as bar:
             for done in fit_groups(
                 matrix, subsets, enough, kernel_options, fit_intercept, is_survey, out, pool

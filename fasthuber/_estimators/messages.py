@@ -1,6 +1,6 @@
 """Warn users of a fit that can't be trusted, and show a fit's progress."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,19 +10,20 @@ from .._data import options
 from .._data.inputs import Origin
 from .._data.options import progress_bar
 from .._data.problem import Problem
-from .._inference.leverage import LeverageWarning, find_leverage
+from .._data.table import column_label
 from .._kernels.loss import Bisquare
 from .._models.levels import count_parameters
 from .._models.path import first_alpha
-from .._solvers.state import Record, State
-from .._solvers.task import Options, Task
+from .._models.stream import Update
+from .._solvers.loop import Fit, Record, Report
+from .._solvers.task import Task
 
 ZERO_SCALE_WARNING = (
     "Over half of the rows fit exactly (counted by weight), so scale_ is 0 and the other rows "
     "have almost no say. Give delta, in the units of y, to let them count. A Huber fit is not a "
     "mean: it follows the majority"
 )
-FAR_STREAM_WARNING = (
+_FAR_STREAM_WARNING = (
     "This stream is still far from its optimum: each chunk changes the predictions for its own "
     "rows a great deal. With over 1,024 columns, partial_fit needs many rows per column. Go on "
     "with more rows, raise alpha, or use fit, on a memory map if need be"
@@ -31,56 +32,50 @@ FAR_STREAM_WARNING = (
 # predicts worse than a constant.
 _CROWDED = 0.25
 _MOST_FREE_COLUMNS = 100  # An exact fit of so few columns is quick, and may be what the user wants.
-DISCOUNT_WARNING = (
+_DISCOUNT_WARNING = (
     "This stream's fit has moved far since its earlier rows, as it does when rows are sorted or "
     "their relation shifts. Those rows now count for less, so the result will differ from that of "
     "fit. Shuffle the rows, or for the exact fit from disk give fit a memory map, such as "
     "load_svmlight(..., memmap=folder) makes. To follow a shift on purpose, give decay"
 )
-_MOST_FINDINGS = 3  # A warning names at most this many columns, so that it stays readable.
 
 
-def convergence_message(state: State, settings: Options, where: str = "") -> str:
-    """Say how far a fit is from `tol`, and what may help.
-
-    `delta_error` is the threshold's relative distance from the one that the residuals imply.
-    """
-    excess, delta_error = state.excess, state.delta_error
-    shown = f"of about {excess:.2g}" if excess > 1.1 * settings.tol else "that is a little higher"
-    result = f"an excess {shown}, against a goal of {settings.tol:g}"
-    if excess <= settings.tol:
+def convergence_message(found: Fit, where: str = "") -> str:
+    """Say how far a fit is from `tol`, and what may help."""
+    task, excess, delta_error = found.task, found.excess, found.delta_error
+    shown = f"of about {excess:.2g}" if excess > 1.1 * task.tol else "that is a little higher"
+    result = f"an excess {shown}, against a goal of {task.tol:g}"
+    if excess <= task.tol:
         result = f"an excess of {excess:.2g}, but a threshold {delta_error:.2%} off"
-    if state.n_iter < settings.max_iter:
-        has_delta = state.objective.loss.huber_threshold and state.objective.factor == 1
+    if found.n_iter < task.max_iter:
+        has_delta = found.objective.loss.huber_threshold and found.objective.factor == 1
         remedy = "alpha or tol, or give a larger delta" if has_delta else "alpha or tol"
-        remedy = "tol" if isinstance(state.objective.loss, Bisquare) else remedy
+        remedy = "tol" if isinstance(found.objective.loss, Bisquare) else remedy
         advice = (
             f"It had stopped making progress: raise {remedy}. If X "
             "holds fill values such as 1e30, or raw powers, rounding may be the cause: drop those "
             "rows, or centre the columns before taking powers"
         )
-    elif settings.solver in ("auto", "newton"):
+    elif task.solver in ("auto", "newton"):
         advice = "Raise max_iter, tol or alpha"
     else:
         advice = "Raise max_iter or tol, or use solver='auto'"
-    work = f"{state.n_iter} iterations of {state.solver!r}"
+    work = f"{found.n_iter} iterations of {found.solver!r}"
     return f"The fit{where} stopped after {work} with {result}. {advice}"
 
 
-def warn_unless_converged(state: State, settings: Options) -> None:
-    if not state.converged:
-        options.warn(convergence_message(state, settings), ConvergenceWarning)
+def warn_unless_converged(found: Fit) -> None:
+    if not found.converged:
+        options.warn(convergence_message(found), ConvergenceWarning)
 
 
-def check_determined(task: Task, origin: Origin) -> None:
+def check_determined(problem: Problem, task: Task) -> None:
     """Before a fit with no penalty, refuse or warn of too many parameters for its rows."""
-    problem = task.problem
-    rows, is_sparse = problem.count, problem.shape.stored < problem.shape.n * problem.d
+    origin, rows, is_sparse = problem.origin, problem.count, problem.shape.is_sparse
     if task.penalty.shrinks or problem.d + 1 <= rows * (_CROWDED if is_sparse else 1):
         return
     p = count_parameters(problem)
     columns = p + len(problem.shape.factors) - bool(problem.fit_intercept or problem.shape.factors)
-    # Each factor is the range of a categorical column's coefficients, one for each level.
     widest = max(problem.shape.factors, key=len, default=range(0))
     advice = (
         "Use fewer columns, or a penalty: FastHuberRegressorCV chooses one, and "
@@ -88,7 +83,7 @@ def check_determined(task: Task, origin: Origin) -> None:
     )
     if widest:
         advice += f". X's {origin.encoding.label(widest.start)} has the most levels, {len(widest)}"
-    counts = f"The fit has {p} parameters and only {rows} rows{origin.gaps}"
+    counts = f"The fit has {p} parameters and only {rows} rows{origin.worst_gaps}"
     if columns >= rows and columns > _MOST_FREE_COLUMNS and task.penalty.smooth:
         raise ValueError(f"{counts}, so any targets can be fitted exactly. {advice}")
     if p > rows:
@@ -100,25 +95,29 @@ def check_determined(task: Task, origin: Origin) -> None:
         options.warn(f"{counts}, so it overfits, and may predict worse than a constant. {advice}")
 
 
-def warn_of_leverage(problem: Problem, origin: Origin) -> None:
-    """Warn of the columns of X whose variation comes mostly from a few rows."""
-    findings = []
-    for column, count, rows, share in find_leverage(problem)[:_MOST_FINDINGS]:
-        listed = ", ".join(str(row if origin.rows is None else origin.rows[row]) for row in rows)
-        findings.append(
-            f"{count} of {problem.count} rows ({listed}{', ...' if count > len(rows) else ''}) "
-            f"hold {share:.1%} of the variation of X's {origin.encoding.label(column)}. "
-        )
-    if findings:
-        advice = (
-            "They decide its coefficient, since this loss resists outliers in y only. Check those "
-            "rows, or use FastMMRegressor"
-        )
-        options.warn("".join(findings) + advice, LeverageWarning)
+def warn_of_stream(update: Update, was_discounted: bool) -> None:
+    if update.memory.discounted and not was_discounted:
+        options.warn(_DISCOUNT_WARNING)
+    if update.inexact:
+        options.warn(ZERO_SCALE_WARNING)
+    if update.far:
+        options.warn(_FAR_STREAM_WARNING, ConvergenceWarning)
+
+
+def warn_of_unseen(origin: Origin) -> None:
+    findings = [
+        f"{rows.sum()} in {column_label(origin.encoding.names, j)}, such as "
+        + value.removeprefix("the level ")
+        for j, (rows, value) in sorted(origin.unseen.items())
+    ]
+    options.warn(
+        f"Some rows of X have levels or gaps that the fit did not see: {'; '.join(findings)}. "
+        "They get their column's mean effect"
+    )
 
 
 @contextmanager
-def fit_progress(verbose: Any, tol: float) -> Iterator[Callable[[Record], None] | None]:
+def fit_progress(verbose: Any, tol: float) -> Iterator[Report]:
     """Yield a function that shows each record of a fit on a bar, or None if not `verbose`."""
     with progress_bar(verbose) as bar:
 

@@ -1,9 +1,4 @@
-"""Fit the MM estimator (Yohai, 1987), which resists outliers in both X and y.
-
-A random search finds the S-estimate: the fit whose residuals have the least robust scale. That
-scale is then held fixed while the fit descends to a local minimum of Tukey's bisquare loss. This
-file chooses the bisquare's threshold and stores the results; `_models/mm.py` does the fitting.
-"""
+"""The MM estimator (Yohai, 1987), which resists outliers in both X and y."""
 
 from functools import cache
 from typing import Any
@@ -12,16 +7,14 @@ import numpy as np
 from scipy import optimize
 
 from .._data import options
-from .._data.encoding import Encoding
 from .._data.problem import Problem
 from .._inference.influence import Influence, mm_influence
 from .._kernels.arrays import Array
-from .._models.fit import Fit, Procedure
 from .._models.mm import fit_mm
-from .._solvers.threshold import TUNING, FixedBisquare
+from .._solvers.loop import Fit, Report
+from .._solvers.task import Task
+from .._solvers.threshold import TUNING, FixedBisquare, ScaleRule
 from .facade import Regressor, ScaledResiduals
-from .plan import Plan, Source
-from .summarise import SummaryRequest, allowed_excess
 
 # `efficiency` must lie between that of the S-estimate itself, 0.287, and that of least squares, 1.
 _LEAST_EFFICIENCY, _MOST_EFFICIENCY = 0.3, 0.9999
@@ -113,26 +106,22 @@ class FastMMRegressor(ScaledResiduals, Regressor):
         self.random_state = random_state
         self.verbose = verbose
 
-    def _plan(self, given: dict[str, Any]) -> Plan:
+    def _rule(self) -> ScaleRule:
+        low, high = _LEAST_EFFICIENCY, _MOST_EFFICIENCY
         efficiency = options.number(
-            "efficiency",
-            self.efficiency,
-            include_low=True,
-            low=_LEAST_EFFICIENCY,
-            high=_MOST_EFFICIENCY,
+            "efficiency", self.efficiency, include_low=True, low=low, high=high
         )
-        return Plan.of(given, FixedBisquare(_tuning_for(efficiency)))
+        return FixedBisquare(_tuning_for(efficiency))
 
-    def _procedure(self, source: Source) -> Procedure:
-        return fit_mm
+    def _solve(self, problem: Problem, task: Task, report: Report) -> Fit:
+        return fit_mm(problem, task, report)
 
-    def _conclude(self, found: Fit, source: Source) -> None:
-        self.scale_, self.delta_ = found.scale, found.state.delta
-        self._is_tied = bool(found.state.tied_scale)
-        self._least_scale = 0.0 if self.scale_ else found.least_scale
-        if (first := found.state.first_stage) is not None:
-            self._s_theta = np.append(source.origin.encoding.widened(first[:-1]), first[-1])
-        if found.state.lost_scale:
+    def _store(self, problem: Problem, found: Fit) -> None:
+        super()._store(problem, found)
+        self._store_scales(found)
+        if (first := found.first_stage) is not None:
+            self._s_theta = np.append(problem.origin.encoding.widened(first[:-1]), first[-1])
+        if found.lost_scale:
             options.warn(_EXACT_FIT)
 
     def robustness_weights(self, X: Any, y: Any) -> Array:
@@ -149,19 +138,9 @@ class FastMMRegressor(ScaledResiduals, Regressor):
         abs_residuals = np.abs(standardized) * (self.scale_ or self._least_scale)
         return (1 - (np.minimum(abs_residuals, self.delta_) / self.delta_) ** 2) ** 2
 
-    def _summary_request(self, plan: Plan) -> SummaryRequest:
-        title = f"MM regression: n = {{}}, scale = {self._positive_scale():.4g}"
-        return SummaryRequest(
-            plan, title, self._influence, allowed_excess(plan), resists_leverage=True
-        )
-
-    def _influence(
-        self, problem: Problem, theta: Array, encoding: Encoding, reported: Array, size: float
-    ) -> Influence:
-        # If the model was stored without its S-estimate, the final fit stands in for it.
-        s_theta = theta
-        if self._s_theta is not None:
-            s_theta = np.append(encoding.narrowed(self._s_theta[:-1]), self._s_theta[-1])
-        return mm_influence(
-            problem, theta, None if self._is_tied else s_theta, self.delta_, self.scale_
-        )
+    def _influence(self, problem: Problem, theta: Array, reported: Array, size: float) -> Influence:
+        s_theta = theta  # If the model has no S-estimate, the final fit stands in for it.
+        if (first := self._s_theta) is not None:
+            s_theta = np.append(problem.origin.encoding.narrowed(first[:-1]), first[-1])
+        scale = self._positive_scale()
+        return mm_influence(problem, theta, None if self._is_tied else s_theta, self.delta_, scale)

@@ -1,7 +1,7 @@
 """Fit Huber regressions along a falling grid of penalties, each fit starting from the last."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,20 +10,22 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from .._data import options
+from .._data.blocks import outside
 from .._data.encoding import Encoding
 from .._data.inputs import as_weights
 from .._data.migrations import migrated_path
 from .._data.options import progress_bar
 from .._data.pool import Pool
+from .._data.problem import Problem
 from .._data.reader import Reader
 from .._data.table import as_table_unless_lazy
 from .._kernels.arrays import Array
 from .._models.path import follow_path, grid, grid_near_best
-from .._solvers.state import State
+from .._solvers.loop import Fit
 from .._solvers.task import Guess, Task
-from .huber import as_threshold
+from .facade import as_threshold
 from .messages import ZERO_SCALE_WARNING, convergence_message
-from .plan import Plan, open_source
+from .pose import checked_task, read_problem
 
 MOST_ALPHAS = 100_000  # A path has at most this many fits. It is only a generous guard.
 
@@ -31,7 +33,7 @@ MOST_ALPHAS = 100_000  # A path has at most this many fits. It is only a generou
 @options.public
 @dataclass(frozen=True, eq=False)
 class Path:
-    """This holds the `k` fits of `huber_path`, from the strongest penalty to the weakest.
+    """The `k` fits of `huber_path`, from the strongest penalty to the weakest.
 
     Attributes
     ----------
@@ -72,7 +74,7 @@ class Path:
 
 
 def choose_alphas(
-    alphas: Any, task: Task, paths: int = 1, near_best: bool = False
+    alphas: Any, problem: Problem, task: Task, paths: int = 1, near_best: bool = False
 ) -> tuple[Array, Guess | None]:
     """Return the penalties in falling order, and a start for the first fit if one is known.
 
@@ -86,68 +88,39 @@ def choose_alphas(
     count = options.count("alphas", alphas) if given is None else len(given)
     if count > MOST_ALPHAS:
         raise ValueError(f"alphas asks for {count:,} fits; the limit is {MOST_ALPHAS:,}")
-    options.check_memory(count, "alphas", 8 * paths * (task.problem.d + 1))
+    options.check_memory(count, "alphas", 8 * paths * (problem.d + 1))
     if near_best:
-        return grid_near_best(task.problem, count), None
-    return grid(task, count) if given is None else (np.sort(given)[::-1].copy(), None)
+        return grid_near_best(problem, count), None
+    return grid(problem, task, count) if given is None else (np.sort(given)[::-1].copy(), None)
 
 
 class PathFits(NamedTuple):
-    thetas: Array  # a row for each penalty: the coefficients, and then the intercept
-    deltas: Array  # the thresholds
+    thetas: Array  # a row for each penalty
+    deltas: Array
     scales: Array  # 0 unless they were asked for, or are those of the rows off a tie
     converged: Array
     failure: str  # a warning about the fit that was farthest from converging; empty if all did
     lost_scale: bool  # whether any fit had a scale of 0
 
 
-def fit_path(
-    task: Task,
-    alphas: Array,
-    first: Guess | None = None,
-    with_scales: bool = False,
-    bar: Any = None,
-    is_past_best: Callable[[State], bool] | None = None,
-) -> PathFits:
-    """Fit each penalty in turn, starting from `first`, and advance the progress `bar`.
-
-    Each fit's scale is computed only if `with_scales` is set. The path ends early at a fit for
-    which `is_past_best` is true.
-    """
-    count = len(alphas)
-    # Of the fits that fail, keep the largest excess (the relative distance above the minimum) and
-    # that fit's warning. The warning has "{}" in place of the alphas, which are known only later.
-    worst = (-1.0, "")
-    lost_scale = False
-    fits = PathFits(
-        np.empty((count, task.problem.d + 1)),
-        np.empty(count),
-        np.zeros(count),
-        np.empty(count, bool),
-        "",
-        False,
-    )
-    for k, found in enumerate(follow_path(task, alphas, first)):
-        state = found.state
-        fits.thetas[k] = found.theta + 0.0  # Adding 0 turns -0.0 into 0.0.
-        fits.deltas[k] = as_threshold(state.delta)
-        fits.converged[k] = state.converged
-        fits.scales[k] = found.scale if with_scales else state.tied_scale
-        if not state.converged:
-            worst = max(worst, (state.excess, convergence_message(state, task.options, "{}")))
-        lost_scale = lost_scale or state.lost_scale
-        if bar is not None:
-            bar.update(1)
-        if is_past_best and is_past_best(state):
-            fits = PathFits._make([*(values[: k + 1] for values in fits[:4]), "", False])
-            break
-    failed = alphas[: len(fits.deltas)][~fits.converged]
-    where = (
-        f" at {len(failed)} of the alphas, the largest being {failed[0]:.3g},"
-        if len(failed)
-        else ""
-    )
-    return fits._replace(failure=worst[1].format(where), lost_scale=lost_scale)
+def collect(fits: Iterable[Fit], alphas: Array, bar: Any, with_scales: bool = False) -> PathFits:
+    """Keep what is reported of the `fits`, which may end before the `alphas` do."""
+    kept, failures, lost_scale = [], [], False
+    for found in fits:
+        scale = found.scale if with_scales else found.tied_scale
+        kept.append((found.coefficients, as_threshold(found.delta), scale, found.converged))
+        if not found.converged:  # The message has a place for the alphas that fail.
+            failures.append((found.excess, convergence_message(found, "{}")))
+        lost_scale = lost_scale or found.lost_scale
+        bar.update(1)
+    thetas, deltas, scales, converged = map(np.array, zip(*kept, strict=True))
+    thetas += 0.0  # This turns -0.0 into 0.0.
+    failure = ""
+    if failures:
+        largest = alphas[converged.argmin()]
+        where = f" at {len(failures)} of the alphas, the largest being {largest:.3g},"
+        failure = max(failures)[1].format(where)
+    return PathFits(thetas, deltas, scales, converged, failure, lost_scale)
 
 
 def huber_path(
@@ -188,21 +161,19 @@ def huber_path(
     array([[0.],
            [2.]])
     """
-    plan = Plan.of(locals())
+    task = checked_task({**locals(), "alpha": 1.0})  # The path multiplies that penalty.
     reader = Reader.of(categorical_features, missing)
     with Pool(n_jobs) as pool:
-        source = open_source(as_table_unless_lazy(X), y, sample_weight, reader, pool)
-        task = plan.task(source.blocks, 1.0)  # The path replaces this alpha of 1.
-        encoding = source.origin.encoding
-        alphas, first = choose_alphas(alphas, task)
+        X = as_table_unless_lazy(X)
+        problem = read_problem(X, y, sample_weight, reader, fit_intercept, pool)
+        alphas, first = choose_alphas(alphas, problem, task)
         with progress_bar(verbose, total=len(alphas), unit="fit") as bar:
-            fits = fit_path(task, alphas, first, bar=bar)
+            fits = collect(follow_path(problem, task, alphas, first), alphas, bar)
         # As in `coef_`, a categorical column's levels are reported only if they have weight.
-        kept = np.ones(encoding.d, bool)
-        for factor in encoding.factors:
-            kept[factor.start : factor.stop] = (
-                task.problem.level_weights[factor.start : factor.stop] > 0
-            )
+        encoding = problem.origin.encoding
+        kept = outside(encoding.factors, encoding.d)
+        if encoding.factors:
+            kept |= problem.level_weights > 0
     if fits.failure:
         options.warn(fits.failure, ConvergenceWarning)
     if fits.lost_scale:

@@ -1,35 +1,23 @@
-"""Fit a linear quantile regression (Koenker and Bassett, 1978).
-
-The loss has a kink at 0. So Newton's method minimises a smoothed loss, and the smoothing shrinks
-until the exact loss is within `tol` of its minimum. This file checks the options and stores the
-results; `_models/quantile.py` does the fitting.
-"""
+"""The estimator of linear quantile regression (Koenker and Bassett, 1978)."""
 
 from typing import Any
 
 import numpy as np
 
 from .._data import options
-from .._data.encoding import Encoding
 from .._data.problem import Problem
 from .._inference.influence import Influence, quantile_influence
+from .._inference.leverage import warn_of_leverage
 from .._kernels.arrays import Array
-from .._models.fit import Fit, Procedure
-from .._models.levels import count_parameters
-from .._models.quantile import fit_quantile, snapped
-from .._solvers.threshold import Smoothing
-from .facade import Regressor
-from .huber import penalty_name
-from .messages import warn_of_leverage
-from .plan import Plan, Source
-from .summarise import SummaryRequest
+from .._models.quantile import fit_quantile
+from .._solvers.loop import Fit, Report
+from .._solvers.task import Task
+from .._solvers.threshold import ScaleRule, Smoothing
+from .facade import Regressor, penalty_name
 
 # The quantile must be at least this far from 0 and 1. A more extreme one would leave almost no rows
 # in the quadratic part of the smoothed loss on one side.
 _LEAST_TAIL = 1e-6
-# `summary` refuses rows on which the excess seems larger than this. The limit is loose, since a
-# Newton step estimates it only roughly for a loss with a kink.
-_ALLOWED_EXCESS = 0.2
 
 
 @options.public
@@ -106,17 +94,16 @@ class FastQuantileRegressor(Regressor):
             "quantile", self.quantile, include_low=True, low=_LEAST_TAIL, high=1 - _LEAST_TAIL
         )
 
-    def _plan(self, given: dict[str, Any]) -> Plan:
-        return Plan.of(given, Smoothing(self._quantile(), options.number("tol", self.tol)))
+    def _rule(self) -> ScaleRule:
+        return Smoothing(self._quantile(), options.number("tol", self.tol))
 
-    def _procedure(self, source: Source) -> Procedure:
-        return fit_quantile
+    def _solve(self, problem: Problem, task: Task, report: Report) -> Fit:
+        found = fit_quantile(problem, task, report)
+        warn_of_leverage(found.problem)
+        return found
 
-    def _coefficients(self, problem: Problem, found: Fit) -> Array:
-        return snapped(problem, found, self._quantile())
-
-    def _conclude(self, found: Fit, source: Source) -> None:
-        warn_of_leverage(found.task.problem, source.origin)
+    def _influence(self, problem: Problem, theta: Array, reported: Array, size: float) -> Influence:
+        return quantile_influence(problem, theta, self._quantile(), size, np.flatnonzero(reported))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return D²: the share of the best constant's loss that the fit removes."""
@@ -124,19 +111,3 @@ class FastQuantileRegressor(Regressor):
 
         y, fitted, weights = self._scored(X, y, sample_weight)
         return d2_pinball_score(y, fitted, sample_weight=weights, alpha=self._quantile())
-
-    def _summary_request(self, plan: Plan) -> SummaryRequest:
-        return SummaryRequest(
-            plan,
-            f"Quantile regression at {self.quantile:g}: n = {{}}",
-            self._influence,
-            _ALLOWED_EXCESS,
-        )
-
-    def _influence(
-        self, problem: Problem, theta: Array, encoding: Encoding, reported: Array, size: float
-    ) -> Influence:
-        columns = np.flatnonzero(reported)
-        return quantile_influence(
-            problem, theta, self._quantile(), count_parameters(problem), size, columns
-        )

@@ -172,8 +172,7 @@ def _absorbed_ranks(
     ranks = factor_ranks(problem, chosen, precision=1e-3)
     if not (chosen and clusters):
         return ranks, sum(ranks.values())
-    assert problem.blocks.local
-    X, _, weights = problem.blocks.local
+    X, _, weights, _ = problem.local
     live = slice(None) if weights is None else weights > 0
     codes, groups = X.codes()[live].T, [np.concatenate(way.codes)[live] for way in clusters]
     shared = [k for k in ranks if not any(_is_nested(codes[k], group) for group in groups)]
@@ -627,7 +626,7 @@ class _Sandwich:
     def _row_pass(self, clustered: bool) -> _RowPass:
         """Find how each coefficient responds to a row, in a design with the expected curvature."""
         influence, responses = self._influence, self._reported
-        bends = influence.df_per_row == 1
+        bends = influence.smooth
         if not bends:
             responses = responses @ np.linalg.pinv(self._gram("expected_h"), hermitian=True)
         variances, unit = np.einsum("jk,jk->j", responses, self._reported), 1 / self._size

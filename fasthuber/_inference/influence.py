@@ -25,6 +25,7 @@ from .._kernels.small import median_window
 from .._linalg.direct import DirectSystem
 from .._linalg.hessian import Curvatures, WeightedRows
 from .._linalg.penalty import Penalty
+from .._models.levels import count_parameters
 from .._solvers.threshold import TUNING, UNBOUNDED
 
 # A row with no curvature keeps this share of its IRLS weight, so that a level which has only
@@ -73,10 +74,13 @@ class Terms(Protocol):
 
 
 class Influence(NamedTuple):
+    name: str  # what a summary calls the fit
+    scale: float  # that of the noise, or 0 if the fit estimates none
     terms: RowState  # the `Terms` of each block
     unit: float  # the unit of the scores, in the units of y
     largest_score: float
     convex: bool = True  # whether `h` is as good as `curvatures`
+    smooth: bool = True  # A quantile's scores are only signs, which leverage doesn't shrink.
     df_per_row: float = 1.0  # A quantile's is less, since only rows near the fit show the density.
 
 
@@ -198,7 +202,7 @@ def huber_influence(
             share = dot(weights, (low <= magnitudes) & (magnitudes <= high))
             window = _MedianWindow(low, middle, high, share)
     terms = problem.map(_huber_terms, residuals, loss, window)[1]
-    return Influence(terms, unit, threshold)
+    return Influence("Huber regression", scale, terms, unit, threshold)
 
 
 # MM
@@ -266,7 +270,7 @@ def mm_influence(
     slope = dot(weights, s_loss.derivative(r) * r) or np.inf
     slope = np.inf if s_theta is None else slope
     terms = problem.scan_map(_bisquare_terms, s_residuals, theta, scale, loss, mean, slope)[1]
-    return Influence(terms, scale, loss.c, convex=False)
+    return Influence("MM regression", scale, terms, scale, loss.c, convex=False)
 
 
 # Quantiles. Their influence needs the noise's density at the quantile, which differs between rows.
@@ -385,9 +389,10 @@ def _terms(_: Block, r: Array, log_scales: Array, bounds: Array, density: _Densi
 
 
 def quantile_influence(
-    problem: Problem, theta: Array, quantile: float, parameters: int, size: float, columns: Array
+    problem: Problem, theta: Array, quantile: float, size: float, columns: Array
 ) -> Influence:
-    """The fit passes through a row for each of its `parameters`. The scale depends on `columns`."""
+    """The noise's scale may depend on `columns`."""
+    parameters = count_parameters(problem)  # The fit passes through a row for each.
     residuals = residuals_of(problem, theta, 1.0)
     r, weights = sample_of_values(problem, residuals)
     sizes, on_fit = np.abs(r), int(parameters * len(r) / problem.count)
@@ -433,4 +438,5 @@ def quantile_influence(
     )
     terms = problem.map(_terms, residuals, log_scales, bounds, density)[1]
     # An error is inversely proportional to the count of near rows, so two make a degree of freedom.
-    return Influence(terms, 2 * reach, np.inf, df_per_row=bandwidth(size, quantile))
+    name, df = f"Quantile regression at {quantile:g}", bandwidth(size, quantile)
+    return Influence(name, 0.0, terms, 2 * reach, np.inf, smooth=False, df_per_row=df)

@@ -25,6 +25,7 @@ _SAMPLE_ROWS = 400  # This many rows give the tail's quantile to about 10%.
 _TINY_SHARE = 0.05
 # The far values must also hold this share of the column's variation, and so decide its coefficient.
 _NEARLY_ALL = 0.9
+_MOST_FINDINGS = 3  # A warning names at most this many columns, so that it stays readable.
 _LISTED = 5  # A finding lists at most this many rows.
 
 
@@ -60,7 +61,7 @@ def _far_rows(block: Block, columns: Array, medians: Array, limits: Array) -> An
     return np.array([*sums, far.sum(axis=0)]), rows
 
 
-def find_leverage(problem: Problem) -> list[Finding]:
+def _find_leverage(problem: Problem) -> list[Finding]:
     """Return a finding for each column whose variation lies in a few far rows."""
     # Screen the columns by the bound on their values, which costs no pass. Here twice the median
     # deviation stands in for the tail, which is three times that in a normal column.
@@ -97,3 +98,20 @@ def find_leverage(problem: Problem) -> list[Finding]:
         Finding(int(columns[k]), int(counts[k]), rows[k][:_LISTED], far[k] / whole[k])
         for k in found
     ]
+
+
+def warn_of_leverage(problem: Problem) -> None:
+    """Warn of the columns of X whose variation comes mostly from a few rows."""
+    findings, origin = [], problem.origin
+    for column, count, rows, share in _find_leverage(problem)[:_MOST_FINDINGS]:
+        listed = ", ".join(str(row if origin.rows is None else origin.rows[row]) for row in rows)
+        findings.append(
+            f"{count} of {problem.count} rows ({listed}{', ...' if count > len(rows) else ''}) "
+            f"hold {share:.1%} of the variation of X's {origin.encoding.label(column)}. "
+        )
+    if findings:
+        advice = (
+            "They decide its coefficient, since this loss resists outliers in y only. Check those "
+            "rows, or use FastMMRegressor"
+        )
+        options.warn("".join(findings) + advice, LeverageWarning)

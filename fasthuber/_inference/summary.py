@@ -11,10 +11,11 @@ from scipy import special
 
 from .._data import options
 from .._data.encoding import Encoding, distinct
+from .._data.inputs import check_names
 from .._data.migrations import migrated_summary
 from .._data.pool import Pool
 from .._data.reader import Reader
-from .._data.table import as_floats, as_table, check_names
+from .._data.table import as_floats, as_table
 from .._kernels.arrays import Array
 from .covariance import Covariance
 
@@ -220,18 +221,19 @@ class Summary:
         reader = Reader(missing=reading.pop("missing"))
         check_names("the model", reading["names"], table.names)
         used = reading.pop("used", None)
-        rows = reader.read(table, Encoding(**reading), None, None, Pool())
-        matrix = rows.checked(Pool()).X
-        if used is not None and len(rows.data.y):
+        data, origin = reader.read(table, Encoding(**reading), None, None, Pool())
+        matrix = data.X
+        origin.check(matrix, Pool())
+        if used is not None and len(data.y):
             matrix = matrix.columns(used)
-        out = np.empty((len(rows.data.y), 3))  # a row's fitted value, variance / unit², and df
+        out = np.empty((len(data.y), 3))  # a row's fitted value, variance / unit², and df
         least_df = np.fmin.reduce(self.df, initial=np.inf)
         for part in matrix.chunks(len(self._matrix)) if len(out) else ():
             whitened = matrix[part].matmat(self._basis)
             out[part, 0] = matrix[part].predict(self._theta[:-1], self._theta[-1], Pool())
             out[part, 1] = self._covariance().variances(whitened)
             out[part, 2] = self._df_of(whitened, least_df)
-        fitted, variances, df = rows.spread(out).T
+        fitted, variances, df = origin.spread(out).T
         return intervals(fitted, self._unit * np.sqrt(np.maximum(variances, 0.0)), df, level)
 
     def _table(self) -> dict[str, Array]:

@@ -12,10 +12,10 @@ import scipy.sparse as sp
 from scipy.linalg import lapack
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-from .._data.blocks import Shape
-from .._data.crosstab import large_factors
+from .._data.blocks import Block, RowState, Shape, outside
+from .._data.problem import Problem
 from .._kernels.arrays import Array, symmetric
-from .hessian import MatrixFreeHessian, WeightedRows
+from .hessian import Curvatures, MatrixFreeHessian, WeightedRows
 
 # The complement
 # --------------
@@ -300,6 +300,71 @@ class Complement:
         return out
 
 
+# The table of levels
+# -------------------
+# A cell is a pair of levels from two large factors, and holds the weight of the rows that have
+# both. The cells are the off-diagonal entries of the Gram matrix of those factors' columns.
+
+
+class _Cells(NamedTuple):
+    """The cells of a sparse table that a block's rows fall in. They never change during a fit."""
+
+    of_rows: list[Array]  # `[k][i]` is the cell of row `i` for the `k`-th pair of factors.
+    # The other fields give the table's structure in CSR form, and its number of columns.
+    indices: Array
+    indptr: Array
+    width: int
+
+    def table(self, weights: Array) -> Any:
+        """Add up the rows' weights in each cell, as a CSR matrix."""
+        sums = sum(np.bincount(cells, weights, len(self.indices)) for cells in self.of_rows)
+        return sp.csr_array((sums, self.indices, self.indptr), (len(self.indptr) - 1, self.width))
+
+
+def _find_cells(block: Block, factors: list[range]) -> tuple[None, _Cells]:
+    """Find the cells that each of a block's rows falls in.
+
+    The table's rows are the levels of all the factors. Its columns are those of all but the first.
+    """
+    codes = block.X.codes()
+    starts = np.cumsum([0, *map(len, factors)])
+    height, width = int(starts[-1]), int(starts[-1] - starts[1])
+    # For each factor, find where each row's level lies among the table's rows.
+    places = [
+        codes[:, block.X.factors.index(factor)].astype(np.int64) + (start - factor.start)
+        for factor, start in zip(factors, starts, strict=False)
+    ]
+    # A key is a cell's position in the flattened table, so sorted keys are in CSR order.
+    index_type = np.int32 if len(codes) * len(factors) ** 2 < 2**32 else np.int64
+    of_rows: list[Array] = []
+    indices, lengths, count = [], np.zeros(height, np.int64), 0
+    for k, first in enumerate(places[:-1]):
+        keys = [first * width + (second - starts[1]) for second in places[k + 1 :]]
+        cells, inverse = np.unique(np.concatenate(keys), return_inverse=True)
+        of_rows.extend((inverse + count).astype(index_type).reshape(len(keys), -1))
+        indices.append((cells % width).astype(index_type))
+        lengths += np.bincount(cells // width, minlength=height)
+        count += len(cells)
+    indptr = np.append(0, np.cumsum(lengths)).astype(index_type)
+    return None, _Cells(of_rows, np.concatenate(indices), indptr, width)
+
+
+def _sum_of_tables(tables: list[Any]) -> Any:
+    """Add up sparse tables by halves, since each addition copies all the cells so far."""
+    if len(tables) < 2:
+        return tables[0]
+    half = len(tables) // 2
+    return _sum_of_tables(tables[:half]) + _sum_of_tables(tables[half:])
+
+
+def _cells(problem: Problem) -> RowState:
+    return problem.blocks.map(_find_cells, problem.shape.large_factors)[1]
+
+
+def _crosstab(block: Block, curvatures: Curvatures, cells: _Cells) -> list[sp.csr_array]:
+    return [cells.table(block.weights * curvatures.h)]
+
+
 # The elimination
 # ---------------
 # Solve with the Gram matrix of a table that has factors, without reading its rows again.
@@ -311,11 +376,7 @@ _MOST_BORDER = 1024  # With more columns in the border, its products would cost 
 
 
 def in_border(shape: Shape) -> Array:
-    """A mask of the columns that belong to no large factor."""
-    mask = np.ones(shape.d, bool)
-    for factor in large_factors(shape):
-        mask[factor.start : factor.stop] = False
-    return mask
+    return outside(shape.large_factors, shape.d)
 
 
 def can_eliminate(shape: Shape) -> bool:
@@ -333,9 +394,12 @@ class FactorSums(NamedTuple):
 
     @classmethod
     def of(cls, rows: WeightedRows, columns: Array) -> "FactorSums":
-        factors = large_factors(rows.problem.shape)
+        factors = rows.problem.shape.large_factors
         levels = np.concatenate([np.arange(f.start, f.stop) for f in factors])
-        crosstab = rows.crosstab() if len(factors) > 1 else None
+        crosstab = None
+        if len(factors) > 1:
+            cells = rows.problem.cached(_cells)
+            crosstab = _sum_of_tables(rows.problem.sum(_crosstab, rows.curvatures, cells))
         return cls(columns, levels, *rows.border(columns, levels), crosstab)
 
     def of_columns(self, columns: Array) -> Array | None:

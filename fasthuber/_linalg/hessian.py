@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from .._data.blocks import Block, RowState, add
-from .._data.crosstab import sum_of_tables
 from .._data.design import Design
 from .._data.problem import Problem
 from .._kernels.arrays import ROUNDING, Array, symmetric
@@ -300,10 +299,6 @@ def _border(X: Design, weights: Array, centre: Array, columns: Array, levels: Ar
     return X.border(centre, weights, columns, levels)
 
 
-def _crosstab(block: Block, curvatures: Any, cells: Any) -> list[Any]:
-    return [cells.table(block.weights * curvatures.h)]
-
-
 class Curvatures(NamedTuple):
     """A block's state, reduced to what `WeightedRows` needs: the curvature `h` of each row."""
 
@@ -348,12 +343,6 @@ class WeightedRows(NamedTuple):
         `levels` are the indicator columns of some levels of categorical columns.
         """
         return self._scan(_border, self.problem.centre, columns, levels)
-
-    def crosstab(self) -> Any:
-        """Sum the weighted curvature for each pair of levels that occur together, as a sparse
-        table.
-        """
-        return sum_of_tables(self.problem.sum(_crosstab, self.curvatures, self.problem.cells))
 
     def hessian(self, form: type[StoredHessian], sums: Array) -> Hessian:
         """Build the rows' Hessian from the `sums` of a stored form. What that form lacks is

@@ -174,9 +174,14 @@ _OUTSIDE_GAIN_SHARE = 0.05
 
 def suits_coordinates(hessian: MatrixFreeHessian) -> bool:
     """Say whether coordinate descent applies: it needs a compiled job on sparse X in memory."""
-    blocks = hessian.rows.problem.blocks
-    is_sparse = bool(blocks.local and blocks.local.X.is_sparse and not blocks.local.X.mapped)
-    return is_sparse and blocks.compiled and not hessian.others
+    problem = hessian.rows.problem
+    is_in_memory = problem.is_local and not problem.local.X.mapped
+    return (
+        is_in_memory
+        and problem.local.X.is_sparse
+        and problem.blocks.compiled
+        and not hessian.others
+    )
 
 
 class WorkingSet(NamedTuple):
@@ -267,9 +272,8 @@ class CoordinateDescent:
         return self.working_set
 
     def _copy(self, columns: Array) -> Any:
-        local = self._hessian.rows.problem.blocks.local
-        assert local
-        return sp.csc_array(local.X.columns(columns).array(), dtype=np.float64)
+        X = self._hessian.rows.problem.local.X
+        return sp.csc_array(X.columns(columns).array(), dtype=np.float64)
 
     def _descend(
         self, columns: Array, matrix: Any, w: Array, gradient: Array, accuracy: Accuracy

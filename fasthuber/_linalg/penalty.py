@@ -23,10 +23,6 @@ class Penalty(NamedTuple):
     l1: float = 0.0
     positive: bool = False
 
-    @classmethod
-    def of(cls, alpha: float, l1_ratio: float, positive: bool) -> "Penalty":
-        return cls(alpha * (1 - l1_ratio), alpha * l1_ratio, positive)
-
     @property
     def smooth(self) -> bool:
         return not (self.l1 or self.positive)

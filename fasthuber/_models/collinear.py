@@ -17,7 +17,7 @@ import scipy.sparse as sp
 from scipy.linalg import lapack, solve_triangular
 from scipy.sparse.linalg import lsmr
 
-from .._data.blocks import Block
+from .._data.blocks import Block, outside
 from .._data.problem import Problem
 from .._kernels.arrays import ROUNDING, Array, dot, symmetric
 from .._linalg.hessian import FullHessian, Hessian, WeightedRows
@@ -67,10 +67,8 @@ class _Columns:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._rows = problem, WeightedRows.equal(problem)
         self.factors, self._shares = problem.shape.factors, problem.level_weights
-        self._is_numeric, in_border = np.ones((2, problem.d), bool)
-        for factor in self.factors:
-            self._is_numeric[factor.start : factor.stop] = False
-            in_border[factor.start : factor.stop] = len(factor) <= _MOST_SMALL_LEVELS
+        self._is_numeric = outside(self.factors, problem.d)
+        in_border = outside([f for f in self.factors if len(f) > _MOST_SMALL_LEVELS], problem.d)
         self._border, levels = np.flatnonzero(in_border), np.flatnonzero(~in_border)
         if len(levels):
             gram, cross = self._rows.border(self._border, levels)
@@ -171,10 +169,10 @@ def _shared_evenly(problem: Problem, theta: Array, indicators: Array) -> Array:
     return theta
 
 
-def canonical(problem: Problem, theta: Array, indicators: Array) -> Array:
+def canonical(problem: Problem, theta: Array) -> Array:
     """Return the chosen coefficients that have the fitted values of `theta`.
 
-    With factors, the problem must have an intercept. `indicators` lists the columns for gaps.
+    With factors, the problem must have an intercept.
     """
     factors = problem.shape.factors
     if problem.d - sum(len(f) for f in factors if len(f) > _MOST_SMALL_LEVELS) > MOST_GRAM_COLUMNS:
@@ -186,4 +184,6 @@ def canonical(problem: Problem, theta: Array, indicators: Array) -> Array:
     # Factors with equally many levels take turns at going first.
     orders = [forwards] if forwards == backwards else [forwards, backwards]
     theta = columns.shortest(np.mean([columns.coarsened(theta, order) for order in orders], axis=0))
+    origin = problem.blocks.origin
+    indicators = origin.encoding.indicators() if origin else np.empty(0, np.intp)
     return _shared_evenly(problem, theta, indicators) if len(indicators) > 1 else theta

@@ -12,7 +12,6 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
 from .._data.blocks import Block, Blocks
-from .._data.inputs import Data
 from .._data.problem import Problem
 from .._kernels.arrays import Array, dot, frozen
 
@@ -64,8 +63,9 @@ def count_parameters(problem: Problem) -> int:
     """Count an unpenalised fit's parameters, assuming that only the factors are collinear."""
     factors = problem.shape.factors
     if not factors:
-        is_full = problem.shape.stored == problem.shape.n * problem.d
-        used = problem.d if is_full else int(np.count_nonzero(problem.level_weights))
+        used = (
+            int(np.count_nonzero(problem.level_weights)) if problem.shape.is_sparse else problem.d
+        )
         return used + problem.fit_intercept
     # A factor's dummies sum to 1, so the constant is a parameter even without an intercept.
     ranks = factor_ranks(problem, range(len(factors)), precision=0.1)
@@ -135,11 +135,11 @@ def _gather(block: Block) -> list[tuple[Array, Array]]:
     return [(live + block.start, _live_codes(block))]
 
 
-def _without(block: Block, rows: Array) -> Data:
+def _without(block: Block, rows: Array) -> Block:
     """Give no weight to these `rows`."""
-    weights = np.ones(len(block.y)) if block.weights is None else block.weights.copy()
+    weights = block.weights_or_ones.copy()
     weights[block.local(rows)] = 0.0
-    return Data(block.X, block.y, frozen(weights))
+    return Block(block.X, block.y, frozen(weights))
 
 
 def _peel(codes: Array, counts: Array) -> Iterator[tuple[Array, Array]]:
@@ -192,7 +192,7 @@ class Singletons(NamedTuple):
         if not len(self.rows):
             return theta
         order = np.argsort(self.rows)
-        X, y, _ = blocks.take(self.rows[order]).take(np.argsort(order))
+        X, y, _, _ = blocks.take(self.rows[order]).take(np.argsort(order))
         codes = X.codes()
         theta = theta.copy()
         stop = len(y)

@@ -8,17 +8,17 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import eigh
 
-from .._data.blocks import Block, join
+from .._data.blocks import Block, join, outside
 from .._data.design import Design
 from .._data.encoding import Encoding
-from .._data.inputs import Data
 from .._data.layouts import dense_design, trusted_csr
 from .._data.problem import Problem
 from .._kernels.arrays import Array, frozen, symmetric
 from .._kernels.loss import Loss
 from .._linalg.hessian import DiagonalHessian, FullHessian, Hessian, StoredHessian
+from .._solvers.loop import Fit
 from .._solvers.state import Surrogate, Weighted
-from .fit import Fit, tied_share
+from .fit import tied_share
 
 # A Hessian for many levels
 # -------------------------
@@ -38,10 +38,7 @@ _MOST_EXPLAINED = 0.999  # In the coarse form, levels explain at most this share
 
 def border_columns(d: int, factors: tuple[range, ...]) -> Array:
     """Return the numeric columns of a table, or none if it has no factors or too many numbers."""
-    is_numeric = np.full(d, bool(factors))
-    for factor in factors:
-        is_numeric[factor.start : factor.stop] = False
-    columns = np.flatnonzero(is_numeric)
+    columns = np.flatnonzero(outside(factors, d) & bool(factors))
     return columns if d * len(columns) <= _MOST_BORDER_VALUES else columns[:0]
 
 
@@ -193,7 +190,7 @@ def stored_form(hessian: Hessian) -> StoredHessian:
     )
 
 
-def _summarise(
+def _surrogate_sums(
     block: Block,
     theta: Array,
     loss: Loss,
@@ -214,7 +211,7 @@ def _summarise(
     return gradient, form.sums(block.X, centre, weights), border, pairs
 
 
-def summarise(
+def surrogate_of(
     problem: Problem,
     theta: Array,
     loss: Loss,
@@ -229,7 +226,7 @@ def summarise(
     form, centre = form_for(problem.d), problem.centre
     columns = border_columns(problem.d, () if form.complete else problem.shape.factors)
     arguments = theta, loss, outlier_curvature, form, centre, columns, not coarse
-    gradient, sums, border, pairs = problem.scan(_summarise, *arguments)
+    gradient, sums, border, pairs = problem.scan(_surrogate_sums, *arguments)
     hessian = form.of(sums, centre)
     if len(columns):
         total, shift = hessian.total, hessian.mean - centre
@@ -261,7 +258,7 @@ def _rows_of_columns(fit: Fit, hessian: Hessian) -> Array:
 
     A few typical rows and the Hessian settle nearly all columns, so X is seldom read.
     """
-    problem, rows = fit.task.problem, fit.task.problem.typical_rows
+    problem, rows = fit.problem, fit.problem.typical_rows
     counts = count_nonzeros(rows, np.ones(rows.n, bool))
     if counts.min() >= FEW_ROWS:
         return counts
@@ -273,7 +270,7 @@ def _rows_of_columns(fit: Fit, hessian: Hessian) -> Array:
     for factor in problem.shape.factors:  # For a level that bound is close enough.
         squares[factor.start : factor.stop] = 0.0
     if len(unsure := np.flatnonzero((counts < FEW_ROWS) & (squares > 0))):
-        counts[unsure] = fit.state.point.sum(_count_inliers, fit.state.objective.loss, unsure)
+        counts[unsure] = fit.point.sum(_count_inliers, fit.objective.loss, unsure)
     return counts
 
 
@@ -296,7 +293,7 @@ class Memory:
     drift_gradient: Array  # half of the drift's gradient
     sizes: Weighted  # their absolute residuals, rounded to bins
     seen: Array  # for each column, at least how many settled inliers it is not 0 in
-    reserve: Data | None = None  # the rows that haven't settled
+    reserve: Block | None = None  # the rows that haven't settled
     lag: float = 0.0  # for wide data, the share of late chunks' ψ² that their updates removed
     discounted: bool = False  # whether a drift of the fit has ever discounted earlier rows
     tie: Tie | None = None
@@ -311,21 +308,21 @@ class Memory:
     @classmethod
     def of_fit(cls, fit: Fit, scale: float) -> "Memory":
         """Start a memory from a whole fit, whose residuals are taken to be Gaussian at `scale`."""
-        problem, state = fit.task.problem, fit.state
+        problem = fit.problem
         form = form_for(problem.d)
-        past = state.model
+        past = fit.model
         # Reuse the solver's quadratic, unless it has none or lacks entries that are needed.
         is_diagonal = not (form.complete or problem.shape.factors)
         if past is None or not (is_diagonal or (form.complete and past.hessian.complete)):
-            past = summarise(problem, state.point.theta, state.objective.loss, coarse=True)
-        past = Surrogate(fit.theta, past.gradient, stored_form(past.hessian))
+            past = surrogate_of(problem, fit.theta, fit.objective.loss, coarse=True)
+        past = Surrogate(fit.coefficients, past.gradient, stored_form(past.hessian))
         seen = (
             np.sign(past.hessian.diagonal) if is_diagonal else _rows_of_columns(fit, past.hessian)
         )
         sizes = (_GAUSSIAN * scale, _EQUAL)
         no_drift = np.zeros(problem.d + 1)
         memory = cls(problem.weight, float(problem.count), past, 0.0, no_drift, sizes, seen)
-        if state.tied_scale:
+        if fit.tied_scale:
             share = tied_share(problem)
             others = _GAUSSIAN * scale, _EQUAL * (1 - share)
             memory = replace(memory, tie=Tie(problem.median_target, share, others))
@@ -341,7 +338,7 @@ class Memory:
         """Multiply the weight of all rows, those in the reserve too."""
         reserve = self.reserve if factor else None
         if reserve and factor != 1:
-            weights = np.ones(len(reserve.y)) if reserve.weights is None else reserve.weights
+            weights = reserve.weights_or_ones
             reserve = reserve._replace(weights=frozen(weights * factor))
         return replace(self.faded(factor), reserve=reserve)
 
@@ -408,21 +405,21 @@ class Memory:
         )
 
 
-def _reserve_state(reserve: Data) -> dict[str, Any]:
+def _reserve_state(reserve: Block) -> dict[str, Any]:
     X = reserve.X.array()
     arrays = (X.data, X.indices, X.indptr) if sp.issparse(X) else (X,)
     weights = None if reserve.weights is None else np.array(reserve.weights)
     return {"X": tuple(map(np.array, arrays)), "y": np.array(reserve.y), "weights": weights}
 
 
-def _reserve_of(state: dict[str, Any], d: int) -> Data:
+def _reserve_of(state: dict[str, Any], d: int) -> Block:
     arrays, y, weights = state["X"], state["y"], state["weights"]
     X = (
         dense_design(*arrays)
         if len(arrays) == 1
         else trusted_csr(sp.csr_array(arrays, (len(y), d)))
     )
-    return Data(X, frozen(y), None if weights is None else frozen(weights))
+    return Block(X, frozen(y), None if weights is None else frozen(weights))
 
 
 def binned(sizes: Array, weights: Array) -> Weighted:
@@ -482,7 +479,7 @@ def with_columns(
     )
 
 
-def with_lone_levels(memory: Memory, factors: tuple[range, ...], weights: Array) -> Memory:
+def _with_lone_levels(memory: Memory, factors: tuple[range, ...], weights: Array) -> Memory:
     """Restore the levels that have `weights`, but of which the memory has no trace.
 
     `fit` sets aside the rows that are alone in a level, and stores no rows. So each such level gets
@@ -519,16 +516,26 @@ def with_lone_levels(memory: Memory, factors: tuple[range, ...], weights: Array)
     for row, (j, factor) in zip(rows, lost, strict=True):
         row[factor.start : factor.stop] = 0.0
         row[j] = 1.0
-    stand_ins = Data(
+    stand_ins = Block(
         dense_design(rows), frozen(rows @ theta[:-1] + theta[-1]), frozen(weights[levels])
     )
     return replace(memory, reserve=join([reserve, stand_ins]) if reserve else stand_ins)
 
 
-def in_encoding(memory: Memory, new: Encoding, old_places: Array, old_used: Array | None) -> Memory:
-    """Make room for the levels, or the sparse columns, that a chunk is the first to use."""
+def carried_over(
+    memory: Memory, weights: Array, old: Encoding, new: Encoding, is_penalised: bool
+) -> tuple[Memory, Array]:
+    """Make room for the levels, or the sparse columns, that a chunk is the first to use.
+
+    Return the memory and the levels' `weights` in the `new` encoding.
+    """
     if not new.levels:
-        if old_used is None:
-            return memory
-        old_places = old_used if new.used is None else new.used.searchsorted(old_used)
-    return with_columns(memory, np.arange(len(old_places)), old_places, new.d, new.factors)
+        if old.used is not None:
+            places = old.used if new.used is None else new.used.searchsorted(old.used)
+            memory = with_columns(memory, np.arange(old.d), places, new.d, ())
+        return memory, np.zeros(new.d)
+    if not is_penalised:
+        memory = _with_lone_levels(memory, old.factors, weights)
+    places = np.arange(new.d) if new.levels == old.levels else new.places_of_coefficients(old)
+    memory = with_columns(memory, np.arange(old.d), places, new.d, new.factors)
+    return memory, np.bincount(places, weights, new.d)

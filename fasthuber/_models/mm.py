@@ -1,13 +1,13 @@
 """Compute an MM-estimate: a search finds a start, and two descents follow from it."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .._data.blocks import Block, RowState
+from .._data.blocks import Block, RowState, outside
 from .._data.design import Design
-from .._data.inputs import Data
 from .._data.layouts import dense_design
 from .._data.problem import Problem
 from .._kernels.arrays import Array, frozen
@@ -16,8 +16,9 @@ from .._linalg.direct import Accuracy
 from .._linalg.hessian import Curvatures, FullHessian, WeightedRows
 from .._linalg.penalty import Penalty
 from .._linalg.subproblem import NO_HINTS, Hints, Subproblem, first_form
-from .._solvers.state import History, State, evaluate
-from .._solvers.task import Guess, Options, Task
+from .._solvers.loop import Fit, History, Report
+from .._solvers.state import evaluate
+from .._solvers.task import Guess, Task
 from .._solvers.threshold import (
     GAUSSIAN_MAD,
     TUNING,
@@ -27,7 +28,7 @@ from .._solvers.threshold import (
     MScale,
     log_step,
 )
-from .fit import Report, descend, scale_off_ties
+from .fit import descend, fit, scale_off_ties
 from .levels import count_parameters
 from .mm_search import RandomSearch, are_different, sample_rows, search_sample, typical_sizes
 from .solve import solve
@@ -42,8 +43,6 @@ from .solve import solve
 # The search's cost grows with the cube of the numeric columns. With this many, a random start is
 # also very unlikely to be free of outliers.
 MOST_NUMERIC = 200
-# A refit only gives a start, so its tolerance is loose.
-_REFIT_OPTIONS = Options("newton", tol=1e-3, max_iter=30)
 # A threshold of this share of the scale makes a Huber fit nearly one of medians.
 _NEAR_MEDIAN = 0.3
 _GREATEST_LOSS = 1 / 6  # This is the greatest bisquare loss at a threshold of 1.
@@ -65,10 +64,7 @@ def _count_in_block(block: Block) -> Array:
 
 def numeric_columns(problem: Problem) -> Array:
     """Find the columns that are neither dummies nor levels."""
-    is_candidate = np.ones(problem.d, bool)
-    for factor in problem.shape.factors:
-        is_candidate[factor.start : factor.stop] = False
-    columns = np.flatnonzero(is_candidate)
+    columns = np.flatnonzero(outside(problem.shape.factors, problem.d))
     # A sample can show that a column is numeric, but only all rows can show that it isn't.
     numeric = _count_nonbinary(problem.typical_rows)[columns] > 0
     if numeric.sum() <= MOST_NUMERIC and not numeric.all():
@@ -81,9 +77,9 @@ def numeric_columns(problem: Problem) -> Array:
     return columns[numeric]
 
 
-def _retarget(block: Block, theta: Array) -> Data:
+def _retarget(block: Block, theta: Array) -> Block:
     """Replace the block's targets by what the fit `theta` leaves of them."""
-    return Data(block.X, frozen(block.y - block.X.matvec(theta[:-1], theta[-1])), block.weights)
+    return Block(block.X, frozen(block.y - block.X.matvec(theta[:-1], theta[-1])), block.weights)
 
 
 def refit(problem: Problem, held: Array, theta: Array, scale: float) -> Array:
@@ -94,8 +90,8 @@ def refit(problem: Problem, held: Array, theta: Array, scale: float) -> Array:
     rest = problem.derive(_retarget, theta).with_pinned(held)
     start = rest.constant_fit()
     delta = rest.floored(_NEAR_MEDIAN * (scale or rest.target_spread), start)
-    task = Task(rest, FixedThreshold(delta), Penalty(), _REFIT_OPTIONS)
-    return theta + solve(task, Guess(start, near=False)).theta
+    task = Task(FixedThreshold(delta), tol=1e-3, max_iter=30)  # It only gives a start.
+    return theta + solve(rest, task, Guess(start, near=False)).theta
 
 
 def _level_losses(block: Block, theta: Array, delta: float) -> Array:
@@ -106,11 +102,11 @@ def _level_losses(block: Block, theta: Array, delta: float) -> Array:
     return np.array([block.X.rmatvec(block.weights * v)[:-1] for v in (shares, 1.0)])
 
 
-def _on_rows_of(block: Block, theta: Array, chosen: Array) -> Data:
+def _on_rows_of(block: Block, theta: Array, chosen: Array) -> Block:
     """Like `_retarget`, but give weight only to the rows that are in a `chosen` level."""
-    X, y, weights = _retarget(block, theta)
+    X, y, weights, _ = _retarget(block, theta)
     chosen_weights = (X.matvec(chosen * 1.0) > 0) * (1.0 if weights is None else weights)
-    return Data(X, y, frozen(chosen_weights))
+    return Block(X, y, frozen(chosen_weights))
 
 
 def with_lost_levels(problem: Problem, numeric: Array, theta: Array, delta: float) -> Array | None:
@@ -181,7 +177,7 @@ def _weigh_by_distance(block: Block, thetas: Array, units: Array) -> tuple[Array
     return gradients, Curvatures(h)
 
 
-def partial_out(problem: Problem, numeric: Array, sample: Data) -> tuple[Array, Array]:
+def partial_out(problem: Problem, numeric: Array, sample: Block) -> tuple[Array, Array]:
     """Regress each numeric column, and then the targets, on the dummies.
 
     Return `thetas` and the sample's residuals, both with a column for each regression. X times a
@@ -272,8 +268,6 @@ _EXPLAINED = 1e-3
 # With fewer rows per column than this, single levels have local minima that move the scale. A start
 # from least squares is then tried too.
 _FEW_ROWS_PER_COLUMN = 50
-# The least-squares fit is only a start, so its tolerance is loose.
-_LEAST_SQUARES = Options("newton", tol=1e-3, certified=False)
 
 
 def find_starts(problem: Problem, numeric: Array, share: float, seed: int) -> list[Guess]:
@@ -296,7 +290,7 @@ def find_starts(problem: Problem, numeric: Array, share: float, seed: int) -> li
 
 def _from_least_squares(problem: Problem, share: float) -> Guess:
     """Fit least squares, and go on from there by reweighting with the bisquare loss."""
-    found = solve(Task(problem, FixedThreshold(np.inf), Penalty(), _LEAST_SQUARES))
+    found = solve(problem, Task(FixedThreshold(np.inf), tol=1e-3, certified=False))
     threshold = problem.floored(TUNING * found.point.median(0.1) / GAUSSIAN_MAD, found.theta)
     return reweight(problem, Guess(found.theta, threshold), share)
 
@@ -313,7 +307,7 @@ def _partialled_starts(
     spreads = typical_sizes(raw - np.median(raw, axis=0))
     is_unexplained = np.abs(residuals[:, :-1]).max(axis=0) > _EXPLAINED * spreads
     # The last column of `residuals` is the dummies' fit less the targets.
-    rows = Data(
+    rows = Block(
         dense_design(residuals[:, :-1] * is_unexplained), frozen(-residuals[:, -1]), sample.weights
     )
     # Outliers shift the centres of all levels alike, which a constant makes up for.
@@ -342,7 +336,7 @@ def _partialled_starts(
 
 
 def _mended(
-    sample: Data, columns: Array, start: Guess, intercept: bool, least_threshold: float, seed: int
+    sample: Block, columns: Array, start: Guess, intercept: bool, least_threshold: float, seed: int
 ) -> Guess:
     """Correct `start` along the directions that few rows share, by `RandomSearch.mended`.
 
@@ -352,7 +346,7 @@ def _mended(
     if not len(columns):
         return start
     targets = sample.y - sample.X.matvec(start.theta[:-1], start.theta[-1])
-    rows = Data(sample.X.columns(columns), frozen(targets), sample.weights)
+    rows = Block(sample.X.columns(columns), frozen(targets), sample.weights)
     search = RandomSearch(rows, intercept, 0.5, least_threshold)
     move = search.mended(Guess(np.zeros(len(columns) + 1), start.delta), seed).theta
     theta = start.theta.copy()
@@ -382,16 +376,16 @@ _NEGLIGIBLE_SHARE = 1e-3
 _DESCENTS = 4
 
 
-def _descend(task: Task, numeric: Array, guess: Guess, history: History) -> State:
+def _descend(problem: Problem, task: Task, numeric: Array, guess: Guess, history: History) -> Fit:
     """Descend from `guess`, and again whenever refitting the lost levels gives a better start.
 
     A level is lost if the fit rejects most of its rows.
     """
     for descents_left in reversed(range(_DESCENTS)):
-        found = solve(task, guess, history)
+        found = solve(problem, task, guess, history)
         if not (descents_left and found.converged) or found.at_floor:
             break
-        if (theta := with_lost_levels(task.problem, numeric, found.theta, found.delta)) is None:
+        if (theta := with_lost_levels(problem, numeric, found.theta, found.delta)) is None:
             break
         guess = Guess(theta, found.delta)
     return found
@@ -416,47 +410,47 @@ def _rank(problem: Problem) -> int:
     return int(system.usable.sum()) - system.null.shape[1] + problem.fit_intercept
 
 
-def _s_estimate(task: Task, numeric: Array, share: float, history: History) -> State:
+def _s_estimate(problem: Problem, task: Task, numeric: Array, history: History) -> Fit:
     """Find the S-estimate. Several starts are first ranked by descents to a loose tolerance."""
-    problem, options = task.problem, task.options
+    # With p parameters and n rows, a share of (1 − p/n) / 2 allows for the degrees of freedom.
+    share = (1 - _rank(problem) / max(problem.weight, problem.count)) / 2
+    task = task._replace(rule=MScale(share))
     starts = [
         _with_threshold(problem, start.theta, start.delta)
-        for start in find_starts(problem, numeric, share, options.seed)
+        for start in find_starts(problem, numeric, share, task.seed)
     ]
     if len(starts) > 1:
-        loose_task = task._replace(
-            options=options._replace(tol=max(options.tol, _RANKING_TOL), certified=False)
-        )
-        best = min(
-            (_descend(loose_task, numeric, start, history) for start in starts),
-            key=lambda state: state.wanted,
-        )
+        loose = task._replace(tol=max(task.tol, _RANKING_TOL), certified=False)
+        minima = (_descend(problem, loose, numeric, start, history) for start in starts)
+        best = min(minima, key=lambda found: found.implied_delta)
         starts = [Guess(best.theta, best.delta)]
-    return _descend(task, numeric, starts[0], history)
+    return _descend(problem, task, numeric, starts[0], history)
 
 
-def fit_mm(task: Task, report: Report = None) -> State:
-    """Run both stages. The result has converged only if both have."""
-    problem, rule = task.problem, task.rule
+def _both_stages(problem: Problem, task: Task, history: History) -> Fit:
+    rule = task.rule
     assert isinstance(rule, FixedBisquare)
     problem.blocks.check()
     numeric = numeric_columns(problem)
     if problem.count <= count_parameters(problem):
         # Every row can be fitted exactly, and any loss finds that fit.
-        return descend(task._replace(rule=MedianRule(rule.tuning)), report)
-    history = History(problem, report)
-    # With p parameters and n rows, a share of (1 − p/n) / 2 allows for the degrees of freedom.
-    share = (1 - _rank(problem) / max(problem.weight, problem.count)) / 2
-    first = _s_estimate(task._replace(rule=MScale(share)), numeric, share, history)
+        return descend(problem, task._replace(rule=MedianRule(rule.tuning)), history)
+    first = _s_estimate(problem, task, numeric, history)
     # A threshold at its floor means a scale of 0. Unless ties caused that, the fit is exact.
     tied_scale = scale_off_ties(problem, first)
     if first.at_floor and not tied_scale:
-        return first._replace(n_iter=max(first.n_iter, 1))
-    second = task._replace(rule=FixedBisquare(rule.tuning, tied_scale or first.wanted / TUNING))
-    last = _descend(second, numeric, Guess(first.theta), history)
-    last = last._replace(first_stage=first.theta, tied_scale=tied_scale)
-    if first.converged:
-        return last
-    return last._replace(
-        converged=False, excess=max(last.excess, first.excess), delta_error=first.delta_error
+        return replace(first, n_iter=max(first.n_iter, 1))
+    task = task._replace(
+        rule=FixedBisquare(rule.tuning, tied_scale or first.implied_delta / TUNING)
     )
+    last = _descend(problem, task, numeric, Guess(first.theta), history)
+    last.first_stage, last.tied_scale = first.theta, tied_scale
+    if not first.converged:
+        last.converged, last.delta_error = False, first.delta_error
+        last.excess = max(last.excess, first.excess)
+    return last
+
+
+def fit_mm(problem: Problem, task: Task, report: Report = None) -> Fit:
+    """The result has converged only if both stages have."""
+    return fit(problem, task, report, _both_stages)

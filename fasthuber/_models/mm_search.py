@@ -5,15 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._data.blocks import Block, LocalBlocks, join, spread_rows
+from .._data.blocks import Block, LocalBlocks, spread_rows
 from .._data.design import Design
-from .._data.inputs import Data
 from .._data.layouts import dense_design
 from .._data.pool import Pool
-from .._data.problem import Problem
-from .._kernels.arrays import Array, frozen, weighted_median
-from .._linalg.penalty import Penalty
-from .._solvers.task import Guess, Options, Task
+from .._data.problem import Problem, weighted_sample
+from .._kernels.arrays import Array, weighted_median
+from .._solvers.task import Guess, Task
 from .._solvers.threshold import GAUSSIAN_MAD, TUNING, MedianRule, log_step
 from .solve import solve
 
@@ -76,7 +74,7 @@ def _nonzero_values(block: Block, columns: Array, centre: Array) -> tuple[list[A
     return found
 
 
-def _scaling(problem: Problem, columns: Array, uniform: Data, numeric: Array) -> Scaling:
+def _scaling(problem: Problem, columns: Array, uniform: Block, numeric: Array) -> Scaling:
     """Take the columns' centres and typical sizes from the `uniform` sample.
 
     A numeric column that seldom leaves its centre there gets its typical size from all rows.
@@ -106,6 +104,12 @@ def inverse_root(gram: Array) -> Array:
     return axes[:, seen] / np.sqrt(values[seen])
 
 
+def _leverages(rows: Array, root: Array) -> Array:
+    """Return the leverage that each row has at unit length, where `root` whitens such rows."""
+    whitened, squares = rows @ root, np.einsum("ij,ij->i", rows, rows)
+    return np.einsum("ij,ij->i", whitened, whitened) / np.where(squares > 0, squares, 1.0)
+
+
 def _gram(block: Block, scaling: Scaling) -> Array:
     """Sum the outer products of the block's rows of positive weight, each at unit length."""
     gram = np.zeros((len(scaling.columns) + 1,) * 2)
@@ -116,36 +120,25 @@ def _gram(block: Block, scaling: Scaling) -> Array:
     return gram
 
 
-def _draw(
-    block: Block, scaling: Scaling, root: Array, least_chance: float, seed: int
-) -> list[Data]:
-    """Draw each row with a chance in proportion to its leverage, but at least `least_chance`.
-
-    `root` is the `inverse_root` of the Gram matrix of all rows at unit length.
-    """
+def _high_leverage_rows(
+    block: Block, chance: float, scaling: Scaling, root: Array
+) -> tuple[Array, Array]:
+    """A row's chance is in proportion to its leverage. `root` whitens the rows at unit length."""
     chances = np.empty(block.X.n)
     for part in block.X.chunks(len(root)):
-        rows = scaling.apply(block.X[part])
-        whitened, squares = rows @ root, np.einsum("ij,ij->i", rows, rows)
-        chances[part] = np.einsum("ij,ij->i", whitened, whitened) / np.where(
-            squares > 0, squares, 1.0
-        )
-    chances = np.clip(_ROWS_PER_DIRECTION * chances, least_chance, 1.0) * (block.weights > 0)
-    drawn = np.flatnonzero(
-        np.random.default_rng([seed, block.start]).random(len(chances)) < chances
-    )
-    X, y, weights = block.data.take(drawn)
-    return [Data(X, y, frozen(weights / chances[drawn]))] if len(drawn) else []
+        chances[part] = _ROWS_PER_DIRECTION * _leverages(scaling.apply(block.X[part]), root)
+    rows = np.flatnonzero((chances > chance) & (block.weights > 0))
+    return rows, np.minimum(chances[rows], 1.0)
 
 
-def search_sample(problem: Problem, columns: Array, numeric: Array, rows: int, seed: int) -> Data:
+def search_sample(problem: Problem, columns: Array, numeric: Array, rows: int, seed: int) -> Block:
     """Draw about `rows` rows uniformly, and more of those with high leverage in `columns`."""
     uniform = problem.blocks.sample(rows, seed | 1)
     if uniform.X.n >= problem.count:
         return uniform
     scaling = _scaling(problem, columns, uniform, numeric)
     root = inverse_root(problem.scan(_gram, scaling))
-    return join(problem.scan(_draw, scaling, root, rows / problem.count, seed))
+    return weighted_sample(problem, rows, seed | 1, _high_leverage_rows, scaling, root)
 
 
 # The steps
@@ -377,8 +370,6 @@ _PROPOSALS = 16  # A round tries this many rows' proposals, and mends one direct
 _ROUNDS_PER_COLUMN = 3
 _WORTH_MENDING = 1e-5  # A proposal must lower the scale by this share.
 _DIFFERENT = 0.25  # Fits that differ by this many thresholds, on average, are different minima.
-# A Huber fit is only a start here, so its tolerance is loose.
-_HUBER_OPTIONS = Options("newton", tol=1e-4, max_iter=20, certified=False)
 
 
 def sample_rows(columns: int) -> int:
@@ -397,9 +388,11 @@ def are_different(differences: Array, weights: Array | None, threshold: float) -
 
 
 def _huber_start(A: Array, y: Array, weights: Array) -> Array:
-    """Fit Huber's loss at the usual 1.345 scales. `A` includes the intercept's column."""
-    problem = Problem(LocalBlocks(Data(dense_design(A), y, weights), Pool(), large=False), False)
-    return solve(Task(problem, MedianRule(1.345), Penalty(), _HUBER_OPTIONS)).theta[:-1]
+    """Fit Huber's loss roughly, at the usual 1.345 scales. `A` includes the intercept's column."""
+    problem = Problem(LocalBlocks(Block(dense_design(A), y, weights), Pool(), large=False), False)
+    return solve(problem, Task(MedianRule(1.345), tol=1e-4, max_iter=20, certified=False)).theta[
+        :-1
+    ]
 
 
 class RandomSearch:
@@ -409,12 +402,14 @@ class RandomSearch:
     new direction.
     """
 
-    def __init__(self, sample: Data, intercept: bool, share: float, least_threshold: float) -> None:
+    def __init__(
+        self, sample: Block, intercept: bool, share: float, least_threshold: float
+    ) -> None:
         """Prepare the sample. The scale is that at which the mean loss is `share` of the greatest,
         and a fit whose threshold is below `least_threshold` is exact.
         """
         values = sample.X.toarray()
-        weights = np.ones(sample.X.n) if sample.weights is None else sample.weights
+        weights = sample.weights_or_ones
         centre = np.median(values, axis=0).astype(np.float64) if intercept else np.zeros(sample.X.d)
         units = typical_sizes(values - centre)
         self._scaling = Scaling(np.arange(sample.X.d), centre, units, intercept)
@@ -504,10 +499,8 @@ class RandomSearch:
         whole = self._whole
         unit = unit_rows(whole.A)
         root = inverse_root(unit.T @ (whole.weights[:, None] * unit))
-        whitened = unit @ root
-        leverages = np.einsum("ij,ij->i", whitened, whitened)
         # A row of a rare direction has a far higher leverage than the mean, which is the rank.
-        untried = leverages > _RARE_LEVERAGE * root.shape[1]
+        untried = _leverages(unit, root) > _RARE_LEVERAGE * root.shape[1]
         # A move must leave the common rows as they are, however far it takes the rare ones.
         weights = whole.weights * np.where(untried, _RARE_WEIGHT, 1.0)
         root = inverse_root(unit.T @ (weights[:, None] * unit))

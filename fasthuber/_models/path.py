@@ -1,6 +1,6 @@
 """Fit and score a path of penalties."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,18 +8,16 @@ import scipy.sparse as sp
 
 from .._data.blocks import Block
 from .._data.design import BLOCK_VALUES
-from .._data.inputs import Data
 from .._data.layouts import dense_design
 from .._data.problem import Problem
 from .._kernels.arrays import Array, dot, weighted_median
 from .._kernels.loss import Huber, Loss
 from .._linalg.hessian import DiagonalHessian
-from .._linalg.penalty import Penalty
-from .._solvers.state import History, State
-from .._solvers.task import Guess, Options, Task
+from .._solvers.loop import Fit, History
+from .._solvers.task import Guess, Task
 from .._solvers.threshold import GAUSSIAN_MAD
-from .fit import Fit, descend, fit, past_ties
-from .solve import begin, begin_warm, check_solver, resume
+from .fit import descend, fit, past_ties
+from .solve import Continuation, check_solver
 
 # The grid
 # --------
@@ -30,12 +28,8 @@ from .solve import begin, begin_warm, check_solver, resume
 # fit, which is the best constant. Rough fits, which have a loose tolerance and may use a sample,
 # then adjust the lower end to the noise.
 
-# The null fit is this exact, so that the error of its gradient is well within `_TOP_MARGIN`.
-_NULL_OPTIONS = Options("newton", tol=1e-9)
 # The first lasso penalty is this multiple of the least one that leaves no coefficient.
 _TOP_MARGIN = 1.001
-# A rough fit has only to show the size of the noise, so its tolerance is loose.
-_ROUGH_SETTINGS = Options(tol=1e-2, max_iter=30, certified=False)
 # A ridge of this many times the total variance leaves next to nothing of the coefficients.
 _STRONG = 10
 _LARGE = 100  # In that total, a column's values count as at most this many typical squares.
@@ -100,8 +94,8 @@ def grid_near_best(problem: Problem, count: int) -> Array:
     return first_alpha(problem) * _REACH ** (1 - (2 * np.arange(count) + 1) / count)
 
 
-def _without_columns(block: Block) -> Data:
-    return Data(dense_design(np.zeros((len(block.y), 1))), block.y, block.weights)
+def _without_columns(block: Block) -> Block:
+    return Block(dense_design(np.zeros((len(block.y), 1))), block.y, block.weights)
 
 
 def _null_sums(block: Block, level: float, loss: Loss, centre: Array) -> Any:
@@ -110,12 +104,12 @@ def _null_sums(block: Block, level: float, loss: Loss, centre: Array) -> Any:
     return gradient, block.X.gram_diagonal(centre, block.weights)
 
 
-def grid(task: Task, count: int) -> Grid:
+def grid(problem: Problem, task: Task, count: int) -> Grid:
     """Return `count` falling multiples of the task's penalty, and the null fit."""
-    problem, penalty = task.problem, task.penalty
-    # Find the null fit, its gradient and the columns' variances.
+    penalty = task.penalty
+    # Find the null fit, so exactly that the error of its gradient is well within `_TOP_MARGIN`.
     constant = problem.derive(_without_columns)
-    null = descend(Task(constant, task.rule, Penalty(), _NULL_OPTIONS))
+    null = descend(constant, Task(task.rule, tol=1e-9), History(constant))
     guess = Guess(np.append(np.zeros(problem.d), null.theta[-1]), null.delta)
     gradient, sums = problem.scan(_null_sums, null.theta[-1], null.objective.loss, problem.centre)
     columns = DiagonalHessian.of(sums, problem.centre)
@@ -143,14 +137,14 @@ def grid(task: Task, count: int) -> Grid:
         variances, _LARGE * np.median(variances / presence) * presence
     ).sum()
     top, bottom = penalty.grid_ends((_STRONG * total_variance, ridge), (lasso, lasso / depth.lasso))
-    rough = task._replace(problem=_sampled(problem), options=_ROUGH_SETTINGS)
+    # A rough fit has only to show the size of the noise.
+    sample = _sampled(problem)
+    rough = Task(task.rule, penalty, "auto", tol=1e-2, max_iter=30, certified=False)
     if penalty.l1 and lasso > 0 and not tall:
-        return Grid(
-            np.geomspace(top, _wide_lasso_end(rough, top, guess, columns.diagonal), count), guess
-        )
+        bottom = _wide_lasso_end(sample, rough, top, guess, columns.diagonal)
     # On tall data, fit at the lower end, and lower that if the noise calls for a weaker penalty.
     for _ in range(_LOWERINGS if tall else 0):
-        found = descend(rough._replace(penalty=penalty.scaled(bottom)))
+        found = descend(sample, rough._replace(penalty=penalty.scaled(bottom)), History(sample))
         w = found.theta[:-1]
         squares = found.point.totals.squares  # the mean of ψ², where ψ is the loss's derivative
         if found.at_floor or not 0 < _TALL_ROWS_PER_COLUMN * np.count_nonzero(w) <= n:
@@ -167,20 +161,18 @@ def grid(task: Task, count: int) -> Grid:
     return Grid(np.geomspace(top, bottom, count), guess)
 
 
-def _wide_lasso_end(task: Task, top: float, null: Guess, variances: Array) -> float:
+def _wide_lasso_end(
+    problem: Problem, task: Task, top: float, null: Guess, variances: Array
+) -> float:
     """Find a penalty a little below that at which columns enter by chance.
 
     Rough fits walk down towards it, each halfway in the logarithm. So none is made at a penalty so
     faint that the fit nears an exact one, which would be slow.
     """
-    problem = task.problem
-    alpha = top / _FIRST_FALL
-    descent = None
+    alpha, walk = top / _FIRST_FALL, Continuation(problem, null)
     n = max(problem.weight, problem.count)
     for _ in range(_MOST_WALKS):
-        penalised = task._replace(penalty=task.penalty.scaled(alpha))
-        descent = resume(descent, penalised) if descent else begin(penalised, null)
-        found = descent.run(History(problem))
+        found = walk.solve(task._replace(penalty=task.penalty.scaled(alpha)))
         active = np.flatnonzero(found.theta[:-1])
         if found.at_floor or not 0 < len(active) < _MOST_ACTIVE * problem.count:
             break
@@ -205,23 +197,18 @@ def _sampled(problem: Problem) -> Problem:
 # Fit a path of falling penalties, starting each fit from the one before.
 
 
-def follow_path(task: Task, alphas: Array, first: Guess | None = None) -> Iterator[Fit]:
+def follow_path(problem: Problem, task: Task, alphas: Array, first: Guess | None) -> Iterator[Fit]:
     """Yield a fit for each of the `alphas`, which multiply the task's penalty."""
-    descent = None
+    path = Continuation(problem, first, is_warm=True)
     for alpha in alphas.tolist():
         penalised = task._replace(penalty=task.penalty.scaled(alpha))
         # Without a penalty, categorical columns need reference levels, which `fit` gives them.
-        if not alpha and task.problem.shape.factors:
-            yield fit(penalised)
+        if not alpha and problem.shape.factors:
+            yield fit(problem, penalised)
             continue
-        check_solver(penalised)
-        history = History(task.problem)
-        if descent:
-            descent = resume(descent, penalised)
-        else:
-            descent = begin_warm(penalised, first) if first else begin(penalised, None)
-        state = past_ties(penalised, descent.run(history), history)
-        yield Fit(state.theta, state, penalised)
+        check_solver(problem, penalised)
+        history = History(problem)
+        yield past_ties(path.solve(penalised, history), history)
 
 
 # Held-out losses
@@ -257,13 +244,13 @@ class Fold(NamedTuple):
         One row in `every` is used. Huber's loss is unbounded, so one extreme prediction could
         decide the comparison. It is clipped, to where it still costs more than any usual error.
         """
-        data: Data = problem.blocks.local  # type: ignore[assignment]
+        data = problem.local
         values_per_row = data.X.stored // data.X.n + self.thetas.shape[1]
         batch_rows = max(BLOCK_VALUES // values_per_row, 1)
         centre = problem.median_target if problem.fit_intercept else 0.0
         spread = problem.target_spread + abs(problem.median_target - centre)
         for start in range(0, len(self.rows), batch_rows * every):
-            X, y, weights = data.take(self.rows[start : start + batch_rows * every : every])
+            X, y, weights, _ = data.take(self.rows[start : start + batch_rows * every : every])
             farthest = _CLIPPING_FACTOR * (spread + np.abs(y - centre))
             fitted = np.clip(X.matmat(self.thetas).T, centre - farthest, centre + farthest)
             yield np.ascontiguousarray(fitted), y, np.ones(len(y)) if weights is None else weights
@@ -276,22 +263,23 @@ def _all_residuals(_block: Block, r: Array) -> list[Array]:
     return [r]
 
 
-class Watch:
-    """Follows a fold's held-out loss along its path, to tell when the best penalty has passed."""
+def until_past_best(fits: Iterable[Fit], held_out: Array, weights: Array | None) -> Iterator[Fit]:
+    """Yield a path's fits until their loss on the `held_out` rows has plainly risen.
 
-    def __init__(self, rows: Array, weights: Array | None) -> None:
-        self._rows, self._weights = rows, None if weights is None else weights[rows]
-        self._losses: list[float] = []
-        self._delta = 0.0
-
-    def is_past_best(self, state: State) -> bool:
-        """Held-out rows have no weight in the fit, so their residuals come with its own."""
-        self._delta = self._delta or state.delta  # All fits are judged at the first threshold.
-        r = np.concatenate(state.point.sum(_all_residuals))[self._rows]
-        farthest = _CLIPPING_FACTOR * self._delta
-        losses = Huber(-self._delta, self._delta).value(np.clip(r, -farthest, farthest))
-        self._losses.append(float(np.average(losses, weights=self._weights)))
-        return min(self._losses[-2:]) > _PLAINLY_WORSE * min(self._losses)
+    Those rows have no weight in a fit, so their residuals come with its own.
+    """
+    losses: list[float] = []
+    delta = 0.0
+    for found in fits:
+        yield found
+        delta = delta or found.delta  # All fits are judged at the first threshold.
+        r = np.concatenate(found.point.sum(_all_residuals))[held_out]
+        values = Huber(-delta, delta).value(
+            r.clip(-_CLIPPING_FACTOR * delta, _CLIPPING_FACTOR * delta)
+        )
+        losses.append(np.average(values, weights=None if weights is None else weights[held_out]))
+        if min(losses[-2:]) > _PLAINLY_WORSE * min(losses):
+            return
 
 
 def shared_scale(problem: Problem, folds: list[Fold]) -> float:

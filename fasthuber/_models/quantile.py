@@ -1,12 +1,11 @@
 """Fit a quantile: a smoothed loss, solved on the rows near a fit to a sample."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .._data.blocks import Block, RowState, join
-from .._data.inputs import Data
 from .._data.layouts import dense_design
 from .._data.problem import Problem, median
 from .._kernels.arrays import Array, dot, frozen, weighted_median, weighted_quantiles
@@ -16,10 +15,11 @@ from .._linalg.direct import SUM_ROUNDING, Accuracy, DirectSystem, whitening
 from .._linalg.hessian import Curvatures, DiagonalHessian, FullHessian, WeightedRows, row_products
 from .._linalg.penalty import Penalty
 from .._linalg.subproblem import Subproblem, first_form
-from .._solvers.state import History, State, evaluate, residuals_above
+from .._solvers.loop import Fit, History, Report
+from .._solvers.state import evaluate, residuals_above
 from .._solvers.task import Guess, Task
 from .._solvers.threshold import ExactQuantile, Smoothing
-from .fit import Fit, Report
+from .fit import fit
 from .levels import references
 from .solve import is_narrow, needs_no_smoothing, solve
 
@@ -42,9 +42,9 @@ _RIDGE = 1e-6
 _LEAST_TAIL_ROWS = 3
 
 
-def rows_hessian(problem: Problem, rows: Data) -> FullHessian:
+def rows_hessian(problem: Problem, rows: Block) -> FullHessian:
     """Compute the Hessian of least squares on a few of the problem's rows."""
-    X, _, weights = rows.on(problem.blocks.compiled)
+    X, _, weights, _ = rows.on(problem.blocks.compiled)
     s = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
     hessian = FullHessian.of(
         X.weighted_gram(problem.centre, s), problem.centre, partial(row_products, X, s)
@@ -52,7 +52,7 @@ def rows_hessian(problem: Problem, rows: Data) -> FullHessian:
     return hessian if problem.fit_intercept else hessian.without_intercept()
 
 
-def _inverse_root(problem: Problem, sample: Data, weights: Array) -> Array:
+def _inverse_root(problem: Problem, sample: Block, weights: Array) -> Array:
     """Find a root of the inverse of the sample's weighted Hessian, with a ridge for what it hasn't
     seen.
     """
@@ -79,21 +79,21 @@ def _sides(block: Block, errors: Array, theta: Array, low: float, high: float, t
     return None, (r > high * errors + tie).astype(np.int8) - (r < low * errors - tie)
 
 
-def _low_leverage_rows(problem: Problem, sample: Data, quantile: float) -> Data:
+def _low_leverage_rows(problem: Problem, sample: Block, quantile: float) -> Block:
     """Return the sample's rows of low leverage. Weights are divided by the whole sample's total.
 
     The fit bends to the other rows, such as those of a rare level, so their residuals understate
     its error. Once they are left out, all rows like them count as unseen, and fall in the band.
     """
-    X, _, weights = sample
+    X, _, weights, _ = sample
     weights = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
     leverages = weights * X.projected_norms(_inverse_root(problem, sample, weights))
     kept = leverages < min(quantile, 1 - quantile) / _LEAST_TAIL_ROWS
     return sample._replace(weights=weights).take(np.flatnonzero(kept))
 
 
-def assign_sides(
-    task: Task, sample: Data, sample_fit: State, share: float
+def _assign_sides(
+    problem: Problem, sample: Block, sample_fit: Fit, quantile: float, share: float
 ) -> tuple[Array, RowState]:
     """Return a fit, and each row's side of a band about it: 1 or −1 beyond it, and 0 within it.
 
@@ -104,10 +104,9 @@ def assign_sides(
     column is large. So the step and the band both use the Hessian H of the exact quantile loss,
     which weights each row by the residuals' density at 0.
     """
-    assert isinstance(task.rule, Smoothing)
-    problem, theta, delta = task.problem, sample_fit.theta, sample_fit.delta
-    sample = _low_leverage_rows(problem, sample, task.rule.quantile)
-    X, y, weights = sample
+    theta, delta = sample_fit.theta, sample_fit.delta
+    sample = _low_leverage_rows(problem, sample, quantile)
+    X, y, weights, _ = sample
     assert weights is not None
     r = X.matvec(theta[:-1], theta[-1]) - y
 
@@ -125,7 +124,7 @@ def assign_sides(
     sample_errors = np.sqrt(np.maximum(X.projected_norms(basis), np.finfo(float).tiny))
     _, errors = problem.scan_map(_errors, basis)
 
-    if not task.penalty.shrinks:
+    if not sample_fit.task.penalty.shrinks:
         # H knows nothing of rows that are unlike the sample's, and they would throw the step far.
         arguments = sample_errors.max(), theta, sample_fit.objective.loss
         gradient = problem.scan(_gradient, errors, *arguments) / delta
@@ -159,10 +158,10 @@ def _near_rows_and_sums(block: Block, sides: Array) -> Any:
     near = np.flatnonzero((sides == 0) & (block.weights > 0))
     shares = [block.weights * (sides == side) for side in (-1, 1)]
     sums = np.array([np.append(block.X.rmatvec(s), np.einsum("i,i", s, block.y)) for s in shares])
-    return [block.data.take(near)] if len(near) else [], sums
+    return [block.take(near)] if len(near) else [], sums
 
 
-def _restore_collinearity(problem: Problem, near: Data, means: Array) -> Array:
+def _restore_collinearity(problem: Problem, near: Block, means: Array) -> Array:
     """Make the mean rows obey the exact linear relations that hold among the near rows' columns.
 
     Rounding in the means breaks such a relation slightly. The fit would exploit that, and give
@@ -189,7 +188,7 @@ def _restore_collinearity(problem: Problem, near: Data, means: Array) -> Array:
     return means - (left * rounding) @ right @ null.T * norms
 
 
-def reduced_rows(problem: Problem, sides: RowState) -> Data:
+def _reduced_rows(problem: Problem, sides: RowState) -> Block:
     """Build the smaller problem's rows: the near ones, and a weighted mean row for each side."""
     pieces, sums = problem.scan(_near_rows_and_sums, sides)
     near = join(pieces)
@@ -201,7 +200,7 @@ def reduced_rows(problem: Problem, sides: RowState) -> Data:
     weights = weights[has_rows]
     x_means = _restore_collinearity(problem, near, x_sums[has_rows] / weights[:, None])
     y_means = y_sums[has_rows] / weights
-    return join([near, Data(dense_design(x_means), frozen(y_means), frozen(weights))])
+    return join([near, Block(dense_design(x_means), frozen(y_means), frozen(weights))])
 
 
 def _uncrossed(block: Block, line: Line, sides: Array) -> tuple[int, Array]:
@@ -243,81 +242,51 @@ _THRESHOLD_RISE = 8.0
 _MEDIAN_MARGIN = 0.8
 
 
-class _Plan(NamedTuple):
-    sample_rows: int
-    band_share: float  # the share of all rows that the band holds on each side of the fit
-
-
 def _squared_shares(block: Block) -> float:
     return dot(block.weights, block.weights)
 
 
-def _plan(task: Task) -> _Plan | None:
-    """Size the sample and the band so that they cost about the same.
-
-    Return None if solving all rows is as quick.
-    """
-    assert isinstance(task.rule, Smoothing)
-    n, p, quantile = task.problem.count, task.problem.d + 1, task.rule.quantile
+def _sample_and_band(problem: Problem, quantile: float) -> tuple[int, float]:
+    """Return a sample's size and the band's share of rows on each side, which cost about alike."""
+    n, p = problem.count, problem.d + 1
     # Uneven weights make a sample as noisy as one with this many times fewer rows (Kish, 1965).
-    design_effect = n * task.problem.sum(_squared_shares)
+    design_effect = n * problem.sum(_squared_shares)
     # A sample of m rows needs a band with the share `error / √m` on each side. The band's rows then
     # match the sample's when `m = n · error / √m`.
     error = _BAND_ERRORS * (design_effect * p * quantile * (1 - quantile)) ** 0.5
     least_rows = design_effect * _TAIL_ROWS * p / min(quantile, 1 - quantile)
     rows = int(max((n * error) ** (2 / 3), least_rows))
-    share = error / rows**0.5
-    saves_time = n >= _LEAST_ROWS and rows / n + 2 * share <= _MOST_ROW_SHARE
-    return _Plan(rows, share) if is_narrow(task) and saves_time else None
+    return rows, error / rows**0.5
 
 
-def _solve(task: Task, history: History, start: Guess | None) -> State:
-    return solve(task, start or Guess(task.problem.constant_fit(), near=False), history)
-
-
-def _solve_exactly(task: Task, history: History) -> State:
-    """Minimise the exact loss by the primal-dual method, from the constant fit."""
-    assert isinstance(task.rule, Smoothing)
-    problem, quantile = task.problem, task.rule.quantile
+def _solve_exactly(problem: Problem, task: Task, quantile: float, history: History) -> Fit:
+    """Minimise the exact loss, from the constant fit."""
     theta = np.zeros(problem.d + 1)
     if problem.fit_intercept:
-        assert problem.blocks.local
-        _, y, weights = problem.blocks.local
-        weights = np.ones(len(y)) if weights is None else weights
+        y, weights = problem.local.y, problem.local.weights_or_ones
         theta[-1] = weighted_quantiles(y[weights > 0], weights[weights > 0], [quantile])[0]
-    exact = task._replace(rule=ExactQuantile(quantile, task.options.tol))
-    return solve(exact, Guess(theta, near=False), history)
+    exact = task._replace(rule=ExactQuantile(quantile, task.tol))
+    return solve(problem, exact, Guess(theta, near=False), history)
 
 
-def _task_on_rows(task: Task, data: Data, tol: float, max_iter: int, unit: float = 0.0) -> Task:
-    """Pose the same task on other rows.
-
-    A positive `unit` replaces their own median nonzero residual as the unit of `tol`.
-    """
+def _solve(problem: Problem, task: Task, history: History) -> Fit:
     assert isinstance(task.rule, Smoothing)
-    return task._replace(
-        problem=task.problem.on_rows(data, large=task.problem.blocks.compiled),
-        rule=Smoothing(task.rule.quantile, tol, unit),
-        options=task.options._replace(tol=tol, max_iter=max_iter),
-    )
-
-
-def fit_quantile(task: Task, report: Report = None) -> State:
-    problem, tol, max_iter = task.problem, task.options.tol, task.options.max_iter
-    history = History(problem, report)
-    if needs_no_smoothing(task):
-        return _solve_exactly(task, history)
-    plan = _plan(task)
-    if not plan:
-        return _solve(task, history, None)
+    quantile, tol, max_iter = task.rule.quantile, task.tol, task.max_iter
+    if needs_no_smoothing(problem, task):
+        return _solve_exactly(problem, task, quantile, history)
+    sample_rows, band_share = _sample_and_band(problem, quantile)
+    saves_time = sample_rows / problem.count + 2 * band_share <= _MOST_ROW_SHARE
+    if not (problem.count >= _LEAST_ROWS and saves_time and is_narrow(problem, task)):
+        return solve(problem, task, Guess(problem.constant_fit(), near=False), history)
 
     # A fit to a sample gives the band. The seed is made odd, because 0 would select a fixed
     # pattern of rows and not random ones.
     problem.blocks.check()
-    sample = problem.blocks.sample(plan.sample_rows, task.options.seed | 1)
-    sample_task = _task_on_rows(task, sample, max(tol, _SAMPLE_TOL), max_iter)
-    found = _solve(sample_task, History(sample_task.problem), None)
-    theta, sides = assign_sides(task, sample, found, plan.band_share)
+    sample = problem.blocks.sample(sample_rows, task.seed | 1)
+    few, rough_tol = problem.on_rows(sample, problem.blocks.compiled), max(tol, _SAMPLE_TOL)
+    rough = task._replace(rule=Smoothing(quantile, rough_tol), tol=rough_tol)
+    found = solve(few, rough, Guess(few.constant_fit(), near=False))
+    theta, sides = _assign_sides(problem, sample, found, quantile, band_share)
     guess = Guess(theta, found.delta, near=False)
     # `Smoothing` sets a state's unit to its threshold times its median nonzero residual.
     assumed_median = _MEDIAN_MARGIN * (found.unit / found.delta)
@@ -326,9 +295,9 @@ def fit_quantile(task: Task, report: Report = None) -> State:
     # Leaving the loop without a result means that all rows are solved after all.
     for _ in range(_ROUNDS):
         last_iteration = min(history.iterations + _ROUND_STEPS, max_iter)
-        rows = reduced_rows(problem, sides)
-        smaller = _task_on_rows(task, rows, tol, last_iteration, assumed_median)
-        found = _solve(smaller, history, guess)
+        smaller = problem.on_rows(_reduced_rows(problem, sides), problem.blocks.compiled)
+        rule = Smoothing(quantile, tol, assumed_median)
+        found = solve(smaller, task._replace(rule=rule, max_iter=last_iteration), guess, history)
         point = evaluate(problem, found.theta, found.objective.loss)
         crossed, sides = problem.map(_uncrossed, point.lines, sides)
 
@@ -353,7 +322,14 @@ def fit_quantile(task: Task, report: Report = None) -> State:
         if unit == 0:
             break
         assumed_median = _MEDIAN_MARGIN * unit
-    return _solve(task, history, guess)
+    return solve(problem, task, guess, history)
+
+
+def fit_quantile(problem: Problem, task: Task, report: Report = None) -> Fit:
+    assert isinstance(task.rule, Smoothing)
+    found = fit(problem, task, report, _solve)
+    found.coefficients = _snapped(problem, found, task.rule.quantile)
+    return found
 
 
 # Tied targets
@@ -402,20 +378,25 @@ def _through_inliers(problem: Problem, fit: Fit) -> Array:
     """Fit least squares to the rows that may lie on the exact fit. What they don't determine stays
     as it is.
     """
-    gradient, curvatures = problem.scan_map(_inliers, fit.theta, _SMOOTHING_ERROR * fit.state.delta)
+    gradient, curvatures = problem.scan_map(
+        _inliers, fit.coefficients, _SMOOTHING_ERROR * fit.delta
+    )
     rows = WeightedRows(problem, curvatures)
     form = first_form(problem.shape, Penalty())
-    delta = fit.state.delta
+    delta = fit.delta
     subproblem = Subproblem(problem, rows.hessian(form, rows.sums(form)), Penalty())
-    return fit.theta + subproblem.solve(fit.theta, gradient, delta, Accuracy(delta**2)).move
+    return (
+        fit.coefficients
+        + subproblem.solve(fit.coefficients, gradient, delta, Accuracy(delta**2)).move
+    )
 
 
-def snapped(problem: Problem, fit: Fit, quantile: float) -> Array:
+def _snapped(problem: Problem, fit: Fit, quantile: float) -> Array:
     """Return the fit's theta, or a rounder one that is as good on all of the problem's rows."""
-    theta, delta, size = fit.theta, fit.state.delta, fit.state.unit / fit.state.delta
-    is_smoothed = not isinstance(fit.state.objective.loss, Pinball)
+    theta, delta, size = fit.coefficients, fit.delta, fit.unit / fit.delta
+    is_smoothed = not isinstance(fit.objective.loss, Pinball)
     if not is_smoothed:  # Where targets tie, the error of such a fit is about its gap.
-        delta = fit.task.options.tol * size
+        delta = fit.task.tol * size
     if delta > _TIED * size:
         return theta
     squares, presence = problem.column_moments[:-1, 1], problem.level_weights

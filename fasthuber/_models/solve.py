@@ -1,29 +1,27 @@
-"""Choose the solvers for a task, and run them in turn."""
+"""Choose the solvers for a problem and a task, find their first point, and run them.
+
+Newton's method serves most fits. Options that ask for rows to be drawn select a stochastic solver.
+A ridge on sparse data that is too wide for a Gram matrix goes to the primal-dual method, SDCA.
+"""
 
 import numpy as np
 
-from .._data.inputs import Data
 from .._data.problem import Problem, stratified_sample
+from .._kernels.arrays import Array
 from .._linalg.subproblem import MOST_GRAM_COLUMNS, first_form
 from .._solvers.interior import InteriorPoint
-from .._solvers.loop import Descent, judged
-from .._solvers.newton import MOST_SMALL_VALUES, JointNewton, Newton, SmallNewton, measure
-from .._solvers.state import History, State
-from .._solvers.task import Guess, Options, Solver, Task
+from .._solvers.loop import NEAR_DISTANCE, Descent, Fit, History, judged
+from .._solvers.newton import MOST_SMALL_VALUES, JointNewton, Newton, fit_in_one_call, measure
+from .._solvers.task import Guess, Solver, Task
 from .._solvers.threshold import ExactQuantile
 from .._stochastic.saga import AveragedSgd, Saga
 from .._stochastic.sdca import Sdca
 
 # Choosing
 # --------
-# Choose the solvers that suit the data's shape, the penalty and the options.
-#
-# Newton's method serves most fits. Options that ask for rows to be drawn select a stochastic
-# solver. A ridge on sparse data that is too wide for a Gram matrix goes to the primal-dual method,
-# SDCA.
 
 SOLVERS = ("auto", "sgd", "saga", "sdca", "newton")
-# With more columns than this, and fewer rows for each, `SmallNewton` meets too many weak pivots.
+# With more columns than this, and fewer rows for each, `fit_small` meets too many weak pivots.
 _ALWAYS_SMALL_COLUMNS, _TALL_ROWS_PER_COLUMN = 64, 10
 # With more columns than this, and fewer rows for each, a smoothed quantile takes too many steps.
 _FEW_COLUMNS, _CROWDED_ROWS_PER_COLUMN = 100, 60
@@ -31,14 +29,13 @@ _NAMED: dict[str, type[Solver]] = {"sgd": AveragedSgd, "saga": Saga, "sdca": Sdc
 
 
 def _draws_rows(task: Task) -> bool:
-    options = task.options
-    return options.solver in _NAMED or options.batch_size != 1 or options.sampling != "auto"
+    return task.solver in _NAMED or task.batch_size != 1 or task.sampling != "auto"
 
 
-def check_solver(task: Task) -> None:
+def check_solver(problem: Problem, task: Task) -> None:
     """Raise `ValueError` if the options ask for a solver that can't fit this task."""
-    name, penalty = task.options.solver, task.penalty
-    if _draws_rows(task) and not task.problem.blocks.local:
+    name, penalty = task.solver, task.penalty
+    if _draws_rows(task) and not problem.is_local:
         raise ValueError(
             "Dask input is fitted in full passes: use solver='newton' or 'auto', and leave "
             "sampling and batch_size unset"
@@ -51,77 +48,83 @@ def check_solver(task: Task) -> None:
         raise ValueError(f"solver={name!r} serves neither l1_ratio nor positive: use 'saga'")
     if name == "sdca" and not penalty.curvature:
         raise ValueError("solver='sdca' needs alpha > 0: use 'saga' or 'newton'")
-    if name == "sdca" and task.options.batch_size != 1:
+    if name == "sdca" and task.batch_size != 1:
         raise ValueError("solver='sdca' takes one row a step: for batch_size, use 'saga'")
 
 
-def is_narrow(task: Task) -> bool:
+def is_narrow(problem: Problem, task: Task) -> bool:
     """Whether Newton's method will run with a Gram matrix."""
-    return not _draws_rows(task) and has_gram(task)
+    return not _draws_rows(task) and has_gram(problem, task)
 
 
-def has_gram(task: Task) -> bool:
+def has_gram(problem: Problem, task: Task) -> bool:
     """Whether a Gram matrix costs little beside the fit."""
-    return first_form(task.problem.shape, task.penalty).complete
+    return first_form(problem.shape, task.penalty).complete
 
 
-def is_small(task: Task) -> bool:
-    """Whether `SmallNewton` can try the whole fit in one call."""
-    problem = task.problem
+def is_small(problem: Problem, task: Task) -> bool:
+    """Whether to try the whole fit in one call."""
     n, d = problem.shape.n, problem.shape.d
-    if not problem.blocks.local or n * (d + 1) > MOST_SMALL_VALUES:
+    if not problem.is_local or n * (d + 1) > MOST_SMALL_VALUES:
         return False
     if problem.blocks.compiled and problem.shape.is_large:
         return False
     if d > max(_ALWAYS_SMALL_COLUMNS, n / _TALL_ROWS_PER_COLUMN):
         return False
     is_plain = task.penalty.smooth and not len(problem.pinned) and not task.surrogates
-    return is_plain and task.has_huber_loss and task.rule.ratio is not None and is_narrow(task)
+    return (
+        is_plain
+        and task.has_huber_loss
+        and task.rule.ratio is not None
+        and is_narrow(problem, task)
+    )
 
 
-def solvers_for(task: Task, tall_and_near: bool = False) -> tuple[type[Solver], ...]:
+def solvers_for(
+    problem: Problem, task: Task, tall_and_near: bool = False
+) -> tuple[type[Solver], ...]:
     """Return the solvers to run in turn. A later one takes over if the one before it stalls.
 
     `tall_and_near` says that the data has many rows for each column, and the start is near the
     optimum.
     """
     if isinstance(task.rule, ExactQuantile):
-        per_row = (Sdca,) if is_sparse_ridge(task) else ()
-        return (*per_row, InteriorPoint) if task.problem.d <= MOST_GRAM_COLUMNS else per_row
+        per_row = (Sdca,) if is_sparse_ridge(problem, task) else ()
+        return (*per_row, InteriorPoint) if problem.d <= MOST_GRAM_COLUMNS else per_row
     if not task.has_huber_loss or task.surrogates:
         return (Newton,)
     if _draws_rows(task):
-        return (_NAMED.get(task.options.solver, Saga),)
-    if is_narrow(task):
+        return (_NAMED.get(task.solver, Saga),)
+    if is_narrow(problem, task):
         return (JointNewton, Newton) if tall_and_near else (Newton,)
-    may_compile = task.options.solver == "auto" and task.problem.blocks.compiled
-    return (Sdca, Newton) if may_compile and is_sparse_ridge(task) else (Newton,)
+    may_compile = task.solver == "auto" and problem.blocks.compiled
+    return (Sdca, Newton) if may_compile and is_sparse_ridge(problem, task) else (Newton,)
 
 
-def needs_no_smoothing(task: Task) -> bool:
+def needs_no_smoothing(problem: Problem, task: Task) -> bool:
     """Whether a quantile's exact loss is the quicker one to minimise."""
-    problem, d = task.problem, task.problem.d
+    d = problem.d
     # Newton's method eliminates large factors, which beats any full Gram matrix.
-    affords_gram = is_narrow(task) or (d <= MOST_GRAM_COLUMNS and not problem.shape.factors)
-    is_crowded = d > _FEW_COLUMNS and problem.count < _CROWDED_ROWS_PER_COLUMN * d
-    suits_interior = (
-        affords_gram and is_crowded and task.penalty.smooth and bool(problem.blocks.local)
+    affords_gram = is_narrow(problem, task) or (
+        d <= MOST_GRAM_COLUMNS and not problem.shape.factors
     )
-    return suits_interior or is_sparse_ridge(task)
+    is_crowded = d > _FEW_COLUMNS and problem.count < _CROWDED_ROWS_PER_COLUMN * d
+    suits_interior = affords_gram and is_crowded and task.penalty.smooth and problem.is_local
+    return suits_interior or is_sparse_ridge(problem, task)
 
 
-def is_sparse_ridge(task: Task) -> bool:
+def is_sparse_ridge(problem: Problem, task: Task) -> bool:
     """Whether this is a ridge on sparse rows that are at hand, and too wide for a Gram matrix."""
-    shape, penalty = task.problem.shape, task.penalty
+    shape, penalty = problem.shape, task.penalty
     is_ridge = penalty.smooth and penalty.curvature > 0
-    is_sparse = shape.stored < shape.n * shape.d
-    return is_ridge and is_sparse and bool(task.problem.blocks.local) and not is_narrow(task)
+    is_sparse = shape.is_sparse
+    return is_ridge and is_sparse and problem.is_local and not is_narrow(problem, task)
 
 
 # Running
 # -------
-# The descent starts from the caller's guess or from an earlier fit. Tall data, which has many rows
-# for each column, otherwise starts from a Newton fit to a stratified sample of its rows.
+# A fit starts from the caller's guess or from an earlier fit. Tall data, which has many rows for
+# each column, otherwise starts from a fit to a sample of its rows.
 
 _SAMPLE_ROWS = 2000  # With this many rows, the median residual has an error of about 2.5%.
 # With this many rows for each column, the sample fit's error is about 10% of the noise.
@@ -129,70 +132,76 @@ _SAMPLE_ROWS_PER_COLUMN = 80
 # A sample with fewer rows, in all or for each column, would give too rough a start to pay.
 _LEAST_SAMPLE_ROWS, _LEAST_SAMPLE_ROWS_PER_COLUMN = 500, 10
 _MOST_SAMPLE_SHARE = 1 / 8  # A larger sample would save too little.
-# A sample is fitted roughly, but well within its own sampling error.
-_SAMPLE_OPTIONS = Options("newton", tol=1e-3, max_iter=30, certified=False)
 # The sample's fit is discarded if its duality gap on all rows is over this multiple of the mean ψ².
 # Such an error is larger than the noise, and shows that columns were collinear in the sample alone.
 _MOST_START_GAP = 2.0
 
 
-def solve(task: Task, start: Guess | None = None, history: History | None = None) -> State:
-    """Minimise the task's objective, with the threshold that its rule asks for."""
-    history = history or History(task.problem)
-    return begin(task, start).run(history)
+def solve(
+    problem: Problem, task: Task, start: Guess | None = None, history: History | None = None
+) -> Fit:
+    """Minimise the task's objective, at the threshold that its rule asks for."""
+    return Continuation(problem, start).solve(task, history)
 
 
-def fit_sample(task: Task, sample: Data, options: Options, large: bool | None = None) -> State:
-    """Solve the task on a sample of its rows."""
-    return solve(task._replace(problem=task.problem.on_rows(sample, large), options=options))
+class Continuation:
+    """Solves tasks that differ only in their penalty, each from where the last one ended."""
 
+    def __init__(self, problem: Problem, start: Guess | None, is_warm: bool = False) -> None:
+        """A warm start may be optimal already, or may be the fit of other data."""
+        self._problem, self._start, self._is_warm = problem, start, is_warm and start is not None
+        self._tall_and_near = False
+        self._descent: Descent | None = None
 
-def begin(task: Task, start: Guess | None, tall_and_near: bool = False) -> Descent:
-    """Choose the solvers and their first point.
-
-    Small data is first tried in one call, and tall data without a `start` from a sample's fit.
-    `tall_and_near` says that `start` is near the optimum of tall data.
-    """
-    if is_small(task):
-        descent = Descent(
-            task, (SmallNewton, *solvers_for(task)), start or Guess(task.problem.constant_fit())
+    def solve(self, task: Task, history: History | None = None) -> Fit:
+        problem, history = self._problem, history or History(self._problem)
+        if self._descent and self._is_worth_resuming(self._descent, task):
+            self._descent.resume(task)
+            found = self._descent.run(history)
+        else:
+            found = self._solve_afresh(task, history)
+        self._start = Guess(found.theta, 0.0 if found.at_floor else found.delta)
+        self._is_warm, self._tall_and_near = (
+            False,
+            bool(_sample_rows(problem)) and not found.at_floor,
         )
-        if descent.state.estimate < np.inf:
-            return descent
-    if start is None and (sample_start := _start_from_sample(task)):
-        descent = Descent(task, solvers_for(task, tall_and_near=True), sample_start)
-        gap, mean_square = descent.state.estimate, descent.state.point.totals.squares
-        is_misleading = np.isfinite(gap) and gap > _MOST_START_GAP * mean_square
-        if not is_misleading:
-            return descent
-    return Descent(task, solvers_for(task, tall_and_near), start)
+        return found
+
+    def _is_worth_resuming(self, descent: Descent, task: Task) -> bool:
+        """Narrow data goes back to the first, quicker solver if that has handed over."""
+        solvers = solvers_for(self._problem, task, self._tall_and_near)
+        has_handed_over = len(descent.successors) + 1 < len(solvers)
+        is_quick = is_narrow(self._problem, task) and has_handed_over
+        return not (is_quick or is_small(self._problem, task))
+
+    def _solve_afresh(self, task: Task, history: History) -> Fit:
+        problem, start, self._descent = self._problem, self._start, None
+        if start and self._is_warm:
+            start = Guess(feasible(problem, task, start.theta), start.delta)
+        if is_small(problem, task):
+            state = fit_in_one_call(problem, task, start or Guess(problem.constant_fit()))
+            if state.estimate < np.inf:
+                history.add(judged(problem, task, state), state.converged)
+                if state.converged:
+                    return Fit.of(state, problem, task, Newton.name, history)
+                start = Guess(state.theta, state.delta, state.distance <= NEAR_DISTANCE)
+        descent = None if start else _descent_from_sample(problem, task)
+        if not descent:
+            descent = Descent(problem, task, solvers_for(problem, task, self._tall_and_near), start)
+        state = descent.state
+        if self._is_warm and state.settled and state.estimate == np.inf:
+            # The solver gave no gap for its first point, so check whether that is optimal already.
+            checked = measure(problem, task, state.theta, task.goal(state.delta, state))
+            descent.state = checked if judged(problem, task, checked).converged else state
+        self._descent = descent
+        return descent.run(history)
 
 
-def begin_warm(task: Task, start: Guess) -> Descent:
-    """Start from coefficients that may be optimal already, or may be those of other data."""
-    intercept = start.theta[-1] if task.problem.fit_intercept else 0.0
-    theta = np.append(task.penalty.project(start.theta[:-1]), intercept)
-    theta[task.problem.pinned] = 0.0
-    descent = begin(task, Guess(theta, start.delta))
-    state = descent.state
-    # The solver gave no gap for its first point, so check whether that is optimal already.
-    if state.settled and state.estimate == np.inf:
-        checked = measure(task, theta, task.goal(state.delta, state))
-        checked = judged(task, task.rule.apply(task.problem, checked, task.rtol))
-        descent.state = checked if checked.converged else state
-    return descent
-
-
-def resume(descent: Descent, task: Task) -> Descent:
-    """Continue a finished fit with a slightly different penalty."""
-    last = descent.state
-    tall_and_near = bool(_sample_rows(task.problem)) and not last.at_floor
-    # If the first solver has stalled, fewer solvers are left than a new descent would have.
-    has_handed_over = len(descent.successors) + 1 < len(solvers_for(task, tall_and_near))
-    if is_small(task) or (is_narrow(task) and has_handed_over):
-        return begin(task, Guess(last.theta, 0.0 if last.at_floor else last.delta), tall_and_near)
-    descent.resume(task)
-    return descent
+def feasible(problem: Problem, task: Task, theta: Array) -> Array:
+    """Make the coefficients of an earlier fit meet the constraints of this one."""
+    theta = np.append(task.penalty.project(theta[:-1]), theta[-1] if problem.fit_intercept else 0.0)
+    theta[problem.pinned] = 0.0
+    return theta
 
 
 def _sample_rows(problem: Problem) -> int:
@@ -207,10 +216,17 @@ def _sample_rows(problem: Problem) -> int:
     )
 
 
-def _start_from_sample(task: Task) -> Guess | None:
-    """Fit a sample of tall data as a start. Return None if there is no sample or its fit fails."""
-    rows = _sample_rows(task.problem) if is_narrow(task) and task.has_huber_loss else 0
+def _descent_from_sample(problem: Problem, task: Task) -> Descent | None:
+    """Start tall data from a sample's fit. Return None if there is no sample or it misleads."""
+    rows = _sample_rows(problem) if is_narrow(problem, task) and task.has_huber_loss else 0
     if not rows:
         return None
-    found = fit_sample(task, stratified_sample(task.problem, rows), _SAMPLE_OPTIONS, large=False)
-    return Guess(found.theta, found.delta) if found.converged and not found.at_floor else None
+    # The sample is fitted roughly, but well within its own sampling error.
+    sample = problem.on_rows(stratified_sample(problem, rows), large=False)
+    found = solve(sample, task._replace(solver="newton", tol=1e-3, max_iter=30, certified=False))
+    if not found.converged or found.at_floor:
+        return None
+    solvers = solvers_for(problem, task, tall_and_near=True)
+    descent = Descent(problem, task, solvers, Guess(found.theta, found.delta))
+    gap, mean_square = descent.state.estimate, descent.state.point.totals.squares
+    return None if _MOST_START_GAP * mean_square < gap < np.inf else descent

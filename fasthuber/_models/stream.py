@@ -10,9 +10,8 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import solve_triangular
 
-from .._data.blocks import LocalBlocks, join
+from .._data.blocks import Block, LocalBlocks, join
 from .._data.design import Design
-from .._data.inputs import Data
 from .._data.layouts import dense_design, trusted_csr
 from .._data.pool import Pool
 from .._data.problem import FLOOR, Problem
@@ -20,11 +19,12 @@ from .._kernels.arrays import Array, dot, weighted_median
 from .._kernels.loss import Loss
 from .._linalg.direct import DirectSystem, whitening
 from .._linalg.hessian import DiagonalHessian, FullHessian, StoredHessian
-from .._linalg.penalty import Penalty
+from .._solvers.loop import Fit
 from .._solvers.state import State, Surrogate, Weighted, evaluate
-from .._solvers.task import Guess, Options, Task
+from .._solvers.task import Guess, Task
 from .._solvers.threshold import GAUSSIAN_MAD, FixedThreshold, MedianRule, ScaleRule
 from .fit import scale_off_ties
+from .levels import level_weights, references, with_references
 from .memory import (
     FEW_ROWS,
     GRAM_COLUMNS,
@@ -35,7 +35,7 @@ from .memory import (
     border_columns,
     count_nonzeros,
     stored_form,
-    summarise,
+    surrogate_of,
 )
 from .solve import solve
 
@@ -61,9 +61,9 @@ _LEAST_SHARE = 1e-9
 _SCALE_RTOL = 1e-3  # The running scale is found to this share, like that of `fit`.
 
 
-def with_rows(tie: Tie, weight: float, data: Data) -> Tie:
+def with_rows(tie: Tie, weight: float, data: Block) -> Tie:
     """Add the targets of `data` to a tie of earlier rows, which have this total `weight`."""
-    weights = np.ones(len(data.y)) if data.weights is None else data.weights
+    weights = data.weights_or_ones
     total, is_tied = weight + weights.sum(), data.y == tie.value
     sizes = np.append(tie.sizes[0], np.abs(data.y - tie.value))
     shares = np.append(tie.sizes[1] * weight, weights * ~is_tied) / total
@@ -73,28 +73,29 @@ def with_rows(tie: Tie, weight: float, data: Data) -> Tie:
 
 
 class Stream(NamedTuple):
-    """Holds a stream's state as a chunk arrives, and the task of fitting that chunk."""
+    """A stream's state as a chunk arrives."""
 
     memory: Memory
     delta: float  # the threshold, or 0 before the first chunk
     at_floor: bool  # whether the threshold is the least one that is allowed
-    task: Task  # the task of the chunk alone
+    problem: Problem  # the rows at hand
+    task: Task
 
-    def joined(self, data: Data) -> "Stream":
-        """Return the stream with a task over `data`, weighted by its share of all rows so far."""
-        old = self.task.problem
+    def joined(self, data: Block) -> "Stream":
+        """Return the stream with a problem on `data`, weighted by its share of all rows so far."""
+        old = self.problem
         memory = self.memory.beside(len(data.y) if data.weights is None else data.weights.sum())
         cap = self.delta / FLOOR if self.at_floor else self.delta * _GROSS
         blocks = LocalBlocks(data, old.blocks.pool)
         problem = Problem(
             blocks, old.fit_intercept, old.pinned, memory.weight, cap if memory.weight else np.inf
         )
-        return self._replace(memory=memory, task=self.task._replace(problem=problem))
+        return self._replace(memory=memory, problem=problem)
 
     @property
     def share(self) -> float:
         """The settled rows' share of the whole weight."""
-        return self.memory.weight / self.task.problem.weight
+        return self.memory.weight / self.problem.weight
 
     @property
     def past(self) -> Surrogate:
@@ -107,9 +108,9 @@ class Stream(NamedTuple):
         rule = self.task.rule
         return MedianRule(rule.ratio * GAUSSIAN_MAD, sizes) if rule.ratio else rule
 
-    def solve(self, rule: ScaleRule, past: Surrogate, tol: float) -> State:
+    def solve(self, rule: ScaleRule, past: Surrogate, tol: float) -> Fit:
         """Minimise the loss of the task's rows together with the surrogate `past`."""
-        problem, penalty = self.task.problem, self.task.penalty
+        problem, penalty = self.problem, self.task.penalty
         sizes = self.memory.sizes
         # The tolerance is relative to at least the chunk's share of a typical squared residual.
         typical = (
@@ -118,12 +119,13 @@ class Stream(NamedTuple):
             else 0.0
         )
         unit = max(1 - self.share, _LEAST_SHARE) * typical**2
-        options = Options("newton", tol=tol, max_iter=MOST_STEPS)
-        task = Task(problem, rule, penalty, options, (past,), unit)
+        task = Task(
+            rule, penalty, tol=tol, max_iter=MOST_STEPS, surrogates=(past,), least_unit=unit
+        )
         theta = np.append(
             penalty.project(past.theta[:-1]), past.theta[-1] if problem.fit_intercept else 0.0
         )
-        return solve(task, Guess(theta, self.delta))
+        return solve(problem, task, Guess(theta, self.delta))
 
     def drift(self, theta: Array) -> tuple[float, Array]:
         """Return how far the settled rows' residuals have moved at `theta`, and half its gradient.
@@ -137,13 +139,13 @@ class Stream(NamedTuple):
         return max(self.share * memory.drift + dot(move, 2 * slope + product), 0.0), slope + product
 
     def settled(
-        self, theta: Array, loss: Loss, data: Data, gradient: Array, sizes: Weighted
+        self, theta: Array, loss: Loss, data: Block, gradient: Array, sizes: Weighted
     ) -> Memory:
         """Return the memory with the rows of `data` added to its surrogate and its histogram.
 
         `gradient` and `sizes` are those of the rows that settled earlier.
         """
-        memory, problem = self.memory, self.task.problem
+        memory, problem = self.memory, self.problem
         blocks = LocalBlocks(data, problem.blocks.pool)
         both = Problem(blocks, problem.fit_intercept, earlier_weight=memory.weight)
         rows = memory.rows + both.count
@@ -151,13 +153,13 @@ class Stream(NamedTuple):
         growth = problem.weight / both.weight
         # Early outliers may yet become inliers, so they keep more of their curvature.
         outlier_curvature = min(1.0, _YOUNG_ROWS_PER_PARAMETER * (problem.d + 1) / rows)
-        new = summarise(both, theta, loss, outlier_curvature)
+        new = surrogate_of(both, theta, loss, outlier_curvature)
         earlier = self.past.hessian
         assert isinstance(earlier, StoredHessian)
         gradient = new.gradient + growth * gradient
         past = Surrogate(theta, gradient, new.hessian + earlier.scaled(growth))
         absolute_residuals = np.abs(data.X.predict(theta[:-1], theta[-1], blocks.pool) - data.y)
-        weights = np.ones(len(absolute_residuals)) if data.weights is None else data.weights
+        weights = data.weights_or_ones
         is_inlier = (weights > 0) & (loss.curvature(absolute_residuals) > 0)
         weights = np.append(sizes[1] * growth, weights / both.weight)
         drift, slope = self.drift(theta)
@@ -174,9 +176,9 @@ class Stream(NamedTuple):
             seen=memory.seen + count_nonzeros(data.X, is_inlier),
         )
 
-    def update(self, state: State, memory: Memory, sizes: Weighted, far: bool = False) -> "Update":
+    def update(self, state: Fit, memory: Memory, sizes: Weighted, far: bool = False) -> "Update":
         """Report a chunk's result, with the threshold and scale from the pooled median |r|."""
-        problem, rule, theta = self.task.problem, self.task.rule, state.theta
+        problem, rule, theta = self.problem, self.task.rule, state.theta
         residuals = state.point
         median = residuals.median(_SCALE_RTOL, sizes if len(sizes[0]) else None)
         delta = state.delta
@@ -189,7 +191,7 @@ class Stream(NamedTuple):
             inexact = not (scale or young or residuals.is_exact_fit())
             # The rule of ties counts shares of this task's rows alone.
             alone = replace(problem, earlier_weight=0.0)
-            if not scale and scale_off_ties(alone, state._replace(at_floor=True)):
+            if not scale and scale_off_ties(alone, replace(state, at_floor=True)):
                 tie = Tie(alone.median_target, 1.0, (np.empty(0), np.empty(0)))
         floor = problem.floored(0.0, theta)
         return Update(memory, delta, scale, floor, inexact, far, state.n_iter, tie)
@@ -248,7 +250,7 @@ _SPARSE_SHARE = 0.25  # A reserve with a smaller share of nonzeros is kept as CS
 _BROKEN = 3.0  # A threshold this many times that of a constant fit has been set by outliers.
 
 
-def _learn_narrow(stream: Stream, data: Data) -> Update:
+def _learn_narrow(stream: Stream, data: Block) -> Update:
     """Fit `data`, which holds the reserve and the new chunk, and settle the rows that are ready."""
     joined = stream.joined(data)
     state = _fit(joined)
@@ -261,7 +263,7 @@ def _learn_narrow(stream: Stream, data: Data) -> Update:
         joined = stream.joined(data)
         state = _fit(joined)
     # Split the rows into those that wait in the reserve and those that settle.
-    data = joined.task.problem.blocks.local or data
+    data = joined.problem.local
     memory, theta = joined.memory, state.theta
     sizes = memory.sizes[0], memory.sizes[1] * joined.share
     waiting = _waiting(joined, state, data)
@@ -282,32 +284,32 @@ def _learn_narrow(stream: Stream, data: Data) -> Update:
     return joined.update(state, replace(memory, reserve=kept), sizes)
 
 
-def _fit(stream: Stream) -> State:
+def _fit(stream: Stream) -> Fit:
     """Fit the task's rows, together with the surrogate if any rows have settled."""
     memory = stream.memory
     if not memory.weight:
-        options = Options("newton", tol=_FIRST_TOL, max_iter=MOST_STEPS)
-        return solve(stream.task._replace(options=options))
+        task = Task(stream.task.rule, stream.task.penalty, tol=_FIRST_TOL, max_iter=MOST_STEPS)
+        return solve(stream.problem, task)
     past = stream.past
     ridge = DiagonalHessian(0.0, past.hessian.mean, _RIDGE * past.hessian.diagonal)
     rule = stream.running_rule((memory.sizes[0], memory.sizes[1] * stream.share))
     return stream.solve(rule, past._replace(hessian=past.hessian + ridge), _NARROW_TOL)
 
 
-def _refit_if_scale_inflated(stream: Stream, state: State) -> State:
+def _refit_if_scale_inflated(stream: Stream, state: Fit) -> Fit:
     """Refit at the threshold of a constant fit, if outliers have inflated that of `state`.
 
     A full reserve makes rows settle while there are few for each column, and outliers can then take
     over.
     """
     task = stream.task
-    constant_delta = task.rule.first(task.problem, state.theta, 0.0)
+    constant_delta = task.rule.first(stream.problem, state.theta, 0.0)
     if state.delta <= _BROKEN * constant_delta:
         return state
     return _fit(stream._replace(task=task._replace(rule=FixedThreshold(constant_delta))))
 
 
-def _discount_factor(stream: Stream, state: State) -> float:
+def _discount_factor(stream: Stream, state: Fit) -> float:
     """Return the share of their weight that the settled rows deserve.
 
     It is below 1 where their residuals have typically moved by more than the threshold. After a
@@ -319,19 +321,19 @@ def _discount_factor(stream: Stream, state: State) -> float:
     if ratio and drift > (_STALE * delta) ** 2 * stream.past.hessian.total:
         new_rows_delta = ratio * state.point.median(_STALE_RTOL)
         delta = min(max(new_rows_delta, _STALE * delta), delta)
-    allowed = max(delta, _ROUNDINGS * stream.task.problem.rounding(state.theta)) ** 2
+    allowed = max(delta, _ROUNDINGS * stream.problem.rounding(state.theta)) ** 2
     return allowed * stream.past.hessian.total / drift if drift > 0 else 1.0
 
 
-def _waiting(stream: Stream, state: State, data: Data) -> Array:
+def _waiting(stream: Stream, state: Fit, data: Block) -> Array:
     """Mark the rows to keep in the reserve: those of most leverage, as far as there is room."""
-    problem, objective = stream.task.problem, state.objective
-    weights = np.ones(len(data.y)) if data.weights is None else data.weights
+    problem, objective = stream.problem, state.objective
+    weights = data.weights_or_ones
     if not stream.memory.weight and problem.count <= _FIRST_ROWS:
         return weights > 0  # With at most 1,024 columns, the reserve has room for them all.
     model = state.model
     if not (model and model.hessian.complete):
-        new_rows = summarise(problem, state.theta, objective.loss)
+        new_rows = surrogate_of(problem, state.theta, objective.loss)
         model = new_rows._replace(hessian=new_rows.hessian + stream.past.hessian)
     hessian = FullHessian.like(model.hessian)
     hessian = hessian if problem.fit_intercept else hessian.without_intercept()
@@ -351,7 +353,7 @@ def _nonzeros(X: Design) -> Array:
     return np.concatenate([X[part].count(lambda x: x != 0, 1) for part in X.chunks(0)])
 
 
-def _room(data: Data, rows: Array) -> int:
+def _room(data: Block, rows: Array) -> int:
     """Count how many of these rows the reserve can hold, in whichever layout is smaller."""
     counts = _nonzeros(data.X)[rows]
     # A row's target and weight take 16 bytes. CSR takes 12 more for each value and 4 for the row,
@@ -360,7 +362,7 @@ def _room(data: Data, rows: Array) -> int:
     return max(int(as_csr), RESERVE_BYTES // (8 * data.X.d + 16))
 
 
-def _compact(rows: Data) -> Data:
+def _compact(rows: Block) -> Block:
     """Store the rows as a dense array if that has room and enough nonzeros, and else as CSR."""
     X = rows.X
     has_room = X.n * (8 * X.d + 16) <= RESERVE_BYTES
@@ -402,11 +404,10 @@ _LAG_ROWS = 500  # The lag is averaged over this many rows, since a few say litt
 _GROWN = 0.75
 
 
-def _learn_wide(stream: Stream, chunk: Data) -> Update:
+def _learn_wide(stream: Stream, chunk: Block) -> Update:
     """Fit the chunk together with the earlier rows' quadratic, and then add it to that."""
     stream = stream.joined(chunk)
-    memory, task, share = stream.memory, stream.task, stream.share
-    problem = task.problem
+    memory, problem, task, share = stream.memory, stream.problem, stream.task, stream.share
     chunk = chunk.on(problem.blocks.compiled)
     live = np.ones(len(chunk.y)) if chunk.weights is None else np.sign(chunk.weights)
     seen = memory.seen + chunk.X.presence(live)
@@ -426,8 +427,9 @@ def _learn_wide(stream: Stream, chunk: Data) -> Update:
         stream = stream._replace(delta=0.0)
     objective = rule.objective(rule.first(problem, past.theta, stream.delta), task.penalty)
     before = evaluate(problem, past.theta, objective.loss, rule.expected_median(objective.delta))
-    if share:  # Residuals before the update are those of unseen rows, which can't collapse.
-        rule = FixedThreshold(rule.apply(problem, State(objective, before), _WIDE_TOL**0.5).wanted)
+    if share:  # Estimate the scale before updating, since in-sample residuals understate it.
+        rule.apply(problem, unfitted := State(objective, before), _WIDE_TOL**0.5)
+        rule = FixedThreshold(unfitted.implied_delta)
     state = stream.solve(rule, past, _WIDE_TOL)
     # Update the lag. A chunk that was already fitted exactly divides by infinity, and isn't
     # counted.
@@ -444,7 +446,7 @@ def _learn_wide(stream: Stream, chunk: Data) -> Update:
     return stream.update(state, replace(memory, lag=lag), sizes, lag > _FAR)
 
 
-def _damping(stream: Stream, chunk: Data, live: Array, seen: Array) -> Array:
+def _damping(stream: Stream, chunk: Block, live: Array, seen: Array) -> Array:
     """Return the curvature that one more row would add to each column.
 
     Without it, a new column would fit any residual. `live` is 1 for the rows that have weight, and
@@ -452,7 +454,7 @@ def _damping(stream: Stream, chunk: Data, live: Array, seen: Array) -> Array:
     """
     X = chunk.X
     known = stream.memory.past.hessian.diagonal > 0
-    squares = DiagonalHessian.squares(X.gram_diagonal(stream.task.problem.centre, live))[:-1]
+    squares = DiagonalHessian.squares(X.gram_diagonal(stream.problem.centre, live))[:-1]
     squares = squares / np.maximum(X.presence(live), 1)
     usual = np.median(squares[squares > 0]) if squares.any() else 0.0
     is_rare = (seen < _RARE) & ((squares > 0) | known)
@@ -466,12 +468,9 @@ def _damping(stream: Stream, chunk: Data, live: Array, seen: Array) -> Array:
 # Learn from chunks for `partial_fit`, with a quadratic that stands in for the earlier rows.
 
 
-def learn(stream: Stream, chunk: Data) -> Update:
-    """Fit a chunk together with the reserve, which holds the earlier rows that were kept whole.
-
-    Some row of the chunk must have weight.
-    """
-    memory, ratio = stream.memory, stream.task.rule.ratio
+def _learn(stream: Stream) -> Update:
+    """Fit a chunk together with the reserve, at the threshold of any tie of most targets."""
+    memory, ratio, chunk = stream.memory, stream.task.rule.ratio, stream.problem.local
     chunk = join([memory.reserve, chunk]) if memory.reserve else chunk
     # While all rows are at hand, they decide afresh whether ties set the scale.
     tie = memory.tie if memory.weight and ratio else None
@@ -484,8 +483,25 @@ def learn(stream: Stream, chunk: Data) -> Update:
     median = weighted_median(*with_rows(tie, memory.weight, chunk).sizes)
     task = stream.task._replace(rule=FixedThreshold(ratio * median))
     memory = replace(memory, reserve=None, tie=tie)
-    update = learn_rows(Stream(memory, ratio * median, False, task), chunk)
+    update = learn_rows(Stream(memory, ratio * median, False, stream.problem, task), chunk)
     return update._replace(scale=median / GAUSSIAN_MAD)
+
+
+def learn(stream: Stream, earlier_weights: Array) -> tuple[Update, Array, Array]:
+    """Learn from the stream's chunk, some row of which must have weight.
+
+    `earlier_weights` are the `level_weights` of the earlier rows. Return the update, the
+    coefficients with their reference levels at 0, and the levels' weights in all rows so far.
+    """
+    problem, penalty = stream.problem, stream.task.penalty
+    weights = earlier_weights + (level_weights(problem) if problem.shape.factors else 0.0)
+    factors = () if penalty.shrinks else problem.shape.factors  # These get a reference level.
+    if not penalty.smooth:  # Under a constraint, the choice of reference changes the fit.
+        pinned = references(factors, weights, problem.fit_intercept)
+        stream = stream._replace(problem=problem.with_pinned(pinned))
+    update = _learn(stream)
+    theta = with_references(update.memory.past.theta, factors, weights, problem.fit_intercept)
+    return update, theta, weights
 
 
 # Storing a stream
@@ -506,8 +522,8 @@ def without_rows(memory: Memory, delta: float, ridge: float, factors: tuple[rang
         reserve = reserve._replace(
             X=replace(reserve.X, factors=factors if reserve.X.is_sparse else ())
         )
-        task = Task(Problem(LocalBlocks(reserve, Pool()), True), rule, Penalty(), Options())
-        stream = Stream(replace(memory, reserve=None), rule.fixed, False, task).joined(reserve)
+        problem, memory = Problem(LocalBlocks(reserve, Pool()), True), replace(memory, reserve=None)
+        stream = Stream(memory, rule.fixed, False, problem, Task(rule)).joined(reserve)
         sizes = stream.memory.sizes[0], stream.memory.sizes[1] * stream.share
         memory = stream.settled(theta, rule.loss(rule.fixed), reserve, stream.past.gradient, sizes)
 

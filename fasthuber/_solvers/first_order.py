@@ -12,6 +12,7 @@ import numpy as np
 
 from .._data.blocks import Block
 from .._data.design import Design
+from .._data.problem import Problem
 from .._kernels.arrays import ROUNDING, Array, dot
 from .._linalg.direct import SUM_ROUNDING
 from .._linalg.hessian import DiagonalHessian
@@ -71,9 +72,8 @@ def _balanced_sums(block: Block, r: Array, loss: Any, given: Array | None, shift
 class FirstOrder(Solver):
     """`columns` holds the columns' means and variances, and `usable` marks those that may move."""
 
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
-        problem = task.problem
+    def __init__(self, problem: Problem, task: Task) -> None:
+        super().__init__(problem, task)
         problem.blocks.check()
         self._moments = DiagonalHessian.of(problem.column_moments, problem.centre)
         self.columns = self._moments if problem.fit_intercept else self._moments.without_intercept()

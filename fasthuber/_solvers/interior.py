@@ -39,13 +39,12 @@ def _fitted(block: Block, theta: Array) -> list[Array]:
 class InteriorPoint(FirstOrder):
     name = "newton"
     patience = Patience(trial=30, budget=60)
+    bounds_itself = True
 
     def start(self, theta: Array, goal: Goal, near: bool) -> State:
         """Start where all products are equal, which keeps a gross outlier from dominating them."""
         problem, loss = self.problem, goal.objective.loss
-        assert problem.blocks.local
-        weights = problem.blocks.local.weights
-        self._shares = (np.ones(problem.shape.n) if weights is None else weights) / problem.weight
+        self._shares = problem.local.weights_or_ones / problem.weight
         self._centre = problem.centre * problem.fit_intercept
         self._ridge = np.append(np.full(problem.d, goal.objective.penalty.curvature), 0.0)
         self._theta = theta
@@ -80,17 +79,14 @@ class InteriorPoint(FirstOrder):
         # Products far below the goal show that only rounding stands between the fit and a proof.
         return State(objective, point, 1, rows_gap(point.totals), failed=not now > 1e-6 * goal.gap)
 
-    def certify(self, state: State, goal: Goal) -> State:
+    def certify(self, state: State, goal: Goal) -> None:
         """Balance the dual values for every column, by the last system, and bound the gap."""
         if not state.iterations:
-            return state
+            return
         duals = self._duals(state.objective.loss)
         for _ in range(_REFINEMENTS):
             duals += self._curvatures * self._least_squares(duals)[1]
-        return state._replace(bound=self.gaps(state.objective, state.point, duals)[0])
-
-    def give_up(self, last: State, goal: Goal) -> State:
-        return self.certify(last, goal)._replace(iterations=0)
+        state.bound = self.gaps(state.objective, state.point, duals)[0]
 
     def _duals(self, loss: Any) -> Array:
         """Take each dual value from its nearer bound, which keeps its digits."""

@@ -5,12 +5,13 @@ loss on tall and on small data, and hand over to it if they can't prove their re
 """
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._data.blocks import Block, RowState
+from .._data.problem import Problem
 from .._kernels.arrays import ROUNDING, Array, dot
 from .._kernels.loss import Loss
 from .._kernels.operands import (
@@ -21,16 +22,23 @@ from .._kernels.operands import (
     Line,
     LineSums,
     SweepQuery,
+    SweepSums,
     Totals,
 )
 from .._kernels.small import SmallOptions
 from .._linalg.direct import Accuracy
-from .._linalg.hessian import DiagonalHessian, FullHessian, Hessian, WeightedRows
+from .._linalg.hessian import (
+    Curvatures,
+    DiagonalHessian,
+    FullHessian,
+    Hessian,
+    StoredHessian,
+    WeightedRows,
+)
 from .._linalg.penalty import rows_gap, term_size
 from .._linalg.subproblem import NO_HINTS, Solution, Subproblem, first_form, gram_cost
-from .state import Objective, Point, Ray, State, Surrogate, block_totals, evaluate
-from .task import Goal, Patience, Solver, Task, threshold_rtol
-from .threshold import ScaleRule
+from .state import Objective, Point, Ray, State, Surrogate, block_totals, evaluate, stationary_line
+from .task import Goal, Guess, Patience, Solver, Task
 
 # The line search
 # ---------------
@@ -60,15 +68,18 @@ class Trial(NamedTuple):
     abs_residuals: Distribution | None
 
 
-def try_length(
+TrialSums = tuple[LineSums, Totals, Distribution | None]
+
+
+def _try_length(
     block: Block, line: Line, t: float, loss: Loss, expected_median: float | None
-) -> Any:
+) -> TrialSums:
     """Return one block's sums for the `Trial` at the length `t`."""
     sums, r, duals = block.kernels.follow(loss, block.weights, line, t)
     return sums, *block_totals(block, r, duals, loss, expected_median)
 
 
-def search(
+def _line_search(
     trial: Trial, first_slope: float, ray: Ray, attempt: Callable[[float], Trial], convex: bool
 ) -> Trial:
     """Find a length at which the objective has fallen, and its slope at 0 has mostly gone.
@@ -115,7 +126,7 @@ def search(
 
 # A running sum that has fallen to this share of its peak has lost four digits, and is summed
 # afresh.
-CANCELLED = 1e-4
+_CANCELLED = 1e-4
 # Scaling the previous threshold by this factor makes the first step one of iteratively reweighted
 # least squares (IRLS), which suits a start far from the optimum.
 _IRLS_SCALING = 1e100
@@ -130,15 +141,19 @@ _GRAM_AFTER = 2
 _CHECKS = 3
 
 
-class _Rows(NamedTuple):
-    """The residuals are `r + t · q` on `lines`, after a step under `loss`.
+class _RunningSums:
+    """The sums that make up a Hessian. Each pass adds only the rows whose curvature changed."""
 
-    The blocks apply that step at the start of the next pass.
-    """
+    def __init__(self, form: type[StoredHessian]) -> None:
+        self.form, self.is_empty = form, True
+        self._sums = self._peak = np.zeros(())  # `_peak` is the largest that the diagonal has been.
 
-    lines: RowState
-    t: float
-    loss: Loss
+    def add(self, change: Array, rows: WeightedRows) -> Array:
+        self._sums, self.is_empty = change if self.is_empty else self._sums + change, False
+        if (self.form.squares(self._sums) < _CANCELLED * self._peak).any():
+            self._sums, self._peak = rows.sums(self.form), np.zeros(())
+        self._peak = np.maximum(self._peak, self.form.squares(self._sums))
+        return self._sums
 
 
 def _advance(
@@ -147,29 +162,22 @@ def _advance(
     t: float,
     old_loss: Loss,
     loss: Loss,
-    form: Any,
+    form: type[StoredHessian],
     centre: Array,
     afresh: bool,
-) -> Any:
+) -> tuple[tuple[Array, Array], Line]:
     """Take the last step, and return the gradient and the Hessian's sums, or their change."""
     r, h, slopes = block.kernels.reweigh(loss, old_loss, block.weights, line, t)
     sums = form.sums(block.X, centre, block.weights * (h if afresh else h - line.h))
-    return (block.X.rmatvec(slopes), sums), _Linearised(r, h)
+    return (block.X.rmatvec(slopes), sums), stationary_line(r, h)
 
 
 def _try_step(
-    block: Block, rows: Any, move: Array, t: float, loss: Loss, expected_median: float | None
-) -> Any:
+    block: Block, rows: Line, move: Array, t: float, loss: Loss, expected_median: float | None
+) -> tuple[TrialSums, Line]:
     """Compute the residuals' change along `move`, and try the step at the length `t`."""
     line = Line(rows.r, block.X.matvec(move[:-1], move[-1]), rows.h)
-    return try_length(block, line, t, loss, expected_median), line
-
-
-class _Linearised(NamedTuple):
-    """A block's residuals `r` and its rows' curvatures `h`, at the start of a step."""
-
-    r: Array
-    h: Array
+    return _try_length(block, line, t, loss, expected_median), line
 
 
 class _Direction(NamedTuple):
@@ -183,18 +191,19 @@ class _Direction(NamedTuple):
 class Newton(Solver):
     name = "newton"
     patience = Patience(passes=5000)
-    _rows: _Rows
+    _last_loss: Loss
 
     def start(self, theta: Array, goal: Goal, near: bool) -> State:
         self.problem.blocks.check()
-        self._form = first_form(self.problem.shape, goal.objective.penalty)
+        form = first_form(self.problem.shape, goal.objective.penalty)
         for earlier in self.task.surrogates:  # A stream keeps the form that it can store.
-            self._form = FullHessian if earlier.hessian.complete else DiagonalHessian
+            form = FullHessian if earlier.hessian.complete else DiagonalHessian
+        self._running = _RunningSums(form)
         self._hints = NO_HINTS
         self._cg_passes = 0.0  # the passes that iterative solves have taken
         point = self._restart(theta, goal)
         if not near:
-            self._rows = self._rows._replace(loss=self._rows.loss.scaled(_IRLS_SCALING))
+            self._last_loss = self._last_loss.scaled(_IRLS_SCALING)
         return State(goal.objective, point)
 
     def _restart(self, theta: Array, goal: Goal) -> Point:
@@ -202,9 +211,10 @@ class Newton(Solver):
         point = evaluate(self.problem, theta, goal.objective.loss, goal.expected_median)
         self._theta = theta
         self._psi_rms = point.totals.squares**0.5
-        self._rows = _Rows(point.lines, 0.0, goal.objective.loss)
-        self._sums: Array | None = None  # the running sums that make up the Hessian
-        self._peak: Any = 0.0  # the largest that their diagonal has been
+        # The residuals lie at the length `_t` on `_lines`, after a step under `_last_loss`. The
+        # blocks apply that step at the start of the next pass.
+        self._lines, self._t, self._last_loss = point.lines, 0.0, goal.objective.loss
+        self._running = _RunningSums(self._running.form)
         self._drift = 0.0  # the rounding that the residuals have gathered
         self._compensation: Any = 0.0  # what rounding dropped from theta (Kahan summation)
         return point
@@ -212,7 +222,7 @@ class Newton(Solver):
     def step(self, last: State, goal: Goal) -> State:
         """Find Newton's direction, choose a length along it, and move there."""
         objective = goal.objective
-        exact_below = _NEARLY_DONE * goal.gap if goal.final and self.options.certified else 0.0
+        exact_below = _NEARLY_DONE * goal.gap if goal.final and self.task.certified else 0.0
         direction = self._find_direction(goal, 1.0, exact_below)
         solution, trial = direction.solution, direction.trial
         ray = objective.along(self._theta, solution.move)
@@ -223,9 +233,9 @@ class Newton(Solver):
 
             def attempt(t: float) -> Trial:
                 arguments = t, objective.loss, goal.expected_median
-                return Trial(t, *self.problem.sum(try_length, direction.lines, *arguments))
+                return Trial(t, *self.problem.sum(_try_length, direction.lines, *arguments))
 
-            trial = search(trial, first_slope, ray, attempt, objective.loss.convex)
+            trial = _line_search(trial, first_slope, ray, attempt, objective.loss.convex)
         if trial is not direction.trial:
             direction = direction._replace(trial=trial)
             bound = self._bound(objective, direction)
@@ -233,12 +243,14 @@ class Newton(Solver):
         state = self._state_at(objective, direction, self._take(trial.t * solution.move), bound)
         self._theta = state.theta
         self._psi_rms = state.point.totals.squares**0.5
-        self._rows = self._rows._replace(t=trial.t)
+        self._t = trial.t
         if self._has_drifted(direction.hessian, solution.move, trial, goal.gap):
-            state = state._replace(point=self._restart(self._theta, goal), bound=np.inf)
+            state.point, state.bound = self._restart(self._theta, goal), np.inf
         # After more than half of Newton's step, less is likely to remain than the step gained.
-        estimate = min(state.bound, decrease) if trial.t > 0.5 and decrease > 0 else state.bound
-        return state._replace(iterations=1, estimate=estimate, decrease=decrease)
+        is_long = trial.t > 0.5 and decrease > 0
+        state.estimate = min(state.bound, decrease) if is_long else state.bound
+        state.iterations, state.decrease = 1, decrease
+        return state
 
     def check(self, goal: Goal, exact_below: float = np.inf) -> State:
         """Bound the duality gap of the latest point, by a step that is not taken."""
@@ -249,21 +261,14 @@ class Newton(Solver):
     def _derivatives(self, objective: Objective) -> tuple[Array, Hessian, RowState]:
         """Return the gradient, the Hessian, and the rows' residuals and curvatures."""
         problem = self.problem
-        lines, t, old_loss = self._rows
         if self._cg_passes > _GRAM_AFTER * gram_cost(problem.shape) and not self.task.surrogates:
-            self._form = FullHessian
-            self._sums, self._peak, self._cg_passes = None, 0.0, 0
-        arguments = t, old_loss, objective.loss, self._form, problem.centre, self._sums is None
-        (gradient, sums), row_state = problem.scan_map(_advance, lines, *arguments)
-        rows = WeightedRows(problem, row_state)
-        sums = sums if self._sums is None else sums + self._sums
-        if (self._form.squares(sums) < CANCELLED * self._peak).any():
-            sums, self._peak = rows.sums(self._form), 0.0
-        self._sums = sums
-        self._peak = np.maximum(self._peak, self._form.squares(sums))
-        hessian = rows.hessian(self._form, sums)
-        gradient, hessian = objective.with_surrogates(self._theta, gradient, hessian)
-        return gradient, hessian, row_state
+            self._running, self._cg_passes = _RunningSums(FullHessian), 0
+        form, afresh = self._running.form, self._running.is_empty
+        arguments = self._t, self._last_loss, objective.loss, form, problem.centre, afresh
+        (gradient, change), lines = problem.scan_map(_advance, self._lines, *arguments)
+        rows = WeightedRows(problem, lines)
+        hessian = rows.hessian(form, self._running.add(change, rows))
+        return *objective.with_surrogates(self._theta, gradient, hessian), lines
 
     def _find_direction(self, goal: Goal, t: float, exact_below: float) -> _Direction:
         """Solve for Newton's step, and try it at the length `t`.
@@ -274,7 +279,7 @@ class Newton(Solver):
         gradient, hessian, row_state = self._derivatives(objective)
         passes_before = problem.passes
         subproblem = Subproblem(
-            problem, hessian, objective.penalty, self._hints, self.options.certified
+            problem, hessian, objective.penalty, self._hints, self.task.certified
         )
         self._theta = subproblem.tidy(self._theta)
         solution = subproblem.solve(
@@ -285,7 +290,7 @@ class Newton(Solver):
             self._cg_passes += problem.passes - passes_before
         arguments = solution.move, t, objective.loss, goal.expected_median
         sums, lines = problem.scan_map(_try_step, row_state, *arguments)
-        self._rows = _Rows(lines, 0.0, objective.loss)
+        self._lines, self._t, self._last_loss = lines, 0.0, objective.loss
         return _Direction(hessian, solution, lines, Trial(t, *sums), subproblem.system.unresolved)
 
     def _point_at(self, direction: _Direction, theta: Array) -> Point:
@@ -334,9 +339,11 @@ class Newton(Solver):
         return self._drift > max(usual_rounding, _HARMLESS_DRIFT * target_gap**0.5)
 
 
-def measure(task: Task, theta: Array, goal: Goal, thorough: bool = False) -> State:
+def measure(
+    problem: Problem, task: Task, theta: Array, goal: Goal, thorough: bool = False
+) -> State:
     """Bound the duality gap of any point, with Newton's dual values, which beat ψ by far."""
-    newton = Newton(task)
+    newton = Newton(problem, task)
     newton.start(theta, goal, True)
     checks = [newton.check(goal)]
     while thorough and len(checks) < _CHECKS and checks[-1].bound > goal.gap:
@@ -377,17 +384,13 @@ _SUBPROBLEM_GAP_SHARE = 1e-3  # The subproblem is solved to this share of the fi
 _LEAST_GAIN, _MOST_GAIN = 0.3, 3.0
 
 
-class _Core(NamedTuple):
-    h: Array  # 1 for the rows in the Gram matrix
-
-
 def _sweep(
-    block: Block, last_core: _Core | None = None, *, query: SweepQuery, centre: Array
-) -> Any:
-    """Read a block once, for all the sums of `SweepSums` and its new core rows."""
+    block: Block, last_core: Curvatures | None, centre: Array, query: SweepQuery
+) -> tuple[SweepSums, Curvatures]:
+    """Read a block once. A core row has the curvature 1, and any other 0."""
     was_core = np.zeros(block.X.n, np.uint8) if last_core is None else last_core.h
     sums, core = block.kernels.sweep(block.X, block.y, block.weights, centre, was_core, query)
-    return sums, _Core(core)
+    return sums, Curvatures(core)
 
 
 class _Pass(NamedTuple):
@@ -409,8 +412,7 @@ class JointNewton(Solver):
     def start(self, theta: Array, goal: Goal, near: bool) -> State:
         self._core: RowState | None = None
         self._hints = NO_HINTS
-        self._gram: Any = 0.0  # a running sum, to which each pass adds the core's change
-        self._peak: Any = 0.0  # the largest that its diagonal has been
+        self._running = _RunningSums(FullHessian)
         self._last = self._read(theta, goal, _FIRST_MEDIAN_WINDOW)
         return self.resume(self.task, State(goal.objective, self._last.point), goal)
 
@@ -427,11 +429,11 @@ class JointNewton(Solver):
         self._steps += 1
         window = _FIRST_MEDIAN_WINDOW if self._steps == 1 else _MEDIAN_WINDOW
         self._last = self._read(self._last.point.theta + self._solve(goal).move, goal, window)
-        return self._assess(goal)._replace(iterations=1)
+        return replace(self._assess(goal), iterations=1)
 
-    def certify(self, state: State, goal: Goal) -> State:
+    def certify(self, state: State, goal: Goal) -> None:
         """Fail if further steps would bring no proof: they cycle, or a column has no core rows."""
-        return state._replace(failed=state.failed or self._cannot_prove)
+        state.failed |= self._cannot_prove
 
     def _read(self, theta: Array, goal: Goal, window: float) -> _Pass:
         """Make one pass at `theta`, and update the core's Gram matrix."""
@@ -445,24 +447,19 @@ class JointNewton(Solver):
         query = SweepQuery(
             np.append(theta[:-1], 0.0), fit_at_centre, loss, core_loss, low, high, is_first
         )
-        (gram_change, products, totals, near_median, abs_residuals, extents), self._core = (
-            problem.scan_map(partial(_sweep, query=query, centre=centre), self._core)
-        )
+        sums, self._core = problem.scan_map(_sweep, self._core, centre, query)
         if is_first:
-            self._extents = np.max(extents, axis=0)  # each centred column's largest magnitude
+            self._extents = np.max(sums.extents, axis=0)  # each centred column's largest magnitude
             problem.blocks.check(self._extents + np.abs(centre))
         rows = WeightedRows(problem, self._core)
-        self._gram = self._gram + gram_change
-        if (self._gram.diagonal() < CANCELLED * self._peak).any():
-            self._gram, self._peak = rows.sums(FullHessian), 0.0
-        self._peak = np.maximum(self._peak, self._gram.diagonal())
-        products[:-1] += centre[:, None] * products[-1]  # This undoes the centring.
-        point = Point(problem, theta, totals, abs_residuals if goal.expected_median else None)
+        gram, products = self._running.add(sums.gram_change, rows), sums.products
         # The last entry is the core's total weight, which is kept positive even with no core.
-        self._gram[-1, -1] = max(self._gram[-1, -1], 1 / problem.weight / problem.shape.n)
-        return _Pass(
-            objective.delta, point, rows.hessian(FullHessian, self._gram), products, near_median
-        )
+        gram[-1, -1] = max(gram[-1, -1], 1 / problem.weight / problem.shape.n)
+        products[:-1] += centre[:, None] * products[-1]  # This undoes the centring.
+        abs_residuals = sums.abs_residuals if goal.expected_median else None
+        point = Point(problem, theta, sums.totals, abs_residuals)
+        hessian = rows.hessian(FullHessian, gram)
+        return _Pass(objective.delta, point, hessian, products, sums.window_weight)
 
     def _pose(self, objective: Objective) -> bool:
         """Set up the quadratic subproblem of the next step, and return whether it is undamped.
@@ -507,7 +504,7 @@ class JointNewton(Solver):
         rise = goal.objective.delta / last.delta - 1
         gradient = last.products[:, GRADIENT] + rise * last.products[:, THRESHOLD_SLOPE]
         psi_rms = last.point.totals.squares**0.5
-        gap = _SUBPROBLEM_GAP_SHARE * (goal.gap or self.options.tol * psi_rms**2 / 2)
+        gap = _SUBPROBLEM_GAP_SHARE * (goal.gap or self.task.tol * psi_rms**2 / 2)
         return self._posed.solve(last.point.theta, gradient, psi_rms, Accuracy(gap))
 
     def _assess(self, goal: Goal) -> State:
@@ -548,9 +545,9 @@ class JointNewton(Solver):
         last, delta = self._last, state.delta
         gradient_per_delta = last.products[:, THRESHOLD_SLOPE] / delta
         move_per_delta = self._posed.response((state.theta + self._move)[:-1], gradient_per_delta)
-        wanted_per_move = ratio * last.products[:, MEDIAN_SLOPE] / last.near_median
-        shortfall = state.wanted + dot(wanted_per_move, self._move) - delta
-        steepness = 1 - dot(wanted_per_move, move_per_delta)
+        implied_per_move = ratio * last.products[:, MEDIAN_SLOPE] / last.near_median
+        shortfall = state.implied_delta + dot(implied_per_move, self._move) - delta
+        steepness = 1 - dot(implied_per_move, move_per_delta)
         gain = 1 / min(max(steepness, 1 / _MOST_GAIN), 1 / _LEAST_GAIN)
         return max(delta + gain * shortfall, delta / _MOST_GAIN)
 
@@ -574,66 +571,43 @@ _COMPARED_ROWS = 2000
 _COMPARED_TOL = 1e-16  # Rounding allows no smaller excess than this.
 
 
-def small_options(
-    rule: ScaleRule, ridge: float, tol: float, max_iter: int, delta: float = 0.0
-) -> SmallOptions:
-    steps = min(max_iter, _MOST_STEPS)
-    return SmallOptions(
-        rule.fixed or float(delta), rule.ratio or 0.0, float(ridge), tol, threshold_rtol(tol), steps
-    )
+def small_options(task: Task, delta: float = 0.0) -> SmallOptions:
+    first, ratio = task.rule.fixed or float(delta), task.rule.ratio or 0.0
+    steps = min(task.max_iter, _MOST_STEPS)
+    return SmallOptions(first, ratio, float(task.penalty.curvature), task.tol, task.rtol, steps)
 
 
-class SmallNewton(Solver):
-    """The whole fit runs in `start`. If that can't prove its result, the next solver takes over."""
+def fit_in_one_call(problem: Problem, task: Task, start: Guess) -> State:
+    """Run the kernel `fit_small`. The estimate is infinite if the threshold has collapsed."""
+    theta, delta = start.theta, task.rule.first(problem, start.theta, start.delta)
+    if task.certified and problem.count <= _COMPARED_ROWS:
+        task = task._replace(tol=min(task.tol, max(task.tol**2, _COMPARED_TOL)))
 
-    name = "newton"
+    # The kernel takes centred targets, and the centred X, transposed, with the intercept's row.
+    X, y, weights, _ = problem.local
+    centre, offset = np.zeros(X.d), 0.0
+    if problem.fit_intercept:
+        centre, offset = problem.centre, problem.median_target
+    columns = np.empty((X.d + 1 + _SPARE_VECTORS, X.n))[: X.d + 1]
+    np.subtract(X.toarray().T, centre[:, None], out=columns[:-1])
+    columns[-1] = problem.fit_intercept
+    extents = np.maximum(columns[:-1].max(axis=1), -columns[:-1].min(axis=1))
+    problem.blocks.check(extents + np.abs(centre))
+    shares = np.full(X.n, 1 / X.n) if weights is None else weights / problem.weight
+    centred_theta = np.append(theta[:-1], theta[-1] - offset + dot(centre, theta[:-1]))
+    kernels = problem.kernels
+    fit = kernels.fit_small(columns, y - offset, shares, small_options(task, delta), centred_theta)
+    problem.blocks.passes += fit.steps + 1
 
-    def start(self, theta: Array, goal: Goal, near: bool) -> State:
-        problem, tol = self.problem, self.options.tol
-        if self.options.certified and problem.count <= _COMPARED_ROWS:
-            tol = min(tol, max(tol**2, _COMPARED_TOL))
-        ridge, delta = goal.objective.penalty.curvature, goal.objective.delta
-        options = small_options(self.task.rule, ridge, tol, self.options.max_iter, delta)
-        # The kernel works on centred columns and targets.
-        centre, offset = np.zeros(problem.d), 0.0
-        if problem.fit_intercept:
-            centre, offset = problem.centre, problem.median_target
-        columns, y, shares = self._pack(centre, offset)
-        centred_theta = np.append(theta[:-1], theta[-1] - offset + dot(centre, theta[:-1]))
-        fit = problem.kernels.fit_small(columns, y, shares, options, centred_theta)
-        problem.blocks.passes += fit.steps + 1
-        # Undo the centring. A column that is all zeros once centred gets a coefficient of 0.
-        if fit.steps:
-            w = fit.theta[:-1] * columns[:-1].any(axis=1)
-            theta = np.append(w, fit.theta[-1] - dot(centre, w) + offset)
-        objective = self.task.goal(fit.delta if fit.gap < np.inf else delta).objective
-        sums, abs_residuals = problem.kernels.evaluate(objective.loss, shares, fit.residuals, None)
-        point = Point(
-            problem, theta, sums, problem.kernels.distribution(abs_residuals, shares, 0.0, np.inf)
-        )
-        model = None
-        if fit.proved and problem.fit_intercept:
-            gradient = fit.gradient + np.append(centre * fit.gradient[-1], 0.0)
-            model = Surrogate(theta, gradient, FullHessian.of(fit.gram, centre))
-        bound = fit.gap if fit.proved else np.inf
-        # `failed` says only that another call would not help. The fit may well have converged.
-        return State(objective, point, fit.steps, fit.gap, bound, failed=True, model=model)
-
-    def step(self, last: State, goal: Goal) -> State:
-        return self.start(last.theta, goal, near=True)
-
-    def _pack(self, centre: Array, offset: float) -> tuple[Array, Array, Array]:
-        """Return the transposed, centred X with a last row for the intercept, y and the weights."""
-        problem = self.problem
-        assert problem.blocks.local
-        X, y, weights = problem.blocks.local
-        columns = np.empty((X.d + 1 + _SPARE_VECTORS, X.n))[: X.d + 1]
-        np.subtract(X.toarray().T, centre[:, None], out=columns[:-1])
-        columns[-1] = problem.fit_intercept
-        extents = np.maximum(columns[:-1].max(axis=1), -columns[:-1].min(axis=1))
-        problem.blocks.check(extents + np.abs(centre))
-        return (
-            columns,
-            y - offset,
-            np.full(X.n, 1 / X.n) if weights is None else weights / problem.weight,
-        )
+    # Undo the centring. A column that is all zeros once centred gets a coefficient of 0.
+    if fit.steps:
+        w = fit.theta[:-1] * (extents > 0)
+        theta = np.append(w, fit.theta[-1] - dot(centre, w) + offset)
+    objective = task.goal(fit.delta if fit.gap < np.inf else delta).objective
+    totals, abs_residuals = kernels.evaluate(objective.loss, shares, fit.residuals, None)
+    point = Point(problem, theta, totals, kernels.distribution(abs_residuals, shares, 0.0, np.inf))
+    state = State(objective, point, fit.steps, fit.gap, fit.gap if fit.proved else np.inf)
+    if fit.proved and problem.fit_intercept:
+        gradient = fit.gradient + np.append(centre * fit.gradient[-1], 0.0)
+        state.model = Surrogate(theta, gradient, FullHessian.of(fit.gram, centre))
+    return state

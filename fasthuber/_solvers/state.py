@@ -1,7 +1,7 @@
-"""Describe a fit in progress: its point, its objective, its state and its history."""
+"""Describe a fit in progress: its point, its objective, and its state after a step."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,13 +41,14 @@ def block_totals(
     return totals, block.kernels.distribution(abs_residuals, block.weights, *window)
 
 
-def _stationary_line(r: Array) -> Line:
+def stationary_line(r: Array, h: Array | None = None) -> Line:
+    """Wrap residuals, and perhaps curvatures, in a `Line` that has no step."""
     zeros = np.broadcast_to(0.0, len(r))
-    return Line(r, zeros, zeros)
+    return Line(r, zeros, zeros if h is None else h)
 
 
 def _residual_line(block: Block, theta: Array) -> tuple[None, Line]:
-    return None, _stationary_line(block.residuals(theta))
+    return None, stationary_line(block.residuals(theta))
 
 
 def _evaluate(
@@ -55,7 +56,7 @@ def _evaluate(
 ) -> tuple[tuple[Totals, Distribution | None], Line]:
     r = block.residuals(theta)
     duals = None if duals is None else np.clip(duals[block.part], loss.low, loss.high)
-    return block_totals(block, r, duals, loss, expected_median), _stationary_line(r)
+    return block_totals(block, r, duals, loss, expected_median), stationary_line(r)
 
 
 def _with_residuals(
@@ -133,10 +134,7 @@ def evaluate(
 
 # The objective
 # -------------
-# Define the function that one step minimises, at one threshold `delta`.
-#
-# It is the rows' mean loss, plus the penalty, plus any surrogates: quadratics that stand for the
-# rows of a stream that are gone.
+# One step minimises the rows' mean loss at one threshold, plus the penalty, plus any surrogates.
 
 
 class Surrogate(NamedTuple):
@@ -208,19 +206,15 @@ class Objective(NamedTuple):
 
 # The state
 # ---------
-# Define `State`, which describes a fit after one step.
-#
-# Three parties fill it in: the solver that took the step, the scale rule that chooses the loss's
-# threshold, and the loop in `loop.py` that decides when to stop.
-#
-# Neither the gap nor the excess is known exactly, so a state has an estimate of each and an upper
-# bound, which comes from a duality gap.
-
-Record = dict[str, Any]  # one entry of `history_`
 
 
-class State(NamedTuple):
-    # The solver says where its latest step ended.
+@dataclass(eq=False)
+class State:
+    """A fit after one step. The solver makes it, and then the scale rule and the loop add to it.
+
+    Neither the gap nor the excess is known exactly, so there is an estimate of each and a bound.
+    """
+
     objective: Objective
     point: Point
     iterations: int = 0  # the iterations of that step
@@ -230,24 +224,18 @@ class State(NamedTuple):
     failed: bool = False  # whether this solver's further steps would be in vain
     model: Surrogate | None = None  # a quadratic model of the loss, if one is at hand
 
-    # The scale rule says which threshold the residuals ask for.
-    wanted: float = 0.0  # that threshold
+    # Set by the scale rule:
+    implied_delta: float = 0.0  # the threshold that the residuals imply
     delta_error: float = np.inf  # the threshold's relative error; infinite until that is known
-    at_floor: bool = False  # whether the residuals ask for less than the floor, the least allowed
+    at_floor: bool = False  # whether they imply less than the floor
     bias: float = 0.0  # the excess that comes from the threshold itself, where a loss is smoothed
-    # the unit of the excess; if the rule leaves it at 0, the loop sets it to half the mean of ψ²
-    unit: float = 0.0
+    unit: float = 0.0  # the unit of the excess; 0 lets the loop take half the mean of ψ²
 
-    # The loop judges the point, and at the end adds how it was reached.
+    # Set by the loop:
     estimated_excess: float = np.inf
     excess: float = np.inf  # an upper bound on the excess
     settled: bool = False  # whether the threshold is within its tolerance
     converged: bool = False
-    solver: str = ""
-    n_iter: int = 0
-    history: Sequence[Record] = ()
-    tied_scale: float = 0.0  # the scale, where it is that of the rows off a tie of most targets
-    first_stage: Array | None = None  # the theta that gave the scale, where a fit has two stages
 
     @property
     def theta(self) -> Array:
@@ -266,39 +254,7 @@ class State(NamedTuple):
         """Whether the threshold has fallen to its floor, though some residuals aren't 0."""
         return self.at_floor and not self.point.is_exact_fit()
 
-
-# The history
-# -----------
-# Record a fit's progress after each step, for `history_` and the progress bar.
-
-
-class History:
-    def __init__(self, problem: Problem, report: Callable[[Record], None] | None = None) -> None:
-        """Start counting time and passes. Create this before the fit first reads the data."""
-        self._problem, self._report = problem, report
-        self._start_time = time.perf_counter()
-        self._passes_at_start = problem.passes
-        self.records: list[Record] = []
-        self.iterations = 0
-
-    def add(self, state: State, last: bool) -> None:
-        """Record a state.
-
-        Its excess is how far the objective is above its minimum, in the relative unit of `tol`. The
-        `last` record holds a bound on that, and the others an estimate.
-        """
-        self.iterations += state.iterations
-        passes = self._problem.passes - self._passes_at_start
-        # The keys are public. An "epoch" is any solver's iteration, and an access is one row read.
-        # A smoothed quantile loss is minimised as a multiple, `factor`, of the one that users see.
-        record = {
-            "epoch": float(self.iterations),
-            "n_accesses": round(passes * self._problem.shape.n),
-            "objective": state.value / state.objective.factor,
-            "seconds": time.perf_counter() - self._start_time,
-            "delta": state.delta,
-            "excess": state.excess if last else state.estimated_excess,
-        }
-        self.records.append(record)
-        if self._report:
-            self._report(record)
+    @property
+    def distance(self) -> float:
+        """How far the fit seems to be from its end, in units of the excess."""
+        return max(self.estimated_excess, self.delta_error**2)

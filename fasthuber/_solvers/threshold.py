@@ -21,10 +21,10 @@ from .state import Objective, Point, State, Weighted, residuals_above
 
 # The search
 # ----------
-# Search for a threshold `delta` that equals the one that its own fit asks for, `wanted`.
+# Search for a threshold `delta` that equals the one that its own fit asks for, `implied`.
 #
-# The shortfall `wanted − delta` is known only as well as the fit has converged. While the fit's
-# error could explain it, the threshold is simply set to `wanted` after every step, as long as that
+# The shortfall `implied − delta` is known only as well as the fit has converged. While the fit's
+# error could explain it, the threshold is simply set to `implied` after every step, as long as that
 # makes quick progress. Otherwise each threshold is held until its fit can be trusted, and the next
 # comes from a bracketed secant. The search starts high: where most targets tie, 0 is a fixed point
 # too, and the wrong one. docs/derivations.md has the reasoning.
@@ -43,7 +43,7 @@ _LEAP_DOWN, _LEAP_UP = 30.0, 4.0
 # A shortfall below this share of the threshold gives a slope that is mostly the median's noise.
 _NOISY_SHORTFALL = 3e-3
 # The shortfall's slope in the threshold is clipped to this range before it is kept for the next
-# penalty of a path. A slope of -1 means that `wanted` doesn't depend on the threshold.
+# penalty of a path. A slope of -1 means that `implied` doesn't depend on the threshold.
 _STEEPEST, _FLATTEST = -5.0, -0.4
 # A bracket narrower than this share of the shortfall rests on a misleading observation.
 _SHUT_BRACKET = 0.1
@@ -74,16 +74,18 @@ class Search(NamedTuple):
     def restarted(self, delta: float) -> "Search":
         return Search(delta, self.slope)
 
-    def after(self, wanted: float, error: float) -> "Search":
-        """Choose the next threshold, after a fit at `delta` that asked for `wanted`.
+    def after(self, implied: float, error: float) -> "Search":
+        """Choose the next threshold, after a fit at `delta` that asked for `implied`.
 
         `error` is how far that fit's objective was above its minimum, so its residuals are off by
         about `√(2 · error)`.
         """
         delta = self.delta
-        current = Observation(delta, wanted - delta)
+        current = Observation(delta, implied - delta)
         last_shortfall = abs(self.last.shortfall) if self.last else inf
-        slow = abs(current.shortfall) > _QUICK_SHARE * last_shortfall or wanted < delta / _MOST_FALL
+        slow = (
+            abs(current.shortfall) > _QUICK_SHARE * last_shortfall or implied < delta / _MOST_FALL
+        )
         seen = self._replace(last=current, patience=self.patience - 1 if slow else self.patience)
         allowed_error = _TRUSTED_ERROR * abs(current.shortfall)
         if 2 * error <= allowed_error * min(allowed_error, _TRUSTED_ERROR * delta):
@@ -119,23 +121,23 @@ class Search(NamedTuple):
         delta, shortfall = current
         low, high = self._bracket(current)
         slope = kept_slope = self.slope
-        new_delta = wanted = delta + shortfall
+        new_delta = implied = delta + shortfall
         if self.trusted and self.trusted.delta != delta:
             slope = (shortfall - self.trusted.shortfall) / (delta - self.trusted.delta)
             # The shortfall should fall as the threshold rises. If it doesn't, the secant points the
             # wrong way, so take a long step in the shortfall's own direction.
             new_delta = delta - shortfall / slope if slope < 0 else delta + _LEAP_DOWN * shortfall
             new_delta = min(
-                max(new_delta, min(wanted, delta) / _LEAP_DOWN), _LEAP_UP * max(wanted, delta)
+                max(new_delta, min(implied, delta) / _LEAP_DOWN), _LEAP_UP * max(implied, delta)
             )
             if abs(self.trusted.shortfall) > _NOISY_SHORTFALL * delta:
                 kept_slope = min(max(slope, _STEEPEST), _FLATTEST)
-        elif delta / _NEAR < wanted < _NEAR * delta:
+        elif delta / _NEAR < implied < _NEAR * delta:
             new_delta = delta - shortfall / self.slope
         # Where that step is of no use, bisect the bracket on a logarithmic scale.
         is_bracketed = low > 0 and high < inf
         if not low < new_delta < high or (is_bracketed and slope < _STEEPEST_SECANT):
-            new_delta = (low * high) ** 0.5 if is_bracketed else wanted
+            new_delta = (low * high) ** 0.5 if is_bracketed else implied
         return seen._replace(delta=new_delta, slope=kept_slope, trusted=current, low=low, high=high)
 
 
@@ -177,7 +179,7 @@ class ScaleRule:
         """Return the median absolute residual to expect, or None if `apply` won't need it."""
         return None
 
-    def apply(self, problem: Problem, state: State, rtol: float) -> State:
+    def apply(self, problem: Problem, state: State, rtol: float) -> None:
         """Fill in the rule's part of the state, to within `rtol` where the rule is nearly met."""
         raise NotImplementedError
 
@@ -200,8 +202,8 @@ class FixedThreshold(ScaleRule):
     def first(self, problem: Problem, theta: Array, guess: float) -> float:
         return self.fixed
 
-    def apply(self, problem: Problem, state: State, rtol: float) -> State:
-        return state._replace(wanted=self.fixed, delta_error=0.0)
+    def apply(self, problem: Problem, state: State, rtol: float) -> None:
+        state.implied_delta, state.delta_error = self.fixed, 0.0
 
 
 # Huber's rule
@@ -215,9 +217,9 @@ class FixedThreshold(ScaleRule):
 # The scale is first found to this share, which one histogram gives wherever the median lies.
 _FIRST_RTOL = 0.02
 # A small `delta_error` needs a finer scale, which is then found to this share of that error.
-_MISMATCH_SHARE = 0.02
+_ERROR_SHARE = 0.02
 # The floor moves with the coefficients, so it need be met only to this share.
-_FLOOR_MISMATCH = 0.01
+_FLOOR_RTOL = 0.01
 # With more rows for each column than this, the median hardly feels the error of a Newton step.
 _TALL_ROWS_PER_COLUMN = 200
 # On such tall data, the fit's error is divided by this before the search judges it.
@@ -238,26 +240,23 @@ class FixedPointRule(ScaleRule, ABC):
             return guess
         return problem.floored(self.epsilon * problem.constant_fit_error / GAUSSIAN_MAD, theta)
 
-    def apply(self, problem: Problem, state: State, rtol: float) -> State:
+    def apply(self, problem: Problem, state: State, rtol: float) -> None:
         point, delta = state.point, state.delta
-        asked = self.epsilon * self._scale(point, delta, max(rtol, _FIRST_RTOL))
-        delta_error = abs(asked / delta - 1)
-        precision = max(rtol, (delta_error - _FIRST_RTOL) * _MISMATCH_SHARE)
+        implied = self.epsilon * self._scale(point, delta, max(rtol, _FIRST_RTOL))
+        precision = max(rtol, (abs(implied / delta - 1) - _FIRST_RTOL) * _ERROR_SHARE)
         if precision < _FIRST_RTOL:
-            asked = self.epsilon * self._scale(point, delta, precision)
-        wanted = problem.floored(asked, point.theta)
-        delta_error = abs(delta / wanted - 1)
-        at_floor = wanted > asked
-        if at_floor and delta_error < _FLOOR_MISMATCH:
-            delta_error = 0.0
-        return state._replace(wanted=wanted, delta_error=delta_error, at_floor=at_floor)
+            implied = self.epsilon * self._scale(point, delta, precision)
+        state.implied_delta = problem.floored(implied, point.theta)
+        state.at_floor = state.implied_delta > implied
+        error = abs(delta / state.implied_delta - 1)
+        state.delta_error = 0.0 if state.at_floor and error < _FLOOR_RTOL else error
 
     def advance(self, problem: Problem, search: Search, state: State) -> Search:
         if not state.iterations:  # No step was taken, so this is a start near the optimum.
-            return search if state.at_floor else search.restarted(state.wanted)
+            return search if state.at_floor else search.restarted(state.implied_delta)
         tall = state.decrease is not None and problem.shape.n > _TALL_ROWS_PER_COLUMN * problem.d
-        search = search.after(state.wanted, state.estimate / (_TALL_DISCOUNT if tall else 1))
-        if search.delta >= state.wanted:
+        search = search.after(state.implied_delta, state.estimate / (_TALL_DISCOUNT if tall else 1))
+        if search.delta >= state.implied_delta:
             return search
         return search._replace(delta=problem.floored(search.delta, state.theta))
 
@@ -339,14 +338,13 @@ class MScale(FixedPointRule):
             * math.exp(log_step(point.totals.loss, point.totals.products, delta, self._share))
         )
 
-    def apply(self, problem: Problem, state: State, rtol: float) -> State:
-        state = super().apply(problem, state, rtol)
+    def apply(self, problem: Problem, state: State, rtol: float) -> None:
+        super().apply(problem, state, rtol)
         if state.at_floor and not state.delta_error:  # No fit can have a scale below 0.
-            return state._replace(estimate=0.0, bound=0.0)
-        return state
+            state.estimate = state.bound = 0.0
 
     def advance(self, problem: Problem, search: Search, state: State) -> Search:
-        return Search(state.wanted)
+        return Search(state.implied_delta)
 
 
 class FixedBisquare(FixedThreshold):
@@ -360,9 +358,6 @@ class FixedBisquare(FixedThreshold):
 
     def loss(self, delta: float) -> Loss:
         return Bisquare(delta)
-
-    def first(self, problem: Problem, theta: Array, guess: float) -> float:
-        return self.fixed
 
     def scale(self, problem: Problem, state: State) -> float:
         return 0.0 if state.at_floor else state.delta / self.tuning
@@ -418,7 +413,7 @@ class Smoothing(ScaleRule):
         tail = min(self.quantile, 1 - self.quantile)
         return problem.floored(problem.constant_fit_error / tail**0.5, theta)
 
-    def apply(self, problem: Problem, state: State, rtol: float) -> State:
+    def apply(self, problem: Problem, state: State, rtol: float) -> None:
         """Measure the bias of smoothing, and ask for a lower threshold if it is too large."""
         point, theta, delta = state.point, state.theta, state.delta
         loss = state.objective.loss
@@ -434,28 +429,24 @@ class Smoothing(ScaleRule):
         unavoidable = problem.unavoidable_rounding(theta, typical)
         typical = typical or problem.floored(0.0, np.zeros_like(theta))
         typical = max(typical, unavoidable / max(self._tol, FINEST_TOL))
-        unit = delta * typical
-        allowed = _BIAS_SHARE * self._tol
-        # `bias` steers the threshold. `total_bias` goes into the bound, so it also counts the dual
-        # values that differ from the loss's slope or overstep their bounds.
-        bias = max(from_inliers / unit, 0.0)
-        total_bias = max((from_inliers + from_duals) / unit, 0.0)
-        total_bias += _FARTHEST_MOVE * overstep / delta
-        bias = max(bias, _TIE_MARGIN * (1 - point.totals.outlying) ** 2 * delta / typical)
+        state.unit = delta * typical
+        # The bias in the bound also counts the dual values that differ from the loss's slope or
+        # overstep their bounds. The bias that steers the threshold doesn't.
+        state.bias = max((from_inliers + from_duals) / state.unit, 0.0)
+        state.bias += _FARTHEST_MOVE * overstep / delta
+        of_ties = _TIE_MARGIN * (1 - point.totals.outlying) ** 2 * delta / typical
+        bias, allowed = max(from_inliers / state.unit, of_ties), _BIAS_SHARE * self._tol
         if bias <= allowed or delta <= _NEAR_ROUNDING * rounding:
-            return state._replace(wanted=delta, delta_error=0.0, bias=total_bias, unit=unit)
-        # The bias falls as the square of the threshold.
-        wanted = max(
-            delta * max(_AIMED_SHARE * allowed / bias, 1 / _MOST_SHRINK**2) ** 0.5, rounding
-        )
-        return state._replace(
-            wanted=wanted, delta_error=max(bias**0.5, 2 * rtol), bias=total_bias, unit=unit
-        )
+            state.implied_delta, state.delta_error = delta, 0.0
+        else:  # The bias falls as the square of the threshold.
+            shrink = max(_AIMED_SHARE * allowed / bias, 1 / _MOST_SHRINK**2) ** 0.5
+            state.implied_delta = max(delta * shrink, rounding)
+            state.delta_error = max(bias**0.5, 2 * rtol)
 
     def advance(self, problem: Problem, search: Search, state: State) -> Search:
         # The threshold falls once the fit's own error is below the bias of smoothing.
         is_accurate = state.estimate <= state.delta_error**2 * state.unit
-        return Search(state.wanted) if is_accurate else search
+        return Search(state.implied_delta) if is_accurate else search
 
 
 # A quantile's exact loss
@@ -482,7 +473,7 @@ class ExactQuantile(ScaleRule):
     def first(self, problem: Problem, theta: Array, guess: float) -> float:
         return problem.floored(problem.constant_fit_error, theta)
 
-    def apply(self, problem: Problem, state: State, rtol: float) -> State:
+    def apply(self, problem: Problem, state: State, rtol: float) -> None:
         """Set the unit of the excess, which is the median nonzero residual.
 
         Far from the optimum only gross outliers count as nonzero, so the targets' spread caps it.
@@ -497,4 +488,4 @@ class ExactQuantile(ScaleRule):
         rounding = problem.unavoidable_rounding(state.theta, typical)
         floor = problem.floored(0.0, np.zeros_like(state.theta))
         typical = max(typical, floor, rounding / max(self._tol, FINEST_TOL))
-        return state._replace(wanted=delta, delta_error=0.0, unit=delta * typical)
+        state.implied_delta, state.delta_error, state.unit = delta, 0.0, delta * typical

@@ -25,9 +25,8 @@ class Stochastic(FirstOrder):
     """
 
     def start(self, theta: Array, goal: Goal, near: bool) -> State:
-        problem, blocks = self.problem, self.problem.blocks
-        assert blocks.local
-        X, y, weights = blocks.local
+        problem = self.problem
+        X, y, weights, _ = problem.local
         self.X = X.row_major()
         self.kernels = compiled_kernels()
         # A row's four values lie side by side, so they cost one cache miss. The first two are its

@@ -45,7 +45,7 @@ class Saga(Stochastic):
 
     def start(self, theta: Array, goal: Goal, near: bool) -> State:
         state = super().start(theta, goal, near)
-        self._batch = min(self.options.batch_size, self.X.n)
+        self._batch = min(self.task.batch_size, self.X.n)
         self._mean_gradient = np.zeros_like(self.w)
         self._calibration = 1.0  # what the gap has lately been, over its optimistic estimate
         self._best_value, self._epochs_since_best = np.inf, 0
@@ -65,8 +65,8 @@ class Saga(Stochastic):
         constants = self.row_constants(scales)
         has_weight = weights > 0
         importance = constants + has_weight * (constants.sum() / has_weight.sum())
-        seed = self.options.seed + self.epochs
-        self._sampler = sampler_for(self.options.sampling, importance, seed, self.X)
+        seed = self.task.seed + self.epochs
+        self._sampler = sampler_for(self.task.sampling, importance, seed, self.X)
         factors = self._sampler.factors()  # 1 / (n · the row's chance of being drawn)
         self.table[:, self.kernels.saga.FACTOR] = factors * weights * n
         # A column's rarity is one over the chance that a drawn row stores it.
@@ -127,15 +127,15 @@ class Saga(Stochastic):
         estimate = min(self._calibration * self._optimistic_gap, bound)
         return State(objective, point, 1, estimate, bound, model=self.model(objective, point))
 
-    def certify(self, state: State, goal: Goal) -> State:
+    def certify(self, state: State, goal: Goal) -> None:
         """Tighten the bound with Newton's dual values, and recalibrate the estimate by it."""
         if state.bound <= goal.gap or not state.iterations:
-            return state
-        bound = min(measure(self.task, state.theta, goal).bound, state.bound)
+            return
+        bound = min(measure(self.problem, self.task, state.theta, goal).bound, state.bound)
         if self._optimistic_gap > 0:
             most = _CALIBRATION_GROWTH * self._calibration
             self._calibration = min(max(bound / self._optimistic_gap, 1.0), most)
-        return state._replace(estimate=bound, bound=bound)
+        state.estimate = state.bound = bound
 
 
 class AveragedSgd(Saga):

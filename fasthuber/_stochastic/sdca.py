@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from .._data.blocks import Block
-from .._data.problem import median
+from .._data.problem import Problem, median
 from .._kernels.arrays import Array, dot
 from .._kernels.loss import Pinball
 from .._linalg.penalty import Penalty, rows_gap
@@ -61,14 +61,15 @@ def _abs_duals(block: Block, duals: Array) -> Weighted:
 
 class Sdca(Stochastic):
     name = "sdca"
+    bounds_itself = True
     _order: RowOrder
 
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
-        self._chosen_by_user = task.options.solver == self.name
+    def __init__(self, problem: Problem, task: Task) -> None:
+        super().__init__(problem, task)
+        self._chosen_by_user = task.solver == self.name
         if task.has_huber_loss and not self._chosen_by_user:
             self.patience = _PATIENCE
-        elif not task.has_huber_loss and task.problem.d <= MOST_GRAM_COLUMNS:
+        elif not task.has_huber_loss and problem.d <= MOST_GRAM_COLUMNS:
             self.patience = _QUANTILE_PATIENCE
 
     def start(self, theta: Array, goal: Goal, near: bool) -> State:
@@ -95,7 +96,8 @@ class Sdca(Stochastic):
         self._pull[:-1] -= self.centre * self._pull[-1]
         self._prepare(goal.objective.penalty)
         self._rows_gap, self._columns_gap = 0.0, self._gap_of_columns()
-        return state._replace(estimate=self._columns_gap)
+        state.estimate = self._columns_gap
+        return state
 
     def _measure_columns(self) -> None:
         """Find the proportions of the proximal terms, and the scales that set their strength.
@@ -144,9 +146,9 @@ class Sdca(Stochastic):
         constants = self.row_constants(scales) + self._curvature
         # An empty row of a quantile without an intercept has no constant, and goes to its bound.
         self.table[:, self.kernels.sdca.RATE] = _DUAL_RELAXATION / np.maximum(constants, 1e-12)
-        seed, has_weight = self.options.seed + self.epochs, self._weights > 0
+        seed, has_weight = self.task.seed + self.epochs, self._weights > 0
         if self._chosen_by_user:
-            self._order = sampler_for(self.options.sampling, constants * has_weight, seed, self.X)
+            self._order = sampler_for(self.task.sampling, constants * has_weight, seed, self.X)
         else:  # Runs of neighbouring rows take half the time of independent draws.
             self._order = Sweeps(np.sqrt(constants + 1e-12) * has_weight, seed, self.X)
         self._rest_left = 0
@@ -154,7 +156,7 @@ class Sdca(Stochastic):
 
     def step(self, last: State, goal: Goal) -> State:
         """Run epochs until the gap seems small enough, or it is time to compute the residuals."""
-        task, aim = self.task, self.options.tol * last.unit
+        task, aim = self.task, self.task.tol * last.unit
         if self._rebalanced(aim) or goal.objective.penalty != self.penalty:
             self._prepare(goal.objective.penalty)
         steers = self._steers and not last.at_floor
@@ -261,16 +263,12 @@ class Sdca(Stochastic):
         # Early dual values are too small, so the threshold may only fall to a third at once.
         return self.problem.floored(max(ratio * middle, delta / 3), self.uncentred(self.w))
 
-    def certify(self, state: State, goal: Goal) -> State:
+    def certify(self, state: State, goal: Goal) -> None:
         """Compute the whole duality gap, and recalibrate the estimate by it."""
         if not self.penalty:
-            return state
+            return
         bound = self.gaps(state.objective, state.point, self._duals, self._large)[0]
         most = _CALIBRATION_GROWTH * self._calibration
         if estimate := self._rows_gap + self._columns_gap:
             self._calibration = min(max(bound / estimate, 1.0), most)
-        return state._replace(estimate=bound, bound=bound)
-
-    def give_up(self, last: State, goal: Goal) -> State:
-        """Keep the last point. On such data, Newton's bound could cost more than the whole fit."""
-        return self.certify(last, goal)._replace(iterations=0)
+        state.estimate = state.bound = bound

@@ -9,13 +9,13 @@ import numpy as np
 
 from .._data import options
 from .._data.design import ROW_COST, Design
-from .._data.inputs import as_data, as_vector, as_weights
+from .._data.inputs import as_vector, as_weights
 from .._data.pool import Pool
 from .._kernels.arrays import Array
 from .._kernels.compiled import sgd as kernels
 from .._kernels.compiled.sgd import Gradient, Rule, loop_for
 from .samplers import AliasTable, Sampler, check_sampling, sampler_for
-from .textbook import Callback, Loop, Method, Objective, Result, row_constants
+from .textbook import Callback, Loop, Method, Result, RidgeObjective, as_data, row_constants
 
 # Batches that threads share
 # --------------------------
@@ -86,10 +86,10 @@ class LargeBatches(Method):
     """Runs SGD by calls of `kernels.take_turns`. Where a call ends has no effect on the result."""
 
     def __init__(
-        self, objective: Objective, sampler: Sampler, targets: Array, rule: Rule, theta: Array
+        self, objective: RidgeObjective, sampler: Sampler, targets: Array, rule: Rule, theta: Array
     ) -> None:
         self.objective, self.sampler, self.targets, self.rule = objective, sampler, targets, rule
-        X, self.pool = objective.X, objective.pool
+        X, self.pool = objective.data.X, objective.pool
         self.X, self.n, self.batch = X.rows, X.n, rule.batch
         self.taken = 0  # steps so far
         self.shares = count_shares(X, rule.batch)
@@ -146,10 +146,10 @@ class _Sgd(Method):
     """
 
     def __init__(
-        self, objective: Objective, sampler: Sampler, targets: Array, rule: Rule, theta: Array
+        self, objective: RidgeObjective, sampler: Sampler, targets: Array, rule: Rule, theta: Array
     ) -> None:
         self.objective, self.sampler, self.targets, self.rule = objective, sampler, targets, rule
-        X = objective.X
+        X = objective.data.X
         self.X, self.n, self.batch = X.rows, X.n, rule.batch
         per_row = X.stored // X.n + 1
         rows = max(
@@ -277,15 +277,15 @@ def sgd(
     with Pool(n_jobs) as pool:
         data = as_data(X, y, sample_weight, pool)
         matrix = data.X.row_major()
-        objective = Objective(data._replace(X=matrix), delta, alpha, pool)
-        constants = row_constants(matrix, objective.weights, fit_intercept, pool)
+        objective = RidgeObjective(data._replace(X=matrix), delta, alpha, pool)
+        constants = row_constants(matrix, objective.data.weights, fit_intercept, pool)
         batch = min(batch, matrix.n)
         rule = Rule(objective.loss, objective.alpha, float(fit_intercept), batch, average)
         sampler = sampler_for(sampling, constants, seed, matrix)
         # Each row's target lies beside its gradient's multiplier, so both cost one cache miss.
         targets = np.empty((matrix.n, 2))
-        targets[:, 0] = objective.y
-        sampler.factors(objective.weights, out=targets[:, 1])
+        targets[:, 0] = objective.data.y
+        sampler.factors(objective.data.weights, out=targets[:, 1])
         kind = LargeBatches if count_shares(matrix, batch) > 1 else _Sgd
         method = kind(objective, sampler, targets, rule, objective.start(w0, fit_intercept))
         method.smoothness = float(constants.mean()) + objective.alpha

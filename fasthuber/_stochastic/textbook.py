@@ -13,80 +13,103 @@ from typing import Any
 import numpy as np
 
 from .._data import options
+from .._data.blocks import Block, LocalBlocks, Shape
 from .._data.design import Design
-from .._data.inputs import LARGEST, Data, as_data, as_matrix, as_vector, as_weights, check_indexes
+from .._data.encoding import Encoding
+from .._data.inputs import (
+    LARGEST,
+    Origin,
+    as_design,
+    as_vector,
+    as_weights,
+    check_indexes,
+    require_targets,
+)
 from .._data.pool import Pool
+from .._data.problem import Problem
+from .._data.table import as_table
 from .._kernels.arrays import Array, frozen
+from .._kernels.backend import should_compile
 from .._kernels.loss import Huber
+from .._linalg.penalty import Penalty
 
 # The objective
 # -------------
-# Compute the L2-penalised Huber objective, its gradient and its Lipschitz constants.
 
 
-class Objective:
-    """The L2-penalised objective over `theta`, which is the coefficients and then the intercept."""
+def as_matrix(X: Any, pool: Pool) -> Design:
+    """Convert purely numeric input, and check it at once."""
+    table = as_table(X)
+    matrix = as_design(table.split().numbers, pool)
+    Origin(Encoding(matrix.d, table.names, {})).check(matrix, pool)
+    return matrix.on(should_compile(Shape.of(matrix).is_large))
 
-    def __init__(self, data: Data, delta: float, alpha: float, pool: Pool) -> None:
-        self.X, self.y, self.pool = data.X, data.y, pool
+
+def _relative_weights(weights: Any, n: int) -> Array | None:
+    """Check the weights, and scale them to a mean of 1."""
+    if weights is None:
+        return None
+    weights = as_weights(weights, "sample_weight", n)
+    if not weights.any():
+        raise ValueError("sample_weight is zero in every row")
+    return frozen(weights / weights.sum() * n)
+
+
+def as_data(X: Any, y: Any, weights: Any, pool: Pool) -> Block:
+    """Convert and check the rows. Any weights get a mean of 1."""
+    matrix = as_matrix(X, pool)
+    targets = as_vector(require_targets(y), "y", matrix.n)
+    data = Block(matrix, targets, _relative_weights(weights, matrix.n))
+    check_indexes(X=X, y=y, sample_weight=weights)
+    return data
+
+
+def _loss(block: Block, loss: Huber, theta: Array) -> float:
+    return block.kernels.total_loss(loss, block.weights, block.residuals(theta))
+
+
+def _gradient(block: Block, loss: Huber, theta: Array) -> Array:
+    return block.X.rmatvec(block.weights * loss.derivative(block.residuals(theta)))
+
+
+def _difference(block: Block, loss: Huber, theta: Array, move: Array) -> float:
+    change = block.X.matvec(move[:-1], move[-1])
+    return block.kernels.total_difference(loss, block.weights, block.residuals(theta), change)
+
+
+class RidgeObjective:
+    """The mean Huber loss plus an L2 penalty."""
+
+    def __init__(self, data: Block, delta: float, alpha: float, pool: Pool) -> None:
+        self.data, self.pool = data, pool
         self.delta = options.number("delta", delta)
         self.loss = Huber(-self.delta, self.delta)
         self.alpha = options.number("alpha", alpha, include_low=True, high=LARGEST)
-        self.weights = relative_weights(data.weights)
-        self._parts = self.X.parts()
-        self._ones = frozen(np.ones(max(part.stop - part.start for part in self._parts)))
-
-    def _mean(self, function: Any, theta: Array) -> Any:
-        """Sum `function(block, residuals, weights)` over the blocks, and divide by `n`."""
-        at_origin = not theta[:-1].any()
-
-        def run(part: slice) -> Any:
-            block = self.X[part]
-            r = np.full(block.n, theta[-1]) if at_origin else block.matvec(theta[:-1], theta[-1])
-            r -= self.y[part]
-            weights = self._ones[: block.n] if self.weights is None else self.weights[part]
-            return function(block, r, weights)
-
-        return sum(self.pool.map(run, self._parts)) / self.X.n
+        self._problem, self._penalty = Problem(LocalBlocks(data, pool), True), Penalty(self.alpha)
 
     def value(self, theta: Array) -> float:
-        value = self._mean(
-            lambda _, r, weights: self.X.kernels.total_loss(self.loss, weights, r), theta
-        )
-        return float(value + self.alpha / 2 * np.square(theta[:-1]).sum() if self.alpha else value)
+        return self._problem.sum(_loss, self.loss, theta) + self._penalty.value(theta[:-1])
 
     def gradient(self, theta: Array) -> Array:
-        def block_gradient(block: Design, r: Array, weights: Array) -> Array:
-            return block.rmatvec(weights * self.loss.derivative(r))
-
-        return self._mean(block_gradient, theta) + self.alpha * np.append(theta[:-1], 0.0)
+        of_penalty = np.append(self._penalty.gradient(theta[:-1]), 0.0)
+        return self._problem.sum(_gradient, self.loss, theta) + of_penalty
 
     def difference(self, theta: Array, move: Array) -> float:
         """Return the objective's change from `theta` to `theta + move`.
 
         It is taken row by row, so that no gross outlier rounds it away.
         """
-
-        def block_difference(block: Design, r: Array, weights: Array) -> float:
-            change = block.matvec(move[:-1], move[-1])
-            return block.kernels.total_difference(self.loss, weights, r, change)
-
-        penalty = (move * (theta + move / 2))[:-1].sum() if self.alpha else 0.0
-        return float(self._mean(block_difference, theta) + self.alpha * penalty)
+        of_penalty = self._penalty.difference(theta[:-1], move[:-1])
+        return self._problem.sum(_difference, self.loss, theta, move) + of_penalty
 
     def start(self, w0: Any, fit_intercept: bool) -> Array:
         """Return the first theta. `w0` has the coefficients, and perhaps a fitted intercept."""
-        d = self.X.d
+        d = self.data.X.d
         if w0 is None:
             return np.zeros(d + 1)
         if fit_intercept and np.ndim(w0) == 1 and len(w0) == d + 1:
             return as_vector(w0, "w0", d + 1, "position").copy()
         return np.append(as_vector(w0, "w0", d, "column"), 0.0)
-
-
-def relative_weights(weights: Array | None) -> Array | None:
-    """Rescale the weights to a mean of 1."""
-    return None if weights is None else frozen(weights / weights.sum() * len(weights))
 
 
 def row_constants(X: Design, weights: Array | None, fit_intercept: bool, pool: Pool) -> Array:
@@ -101,12 +124,12 @@ def row_constants(X: Design, weights: Array | None, fit_intercept: bool, pool: P
 
 def _objective_and_theta(
     X: Any, y: Any, coef: Any, intercept: float, weights: Any, delta: float, alpha: float
-) -> Any:
+) -> tuple[RidgeObjective, Array]:
     """Check a caller's arguments, and return the objective and the point to evaluate it at."""
     data = as_data(X, y, weights, Pool())
     intercept = options.number("intercept", intercept, low=-LARGEST, high=LARGEST)
     theta = np.append(as_vector(coef, "coef", data.X.d, "column"), intercept)
-    return Objective(data, delta, alpha, Pool()), theta
+    return RidgeObjective(data, delta, alpha, Pool()), theta
 
 
 def objective(
@@ -187,13 +210,9 @@ def lipschitz(X: Any, *, fit_intercept: bool = False, sample_weight: Any = None)
     array([25.,  1.])
     """
     matrix = as_matrix(X, Pool())
-    weights = None
-    if sample_weight is not None:
-        weights = as_weights(sample_weight, "sample_weight", matrix.n)
-        if not weights.any():
-            raise ValueError("sample_weight is zero in every row")
-        check_indexes(X=X, sample_weight=sample_weight)
-    return row_constants(matrix, relative_weights(weights), fit_intercept, Pool())
+    weights = _relative_weights(sample_weight, matrix.n)
+    check_indexes(X=X, sample_weight=sample_weight)
+    return row_constants(matrix, weights, fit_intercept, Pool())
 
 
 # The loop
@@ -270,7 +289,7 @@ class Method(ABC):
     batch: int  # rows in a step
     block: int  # steps in a block
     smoothness: float  # the Lipschitz constant L
-    objective: Objective | None = None
+    objective: RidgeObjective | None = None
     searched = 0  # rows read by line searches
     accepted: float | None = None  # the last step of a line search
 
@@ -424,14 +443,18 @@ _LONGEST = 1e300  # No step is longer, since halving an infinite one would never
 
 
 class _Descent(Method):
-    objective: Objective
+    objective: RidgeObjective
     block = 1
 
-    def __init__(self, objective: Objective, intercept: bool, search: bool, theta: Array) -> None:
+    def __init__(
+        self, objective: RidgeObjective, intercept: bool, search: bool, theta: Array
+    ) -> None:
         self.objective, self.intercept, self.search = objective, intercept, search
-        self.n = self.batch = objective.X.n
+        self.n = self.batch = objective.data.X.n
         self.theta = theta
-        constants = row_constants(objective.X, objective.weights, intercept, objective.pool)
+        constants = row_constants(
+            objective.data.X, objective.data.weights, intercept, objective.pool
+        )
         self.smoothness = float(constants.mean()) + objective.alpha
 
     def advance(self, start: int, stop: int, steps: Array) -> None:
@@ -498,7 +521,7 @@ def gradient_descent(
             raise ValueError(f"schedule must be 'constant' for a line search, got {schedule!r}")
     loop = Loop(None if isinstance(step, str) else step, schedule, epochs, record_every, callback)
     with Pool(n_jobs) as pool:
-        objective = Objective(as_data(X, y, sample_weight, pool), delta, alpha, pool)
+        objective = RidgeObjective(as_data(X, y, sample_weight, pool), delta, alpha, pool)
         return loop.run(
             _Descent(objective, fit_intercept, search, objective.start(w0, fit_intercept))
         )

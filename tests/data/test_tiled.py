@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fasthuber
-from fasthuber._data.inputs import as_matrix
 from fasthuber._data.pool import Pool
 from fasthuber._stochastic.samplers import sampler_for
+from fasthuber._stochastic.textbook import as_matrix
 from tests import judge, reference
 
 pytestmark = pytest.mark.bounds

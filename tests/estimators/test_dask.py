@@ -18,9 +18,11 @@ from numpy.testing import assert_allclose
 from fasthuber import FastHuberRegressor, huber_path
 from fasthuber._data import cluster
 from fasthuber._data.blocks import Blocks
+from fasthuber._data.problem import Problem
 from fasthuber._data.reader import Reader
-from fasthuber._estimators.plan import Plan
 from fasthuber._models.fit import fit
+from fasthuber._solvers.task import Task
+from fasthuber._solvers.threshold import MedianRule
 from tests import judge
 from tests.estimators.test_optimum import words
 from tests.reference import problem
@@ -136,8 +138,8 @@ class Measured(Blocks):
 
 def test_only_summaries_and_a_sample_travel(one_process):
     tall = da.from_array(np.tile(X, (40, 1)), chunks=(60_000, -1))
-    blocks = Measured(cluster.read(tall, np.tile(y, 40), None, Reader())[0])
-    assert fit(Plan.of(FastHuberRegressor().get_params()).task(blocks)).state.converged
+    blocks = Measured(cluster.read(tall, np.tile(y, 40), None, Reader()))
+    assert fit(Problem(blocks, True), Task(MedianRule(1.345), solver="auto")).converged
     assert max(blocks.sizes) < 60_000  # less than a byte for each row of a block
 
 

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 from fasthuber._data.blocks import LocalBlocks
-from fasthuber._data.inputs import as_data
 from fasthuber._data.pool import Pool
 from fasthuber._data.problem import Problem
 from fasthuber._kernels.loss import Huber
 from fasthuber._linalg.penalty import Penalty
 from fasthuber._solvers.newton import Newton
 from fasthuber._solvers.state import Objective
-from fasthuber._solvers.task import Goal, Options, Task
+from fasthuber._solvers.task import Goal, Task
 from fasthuber._solvers.threshold import FixedThreshold
+from fasthuber._stochastic.textbook import as_data
 
 
 @pytest.mark.parametrize("penalty", [Penalty(), Penalty(l1=0.05), Penalty(positive=True)], ids=str)
@@ -24,7 +24,7 @@ def test_rounding_does_not_gather_over_many_steps(penalty):
         return Goal(Objective(delta, Huber(-delta, delta), penalty), None, 1e-6)
 
     problem = Problem(LocalBlocks(as_data(X, y, None, Pool()), Pool()), True)
-    solver = Newton(Task(problem, FixedThreshold(1.0), penalty, Options()))
+    solver = Newton(problem, Task(FixedThreshold(1.0), penalty))
     state = solver.start(np.append(np.zeros(4), level), goal(1.0), True)
     for delta in rng.uniform(0.3, 3, 300).tolist():
         state = solver.step(state, goal(delta))

@@ -13,8 +13,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fasthuber
-from fasthuber._data.blocks import LocalBlocks, RowState
-from fasthuber._data.inputs import Data
+from fasthuber._data.blocks import Block, LocalBlocks, RowState
 from fasthuber._data.layouts import coded_design, dense_design, renumbered, sparse_design
 from fasthuber._data.pool import Pool
 from fasthuber._data.problem import Problem
@@ -26,7 +25,7 @@ from fasthuber._linalg.penalty import Penalty
 from fasthuber._linalg.subproblem import Subproblem
 from fasthuber._models.solve import solve
 from fasthuber._solvers.newton import JointNewton, Newton
-from fasthuber._solvers.task import Guess, Options, Task
+from fasthuber._solvers.task import Guess, Task
 from fasthuber._solvers.threshold import (
     FixedBisquare,
     FixedThreshold,
@@ -62,7 +61,7 @@ every_design = pytest.mark.parametrize("design", DESIGNS)
 
 
 def problem_of(design="rows"):
-    return Problem(LocalBlocks(Data(DESIGNS[design](), Y, None), Pool()), True)
+    return Problem(LocalBlocks(Block(DESIGNS[design](), Y, None), Pool()), True)
 
 
 @pytest.mark.parametrize("loss", [Huber(-1.0, 1.0), Huber(-0.2, 1.7), Bisquare(2.0)], ids=repr)
@@ -203,7 +202,7 @@ def bisquare_mean(r, delta):
 )
 def test_scale_rule(rule, unmet, compiled):
     """The loop ends where the rule holds and the rule's loss is stationary."""
-    found = solve(Task(problem_of(), rule, Penalty(), Options(tol=1e-10)), Guess(TRUTH))
+    found = solve(problem_of(), Task(rule, tol=1e-10), Guess(TRUTH))
     r, loss = ONES @ found.theta - Y, rule.loss(found.delta)
     assert found.converged and abs(unmet(r, found.delta)) < 1e-4
     psi = np.array([loss.derivative(value) for value in r])
@@ -224,14 +223,15 @@ def best():
 @pytest.mark.parametrize("method", [Newton, JointNewton, Sdca, Saga, AveragedSgd])
 def test_solver(design, method, best, compiled):
     """Every step reports its own point's loss, and no bound is below the truth."""
-    task = Task(problem_of(design), FixedThreshold(1.0), Penalty(0.05), Options())
+    task = Task(FixedThreshold(1.0), Penalty(0.05))
     options = {"delta": 1.0, "alpha": 0.05}
     goal = task.goal(1.0)._replace(gap=1e-9, final=True)
-    solver = method(task)
+    solver = method(problem_of(design), task)
     first = step = solver.start(TRUTH, goal, True)
     kept, bounds = first.point.theta.copy(), []
     for _ in range(12 if method in (Newton, JointNewton) else 60):
-        step = solver.certify(solver.step(step, goal), goal)
+        step = solver.step(step, goal)
+        solver.certify(step, goal)
         theta = step.point.theta
         value = reference.objective(A, Y, theta[:-1], theta[-1], **options)
         assert_allclose(step.objective.value(theta, step.point.totals.loss), value, rtol=1e-12)

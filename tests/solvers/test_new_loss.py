@@ -8,15 +8,14 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize
 
 from fasthuber._data.blocks import LocalBlocks
-from fasthuber._data.inputs import as_data
 from fasthuber._data.pool import Pool
 from fasthuber._data.problem import Problem
 from fasthuber._kernels.arrays import clip, maximum
 from fasthuber._kernels.loss import Huber
-from fasthuber._linalg.penalty import Penalty
 from fasthuber._models.fit import fit
-from fasthuber._solvers.task import Options, Task
+from fasthuber._solvers.task import Task
 from fasthuber._solvers.threshold import FixedThreshold
+from fasthuber._stochastic.textbook import as_data
 
 
 class PseudoHuber(NamedTuple):
@@ -61,9 +60,9 @@ def rule_with(loss):
     return type("Rule", (FixedThreshold,), {"loss": lambda self, delta: loss(delta)})(0.5)
 
 
-def task_for(rule, X, y, **options):
+def fit_with(rule, X, y, **options):
     problem = Problem(LocalBlocks(as_data(X, y, None, Pool()), Pool()), True)
-    return Task(problem, rule, Penalty(), Options(tol=1e-10, **options))
+    return fit(problem, Task(rule, tol=1e-10, **options))
 
 
 @pytest.mark.parametrize("rows", [60, 8000])
@@ -74,12 +73,12 @@ def test_the_fit_minimises_the_new_loss(loss, rows, compiled):
     rng = np.random.default_rng(0)
     A = np.c_[rng.normal(size=(rows, 2)), np.ones(rows)]
     y = A @ [1.0, -2.0, 3.0] + rng.exponential(2, rows)
-    found = fit(task_for(rule_with(loss), A[:, :-1], y))
+    found = fit_with(rule_with(loss), A[:, :-1], y)
     best = minimize(lambda theta: loss(0.5).value(A @ theta - y).mean(), np.zeros(3), tol=1e-10)
-    assert found.state.converged
+    assert found.converged
     assert_allclose(found.theta, best.x, atol=1e-4)
 
 
 def test_a_solver_for_hubers_loss_refuses_another():
     with pytest.raises(ValueError, match="solver='newton'"):
-        fit(task_for(rule_with(PseudoHuber), [[0.0], [1.0]], [0.0, 1.0], solver="saga"))
+        fit_with(rule_with(PseudoHuber), [[0.0], [1.0]], [0.0, 1.0], solver="saga")

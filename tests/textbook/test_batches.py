@@ -6,9 +6,9 @@ import scipy.sparse as sp
 from numpy.testing import assert_array_equal
 
 import fasthuber
-from fasthuber._data.inputs import as_matrix
 from fasthuber._data.pool import Pool
 from fasthuber._stochastic import sgd as batches
+from fasthuber._stochastic.textbook import as_matrix
 
 from .. import reference
 from .replay import SAMPLINGS, SCHEDULES, assert_close, check_sgd, path, point

@@ -28,6 +28,13 @@ def address_of(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -
     return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    address = builder.bitcast(address, cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+    builder.call(function, [address, I32(0), I32(3), I32(1)])  # read, keep, data
+
+
 def _prefetch(_: Any, array: Any, offset: Any) -> Any:
     assert array.layout == "C" or array.ndim == 1
 
@@ -37,10 +44,7 @@ def _prefetch(_: Any, array: Any, offset: Any) -> Any:
         else:
             view = context.make_array(array)(context, builder, args[0])
             address = cgutils.get_item_pointer(context, builder, array, view, args[1:])
-        address = builder.bitcast(address, cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
-        builder.call(function, [address, I32(0), I32(3), I32(1)])  # read, keep, data
+        emit_prefetch(builder, address)
 
     return types.void(array, types.intp), generate
 
@@ -260,6 +264,64 @@ class _Emitter:
                 swapped = self.shuffle(vector, vector, [k ^ half for k in range(lanes)])
                 vector = self.builder.fadd(vector, swapped)
         return self.builder.extract_element(vector, I32(0))
+
+
+def _lane_dot(_: Any, data: Any, start: Any, groups: Any, w: Any, centre: Any, ahead: Any) -> Any:
+    assert data.layout == w.layout == "C"
+    is_centred = centre != types.none
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        emit = _Emitter(context, builder, signature, args, LANES)
+        data, start, groups, w, centre, ahead = args
+        total = emit.new_accumulator()
+        with cgutils.for_range(builder, groups) as loop:
+            k = builder.mul(loop.index, loop.index.type(LANES))
+            emit_prefetch(builder, emit.address(data, builder.add(ahead, k)))
+            x = emit.load(data, builder.add(start, k))
+            if is_centred:
+                x = builder.fsub(x, emit.load(centre, k))
+            emit.add_product(total, x, emit.load(w, k))
+        return emit.sum_lanes(total)
+
+    return types.float64(data, types.intp, types.intp, w, centre, types.intp), generate
+
+
+@in_llvm(_lane_dot)
+def lane_dot(
+    data: Array, start: int, groups: int, w: Array, centre: Array | None, ahead: int
+) -> float:
+    """Return a dot product over `groups · LANES` values, and prefetch from `data[ahead]` on.
+
+    LLVM won't vectorise a loop that prefetches, and a burst of prefetches before it stalls. Without
+    this and `lane_axpy`, SGD on 100 to 1,000 dense columns takes up to 1.6 times as long.
+    """
+    count = groups * LANES
+    x = data[start : start + count] - (0.0 if centre is None else centre[:count])
+    return float(x @ w[:count])
+
+
+def _lane_axpy(_: Any, data: Any, start: Any, groups: Any, factor: Any, w: Any) -> Any:
+    assert data.layout == w.layout == "C"
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit = _Emitter(context, builder, signature, args, LANES)
+        data, start, groups, factor, w = args
+        factors = emit.broadcast(factor)
+        with cgutils.for_range(builder, groups) as loop:
+            k = builder.mul(loop.index, loop.index.type(LANES))
+            emit.add_to(w, k, factors, emit.load(data, builder.add(start, k)))
+
+    return types.void(data, types.intp, types.intp, types.float64, w), generate
+
+
+@in_llvm(_lane_axpy)
+def lane_axpy(data: Array, start: int, groups: int, factor: float, w: Array) -> None:
+    """Add `factor` times the `groups · LANES` values from `data[start]` on to `w`.
+
+    It stores `w` in vectors as wide as those that `lane_dot` loads. A load that spans several
+    recent, narrower stores must wait until they reach the cache.
+    """
+    w[: groups * LANES] += factor * data[start : start + groups * LANES].astype(float)
 
 
 def short_axpy(lanes: int) -> Any:

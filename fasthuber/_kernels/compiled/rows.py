@@ -8,7 +8,7 @@ from .. import arrays
 from ..arrays import Array
 from ..loss import bisquare_root_weight
 from ..operands import Coded, Columns, Csr, Dense, Prox, Renumbered, Rows
-from .intrinsics import LANES, count_ones, prefetch
+from .intrinsics import LANES, count_ones, lane_axpy, lane_dot, prefetch
 from .jit import ANY_ORDER, IN_ORDER, by_type, compile_as, helper, method_named, signed, uint
 
 # Rows
@@ -141,6 +141,15 @@ def _dot_in_fours(X: Rows, i: int, w: Array, centre: Array | None, ahead: int) -
     return (a + b) + (c + d)
 
 
+def _dot_in_lanes(X: Dense, i: int, w: Array, centre: Array | None, ahead: int) -> float:
+    start, count = span(X, i)
+    rest = 0.0
+    for k in range(count - count % LANES, count):
+        rest += _term(X, start, k, w, centre)
+    _fetch(X, ahead + count - count % LANES)
+    return lane_dot(X.data, start, count // LANES, w, centre, ahead) + rest
+
+
 def _dot_coded(X: Coded, i: int, w: Array, centre: Array | None, ahead: int) -> float:
     """Centre only the numeric columns, since a level's column is never centred."""
     width = len(X.numeric)
@@ -155,7 +164,7 @@ def _dot_coded(X: Coded, i: int, w: Array, centre: Array | None, ahead: int) -> 
 
 # `centred_dot(X, i, w, centre, ahead)` returns `(X[i] - centre) @ w` over the stored values.
 # Meanwhile it prefetches as many values of X from the offset `ahead` on.
-centred_dot = _by_layout(_dot_in_fours, _dot_in_fours, _dot_in_fours, _dot_coded)
+centred_dot = _by_layout(_dot_in_lanes, _dot_in_fours, _dot_in_fours, _dot_coded)
 
 
 @helper
@@ -183,6 +192,14 @@ def _axpy(X: Rows, i: int, factor: float, w: Array) -> None:
         w[j] += factor * x
 
 
+def _axpy_in_lanes(X: Dense, i: int, factor: float, w: Array) -> None:
+    start, count = span(X, i)
+    lane_axpy(X.data, start, count // LANES, factor, w)
+    for k in range(count % LANES):
+        j = count - count % LANES + k
+        w[uint(j)] += factor * X.data[uint(start + j)]
+
+
 def _axpy_coded(X: Coded, i: int, factor: float, w: Array) -> None:
     width = len(X.numeric)
     for k in range(width):
@@ -192,7 +209,7 @@ def _axpy_coded(X: Coded, i: int, factor: float, w: Array) -> None:
 
 
 # `row_axpy(X, i, factor, w)` does `w += factor * X[i]`, for a row that has just been read.
-row_axpy = _by_layout(_axpy, _axpy, _axpy, _axpy_coded)
+row_axpy = _by_layout(_axpy_in_lanes, _axpy, _axpy, _axpy_coded)
 
 
 def _add_in_fours(X: Dense, factors: Array, out: Array) -> int:

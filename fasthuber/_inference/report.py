@@ -1,7 +1,7 @@
-"""Build the table of estimates and standard errors that an estimator's `summary` returns.
+"""Build the `Summary` that an estimator's `summary` returns.
 
 This file checks the request, chooses the rows that count and the coefficients to report, and warns.
-`_inference/` computes the sandwich or the classic covariance.
+`covariance.py` computes the errors.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,8 @@ import numpy as np
 from .._data import options
 from .._data.blocks import Block, Blocks
 from .._data.encoding import Encoding, distinct
-from .._data.frames import as_labels
+from .._data.inputs import Origin
+from .._data.labels import as_labels
 from .._data.problem import Problem
 from .._data.reader import positions
 from .._data.table import columns_of
@@ -21,11 +22,12 @@ from .._inference.covariance import Clustering, errors_of, sample_size
 from .._inference.influence import Influence
 from .._inference.summary import Summary
 from .._kernels.arrays import Array
+from .._linalg.penalty import Penalty
 from .._models.levels import Singletons, references
-from .messages import warn_of_leverage
-from .plan import Plan, Source
+from .._solvers.task import Task
+from .leverage import warn_of_leverage
 
-MOST_COLUMNS = 5000  # At most this many coefficients are reported. Their Hessian takes 200 MB.
+_MOST_REPORTED = 5000  # The Hessian of this many coefficients takes 200 MB.
 # A factor with more levels is absorbed by default, since nobody reads so long a table.
 _MOST_REPORTED_LEVELS = 100
 # `summary` estimates the excess from one Newton step. That is rough, so a converged fit is allowed
@@ -33,6 +35,7 @@ _MOST_REPORTED_LEVELS = 100
 _EXCESS_PER_TOL = 100
 # A smaller excess moves a coefficient by a small share of its standard error, unless n is huge.
 _HARMLESS_EXCESS = 1e-3
+_KINKED_EXCESS = 0.2  # For a loss with a kink the estimate is so rough that this much is allowed.
 FEW_DF = 5  # With fewer degrees of freedom, an interval is very wide, and leans on normal noise.
 _LISTED = 20  # A warning lists at most this many names.
 WEIGHT_TYPES = ("frequency", "probability")
@@ -43,42 +46,32 @@ AMBIGUOUS_WEIGHTS = (
 )
 
 
-class SummaryRequest(NamedTuple):
-    """The estimator fills in the fields up to `resists_leverage`, and `summary` the others."""
+class Request(NamedTuple):
+    """The arguments of `summary`, and what a summary needs of the estimator's options."""
 
-    plan: Plan
-    title: str  # the heading, with a place for the sample size
-    influence_of: Callable[[Problem, Array, Encoding, Array, float], Influence]
-    allowed_excess: float  # A larger excess shows that the rows are not those of the fit.
-    resists_leverage: bool = False
-    cov: Any = "sandwich"
-    groups: Any = None
-    absorb: Any = "auto"
-    names: Any = None  # the caller's `feature_names`
-    weight_type: Any = None
-    mean_target: float | None = None  # that of the fit, if it is known
-    target_name: str = "y"
+    cov: str
+    groups: Any
+    absorb: Any
+    names: Any  # the caller's `feature_names`
+    weight_type: str | None
+    target: Any  # the name of y, if it has one
+    missing: str
+    tol: float
 
 
-def allowed_excess(plan: Plan) -> float:
-    """Return the largest excess at which `summary` accepts a fit."""
-    return max(_EXCESS_PER_TOL * plan.settings.tol, _HARMLESS_EXCESS)
-
-
-def check_request(request: SummaryRequest, intercept: float) -> None:
+def check_request(task: Task, cov: Any, groups: Any, weight_type: Any) -> None:
     """Raise if the fit has no valid standard errors, or if the options conflict."""
-    plan = request.plan
-    if intercept and not plan.fit_intercept:
-        raise ValueError("fit_intercept has changed since the fit: fit again")
-    if plan.alpha or plan.positive:
-        kind = "a penalised fit (alpha > 0)" if plan.alpha else "a constrained fit (positive=True)"
+    if task.penalty != Penalty():
+        is_penalised = task.penalty.shrinks
+        kind = (
+            "a penalised fit (alpha > 0)" if is_penalised else "a constrained fit (positive=True)"
+        )
         raise ValueError(
             f"Standard errors don't apply to {kind}, whose estimates are biased: fit without it"
         )
-    if request.weight_type is not None:
-        options.choice("weight_type", request.weight_type, WEIGHT_TYPES)
-    cov = options.choice("cov", request.cov, ("sandwich", "classic"))
-    if cov == "classic" and request.groups is not None:
+    if weight_type is not None:
+        options.choice("weight_type", weight_type, WEIGHT_TYPES)
+    if options.choice("cov", cov, ("sandwich", "classic")) == "classic" and groups is not None:
         raise ValueError("groups needs cov='sandwich'")
 
 
@@ -88,7 +81,7 @@ def _weight_kinds(block: Block) -> tuple[int, int]:
     return int(np.count_nonzero(weights % 1)), int(np.count_nonzero(weights > 1))
 
 
-def _is_survey(request: SummaryRequest, blocks: Blocks) -> bool:
+def _is_survey(request: Request, blocks: Blocks) -> bool:
     """Whether the weights are sampling weights, and not counts."""
     is_survey = request.weight_type == "probability"
     if request.weight_type is None:
@@ -165,33 +158,34 @@ def _first_unlabelled_row(block: Block, marks: Array) -> list[int]:
     return (-1 - marks[counts][:1]).tolist()
 
 
-def _clusterings(groups: Any, source: Source, problem: Problem) -> list[Clustering]:
+def _clusterings(groups: Any, whole: Problem, problem: Problem) -> list[Clustering]:
     """Make a clustering for each column of `groups`, and one for the intersection of two."""
-    columns = [] if groups is None else _read_groups(groups, source.total)
-    if len(columns) == 2 and not source.blocks.local:
+    columns = [] if groups is None else _read_groups(groups, whole.origin.total)
+    if len(columns) == 2 and not whole.is_local:
         raise ValueError(
             "With Dask input, groups may have only one column: compute() the data for two"
         )
     for codes in columns:
         if codes.min() < 0:  # A missing label matters only in a row that has weight.
-            marks = source.blocks.distribute(np.where(codes < 0, -1 - np.arange(len(codes)), 0))
+            marks = whole.blocks.distribute(np.where(codes < 0, -1 - np.arange(len(codes)), 0))
             # Summing the blocks' lists joins them, in the order of the rows.
-            if unlabelled := source.blocks.sum(_first_unlabelled_row, marks):
+            if unlabelled := whole.blocks.sum(_first_unlabelled_row, marks):
                 raise ValueError(f"groups is missing at row {unlabelled[0]}")
     if len(columns) == 2:  # Adding 1 keeps the code of a missing label, -1, from being negative.
         first, second = (codes.astype(np.int64) + 1 for codes in columns)
         columns.append(np.unique(first * (second.max() + 1) + second, return_inverse=True)[1])
-    clusters = [Clustering.of(problem, source.blocks, codes) for codes in columns]
+    clusters = [Clustering.of(problem, whole.blocks, codes) for codes in columns]
     if any(clustering.number == 1 for clustering in clusters):
         raise ValueError("groups must name at least 2 groups that have weight")
     return clusters
 
 
-def _problems(blocks: Blocks, intercept: bool) -> tuple[Problem, Problem]:
+def _problems(given: Problem, intercept: bool) -> tuple[Problem, Problem]:
     """Return the problem of all rows, and the same without the rows that are alone in a level.
 
     Such a row is fitted exactly, so it says nothing about the noise.
     """
+    blocks = given.blocks
     blocks.check()
     whole = Problem(blocks, intercept)
     alone = Singletons.of(blocks)
@@ -201,18 +195,23 @@ def _problems(blocks: Blocks, intercept: bool) -> tuple[Problem, Problem]:
 
 
 def summarise(
-    source: Source, theta: Array, level_weights: Array, request: SummaryRequest
+    given: Problem,
+    theta: Array,
+    level_weights: Array,
+    mean_target: float | None,
+    influence_of: Callable[[Problem, Array, Array, float], Influence],
+    request: Request,
 ) -> Summary:
-    """Summarise the fit `theta` on the rows of `source`.
+    """Summarise the fit `theta` on the `given` rows.
 
     `level_weights` has the weight that each level had in the fit, and 1 for a numeric column.
+    `mean_target` is that of the fit, if it is known.
     """
-    encoding = source.origin.encoding
-    intercept = request.plan.fit_intercept
+    encoding, intercept = given.origin.encoding, given.fit_intercept
 
     # Choose what to report: all but absorbed factors, levels without weight and reference levels.
     absorbed_columns = _absorbed(request.absorb, encoding, level_weights)
-    if absorbed_columns and not source.blocks.local:
+    if absorbed_columns and not given.is_local:
         raise ValueError(
             "With Dask input no effects can be absorbed: give absorb=[], or compute() the data"
         )
@@ -220,10 +219,11 @@ def summarise(
     reported = (level_weights > 0) & ~absorbed
     reference_levels = references(encoding.factors, level_weights, intercept)
     reported[reference_levels] = False
-    if reported.sum() > MOST_COLUMNS:
+    if reported.sum() > _MOST_REPORTED:
         raise ValueError(
-            f"summary needs a d × d matrix, so it takes at most {MOST_COLUMNS} columns; the model "
-            f"has {reported.sum()}. Those of categorical columns don't count if absorb lists them"
+            f"summary needs a d × d matrix, so it takes at most {_MOST_REPORTED} columns; the "
+            f"model has {reported.sum()}. Those of categorical columns don't count if absorb lists "
+            "them"
         )
     named = _renamed(encoding, request.names)
     places = np.flatnonzero(reported)  # for each row of the summary, its index in theta
@@ -234,16 +234,16 @@ def summarise(
         names = distinct(["intercept", *names])
 
     # Compute the covariance. An absorbed factor's dummies sum to 1, so they imply an intercept.
-    whole, problem = _problems(source.blocks, intercept or bool(absorbed_columns))
-    if request.mean_target is not None:
+    whole, problem = _problems(given, intercept or bool(absorbed_columns))
+    if mean_target is not None:
         # This allows for targets that were rounded to float32 in between.
-        excess = abs(whole.mean_target - request.mean_target) - 1e-7 * abs(request.mean_target)
+        excess = abs(whole.mean_target - mean_target) - 1e-7 * abs(mean_target)
         if excess > 0 and excess > 1e-6 * whole.target_spread:
             _refuse_other_rows("the weighted mean of y differs")
-    is_survey = _is_survey(request, source.blocks)
+    is_survey = _is_survey(request, whole.blocks)
     size = sample_size(problem, is_survey)
-    clusters = _clusterings(request.groups, source, problem)
-    influence = request.influence_of(problem, theta, encoding, reported, size)
+    clusters = _clusterings(request.groups, whole, problem)
+    influence = influence_of(problem, theta, reported, size)
     theta, left_out, basis, covariance, df, excess, parameters = errors_of(
         problem,
         whole,
@@ -255,7 +255,8 @@ def summarise(
         is_survey,
     )
     # At `parameters / size`, a coefficient is about one standard error from its optimum.
-    if excess > max(request.allowed_excess, parameters / size):
+    allowed = max(_EXCESS_PER_TOL * request.tol, _HARMLESS_EXCESS)
+    if excess > max(allowed if influence.smooth else _KINKED_EXCESS, parameters / size):
         _refuse_other_rows(f"an excess of about {excess:.1g}")
 
     # A column is left out if it is a combination of earlier ones. A coefficient is undetermined if
@@ -271,15 +272,15 @@ def summarise(
         _listed(names, (df < FEW_DF) & ~is_left_out),
         encoding.coefficient_names()[lone_references[0]] if lone_references else "",
     )
-    if not request.resists_leverage:
-        warn_of_leverage(problem, source.origin)
+    if influence.convex:  # Only a loss that is not convex resists leverage.
+        warn_of_leverage(problem)
 
     # Assemble the table. `joint` has what tests of several coefficients need. A third clustering
     # is only the intersection of the first two, so it isn't counted.
     cluster_counts = tuple(clustering.number for clustering in clusters[:2])
     params = np.where(is_left_out, np.nan, theta[places])
     vectors = np.where((is_left_out | is_undetermined)[:, None], np.nan, basis[places])
-    if encoding.used is not None and encoding.width <= MOST_COLUMNS:
+    if encoding.used is not None and encoding.width <= _MOST_REPORTED:
         # Where all columns can be listed, the empty ones get NaN, so that rows line up with X.
         first = int(shows_intercept)
         shown = np.append(np.arange(first), encoding.used + first)
@@ -291,12 +292,16 @@ def summarise(
         **covariance._asdict(),
         "unit": influence.unit,
         "nobs": size,
-        "target": request.target_name,
+        "target": str(request.target or "y"),
         "absorbed": [_column_name(named, j) for j in sorted(absorbed_columns)],
         "n_clusters": cluster_counts,
         "terms": _terms(named, places),
     }
-    title = _title(request, source, size, cluster_counts, absorbed_columns, is_survey)
+    errors = (
+        f"clustered in {' and '.join(map(str, cluster_counts))} groups" if clusters else request.cov
+    )
+    errors += ", with sampling weights" if is_survey else ""
+    title = _title(influence, size, errors, given.origin, absorbed_columns)
     summary = Summary(params, df, names, joint, title)
     if not absorbed_columns:
         # To give intervals for fitted values, the summary must read new rows as the fit did.
@@ -305,7 +310,7 @@ def summarise(
             "width": encoding.width,
             "names": encoding.names,
             "levels": encoding.only(kept).levels,
-            "missing": source.missing,
+            "missing": request.missing,
             "means": encoding.means,
             "gaps": encoding.gaps,
             "used": encoding.used,
@@ -371,23 +376,13 @@ def _terms(encoding: Encoding, places: Array) -> dict[Any, list[int]]:
 
 
 def _title(
-    request: SummaryRequest,
-    source: Source,
-    size: float,
-    clusters: tuple[int, ...],
-    absorbed: set[int],
-    is_survey: bool,
+    influence: Influence, size: float, errors: str, origin: Origin, absorbed: set[int]
 ) -> str:
-    """Write the summary's heading. `clusters` has the number of groups in each clustering."""
-    errors = f"clustered in {' and '.join(map(str, clusters))} groups" if clusters else request.cov
-    title = f"{request.title.format(f'{size:.15g}')}, errors {errors}"
-    names = source.origin.encoding.names
-    if is_survey:
-        title += ", with sampling weights"
-    if source.dropped:
-        title += f"\nDropped: {source.dropped} rows with missing values{source.origin.gaps}"
+    scale = f", scale = {influence.scale:.4g}" if influence.scale else ""
+    lines = [f"{influence.name}: n = {size:.15g}{scale}, errors {errors}"]
+    if origin.dropped:
+        lines.append(f"Dropped: {origin.dropped} rows with missing values{origin.worst_gaps}")
     if absorbed:
-        title += "\nAbsorbed: " + ", ".join(
-            repr(j if names is None else names[j]) for j in sorted(absorbed)
-        )
-    return title
+        names = origin.encoding.names or range(origin.encoding.width)
+        lines.append("Absorbed: " + ", ".join(repr(names[j]) for j in sorted(absorbed)))
+    return "\n".join(lines)
