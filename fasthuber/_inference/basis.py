@@ -9,15 +9,16 @@ are partialled out of the reported columns first (Frisch, Waugh and Lovell), by 
 elimination. So time and memory grow with the rows plus the levels.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._kernels.arrays import ROUNDING, Array
-from .._linalg.direct import DirectSystem, whitening
-from .._linalg.factors import DenseComplement, Elimination, FactorSums, in_border
+from .._linalg.direct import DirectSystem
+from .._linalg.factors import DenseComplement, Elimination, FactorSums
 from .._linalg.hessian import DiagonalHessian, FullHessian, MatrixFreeHessian, WeightedRows
-from .._linalg.penalty import Penalty
+from .._linalg.penalty import NO_PENALTY
+from .._linalg.subproblem import Subproblem
 
 # Partialling must leave less than this share of a column's variance to the absorbed effects, as
 # their diagonal measures it.
@@ -67,19 +68,15 @@ def basis_of(rows: WeightedRows, reported: Array, absorbed: Array) -> Basis:
     """
     if absorbed.any():
         return _partialled(rows, np.flatnonzero(reported), absorbed)
-    intercept = rows.problem.fit_intercept
-    hessian: Any = rows.hessian(FullHessian, rows.sums(FullHessian))
-    hessian = hessian if intercept else hessian.without_intercept()
-    system = DirectSystem(hessian, Penalty(), reported & hessian.varies)
+    least_squares = Subproblem(rows.problem, rows.hessian(FullHessian), allowed=reported)
+    system, hessian = least_squares.system, least_squares.hessian
+    assert isinstance(system, DirectSystem)
     null = _with_constant_columns(system, reported)
-    vectors = whitening(system, intercept)
-    sizes = np.where(system.usable, np.sqrt(hessian.diagonal), 1.0)
-    rank = vectors.shape[1] - system.null.shape[1]
     return Basis(
-        vectors,
+        least_squares.whitening(),
         np.vstack([null, -hessian.mean @ null]),
-        sizes,
-        rank,
+        np.where(system.usable, np.sqrt(hessian.diagonal), 1.0),
+        least_squares.rank,
         system.least > _WELL_CONDITIONED,
     )
 
@@ -101,7 +98,7 @@ def _less_effects(
     the remainders' scatter.
     """
     rows, usable = hessian.rows, absorbed & hessian.varies
-    sums = FactorSums.of(rows, np.flatnonzero(in_border(rows.problem.shape) & usable))
+    sums = FactorSums.of(rows, usable)
     elimination = Elimination(hessian, sums, usable, 0.0)
     remainders = np.zeros((len(usable) + 1, len(columns) + 1))
     scatter = np.zeros((len(columns), len(columns)))
@@ -155,7 +152,8 @@ def _rounding(hessian: MatrixFreeHessian, columns: Array) -> Array:
 
 def _partialled(rows: WeightedRows, columns: Array, absorbed: Array) -> Basis:
     """Compute the whitening basis of `columns`, with the absorbed effects partialled out."""
-    hessian: Any = rows.hessian(DiagonalHessian, rows.sums(DiagonalHessian))
+    hessian = rows.hessian(DiagonalHessian)
+    assert isinstance(hessian, MatrixFreeHessian)
     vectors, scatter = _less_effects(hessian, columns, absorbed)
     remainders = vectors[:, :-1]
 
@@ -171,7 +169,7 @@ def _partialled(rows: WeightedRows, columns: Array, absorbed: Array) -> Basis:
         hessian.total, np.zeros(len(columns)), diagonal, scatter, products, precision
     )
     system = DirectSystem(
-        partialled, Penalty(), (np.sqrt(diagonal) > precision) & hessian.varies[columns]
+        partialled, NO_PENALTY, (np.sqrt(diagonal) > precision) & hessian.varies[columns]
     )
     reported_null = _with_constant_columns(system, np.ones(len(columns), bool))
     sizes = np.ones(len(absorbed))

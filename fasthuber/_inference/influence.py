@@ -24,7 +24,7 @@ from .._kernels.loss import Bisquare, Huber, bisquare_root_weight
 from .._kernels.small import median_window
 from .._linalg.direct import DirectSystem
 from .._linalg.hessian import Curvatures, WeightedRows
-from .._linalg.penalty import Penalty
+from .._linalg.penalty import NO_PENALTY
 from .._models.levels import count_parameters
 from .._solvers.threshold import TUNING, UNBOUNDED
 
@@ -370,7 +370,7 @@ def _scale_model(
     if not len(columns):
         return theta
     hessian = WeightedRows(problem, counted).restrict(columns)
-    system = DirectSystem(hessian, Penalty(), hessian.varies)
+    system = DirectSystem(hessian, NO_PENALTY, hessian.varies)
     covariances = products[columns] - hessian.mean * products[-1]
     slopes = system.inverse(system.usable)(covariances)
     explained = dot(slopes, covariances)

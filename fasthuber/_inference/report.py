@@ -22,7 +22,7 @@ from .._inference.covariance import Clustering, errors_of, sample_size
 from .._inference.influence import Influence
 from .._inference.summary import Summary
 from .._kernels.arrays import Array
-from .._linalg.penalty import Penalty
+from .._linalg.penalty import NO_PENALTY
 from .._models.levels import Singletons, references
 from .._solvers.task import Task
 from .leverage import warn_of_leverage
@@ -61,7 +61,7 @@ class Request(NamedTuple):
 
 def check_request(task: Task, cov: Any, groups: Any, weight_type: Any) -> None:
     """Raise if the fit has no valid standard errors, or if the options conflict."""
-    if task.penalty != Penalty():
+    if task.penalty != NO_PENALTY:
         is_penalised = task.penalty.shrinks
         kind = (
             "a penalised fit (alpha > 0)" if is_penalised else "a constrained fit (positive=True)"

@@ -1,4 +1,9 @@
-"""Solve the linear systems of a Newton step by factorisation."""
+"""Define the linear system of a Newton step, `(scatter + ridge) · move = rhs`, and factorise it.
+
+The mask `usable` marks the columns that may ever move, and `free` those that may move in one solve.
+A constant (or null) direction is a combination of columns that is the same in every row. The
+duality gap assumes a least curvature in every other direction, called the convexity.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,17 +16,11 @@ from scipy.linalg import lapack, solve_triangular
 from .._data.design import Design
 from .._kernels.arrays import ROUNDING, Array, dot
 from .hessian import FullHessian, Hessian
-from .penalty import Penalty
+from .penalty import NO_PENALTY, Penalty
 
-# What a system offers
-# --------------------
-# Define the interface for the linear systems of one Newton step, `(S + ridge) · move = rhs`.
-#
-# The scatter matrix `S` is the weighted Gram matrix of the centred columns. The mask `usable`
-# marks the columns that may ever move, and the mask `free` those that may move in one solve. A
-# constant direction is a null vector of `S`: a combination of columns that is the same in every
-# row. The duality gap bounds the objective's distance from its minimum. Subclasses solve directly
-# or by iteration.
+_MOST_REFINEMENTS = 30  # This is only a guard: a solve nearly always needs 1 or 2.
+# A refinement that leaves more than this share of the gap has reached the level of rounding error.
+_STALLED_GAP_SHARE = 0.8
 
 
 class Accuracy(NamedTuple):
@@ -89,20 +88,40 @@ class System(ABC):
         """Return a direct system for these columns, or None if this system is the better one."""
         return None
 
+    def _refined(
+        self, inverse: Callable[[Array], Array], rhs: Array, free: Array, accuracy: Accuracy
+    ) -> tuple[Array, Array]:
+        """Solve with an approximate `inverse`, and recover the digits that it loses.
+
+        Each correction is taken whole, since rounding error along collinear directions would
+        mislead a line search.
+        """
+        move = product = np.zeros_like(rhs)
+        residual, last_gap = rhs, np.inf
+        for _ in range(_MOST_REFINEMENTS):
+            more = inverse(residual)
+            move, product = move + more, product + self.matvec(more)
+            residual = (rhs - product - self.penalty.curvature * move) * free
+            gap = self.gap(residual)
+            may_be_rough = not self.exact and dot(move, rhs) / 2 > accuracy.exact_below
+            if may_be_rough or not accuracy.of_solve < gap <= _STALLED_GAP_SHARE * last_gap:
+                break
+            last_gap = gap
+        return move, product
+
     @abstractmethod
     def solve(
         self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
     ) -> tuple[Array, Array]:
-        """Return the move, and the scatter times the move. `rhs` is 0 outside the mask `free`.
+        """Return the move, and the scatter times the move in the `free` columns.
 
-        `damping` adds a ridge that shortens the move.
+        `rhs` is 0 in the others. `damping` adds a ridge that shortens the move. Only a penalty with
+        kinks asks for that, or frees fewer columns than are usable.
         """
 
 
 # Ill-conditioned Hessians
 # ------------------------
-# Factorise a Hessian that is too ill-conditioned for an ordinary Cholesky factorisation.
-#
 # In a Gram matrix, rounding hides any direction whose variance is below about 1e-16 of the
 # columns' variance. So pivoted Cholesky takes only the well-resolved columns, called pivot
 # columns. The other, weak columns are regressed on those, and their residuals are computed again
@@ -128,27 +147,29 @@ class Root(NamedTuple):
     least: float  # about the least of its other eigenvalues
 
 
-def _pivoted(matrix: Array, tolerance: float) -> tuple[Array, Array]:
+def pivoted_cholesky(matrix: Array, tolerance: float) -> tuple[Array, Array]:
     """Return the Cholesky factor's rows whose pivots exceed `tolerance`, and the columns' order."""
-    if not matrix.diagonal().max() > tolerance:
+    if not matrix.diagonal().max(initial=0.0) > tolerance:
         return np.empty((0, len(matrix))), np.arange(len(matrix))
     factor, order, rank, _ = lapack.dpstrf(matrix, tolerance)
     return np.triu(factor[:rank]), order - 1
 
 
-def _remainders(factor: Array, order: Array) -> Array:
+def weak_directions(factor: Array, order: Array) -> Array:
     """For each weak column, find the `v` for which `X @ v` is its residual on the pivot columns.
 
     X is taken to be centred and scaled.
     """
     rank, size = factor.shape
     weak = np.empty((size, size - rank))
-    weak[order[:rank]] = -solve_triangular(factor[:, :rank], factor[:, rank:], check_finite=False)
+    if 0 < rank < size:  # SciPy 1.13 refuses an empty system.
+        pivots, others = factor[:, :rank], factor[:, rank:]
+        weak[order[:rank]] = -solve_triangular(pivots, others, check_finite=False)
     weak[order[rank:]] = np.eye(size - rank)
     return weak
 
 
-def least_eigenvalue(factor: Array) -> float:
+def _least_eigenvalue(factor: Array) -> float:
     """Estimate the least eigenvalue of `factor.T @ factor`, where `factor` is upper triangular.
 
     Told that the matrix has norm 1, LAPACK's reciprocal condition number is one over the 1-norm of
@@ -157,7 +178,7 @@ def least_eigenvalue(factor: Array) -> float:
     return float(lapack.dpocon(factor, 1.0)[0]) if len(factor) else 1.0
 
 
-def reveal_rank(hessian: FullHessian, scaled: Array) -> Root:
+def _reveal_rank(hessian: FullHessian, scaled: Array) -> Root:
     """Factorise `scaled`, the weighted correlation matrix, and find its numerical null space."""
     units, mean = np.sqrt(hessian.diagonal), hessian.mean
     # Each column's relative rounding error grows with its mean.
@@ -165,14 +186,14 @@ def reveal_rank(hessian: FullHessian, scaled: Array) -> Root:
     if hessian.precision is not None:  # Columns that were computed bring errors of their own.
         errors = errors + hessian.precision / units
     # A pivot gathers rounding errors from all the columns, which grow as the root of their number.
-    factor, order = _pivoted(scaled, RESOLVED * len(scaled) ** 0.5)
+    factor, order = pivoted_cholesky(scaled, RESOLVED * len(scaled) ** 0.5)
     for _ in range(_ROUNDS):
         rank = len(factor)
         if rank == len(scaled):
             break
         # Compute the weak columns' residuals again from X, with their products with all the
         # columns and with each other. The last row is the intercept's, and serves to centre both.
-        weak = _remainders(factor, order)
+        weak = weak_directions(factor, order)
         raw = weak / units[:, None]
         product, weak_gram = hessian.products(np.vstack([raw, -mean @ raw]))
         weak_gram = weak_gram - np.outer(product[-1], product[-1]) / hessian.total
@@ -186,25 +207,21 @@ def reveal_rank(hessian: FullHessian, scaled: Array) -> Root:
         noise = errors @ np.abs(weak)
         least_trusted = _CANCELLATION * float((weak_gram.diagonal() / noise**2).max())
         rest = (weak_gram - overlap.T @ overlap) / noise / noise[:, None]
-        more, places = _pivoted(rest, max(least_trusted, 1))
+        more, places = pivoted_cholesky(rest, max(least_trusted, 1))
         order[rank:], factor[:, rank:] = order[rank:][places], factor[:, rank:][:, places]
         factor = np.vstack([factor, np.hstack([np.zeros((len(more), rank)), more * noise[places]])])
         if least_trusted <= 1:
             break
     rows = np.empty_like(factor)
     rows[:, order] = factor
-    null = np.linalg.qr(_remainders(factor, order))[0]
-    return Root(rows, null, least_eigenvalue(factor[:, : len(factor)]))
+    null = np.linalg.qr(weak_directions(factor, order))[0]
+    return Root(rows, null, _least_eigenvalue(factor[:, : len(factor)]))
 
 
 # The direct solve
 # ----------------
-# Solve Newton systems by Cholesky's method, or by QR if the Gram matrix has lost too many digits.
-#
-# The matrix is the scatter, which is the weighted Gram matrix of the centred columns, scaled to a
-# unit diagonal. A constant (or null) direction is a combination of columns that is the same in
-# every row. The gap is the duality gap, which bounds the objective's distance from its minimum. It
-# assumes a least curvature in every direction, called the convexity.
+# The scatter is scaled to a unit diagonal, and factorised by Cholesky's method, or by QR if it has
+# lost too many digits.
 
 # Under a penalty, constant directions are given this curvature, which is just above rounding.
 _NULL_CURVATURE = 1e-13
@@ -220,9 +237,6 @@ SUM_ROUNDING = 1e-10  # A gradient's rounding error is at most this share of the
 # Along a direction that is truly constant, each row's terms cancel to far below this share.
 _TYPICAL_CANCELLATION = 1e-3
 _MOST_DAMPING = 1e40  # Only NaN makes a factorisation fail beyond this.
-# A solve is refined at most this often. Each refinement gains as many digits as the first solve
-# had.
-_REFINEMENTS = 4
 
 
 class DirectSystem(System):
@@ -288,7 +302,7 @@ class DirectSystem(System):
     def _least_outside(self, null: Array) -> float:
         """Estimate the least eigenvalue among the directions that are orthogonal to `null`."""
         factor, failed = lapack.dpotrf(self._scaled + null @ null.T)
-        return 0.0 if failed else least_eigenvalue(factor)
+        return 0.0 if failed else _least_eigenvalue(factor)
 
     def _set_null(self, null: Array, least: float) -> None:
         """Record the constant directions, and remove the matrix's rounding error along them."""
@@ -297,7 +311,7 @@ class DirectSystem(System):
         self._scaled -= null @ (null.T @ self._scaled)
 
     def _find_null(self, restricted: FullHessian) -> None:
-        root = reveal_rank(restricted, self._scaled)
+        root = _reveal_rank(restricted, self._scaled)
         self._set_null(root.null, root.least)
         self._root = root.rows if root.least < RESOLVED else None
 
@@ -312,13 +326,13 @@ class DirectSystem(System):
 
         Without a penalty any will do, since a move along such a direction changes nothing.
         """
-        return 1.0 if self.penalty == Penalty() else _NULL_CURVATURE * len(self._units) ** 0.5
+        return 1.0 if self.penalty == NO_PENALTY else _NULL_CURVATURE * len(self._units) ** 0.5
 
     def _least_of_whole_factor(self) -> float:
         """Estimate the least eigenvalue, once the matrix with its ridge has a unit diagonal."""
         if self._whole_factor is None:
             return 0.0
-        return least_eigenvalue(self._whole_factor / np.sqrt(1 + self._ridge(slice(None), 0.0)))
+        return _least_eigenvalue(self._whole_factor / np.sqrt(1 + self._ridge(slice(None), 0.0)))
 
     def _cholesky(self, free: Array | slice, damping: float) -> Array | None:
         """Return the Cholesky factor for the `free` columns, or None if the factorisation fails."""
@@ -398,19 +412,10 @@ class DirectSystem(System):
         self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
     ) -> tuple[Array, Array]:
         inverse = self.inverse(free, damping)
-        ridge = self.penalty.curvature
+        if self.penalty.smooth:
+            return self._refined(inverse, rhs, free, accuracy)
         move = inverse(rhs)
-        product = self.matvec(move)
-        residual = (rhs - product - ridge * move) * free
-        # Iterative refinement recovers the digits that the factorisation lost.
-        for _ in range(0 if damping or not self.penalty.smooth else _REFINEMENTS):
-            if self.gap(residual) <= accuracy.of_solve:
-                break
-            more = inverse(residual)
-            change = self.matvec(more)
-            move, product = move + more, product + change
-            residual = (residual - change - ridge * more) * free
-        return move, product
+        return move, self.matvec(move)
 
 
 def _varies_along(typical_rows: Design, directions: Array, variances: Array) -> bool:
@@ -429,12 +434,3 @@ def _varies_along(typical_rows: Design, directions: Array, variances: Array) -> 
     least_steps = np.where(steps == 0, np.sqrt(variances[columns]), np.abs(steps)).min(axis=0)
     tolerances = _TYPICAL_CANCELLATION * (np.abs(steps) + least_steps) + 4 * ROUNDING * magnitudes
     return bool((np.abs(steps @ directions) > tolerances @ np.abs(directions)).any())
-
-
-def whitening(system: DirectSystem, intercept: bool) -> Array:
-    """Return combinations of the columns and the intercept that are orthonormal in the Hessian."""
-    hessian, root = system.hessian, system.inverse_root()
-    basis = np.vstack([root, -hessian.mean @ root])
-    level = np.zeros((len(basis), int(intercept)))
-    level[-1] = hessian.total**-0.5
-    return np.hstack([basis, level])

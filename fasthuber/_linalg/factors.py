@@ -1,6 +1,8 @@
-"""Solve with the Gram matrix of a table whose factors have many levels.
+"""Solve with the Gram matrix of a table whose factors have many levels, without forming it.
 
-`Elimination`, at the end, removes the largest factor exactly. `Complement` solves what is left.
+A row has one level of each factor. So the largest factor's own block of the Gram matrix is
+diagonal, and `Elimination` removes it exactly (Gaure, 2013; Correia, 2016). `Complement` solves
+what is left. Here a factor is a categorical column, and a Cholesky factor is always called so.
 """
 
 from collections.abc import Callable
@@ -15,15 +17,15 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from .._data.blocks import Block, RowState, Shape, outside
 from .._data.problem import Problem
 from .._kernels.arrays import Array, symmetric
-from .hessian import Curvatures, MatrixFreeHessian, WeightedRows
+from .direct import RESOLVED, Accuracy
+from .hessian import Curvatures, FullHessian, MatrixFreeHessian, WeightedRows
+from .iterative import ROUNDED_GAP_SHARE, ConjugateGradients, IterativeSystem
+from .penalty import Penalty
 
 # The complement
 # --------------
-# Solve the linear system that is left once the largest categorical column has been eliminated.
-#
-# Here a factor is a categorical column, and a Cholesky factor is always called so. The system's
-# matrix is a Schur complement. It has a sparse block for the levels of the other large factors,
-# and a dense border for the numeric columns, the small factors and the intercept.
+# What is left is a Schur complement. It has a sparse block for the levels of the other large
+# factors, and a dense border for the numeric columns, the small factors and the intercept.
 #
 # With two factors, the sparse block is the Laplacian of a graph, such as firms joined by the
 # workers who move between them. Conjugate gradients are quick where that graph mixes well. Where
@@ -91,7 +93,9 @@ class DenseComplement:
 class _Band:
     """The sparse block of some levels, which is factorised as a band once that is worthwhile."""
 
-    def __init__(self, levels: Array, counts: Array, pairs: Any, links: Any) -> None:
+    def __init__(
+        self, levels: Array, counts: Array, pairs: sp.csr_array, links: sp.csr_array
+    ) -> None:
         """The last three arguments are those of `Complement`."""
         self.is_whole = len(levels) == len(counts)
         if not self.is_whole:
@@ -170,8 +174,8 @@ class Complement:
         self,
         factors: Array,
         counts: Array,
-        pairs: Any,
-        links: Any,
+        pairs: sp.csr_array,
+        links: sp.csr_array,
         coupling: Array,
         border: Array,
         original_diagonal: Array,
@@ -222,39 +226,24 @@ class Complement:
         return np.vstack([sparse - self._responses @ dense, dense])
 
     def _iterate(self, rhs: Array, limits: Array) -> Array | None:
-        """Run preconditioned conjugate gradients for each column of `rhs`.
-
-        Return None if a band was factorised on the way: the caller then starts again.
-        """
+        """Run conjugate gradients. Return None if a band was factorised on the way."""
         size = len(self._counts)
-        found = np.zeros(rhs.shape)
-        residual = rhs.copy()
-        search = np.zeros(rhs.shape)
-        last_descent = np.ones(rhs.shape[1])
+
+        def precondition(residual: Array) -> Array:
+            sparse, dense = self._solve_sparse(residual[:size]), self._dense.solve(residual[size:])
+            return np.vstack([sparse, dense])
+
+        method = ConjugateGradients(self._times, precondition, rhs)
         for _ in range(_MOST_ITERATIONS):
-            unfinished = self._residual_weights @ np.square(residual) > limits
+            unfinished = self._residual_weights @ np.square(method.residual) > limits
             if not unfinished.any():
                 break
             self._spent += self._iteration_cost * rhs.shape[1]
             if self._factorise_if_worthwhile():
                 return None
-            scaled = np.vstack(
-                [self._solve_sparse(residual[:size]), self._dense.solve(residual[size:])]
-            )
-            descent = np.einsum("ij,ij->j", residual, scaled)
-            search = scaled + search * np.divide(
-                descent, last_descent, out=np.zeros(len(descent)), where=last_descent > 0
-            )
-            product = self._times(search)
-            curvature = np.einsum("ij,ij->j", search, product)
-            moving = unfinished & (curvature > 0)
-            if not moving.any():
+            if not method.step(unfinished).any():
                 break
-            length = np.divide(descent, curvature, out=np.zeros(len(descent)), where=moving)
-            found += length * search
-            residual -= length * product
-            last_descent = descent * moving
-        return found
+        return method.solution
 
     def _times(self, vectors: Array) -> Array:
         """Multiply `vectors` by the complement, with its diagonal shifted."""
@@ -367,20 +356,17 @@ def _crosstab(block: Block, curvatures: Curvatures, cells: _Cells) -> list[sp.cs
 
 # The elimination
 # ---------------
-# Solve with the Gram matrix of a table that has factors, without reading its rows again.
-#
-# A factor is a categorical column, and a row has one level of each. So the largest factor's own
-# block of the Gram matrix is diagonal, and it is eliminated exactly (Gaure, 2013; Correia, 2016).
 
 _MOST_BORDER = 1024  # With more columns in the border, its products would cost more than they save.
+_ROUGH_RTOL = 1e-3  # A first solve may leave this share of the residual, which a rough one allows.
 
 
-def in_border(shape: Shape) -> Array:
+def _in_border(shape: Shape) -> Array:
     return outside(shape.large_factors, shape.d)
 
 
 def can_eliminate(shape: Shape) -> bool:
-    return bool(shape.factors) and in_border(shape).sum() <= _MOST_BORDER
+    return bool(shape.factors) and _in_border(shape).sum() <= _MOST_BORDER
 
 
 class FactorSums(NamedTuple):
@@ -390,10 +376,13 @@ class FactorSums(NamedTuple):
     levels: Array  # the levels of the large factors, beginning with the largest
     gram: Array  # the upper triangle of the border's own block
     cross: Array  # the products of each level with the border
-    crosstab: Any  # the products of each level with those of later factors, or None for one factor
+    crosstab: (
+        sp.csr_array
+    )  # the products of each level with those of later factors, or None for one factor
 
     @classmethod
-    def of(cls, rows: WeightedRows, columns: Array) -> "FactorSums":
+    def of(cls, rows: WeightedRows, usable: Array) -> "FactorSums":
+        columns = np.flatnonzero(_in_border(rows.problem.shape) & usable)
         factors = rows.problem.shape.large_factors
         levels = np.concatenate([np.arange(f.start, f.stop) for f in factors])
         crosstab = None
@@ -477,3 +466,46 @@ class Elimination:
         out = np.zeros(rhs.shape)
         out[self._rest], out[self._largest] = rest[: len(self._rest)], first * self._scales
         return out
+
+
+class FactorSystem(IterativeSystem):
+    """Solves all but exactly by `Elimination`. Products with X then only remove its rounding."""
+
+    def __init__(
+        self,
+        hessian: MatrixFreeHessian,
+        penalty: Penalty,
+        usable: Array,
+        most_products: int,
+        factorise: bool,
+    ) -> None:
+        self._sums = FactorSums.of(hessian.rows, usable)
+        super().__init__(hessian, penalty, usable, most_products)
+        # The elimination works with sums of squares, which lose a nearly collinear direction.
+        self._elimination = None
+        if self._least_eigenvalue >= RESOLVED:
+            self._elimination = Elimination(
+                hessian, self._sums, usable, penalty.curvature, factorise
+            )
+
+    @property
+    def needed_factorisation(self) -> bool:
+        return bool(self._elimination and self._elimination.complement.is_factorised)
+
+    def _restricted(self, columns: Array) -> FullHessian:
+        return self.hessian.restrict(columns, self._sums.of_columns(columns))
+
+    def solve(
+        self, rhs: Array, free: Array, damping: float, accuracy: Accuracy
+    ) -> tuple[Array, Array]:
+        if not (elimination := self._elimination):
+            return super().solve(rhs, free, damping, accuracy)
+        # The elimination measures its error against the columns' variances, and the duality gap
+        # against a share of them. The gap is a square of the residual.
+        limits = np.array([accuracy.of_inner_solve * self._least_share])
+
+        def inverse(residual: Array) -> Array:
+            rtol = _ROUGH_RTOL if residual is rhs else ROUNDED_GAP_SHARE**0.5
+            return elimination.solve(residual[:, None], limits, rtol)[:, 0]
+
+        return self._refined(inverse, rhs, free, accuracy)

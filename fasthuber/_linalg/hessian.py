@@ -57,6 +57,9 @@ class Hessian(ABC):
     def without_intercept(self) -> Self:
         """Return the quadratic form with the intercept held at 0."""
 
+    def of_model(self, fit_intercept: bool) -> Self:
+        return self if fit_intercept else self.without_intercept()
+
     def matvec(self, theta: Array) -> Array:
         w = theta[:-1]
         level = self.total * (theta[-1] + np.einsum("i,i...", self.mean, w))
@@ -264,15 +267,15 @@ def restricted(hessian: Hessian, columns: Array) -> Products:
 # loss's curvature in each row. The scatter is the weighted Gram matrix of the centred columns.
 
 
-def _weighted(block: Block, state: Any, function: Callable[..., Any], *args: Any) -> Any:
-    return function(block.X, block.weights * state.h, *args)
+def _weighted(block: Block, rows: "Curvatures", function: Callable[..., Any], *args: Any) -> Any:
+    return function(block.X, block.weights * rows.h, *args)
 
 
-def _times(X: Any, weights: Array, theta: Array) -> Array:
+def _times(X: Design, weights: Array, theta: Array) -> Array:
     return X.normal_matvec(weights, theta)
 
 
-def row_products(X: Any, weights: Array, thetas: Array) -> tuple[Array, Array]:
+def row_products(X: Design, weights: Array, thetas: Array) -> tuple[Array, Array]:
     """Return `H @ thetas` and `thetas.T @ H @ thetas`, for the Hessian H of these weighted rows."""
     product = np.zeros(thetas.shape)
     form = np.zeros((thetas.shape[1],) * 2)
@@ -285,17 +288,19 @@ def row_products(X: Any, weights: Array, thetas: Array) -> tuple[Array, Array]:
     return product, form
 
 
-def _sums(X: Any, weights: Array, form: type[StoredHessian], centre: Array) -> Array:
+def _sums(X: Design, weights: Array, form: type[StoredHessian], centre: Array) -> Array:
     return form.sums(X, centre, weights)
 
 
-def _few_columns(X: Any, weights: Array, columns: Array, centre: Array) -> Array:
+def _few_columns(X: Design, weights: Array, columns: Array, centre: Array) -> Array:
     """Sum the weighted Gram matrix of a few columns, copying a chunk of rows at a time."""
     pieces = ((X[part].columns(columns), weights[part]) for part in X.chunks(0, len(columns) ** 2))
     return sum(piece.weighted_gram(centre, shares) for piece, shares in pieces)  # type: ignore[return-value]
 
 
-def _border(X: Design, weights: Array, centre: Array, columns: Array, levels: Array) -> Any:
+def _border(
+    X: Design, weights: Array, centre: Array, columns: Array, levels: Array
+) -> tuple[Array, Array]:
     return X.border(centre, weights, columns, levels)
 
 
@@ -344,10 +349,12 @@ class WeightedRows(NamedTuple):
         """
         return self._scan(_border, self.problem.centre, columns, levels)
 
-    def hessian(self, form: type[StoredHessian], sums: Array) -> Hessian:
-        """Build the rows' Hessian from the `sums` of a stored form. What that form lacks is
-        computed from the rows on demand.
+    def hessian(self, form: type[StoredHessian], sums: Array | None = None) -> Hessian:
+        """Store what this form holds, and compute the rest from the rows on demand.
+
+        Giving the form's `sums` saves a pass.
         """
+        sums = self.sums(form) if sums is None else sums
         if form.complete:
             return FullHessian.of(sums, self.problem.centre, self.products)
         diagonal = DiagonalHessian.of(sums, self.problem.centre)
@@ -378,7 +385,7 @@ class MatrixFreeHessian(Hessian):
         part = self.rows.restrict(columns, sums)
         part = sum((other.restrict(columns) for other in self.others), part)
         part = replace(part, exact=restricted(self, columns))
-        return part if self.intercept else part.without_intercept()
+        return part.of_model(self.intercept)
 
     def __add__(self, other: Hessian) -> Self:
         both = DiagonalHessian.like(self) + other

@@ -1,6 +1,6 @@
 """Minimise a quadratic plus a penalty that has kinks: L1, or the bound `w ≥ 0`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -9,7 +9,7 @@ from .._data.blocks import Block
 from .._kernels.arrays import Array, dot
 from .._kernels.backend import compiled_kernels
 from .direct import Accuracy, System
-from .hessian import MatrixFreeHessian
+from .hessian import Curvatures, MatrixFreeHessian
 
 # Active sets
 # -----------
@@ -186,11 +186,11 @@ def suits_coordinates(hessian: MatrixFreeHessian) -> bool:
 
 class WorkingSet(NamedTuple):
     columns: Array
-    matrix: Any  # a copy of them, as CSC
+    matrix: sp.csc_array  # a copy of them
 
 
-def _curvatures(block: Block, state: Any) -> list[Array]:
-    return [block.weights * state.h]
+def _curvatures(block: Block, rows: Curvatures) -> list[Array]:
+    return [block.weights * rows.h]
 
 
 class CoordinateDescent:
@@ -271,12 +271,12 @@ class CoordinateDescent:
         assert self.working_set
         return self.working_set
 
-    def _copy(self, columns: Array) -> Any:
+    def _copy(self, columns: Array) -> sp.csc_array:
         X = self._hessian.rows.problem.local.X
         return sp.csc_array(X.columns(columns).array(), dtype=np.float64)
 
     def _descend(
-        self, columns: Array, matrix: Any, w: Array, gradient: Array, accuracy: Accuracy
+        self, columns: Array, matrix: sp.csc_array, w: Array, gradient: Array, accuracy: Accuracy
     ) -> tuple[Array, bool]:
         """Return the best coefficients for `columns`, and whether they are as accurate as was
         asked.

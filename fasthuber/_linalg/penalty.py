@@ -120,6 +120,9 @@ class Penalty(NamedTuple):
         return lasso[0] / self.l1, bottom
 
 
+NO_PENALTY = Penalty()
+
+
 # The duality gap
 # ---------------
 # Compute the duality gap, which bounds how far the objective is above its minimum.

@@ -13,10 +13,18 @@ from .._data.blocks import Shape
 from .._data.problem import Problem
 from .._kernels.arrays import Array, dot
 from .direct import Accuracy, DirectSystem, System
-from .hessian import DiagonalHessian, FullHessian, Hessian, MatrixFreeHessian, StoredHessian
-from .iterative import MOST_PRODUCTS, IterativeSystem
+from .factors import FactorSystem, can_eliminate
+from .hessian import (
+    DiagonalHessian,
+    FullHessian,
+    Hessian,
+    MatrixFreeHessian,
+    StoredHessian,
+    WeightedRows,
+)
+from .iterative import IterativeSystem
 from .l1 import CoordinateDescent, WorkingSet, minimise_with_kinks, suits_coordinates
-from .penalty import DualPoint, Penalty
+from .penalty import NO_PENALTY, DualPoint, Penalty
 
 MOST_GRAM_COLUMNS = 6000  # A Gram matrix of this many columns takes 288 MB.
 _ALWAYS_GRAM = 128  # Up to this many columns, a Gram matrix costs less than a few Python calls.
@@ -26,6 +34,7 @@ _LEAST_PRODUCT = 1e5  # The Python calls of a product with X cost as much as thi
 _PRODUCTS = 100  # Conjugate gradients need this many products in a typical fit with a penalty.
 # An unpenalised fit needs this many products, since proving convergence takes far more digits.
 _UNPENALISED_PRODUCTS = 1000
+_MOST_PRODUCTS = 5000  # One solve takes at most this many products with X.
 
 
 def gram_cost(shape: Shape) -> float:
@@ -73,34 +82,61 @@ class Subproblem:
         self,
         problem: Problem,
         hessian: Hessian,
-        penalty: Penalty,
+        penalty: Penalty = NO_PENALTY,
         hints: Hints = NO_HINTS,
         certified: bool = True,
+        allowed: Array | bool = True,
     ) -> None:
         """Choose the linear solver, and use the `hints` of the last step.
 
         A fit that isn't `certified` needn't prove its convergence, and so needs no exact solve.
+        Only the `allowed` columns may move.
         """
         self._intercept = problem.fit_intercept
-        self.hessian = hessian if self._intercept else hessian.without_intercept()
-        usable = self.hessian.varies
+        self.hessian = hessian.of_model(self._intercept)
+        usable = self.hessian.varies & allowed
         usable[problem.pinned] = False
         self._working_set = hints.working_set
         self._descent_failed = hints.descent_failed_at == penalty
         self.system: System
         self._coordinates: MatrixFreeHessian | None = None
-        if isinstance(self.hessian, MatrixFreeHessian):
-            if not penalty.smooth and suits_coordinates(self.hessian):
-                self._coordinates = self.hessian
-            most = int(min(max(gram_cost(problem.shape), _PRODUCTS), MOST_PRODUCTS))
-            factorise = hints.needed_factorisation
-            self.system = IterativeSystem(
-                self.hessian, penalty, usable, most, factorise, certified or not self._coordinates
-            )
-        else:
-            assert isinstance(self.hessian, FullHessian)
+        if isinstance(self.hessian, FullHessian):
             null = hints.null if hints.null.size else problem.collinear * usable[:, None]
             self.system = DirectSystem(self.hessian, penalty, usable, null, problem.typical_rows)
+            return
+        assert isinstance(self.hessian, MatrixFreeHessian)
+        most = int(min(max(gram_cost(problem.shape), _PRODUCTS), _MOST_PRODUCTS))
+        # The elimination can't include the `others`, the Hessians of a stream's earlier chunks.
+        if penalty.smooth and not self.hessian.others and can_eliminate(problem.shape):
+            factorise = hints.needed_factorisation
+            self.system = FactorSystem(self.hessian, penalty, usable, most, factorise)
+            return
+        if not penalty.smooth and suits_coordinates(self.hessian):
+            self._coordinates = self.hessian
+        resolve_dense = certified or not self._coordinates
+        self.system = IterativeSystem(self.hessian, penalty, usable, most, resolve_dense)
+
+    @classmethod
+    def least_squares(cls, rows: WeightedRows, hints: Hints = NO_HINTS) -> "Subproblem":
+        """Set up weighted least squares, whose solution `solve` gives from any gradient."""
+        problem = rows.problem
+        return cls(problem, rows.hessian(first_form(problem.shape, NO_PENALTY)), NO_PENALTY, hints)
+
+    @property
+    def rank(self) -> int:
+        """The number of parameters that the rows determine. The Hessian must be full."""
+        return int(self.system.usable.sum()) - self.system.null.shape[1] + self._intercept
+
+    def whitening(self) -> Array:
+        """Return combinations of the columns and the intercept that are orthonormal in the Hessian.
+
+        That must be full. In this basis, a row's squared length times its weight is its leverage.
+        """
+        assert isinstance(self.system, DirectSystem)
+        root = self.system.inverse_root()
+        level = np.zeros((len(root) + 1, int(self._intercept)))
+        level[-1] = self.hessian.total**-0.5
+        return np.hstack([np.vstack([root, -self.hessian.mean @ root]), level])
 
     def hints(self) -> Hints:
         """Return what the next step can use. An iterative solve changes this, so ask after it."""

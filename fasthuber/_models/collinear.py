@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import lapack, solve_triangular
 from scipy.sparse.linalg import lsmr
 
 from .._data.blocks import Block, outside
 from .._data.problem import Problem
 from .._kernels.arrays import ROUNDING, Array, dot, symmetric
+from .._linalg.direct import pivoted_cholesky, weak_directions
 from .._linalg.hessian import FullHessian, Hessian, WeightedRows
 from .._linalg.subproblem import MOST_GRAM_COLUMNS
 from .levels import connected_parts
@@ -30,26 +30,16 @@ _MOST_SMALL_LEVELS = 100  # The levels of a larger factor are kept out of the de
 
 
 def _suspects(scatter: Array, variances: Array) -> Array:
-    """Find directions that have next to no variance, as columns, by a pivoted Cholesky factor."""
-    units = np.sqrt(variances)
-    scaled = scatter / units / units[:, None]
-    factor, order, rank = scaled, np.arange(1, len(units) + 1), 0
-    if len(units) and scaled.diagonal().max() > _SUSPECT:
-        factor, order, rank, _ = lapack.dpstrf(scaled, _SUSPECT)
-    directions = np.empty((len(units), len(units) - rank))
-    if rank < len(units):
-        pivots = factor[:rank, rank:]
-        if rank:  # SciPy 1.13 refuses an empty system.
-            pivots = solve_triangular(factor[:rank, :rank], pivots, check_finite=False)
-        directions[order - 1] = np.vstack([-pivots, np.eye(len(units) - rank)])
-    return directions / units[:, None]
+    """Find the directions that have next to no variance, as columns."""
+    units = np.sqrt(variances)[:, None]
+    return weak_directions(*pivoted_cholesky(scatter / units.T / units, _SUSPECT)) / units
 
 
 def is_determined(problem: Problem, hessian: Hessian | None) -> bool:
     """Whether a fit's own Hessian shows that only the factors' reference levels are open."""
     if not isinstance(hessian, FullHessian):
         return False
-    hessian = hessian if problem.fit_intercept else hessian.without_intercept()
+    hessian = hessian.of_model(problem.fit_intercept)
     varies = hessian.varies
     factors = [f for f in problem.shape.factors if varies[f.start : f.stop].any()]
     for factor in factors:
@@ -80,7 +70,7 @@ class _Columns:
         sums[self._border], sums[levels] = symmetric(gram)[:-1], cross
         counts = np.where(sums[:, -1:] > 0, sums[:, -1:], np.inf)
         self._means = sums[:, :-1] / counts - gram[:-1, -1] / gram[-1, -1]
-        self._hessian = hessian if problem.fit_intercept else hessian.without_intercept()
+        self._hessian = hessian.of_model(problem.fit_intercept)
 
     def _null(self, chosen: Array, levels: Array) -> Array:
         """Find the null directions of the `chosen` columns with the `levels` of one factor."""

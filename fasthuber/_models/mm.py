@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._data.blocks import Block, RowState, outside
+from .._data.blocks import Block, outside
 from .._data.design import Design
 from .._data.layouts import dense_design
 from .._data.problem import Problem
@@ -14,8 +14,7 @@ from .._kernels.arrays import Array, frozen
 from .._kernels.loss import Bisquare, bisquare_root_weight
 from .._linalg.direct import Accuracy
 from .._linalg.hessian import Curvatures, FullHessian, WeightedRows
-from .._linalg.penalty import Penalty
-from .._linalg.subproblem import NO_HINTS, Hints, Subproblem, first_form
+from .._linalg.subproblem import NO_HINTS, Subproblem
 from .._solvers.loop import Fit, History, Report
 from .._solvers.state import evaluate
 from .._solvers.task import Guess, Task
@@ -153,13 +152,6 @@ _REJECTED_WEIGHT = 1e-3
 _SCALE_STEPS = 8  # Newton's method finds the M-scale well within this many steps.
 
 
-def _subproblem(problem: Problem, curvatures: RowState, hints: Hints) -> Subproblem:
-    """Set up least squares with the weights `curvatures`."""
-    rows = WeightedRows(problem, curvatures)
-    form = first_form(problem.shape, Penalty())
-    return Subproblem(problem, rows.hessian(form, rows.sums(form)), Penalty(), hints)
-
-
 def _residuals_of_fits(X: Design, y: Array, thetas: Array) -> Array:
     """Return the residuals of each column of `thetas`. The last fits `y`, and the others fit 0."""
     residuals = X.matmat(thetas)
@@ -200,7 +192,7 @@ def partial_out(problem: Problem, numeric: Array, sample: Block) -> tuple[Array,
     is_dense = np.average(residuals != 0, 0, sample.weights) > 0.5
     for _ in range(_PARTIALLING_STEPS):
         gradients, curvatures = problem.scan_map(_weigh_by_distance, thetas, units)
-        subproblem = _subproblem(dummies, curvatures, hints)
+        subproblem = Subproblem.least_squares(WeightedRows(dummies, curvatures), hints)
         for k, unit in enumerate(units):
             thetas[:, k] += subproblem.solve(
                 np.zeros(len(thetas)), gradients[:, k], unit, Accuracy(_RTOL * unit**2, 0.0)
@@ -243,7 +235,7 @@ def reweight(problem: Problem, start: Guess, share: float) -> Guess:
         if step and c > (1 - _SETTLED) * previous_c:
             break
         gradient, curvatures = problem.scan_map(_weigh_by_bisquare, residuals, c)
-        subproblem = _subproblem(problem, curvatures, hints)
+        subproblem = Subproblem.least_squares(WeightedRows(problem, curvatures), hints)
         accuracy = Accuracy(_RTOL * _SETTLED * c * c, 0.0)
         theta = theta + subproblem.solve(theta, gradient, c, accuracy).move
         hints = subproblem.hints()
@@ -403,11 +395,7 @@ def _rank(problem: Problem) -> int:
     """Count the parameters that the rows determine."""
     if problem.d > _MOST_RANKED_COLUMNS or problem.d < _NEGLIGIBLE_SHARE * problem.count:
         return count_parameters(problem)
-    rows = WeightedRows.equal(problem)
-    system = Subproblem(
-        problem, rows.hessian(FullHessian, rows.sums(FullHessian)), Penalty()
-    ).system
-    return int(system.usable.sum()) - system.null.shape[1] + problem.fit_intercept
+    return Subproblem(problem, WeightedRows.equal(problem).hessian(FullHessian)).rank
 
 
 def _s_estimate(problem: Problem, task: Task, numeric: Array, history: History) -> Fit:

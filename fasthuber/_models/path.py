@@ -113,7 +113,7 @@ def grid(problem: Problem, task: Task, count: int) -> Grid:
     guess = Guess(np.append(np.zeros(problem.d), null.theta[-1]), null.delta)
     gradient, sums = problem.scan(_null_sums, null.theta[-1], null.objective.loss, problem.centre)
     columns = DiagonalHessian.of(sums, problem.centre)
-    columns = columns if problem.fit_intercept else columns.without_intercept()
+    columns = columns.of_model(problem.fit_intercept)
     variances = columns.diagonal[columns.varies]
     n = max(problem.weight, problem.count)
     if not len(variances):

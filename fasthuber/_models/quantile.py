@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from .._data.blocks import Block, RowState, join
+from .._data.design import Design
 from .._data.layouts import dense_design
 from .._data.problem import Problem, median
 from .._kernels.arrays import Array, dot, frozen, weighted_median, weighted_quantiles
 from .._kernels.loss import Loss, Pinball
 from .._kernels.operands import Line
-from .._linalg.direct import SUM_ROUNDING, Accuracy, DirectSystem, whitening
+from .._linalg.direct import SUM_ROUNDING, Accuracy, DirectSystem
 from .._linalg.hessian import Curvatures, DiagonalHessian, FullHessian, WeightedRows, row_products
-from .._linalg.penalty import Penalty
-from .._linalg.subproblem import Subproblem, first_form
+from .._linalg.penalty import NO_PENALTY
+from .._linalg.subproblem import Subproblem
 from .._solvers.loop import Fit, History, Report
 from .._solvers.state import evaluate, residuals_above
 from .._solvers.task import Guess, Task
@@ -42,24 +43,19 @@ _RIDGE = 1e-6
 _LEAST_TAIL_ROWS = 3
 
 
-def rows_hessian(problem: Problem, rows: Block) -> FullHessian:
-    """Compute the Hessian of least squares on a few of the problem's rows."""
-    X, _, weights, _ = rows.on(problem.blocks.compiled)
-    s = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
-    hessian = FullHessian.of(
-        X.weighted_gram(problem.centre, s), problem.centre, partial(row_products, X, s)
-    )
-    return hessian if problem.fit_intercept else hessian.without_intercept()
+def _hessian(problem: Problem, X: Design, weights: Array) -> FullHessian:
+    """Compute the Hessian of weighted least squares on a few of the problem's rows."""
+    X, s = X.on(problem.blocks.compiled), weights / weights.sum()
+    gram = X.weighted_gram(problem.centre, s)
+    return FullHessian.of(gram, problem.centre, partial(row_products, X, s))
 
 
-def _inverse_root(problem: Problem, sample: Block, weights: Array) -> Array:
-    """Find a root of the inverse of the sample's weighted Hessian, with a ridge for what it hasn't
-    seen.
-    """
-    hessian = rows_hessian(problem, sample._replace(weights=weights))
-    unseen = _RIDGE * np.where(hessian.varies, hessian.diagonal, np.maximum(hessian.mean**2, 1))
-    hessian += DiagonalHessian(0.0, hessian.mean, unseen)
-    return whitening(DirectSystem(hessian, Penalty(), hessian.diagonal > 0), problem.fit_intercept)
+def _whitening(problem: Problem, X: Design, weights: Array) -> Array:
+    """Whiten a sample's Hessian, with a ridge for what it hasn't seen."""
+    hessian = _hessian(problem, X, weights)
+    own = hessian.of_model(problem.fit_intercept)
+    unseen = _RIDGE * np.where(own.varies, own.diagonal, np.maximum(own.mean**2, 1))
+    return Subproblem(problem, hessian + DiagonalHessian(0.0, hessian.mean, unseen)).whitening()
 
 
 def _errors(block: Block, basis: Array) -> tuple[None, Array]:
@@ -85,9 +81,8 @@ def _low_leverage_rows(problem: Problem, sample: Block, quantile: float) -> Bloc
     The fit bends to the other rows, such as those of a rare level, so their residuals understate
     its error. Once they are left out, all rows like them count as unseen, and fall in the band.
     """
-    X, _, weights, _ = sample
-    weights = np.full(X.n, 1 / X.n) if weights is None else weights / weights.sum()
-    leverages = weights * X.projected_norms(_inverse_root(problem, sample, weights))
+    X, weights = sample.X, sample.weights_or_ones / sample.weights_or_ones.sum()
+    leverages = weights * X.projected_norms(_whitening(problem, X, weights))
     kept = leverages < min(quantile, 1 - quantile) / _LEAST_TAIL_ROWS
     return sample._replace(weights=weights).take(np.flatnonzero(kept))
 
@@ -107,18 +102,17 @@ def _assign_sides(
     theta, delta = sample_fit.theta, sample_fit.delta
     sample = _low_leverage_rows(problem, sample, quantile)
     X, y, weights, _ = sample
-    assert weights is not None
     r = X.matvec(theta[:-1], theta[-1]) - y
 
     # Residuals within the threshold are ties, which would drive the bandwidth to 0.
     width = _KERNEL_WIDTH * weighted_median(np.abs(r), weights * (np.abs(r) > delta)) or delta
     densities = weights * width / (np.pi * (width**2 + r * r))  # Cauchy's kernel
-    root = _inverse_root(problem, sample, densities) / densities.sum() ** 0.5
+    root = _whitening(problem, X, densities) / densities.sum() ** 0.5
 
     # With G the ordinary Gram matrix, the fit's covariance is proportional to `H⁻¹ G H⁻¹`. Here
     # `root` is a square root of H⁻¹, and `gram_root` one of G⁻¹. If `root @ M = gram_root`, then
     # `root @ M⁻ᵀ` is a square root of that covariance.
-    gram_root = _inverse_root(problem, sample, weights)
+    gram_root = _whitening(problem, X, weights)
     change_of_basis = np.linalg.lstsq(root, gram_root)[0]
     basis = root @ np.linalg.pinv(change_of_basis).T
     sample_errors = np.sqrt(np.maximum(X.projected_norms(basis), np.finfo(float).tiny))
@@ -168,9 +162,9 @@ def _restore_collinearity(problem: Problem, near: Block, means: Array) -> Array:
     collinear columns huge coefficients.
     """
     # Find the relations: the combinations of columns that are constant over the near rows.
-    hessian = rows_hessian(problem, near)
+    hessian = _hessian(problem, near.X, near.weights).of_model(problem.fit_intercept)
     varies, norms = hessian.varies, np.sqrt(hessian.diagonal + hessian.mean**2)
-    null = DirectSystem(hessian, Penalty(), varies).null
+    null = DirectSystem(hessian, NO_PENALTY, varies).null
     null = np.hstack([null, np.eye(len(norms))[:, ~varies & (norms > 0)]])
     if not null.size:
         return means
@@ -381,10 +375,7 @@ def _through_inliers(problem: Problem, fit: Fit) -> Array:
     gradient, curvatures = problem.scan_map(
         _inliers, fit.coefficients, _SMOOTHING_ERROR * fit.delta
     )
-    rows = WeightedRows(problem, curvatures)
-    form = first_form(problem.shape, Penalty())
-    delta = fit.delta
-    subproblem = Subproblem(problem, rows.hessian(form, rows.sums(form)), Penalty())
+    subproblem, delta = Subproblem.least_squares(WeightedRows(problem, curvatures)), fit.delta
     return (
         fit.coefficients
         + subproblem.solve(fit.coefficients, gradient, delta, Accuracy(delta**2)).move

@@ -17,8 +17,8 @@ from .._data.pool import Pool
 from .._data.problem import FLOOR, Problem
 from .._kernels.arrays import Array, dot, weighted_median
 from .._kernels.loss import Loss
-from .._linalg.direct import DirectSystem, whitening
 from .._linalg.hessian import DiagonalHessian, FullHessian, StoredHessian
+from .._linalg.subproblem import Subproblem
 from .._solvers.loop import Fit
 from .._solvers.state import State, Surrogate, Weighted, evaluate
 from .._solvers.task import Guess, Task
@@ -335,12 +335,8 @@ def _waiting(stream: Stream, state: Fit, data: Block) -> Array:
     if not (model and model.hessian.complete):
         new_rows = surrogate_of(problem, state.theta, objective.loss)
         model = new_rows._replace(hessian=new_rows.hessian + stream.past.hessian)
-    hessian = FullHessian.like(model.hessian)
-    hessian = hessian if problem.fit_intercept else hessian.without_intercept()
-    system = DirectSystem(hessian, objective.penalty, hessian.varies)
-    leverage = (
-        weights / problem.weight * data.X.projected_norms(whitening(system, problem.fit_intercept))
-    )
+    basis = Subproblem(problem, FullHessian.like(model.hessian), objective.penalty).whitening()
+    leverage = weights / problem.weight * data.X.projected_norms(basis)
     rows = np.flatnonzero(leverage > _SETTLED_LEVERAGE)
     waiting = np.zeros(len(weights), bool)
     if len(rows):

@@ -76,7 +76,7 @@ class FirstOrder(Solver):
         super().__init__(problem, task)
         problem.blocks.check()
         self._moments = DiagonalHessian.of(problem.column_moments, problem.centre)
-        self.columns = self._moments if problem.fit_intercept else self._moments.without_intercept()
+        self.columns = self._moments.of_model(problem.fit_intercept)
         self.usable = self.columns.varies
         self.usable[problem.pinned] = False
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._data.problem import Problem
 from .._kernels.arrays import Array
-from .._linalg.penalty import Penalty
+from .._linalg.penalty import NO_PENALTY, Penalty
 from .state import Objective, State, Surrogate
 from .threshold import ScaleRule
 
@@ -42,7 +42,7 @@ class Task(NamedTuple):
     """What to minimise on a problem's rows, and how."""
 
     rule: ScaleRule  # gives the loss, and chooses its threshold
-    penalty: Penalty = Penalty()
+    penalty: Penalty = NO_PENALTY
     solver: str = "newton"
     tol: float = 1e-6
     max_iter: int = 1000
