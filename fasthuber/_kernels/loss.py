@@ -226,3 +226,11 @@ class Bisquare(NamedTuple):
         least = maximum(_CONCAVE_SLACK * root * root, rejected)
         weight = maximum(root * (5.0 * root - 4.0), least)
         return where(abs(weight - old_weight) < _KEPT_SHARE * weight, old_weight, weight)
+
+
+class ReweightedBisquare(Bisquare):
+    """The same loss, on which Newton's method takes the shorter steps of IRLS."""
+
+    def newton_weight(self, r: Any, old_loss: Any, old_r: Any, dual: Any, old_weight: Any) -> Any:
+        rejected = _REJECTED_WEIGHT * square(self.c / maximum(abs(r), self.c))
+        return maximum(square(bisquare_root_weight(r, self.c)), rejected)

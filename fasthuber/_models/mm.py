@@ -1,6 +1,5 @@
 """Compute an MM-estimate: a search finds a start, and two descents follow from it."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from .._data.design import Design
 from .._data.layouts import dense_design
 from .._data.problem import Problem
 from .._kernels.arrays import Array, frozen
-from .._kernels.loss import Bisquare, bisquare_root_weight
+from .._kernels.loss import Bisquare, ReweightedBisquare
 from .._linalg.direct import Accuracy
 from .._linalg.hessian import Curvatures, FullHessian, WeightedRows
 from .._linalg.subproblem import NO_HINTS, Subproblem
@@ -25,7 +24,6 @@ from .._solvers.threshold import (
     FixedThreshold,
     MedianRule,
     MScale,
-    log_step,
 )
 from .fit import descend, fit, scale_off_ties
 from .levels import count_parameters
@@ -128,13 +126,11 @@ def with_lost_levels(problem: Problem, numeric: Array, theta: Array, delta: floa
     return theta + move if move.any() else None
 
 
-# Reweighting
-# -----------
-# Reweight least squares on all rows, for an MM fit with too many dummies to search.
-#
-# `partial_out` removes the dummies' effects from the other columns. `reweight` descends towards
-# the S-estimate, the fit whose residuals have the least robust scale. Here `r` holds residuals,
-# `c` is the bisquare threshold, and `h` holds the rows' weights in the Hessian.
+# Partialling out
+# ---------------
+# A random search needs a start that is fitted to inliers alone, which many dummies make unlikely.
+# Each numeric column is then replaced by its residuals from a robust fit on the dummies, and only
+# those columns are searched (Maronna and Yohai, 2000).
 
 _RTOL = 1e-3  # A weighted fit is solved to this share of what it has to explain.
 # Partialling takes this many steps. Each moves a level's centre most of the way to its median.
@@ -143,13 +139,6 @@ _PARTIALLING_STEPS = 6
 _LEAST_DISTANCE = 1.0
 # The typical size of a column's residuals counts as at least this share of the column's own.
 _LEAST_UNIT = 1e-3
-# The reweighting takes at most this many steps, since a descent finishes its work.
-_MOST_STEPS = 60
-# Once the scale falls by less than this share in a step, the minimum has been chosen.
-_SETTLED = 1e-4
-# A row at the threshold keeps this weight in the Hessian, so that no level loses all curvature.
-_REJECTED_WEIGHT = 1e-3
-_SCALE_STEPS = 8  # Newton's method finds the M-scale well within this many steps.
 
 
 def _residuals_of_fits(X: Design, y: Array, thetas: Array) -> Array:
@@ -176,8 +165,8 @@ def partial_out(problem: Problem, numeric: Array, sample: Block) -> tuple[Array,
     column of `thetas` is what the dummies leave of that numeric column. For the last one, it is the
     dummies' fit to the targets.
 
-    The fits are robust, as in Maronna and Yohai (2000). They share their weights, which fall with a
-    row's largest residual, so that each step needs one factorisation.
+    The fits share their weights, which fall with a row's largest residual, so that each step needs
+    one factorisation.
     """
     dummies = problem.with_pinned(numeric)
     hints = NO_HINTS
@@ -201,45 +190,6 @@ def partial_out(problem: Problem, numeric: Array, sample: Block) -> tuple[Array,
         residuals = _residuals_of_fits(sample.X, sample.y, thetas)
         units = np.where(is_dense, np.maximum(typical_sizes(residuals), least_units), units)
     return thetas, residuals
-
-
-def _weigh_by_bisquare(block: Block, r: Array, c: float) -> tuple[Array, Curvatures]:
-    """Return the gradient of the bisquare loss, and the rows' weights for the next step."""
-    weights = bisquare_root_weight(r.clip(-c, c), c) ** 2
-    h = np.maximum(weights, _REJECTED_WEIGHT * np.square(c / np.maximum(np.abs(r), c)))
-    return block.X.rmatvec(block.weights * weights * r.clip(-c, c)), Curvatures(h)
-
-
-def _residuals(block: Block, theta: Array) -> tuple[None, Array]:
-    return None, block.residuals(theta)
-
-
-def _scale_sums(block: Block, r: Array, c: float) -> Array:
-    return block.kernels.evaluate(Bisquare(c), block.weights, r, None)[0]
-
-
-def reweight(problem: Problem, start: Guess, share: float) -> Guess:
-    """Alternate between solving for the M-scale and a step of reweighted least squares.
-
-    The M-scale is that at which the mean loss is `share` of the greatest. The steps are shorter
-    than Newton's, and so often find a lower minimum where levels have few rows.
-    """
-    theta, c = start.theta, start.delta
-    hints = NO_HINTS
-    for step in range(_MOST_STEPS):
-        residuals = problem.scan_map(_residuals, theta)[1]
-        previous_c = c
-        for _ in range(_SCALE_STEPS):
-            loss, _, products, *_ = problem.sum(_scale_sums, residuals, c)
-            c = problem.floored(c * math.exp(log_step(loss, products, c, share)), theta)
-        if step and c > (1 - _SETTLED) * previous_c:
-            break
-        gradient, curvatures = problem.scan_map(_weigh_by_bisquare, residuals, c)
-        subproblem = Subproblem.least_squares(WeightedRows(problem, curvatures), hints)
-        accuracy = Accuracy(_RTOL * _SETTLED * c * c, 0.0)
-        theta = theta + subproblem.solve(theta, gradient, c, accuracy).move
-        hints = subproblem.hints()
-    return Guess(theta, c)
 
 
 # Starts
@@ -277,14 +227,19 @@ def find_starts(problem: Problem, numeric: Array, share: float, seed: int) -> li
         share if sample.X.n == problem.count else 0.5,
         least_threshold,
     )
-    return [search.mended(search.minima(seed, problem.blocks.pool)[0], seed)]
+    best = search.minima(seed, problem.blocks.pool)[0]
+    return [search.refine_rare_directions(best, seed)]
 
 
 def _from_least_squares(problem: Problem, share: float) -> Guess:
-    """Fit least squares, and go on from there by reweighting with the bisquare loss."""
+    """Fit least squares, and descend from there by reweighting.
+
+    Its steps are shorter than Newton's, and so often find a lower minimum where levels are small.
+    """
     found = solve(problem, Task(FixedThreshold(np.inf), tol=1e-3, certified=False))
-    threshold = problem.floored(TUNING * found.point.median(0.1) / GAUSSIAN_MAD, found.theta)
-    return reweight(problem, Guess(found.theta, threshold), share)
+    task = Task(MScale(share, ReweightedBisquare), tol=_RANKING_TOL, max_iter=60, certified=False)
+    found = solve(problem, task, _with_threshold(problem, found.theta, 0.0))
+    return Guess(found.theta, found.delta)
 
 
 def _partialled_starts(
@@ -315,7 +270,7 @@ def _partialled_starts(
     starts = (thetas @ np.append(found[:-1], 1.0) for found in finalists)
     refitted = (refit(problem, numeric, theta, delta / TUNING) for theta in starts)
     return [
-        _mended(
+        _refine_rare_directions(
             sample,
             numeric[is_unexplained],
             Guess(theta, delta),
@@ -327,20 +282,20 @@ def _partialled_starts(
     ]
 
 
-def _mended(
+def _refine_rare_directions(
     sample: Block, columns: Array, start: Guess, intercept: bool, least_threshold: float, seed: int
 ) -> Guess:
-    """Correct `start` along the directions that few rows share, by `RandomSearch.mended`.
+    """Correct `start` along the directions that few rows share.
 
     Partialling spreads a rare column over all rows of its levels, which hides it from the search.
-    So the original columns are mended, with the dummies' effects held fixed.
+    So the original columns are refined, with the dummies' effects held fixed.
     """
     if not len(columns):
         return start
     targets = sample.y - sample.X.matvec(start.theta[:-1], start.theta[-1])
     rows = Block(sample.X.columns(columns), frozen(targets), sample.weights)
     search = RandomSearch(rows, intercept, 0.5, least_threshold)
-    move = search.mended(Guess(np.zeros(len(columns) + 1), start.delta), seed).theta
+    move = search.refine_rare_directions(Guess(np.zeros(len(columns) + 1), start.delta), seed).theta
     theta = start.theta.copy()
     theta[columns] += move[:-1]
     theta[-1] += move[-1]

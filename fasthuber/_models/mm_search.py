@@ -365,10 +365,9 @@ _RARE_LEVERAGE = 2.0
 # The rows of rare directions get this relative weight when the size of a proposed change is
 # measured.
 _RARE_WEIGHT = 1e-5
-_PROPOSALS = 16  # A round tries this many rows' proposals, and mends one direction.
-# Mending takes at most this many rounds for each column.
-_ROUNDS_PER_COLUMN = 3
-_WORTH_MENDING = 1e-5  # A proposal must lower the scale by this share.
+_PROPOSALS = 16  # A round tries this many rows' proposals, and corrects one direction.
+_ROUNDS_PER_COLUMN = 3  # There are at most this many rounds for each column.
+_LEAST_GAIN = 1e-5  # A proposal must lower the scale by this share.
 _DIFFERENT = 0.25  # Fits that differ by this many thresholds, on average, are different minima.
 
 
@@ -488,7 +487,7 @@ class RandomSearch:
                 chosen.append(k)
         return chosen
 
-    def mended(self, start: Guess, seed: int) -> Guess:
+    def refine_rare_directions(self, start: Guess, seed: int) -> Guess:
         """Improve `start` along rare directions, by the proposals of the rows that it rejects."""
         w, threshold = start.theta[:-1], start.delta
         rng = np.random.default_rng(seed)
@@ -517,7 +516,7 @@ class RandomSearch:
                 np.vstack([theta, theta - moves]), _FIRST_STEPS, threshold
             )
             # The first fit is `theta` after the same refinement, which makes the comparison fair.
-            is_better = thresholds[1:] < (1 - _WORTH_MENDING) * thresholds[0]
+            is_better = thresholds[1:] < (1 - _LEAST_GAIN) * thresholds[0]
             untried[rows[~is_better]] = False
             if is_better.any():
                 thetas, thresholds = whole.refine(

@@ -324,12 +324,12 @@ class MScale(FixedPointRule):
     Each step of the fit then lowers the scale, so no search is needed.
     """
 
-    def __init__(self, share: float) -> None:
+    def __init__(self, share: float, kind: type[Bisquare] = Bisquare) -> None:
         super().__init__(TUNING)
-        self._share = share
+        self._share, self._kind = share, kind
 
     def loss(self, delta: float) -> Loss:
-        return Bisquare(delta)
+        return self._kind(delta)
 
     def _scale(self, point: Point, delta: float, rtol: float) -> float:
         return (
