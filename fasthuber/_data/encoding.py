@@ -1,4 +1,8 @@
-"""Map a table's columns, levels and gaps to a model's coefficients."""
+"""Map a table's columns, levels and gaps to a model's coefficients.
+
+A numeric column has one coefficient, and a second if its gaps have a 0/1 indicator. A factor has
+one for each of its levels.
+"""
 
 import tempfile
 from collections import Counter
@@ -15,13 +19,6 @@ from .design import BLOCK_VALUES
 from .labels import Labels, in_order
 from .layouts import is_mapped
 from .table import SplitTable, column_label
-
-# Columns and levels
-# ------------------
-# Map the columns of a table to the coefficients of a model.
-#
-# A numeric column has one coefficient, and a second if its gaps (missing values) have a 0/1
-# indicator. A factor, which is a categorical column, has one for each of its levels.
 
 
 @dataclass(frozen=True)
@@ -236,8 +233,6 @@ def distinct(names: list[str]) -> list[str]:
 
 # Gaps
 # ----
-# Find the rows that have gaps (missing values), or fill the gaps so that those rows can stay.
-#
 # A gap in a numeric column is filled with the column's weighted mean, and a 0/1 indicator column
 # marks it. A gap in a categorical column becomes one more level. Below, `numbers` holds the
 # numeric columns with NaN for a gap, and `codes` the categorical ones with −1 for a gap.

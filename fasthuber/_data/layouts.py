@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -18,9 +19,6 @@ from .table import check_kind, float_type
 
 # Dense
 # -----
-# Wrap a dense array as a `Design`. It may be in C or Fortran order, in memory or in a mapped file.
-#
-# The array is copied only if neither its rows nor its columns are contiguous and aligned.
 
 # Forming a dense Gram matrix of d columns takes about as long as d / 16 products `X @ w`.
 GRAM_COLUMNS_PER_PRODUCT = 16
@@ -138,8 +136,6 @@ def dense_design(X: Array) -> Design:
 
 # Sparse
 # ------
-# Convert any SciPy sparse matrix to a design in CSR (compressed sparse row) format.
-#
 # Kernels don't check bounds and neither do SciPy's conversions, so the structure is checked first.
 
 
@@ -208,7 +204,7 @@ class Sparse(Design):
     def columns(self, chosen: Array) -> Design:
         return trusted_csr(self.array()[:, chosen]).on(self.compiled)
 
-    def array(self) -> Any:
+    def array(self) -> sp.csr_array:
         rows, indices = self.rows, self._columns_at(self._span)
         signed = f"i{indices.itemsize}"
         indptr = (rows.indptr - rows.indptr[0]).astype(signed if self.stored < 2**31 else "i8")
@@ -222,13 +218,13 @@ class Sparse(Design):
         return largest_magnitude(self.rows.data[self._span])
 
 
-def trusted_csr(X: Any, factors: tuple[range, ...] = ()) -> Design:
+def trusted_csr(X: sp.csr_array, factors: tuple[range, ...] = ()) -> Design:
     """Wrap a CSR array that this package built, without checking it."""
     rows = Csr(frozen(X.data), _unsigned(X.indices, "indices"), _unsigned(X.indptr, "indptr"))
     return Sparse(rows, int(X.shape[0]), int(X.shape[1]), False, factors)
 
 
-def sparse_design(X: Any, pool: Pool) -> Design:
+def sparse_design(X: sp.sparray, pool: Pool) -> Design:
     """Check a caller's sparse matrix and wrap it. Duplicate entries are summed, in a copy."""
     check_kind(X.dtype, "X")
     X = X if X.format == "csr" else _convert(X)
@@ -248,7 +244,7 @@ def sparse_design(X: Any, pool: Pool) -> Design:
     return matrix
 
 
-def _convert(X: Any) -> Any:
+def _convert(X: sp.sparray) -> sp.csr_array:
     """Convert another format to CSR, after checking the indices of CSC, BSR and COO."""
     if X.format == "csc":
         _checked(X.data, X.indices, X.indptr, X.shape[::-1], "column", "row")
@@ -274,7 +270,7 @@ def _unsigned(array: Array, name: str) -> Array:
 
 
 def _checked(
-    data: Array, indices: Array, indptr: Array, shape: Any, major: str, minor: str
+    data: Array, indices: Array, indptr: Array, shape: Sequence[int], major: str, minor: str
 ) -> Sparse:
     """Check the arrays of a compressed matrix, and wrap them as if they were CSR.
 
@@ -324,11 +320,7 @@ def _has_duplicates(X: Design) -> bool:
 
 # Numbers beside codes
 # --------------------
-# Store a design matrix that has categorical columns, without forming their one-hot columns.
-#
-# A categorical column is called a factor, and X has a column for each of its levels. A row stores
-# its numeric values, and one code for each factor: the index of the column of X in which it has a
-# 1.
+# A row stores its numbers, and one code for each factor: the column of X in which it has a 1.
 
 
 class Categorical(Design):
@@ -391,7 +383,7 @@ class Categorical(Design):
             product += w.take(column)
         return product
 
-    def array(self) -> Any:
+    def array(self) -> sp.csr_array:
         """Build the CSR array. Each row holds its numbers, and then a 1 for each factor."""
         numbers, codes = self._numbers, self.codes()
         per_row = self.stored // self.n
@@ -442,11 +434,6 @@ def coded_design(numbers: Array, codes: Array, factors: tuple[range, ...], d: in
     return Categorical(rows, len(codes), d, mapped=False, factors=factors)
 
 
-# Joining rows
-# ------------
-# Join the rows of several design matrices, whatever their layouts.
-
-
 def stack(designs: Sequence[Design]) -> Design:
     """Put designs one above the other. The result is dense if all are, and CSR otherwise."""
     if len(designs) == 1:
@@ -460,8 +447,6 @@ def stack(designs: Sequence[Design]) -> Design:
 
 # Used columns
 # ------------
-# Renumber the used columns of a sparse matrix, so that the empty ones cost nothing.
-#
 # Hashing leaves most columns empty. A fit sees only the used ones, in which some row stores a
 # value. `used` lists their numbers in X. It is None if X stays as it is.
 
@@ -469,7 +454,7 @@ _LARGE_COPY = 1 << 22  # A copy of this many indices takes 16 MB.
 _FIRST_VALUES = 1 << 14  # These few values usually show that narrow data has no empty column.
 
 
-def _kernels(X: Design) -> Any:
+def _kernels(X: Design) -> ModuleType:
     return kernels_of(should_compile(not is_small_job(X.n, X.d, X.stored)))
 
 

@@ -1,4 +1,4 @@
-"""Check a caller's options, and speak to the caller."""
+"""Check a caller's options and a job's memory, and show warnings and progress to the caller."""
 
 import contextlib
 import math
@@ -11,13 +11,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-
-# Options and warnings
-# --------------------
-# Check scalar options, and issue warnings that point at the caller's line.
-#
-# It also checks the memory that a job needs, draws seeds, and gives classes their public module
-# name.
 
 T = TypeVar("T")
 # A process that has imported NumPy and SciPy is taken to have this much memory to spare.
@@ -115,11 +108,6 @@ def public(cls: type[T]) -> type[T]:
     """Make pickles name a class as `fasthuber.Name`, so that its private module can move."""
     cls.__module__ = "fasthuber"
     return cls
-
-
-# Progress bars
-# -------------
-# Draw a progress bar with tqdm, for callers who ask for one with `verbose`.
 
 
 class _NoBar:

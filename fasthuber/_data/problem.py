@@ -1,4 +1,9 @@
-"""Define `Problem`, through which solvers pass over the rows."""
+"""Define `Problem`, through which solvers pass over the rows, and draw samples of it.
+
+A problem caches the facts that no fit changes. Those of X, such as the columns' medians, keep the
+digits of sums. Those of y set the first point, the rounding error of a residual and the threshold's
+floor. The targets' spread is the median of their nonzero distances from their median.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,20 +14,25 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._kernels.arrays import ROUNDING, Array, dot, frozen
+from .._kernels.arrays import ROUNDING, Array, Weighted, dot, frozen
 from .._kernels.backend import kernels_of
 from .._kernels.operands import Distribution
 from .blocks import Block, Blocks, LocalBlocks, RowState, Shape, join, outside, spread_rows
 from .design import Design, largest_magnitude
 from .inputs import LARGEST, Origin
 
-# Facts about X
-# -------------
-# The facts, such as the columns' medians and moments, are those that no fit changes. A share is a
-# row's weight over the total. A row "stores" a column unless sparse storage leaves that entry out.
-
 T = TypeVar("T")
 _TYPICAL_ROWS = 31  # The median of this many rows lies well within a column's bulk.
+FLOOR = 1e-8  # The least threshold is this share of the targets' spread.
+_LEAST_RANGE = 1e-100  # If targets varied by less, squares would underflow in a duality gap.
+_LEAST_ROUNDING = 1e-140  # The square of this is still a normal number.
+_EXACT_IN_FLOAT32 = 1e-6  # An exact fit to float32 data leaves this share of the targets' spread.
+# The spread is first sought down to the targets' range over this, since it is seldom smaller.
+_RANGE_PER_SPREAD = 4000
+_SPREAD_RTOL = 0.01  # The spread is found to this share: it only sets floors and first guesses.
+
+# Sums over a block
+# -----------------
 
 
 def _count_weight(block: Block) -> tuple[float, int]:
@@ -55,20 +65,6 @@ def _moments(block: Block, centre: Array) -> Array:
     return block.X.gram_diagonal(centre, block.weights)
 
 
-# The problem, and facts about y
-# ------------------------------
-# The targets set the first point, the rounding error of a residual and the least threshold. The
-# targets' "spread" is the median of their nonzero distances from their median.
-
-FLOOR = 1e-8  # The least threshold is this share of the targets' spread.
-_LEAST_RANGE = 1e-100  # If targets varied by less, squares would underflow in a duality gap.
-_LEAST_ROUNDING = 1e-140  # The square of this is still a normal number.
-_EXACT_IN_FLOAT32 = 1e-6  # An exact fit to float32 data leaves this share of the targets' spread.
-# The spread is first sought down to the targets' range over this, since it is seldom smaller.
-_RANGE_PER_SPREAD = 4000
-_SPREAD_RTOL = 0.01  # The spread is found to this share: it only sets floors and first guesses.
-
-
 def _target_range(block: Block) -> tuple[list[float], list[float]]:
     y = block.y if block.weights is None else block.y[block.weights > 0]
     return [float(y.min(initial=np.inf))], [float(y.max(initial=-np.inf))]
@@ -78,28 +74,28 @@ def _target_sum(block: Block) -> float:
     return float(block.y.sum()) if block.weights is None else dot(block.weights, block.y)
 
 
-def _targets(block: Block) -> tuple[Array, Array]:
-    return block.y, block.weights
+def _targets(block: Block) -> Weighted:
+    return Weighted(block.y, block.weights)
 
 
-def _target_deviations(block: Block, middle: float) -> tuple[Array, Array]:
-    return np.abs(block.y - middle), block.weights * (block.y != middle)
+def _target_deviations(block: Block, middle: float) -> Weighted:
+    return Weighted(np.abs(block.y - middle), block.weights * (block.y != middle))
 
 
 def _distribution(
-    function: Callable[..., tuple[Array, Array]], low: float, high: float, block: Block, *args: Any
+    function: Callable[..., Weighted], low: float, high: float, block: Block, *args: Any
 ) -> Distribution:
     return block.kernels.distribution(*function(block, *args), low, high)
 
 
 def median(
     add_up: Callable[..., Distribution],
-    function: Callable[..., tuple[Array, Array]],
+    function: Callable[..., Weighted],
     *args: Any,
     window: tuple[float, float] = (0.0, np.inf),
     rtol: float = 0.0,
     first: Distribution | None = None,
-    others: tuple[Array, Array] | None = None,
+    others: Weighted | None = None,
 ) -> float:
     """Find the median of the values and weights that `function(block, *args)` returns.
 
@@ -115,6 +111,10 @@ def median(
         return with_others(add_up(partial(_distribution, function, low, high), *args))
 
     return (zoom(*window) if first is None else with_others(first)).median(zoom, rtol)
+
+
+# The problem
+# -----------
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,7 +32,6 @@ from .table import MOST_COLUMNS
 
 # Blocks of lines
 # ---------------
-# Read paths, folders and binary files in blocks of whole lines, decompressing them if needed.
 
 MOST_LINE = 1 << 28  # A line may have this many bytes, which is room for over ten million values.
 _BLOCK_BYTES = 1 << 19  # This much text takes a millisecond to parse, and stays in the cache.
@@ -140,8 +139,6 @@ def whole_lines(source: Any) -> Iterator[tuple[bytes, int]]:
 
 # Parsing
 # -------
-# Parse blocks of svmlight lines into rows, in parallel, and report the file's first fault.
-#
 # A compiled kernel reads the lines. It writes NaN for any number that it can't convert itself, and
 # Python's `float` converts those here. A "word" is a run of text between blanks, such as `3:0.25`,
 # and an "offset" is a position in a block's text, in bytes.
@@ -350,7 +347,7 @@ def pieces_of(
 
 # Growing arrays
 # --------------
-# Build arrays of unknown length by appending to them, in memory or in .npy files.
+# An array of unknown length grows in memory or in a file.
 
 # An array gets this multiple of the length that the files so far predict, so that a slightly
 # denser remainder still fits.
@@ -448,7 +445,6 @@ def new_files_in(folder: Path, names: list[str]) -> Iterator[Path]:
 
 # The public readers
 # ------------------
-# Read svmlight (LIBSVM) files into a CSR matrix and targets, whole or a chunk at a time.
 
 _FILES = [f"{name}.npy" for name in ("data", "indices", "indptr", "y", "qid", "shape")]
 

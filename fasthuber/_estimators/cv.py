@@ -1,4 +1,8 @@
-"""Cross-validate the penalty of a Huber regression."""
+"""Choose the penalty of a Huber regression by cross-validation.
+
+Each fold fits a path, from the strongest penalty to the weakest. The penalty with the least mean
+held-out loss is then fitted to all rows.
+"""
 
 import copy
 from collections.abc import Iterable
@@ -40,10 +44,8 @@ from .huber import FastHuberRegressor
 from .path import choose_alphas, collect
 from .pose import checked_task
 
-# Folds
-# -----
-# Split and score the folds of a cross-validation with scikit-learn's splitters and scorers.
-#
+# scikit-learn's splitters and scorers
+# ------------------------------------
 # Metadata are the extra arguments, such as `groups`, that a splitter or a scorer asks for.
 
 Metadata = dict[str, Any]
@@ -158,10 +160,6 @@ class Scoring(NamedTuple):
 
 # The estimator
 # -------------
-# Choose the penalty of a Huber regression by cross-validation.
-#
-# Each fold fits a path: one fit for each penalty, from the strongest to the weakest, each starting
-# from the last. The penalty with the least mean held-out loss is then fitted to all rows.
 
 # These options are not passed on to the final `FastHuberRegressor`.
 _CV_ONLY_OPTIONS = ("alphas", "cv", "scoring", "verbose")

@@ -1,4 +1,8 @@
-"""Fit many small Huber regressions at once."""
+"""Fit a separate Huber regression to each group of rows, or to each column of y.
+
+One compiled kernel makes all the small fits, in batches that threads share. A fit that is too large
+for it, or that it can't prove optimal, is made by `FastHuberRegressor` instead.
+"""
 
 import contextlib
 import warnings
@@ -38,10 +42,6 @@ from .._solvers.newton import small_options
 from .._solvers.threshold import GAUSSIAN_MAD
 from .huber import FastHuberRegressor
 from .pose import checked_task
-
-# Batches of fits
-# ---------------
-# Run many small fits in a compiled kernel, in batches that are shared among threads.
 
 # Fits are batched so that one iteration of a batch reads about this many values. A kernel call then
 # takes a few milliseconds.
@@ -92,13 +92,6 @@ def fit_groups(
 
     return pool.map(run, [chosen[a:b] for a, b in pairwise(edges)])
 
-
-# The public function
-# -------------------
-# Fit a separate Huber regression to each group of rows, or to each column of y.
-#
-# One compiled kernel makes all the small fits by Newton's method. A fit that is too large for it,
-# or that it can't prove optimal, is made by `FastHuberRegressor` instead.
 
 _HINT = '; with missing="drop", fit_many leaves out such rows'
 

@@ -3,7 +3,7 @@
 All sums are taken in the whitened basis of `basis.py`, where the Hessian is the identity, and
 `influence.py` has each row's terms. The plain sandwich (Huber and Ronchetti, 2009, section 7.6)
 adds up the squared scores of the independent units, which are rows or clusters. It fails where few
-units decide a coefficient, in two ways, and both are mended from the units' leverages:
+units decide a coefficient, in two ways, and both are corrected by the units' leverages:
 
 - The fit bends towards such a unit, so its score is too small. A row's squared score is divided by
   1 − leverage (HC2). A cluster's score is the one that it has in the fit without it (CR3), and the
@@ -21,7 +21,7 @@ of cluster labels. `u` and `v` couple the coefficients to the threshold, as in `
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import scipy.sparse as sp
@@ -186,23 +186,26 @@ def _is_nested(inner: Array, outer: Array) -> bool:
     return bool((last[inner] == outer).all())
 
 
-def _score_sums(block: Block, terms: Terms, scores: Array, vectors: Array) -> Any:
-    """Sum the gradient, the scores' variances, and the most that the unscored rows could add to the
-    length of the whitened gradient.
-    """
+class _ScoreSums(NamedTuple):
+    gradient: Array
+    variance: float  # the mean of the scores' variances
+    slack: float  # the most that the unscored rows could add to the whitened gradient's length
+
+    def excess(self, vectors: Array) -> float:
+        length = float(np.linalg.norm(self.gradient @ vectors))
+        return max(length - self.slack, 0.0) ** 2 / (self.variance or 1.0)
+
+
+def _score_sums(block: Block, terms: Terms, scores: Array, vectors: Array) -> _ScoreSums:
     unscored, slack = terms.unscored, 0.0
     if len(unscored):
         lengths = np.sqrt(block.X.take(unscored).projected_norms(vectors))
         slack = dot(block.weights[unscored], lengths)
     variance = dot(block.weights, terms.variances(scores))
-    return block.X.rmatvec(block.weights * scores), variance, slack
+    return _ScoreSums(block.X.rmatvec(block.weights * scores), variance, slack)
 
 
-def _excess(vectors: Array, gradient: Array, variance: float, slack: float) -> float:
-    return max(float(np.linalg.norm(gradient @ vectors)) - slack, 0.0) ** 2 / (variance or 1.0)
-
-
-def _classic_sums(block: Block, terms: Terms, vectors: Array) -> Any:
+def _classic_sums(block: Block, terms: Terms, vectors: Array) -> tuple[_ScoreSums, Array]:
     curvatures = terms.curvatures
     moments = block.weights @ np.column_stack([curvatures, curvatures**2, curvatures > 0])
     return _score_sums(block, terms, terms.scores, vectors), moments
@@ -219,12 +222,13 @@ def _classic(
     sums, (mean, square, inliers) = problem.scan(_classic_sums, influence.terms, vectors)
     mean = max(mean, 1 / size)
     correction = 1 + p / size * (square / mean**2 - 1)
-    variance = (correction / mean) ** 2 * sums[1] / (size - p)
+    variance = (correction / mean) ** 2 * sums.variance / (size - p)
     df = max(inliers * size - p, 1.0) if inliers < 0.5 else np.inf
-    return Covariance(variance * np.eye(vectors.shape[1])), _excess(vectors, *sums), df
+    return Covariance(variance * np.eye(vectors.shape[1])), sums.excess(vectors), df
 
 
 # Independent rows
+# ----------------
 
 
 @dataclass(frozen=True)
@@ -302,7 +306,8 @@ class _Levels(NamedTuple):
             return free, 0.0
         # A column's mean in a level is that of the inliers. So an outlier lies farther from it than
         # a typical row does, just as an inlier lies nearer.
-        weights, squares = (sums.take(codes[self.finest]) for sums in self[:2])
+        level = codes[self.finest]
+        weights, squares = self.weights.take(level), self.squares.take(level)
         return free, (squares / weights - own) / weights
 
 
@@ -332,11 +337,24 @@ class _RowPass(NamedTuple):
         return self.levels.adjust(X, own, free) if self.levels else (free, 0.0)
 
 
-def _row_sums(block: Block, terms: Terms, given: _RowPass) -> tuple[Any, Array | None]:
-    """Sum `_score_sums`, the scores' Gram matrix, the threshold's terms and `_share_sums`.
+class _ThresholdSums(NamedTuple):
+    """The threshold's terms of `influence.py`. The last two are 0 if rows are clustered."""
 
-    The new state is each whitened row's squared length.
-    """
+    u: Array
+    v: Array
+    cross: Array  # the covariance of the scores with the rows' direct influence on the threshold
+    variance: float  # that of the direct influence
+
+
+class _RowSums(NamedTuple):
+    scores: _ScoreSums
+    gram: Array | None  # the scores' Gram matrix, unless rows are clustered
+    threshold: _ThresholdSums | None  # None unless the threshold is estimated
+    shares: Array | None  # `_share_sums`, if any row is heavy
+
+
+def _row_sums(block: Block, terms: Terms, given: _RowPass) -> tuple[_RowSums, Array | None]:
+    """Return the block's sums, and each whitened row's squared length if that was needed."""
     X, z, scores = block.X, given.z, terms.scores
     gram = threshold = shares = norms = None
     # A cluster's leverage includes its rows', but not a survey's weights or a quantile's density.
@@ -354,11 +372,11 @@ def _row_sums(block: Block, terms: Terms, given: _RowPass) -> tuple[Any, Array |
         gram = z.gram_part(X, weights * terms.variances(scores))
     if (direct := terms.threshold_scores) is not None:
         u, v = terms.threshold_slopes(block, scores)
-        threshold = u, v, np.zeros_like(u), 0.0
+        threshold = _ThresholdSums(u, v, np.zeros_like(u), 0.0)
         if not given.clustered:
             weights *= direct
-            threshold = u, v, X.rmatvec(weights * scores), dot(weights, direct)
-    return (_score_sums(block, terms, scores, z.vectors), gram, threshold, shares), norms
+            threshold = _ThresholdSums(u, v, X.rmatvec(weights * scores), dot(weights, direct))
+    return _RowSums(_score_sums(block, terms, scores, z.vectors), gram, threshold, shares), norms
 
 
 def _share_sums(block: Block, rows: Array, given: _RowPass, own: Array, free: Array) -> Array:
@@ -384,7 +402,9 @@ def _degrees_of_freedom(sums: Array, other_units: float) -> Array:
     return satterthwaite(sums[1] + rest, np.maximum(squares, 1e-300), sums[3])
 
 
-def _leverage_grams(block: Block, terms: Terms, norms: Array, given: _RowPass) -> Any:
+def _leverage_grams(
+    block: Block, terms: Terms, norms: Array, given: _RowPass
+) -> tuple[Array, Array | None]:
     """Sum the rows' `concentration`, and the Hessian of the rows whose noise is not seen."""
     z = given.z
     own, weights = z.units(block) * terms.expected_h, block.weights * terms.expected_h
@@ -395,6 +415,7 @@ def _leverage_grams(block: Block, terms: Terms, norms: Array, given: _RowPass) -
 
 
 # Clusters
+# --------
 
 
 def _traces(block: Block, terms: Terms, codes: Array, vectors: Array, number: int) -> Array:
@@ -411,45 +432,45 @@ def _weighted_scores(block: Block, terms: Terms, rows: Array) -> tuple[Array, Ar
     return (block.weights * terms.scores)[rows], direct
 
 
-def _cluster_scores(
-    X: Design, scores: Array, direct: Array, codes: Array, z: _Whitened, u: Array
-) -> list[tuple[Array, Array]]:
-    """Sum the rows' whitened scores by cluster, and return each chunk's codes and records.
+class _Scores(NamedTuple):
+    """The whitened scores of some clusters, summed over some of their rows."""
 
-    A record is a cluster's number of rows, and then its score.
-    """
-    pieces = []
-    for part in X.chunks(len(u), len(u) ** 2):
-        present, places = np.unique(codes[part], return_inverse=True)
-        members = sp.csc_array((scores[part], places, np.arange(len(places) + 1)))
-        sums = members @ X[part].matmat(z.vectors) + np.outer(np.bincount(places, direct[part]), u)
-        pieces.append((present, np.column_stack([np.bincount(places), sums])))
-    return pieces
+    codes: Array
+    counts: Array  # the number of those rows
+    sums: Array
 
+    @classmethod
+    def of(cls, whitened: Array, scores: Array, direct: Array, codes: Array, u: Array) -> Self:
+        present, places = np.unique(codes, return_inverse=True)
+        members = sp.csc_array((scores, places, np.arange(len(places) + 1)))
+        sums = members @ whitened + np.outer(np.bincount(places, direct), u)
+        return cls(present, np.bincount(places), sums)
 
-def _merged(pieces: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-    """Add up the records of each cluster."""
-    codes, places = np.unique(np.concatenate([piece[0] for piece in pieces]), return_inverse=True)
-    total, start = np.zeros((len(codes), pieces[0][1].shape[1])), 0
-    for _, records in pieces:
-        total[places[start : start + len(records)]] += records
-        start += len(records)
-    return codes, total
+    @classmethod
+    def merged(cls, pieces: list[Self]) -> Self:
+        codes = np.unique(np.concatenate([piece.codes for piece in pieces]))
+        counts, sums = np.zeros(len(codes), int), np.zeros((len(codes), pieces[0].sums.shape[1]))
+        for piece in pieces:
+            places = codes.searchsorted(piece.codes)
+            counts[places] += piece.counts
+            sums[places] += piece.sums
+        return cls(codes, counts, sums)
 
 
 @dataclass
 class _Waiting:
-    """The records of clusters whose other rows lie elsewhere. They are merged only when most are
-    repeats, which keeps the time linear in any order of the rows.
+    """The scores of clusters whose other rows lie elsewhere.
+
+    They are merged only when most are repeats, which keeps the time linear in any order of rows.
     """
 
-    pieces: list[tuple[Array, Array]]
+    pieces: list[_Scores]
     clusters: int
 
     def __add__(self, other: "_Waiting") -> "_Waiting":
         pieces = self.pieces + other.pieces
-        if sum(len(codes) for codes, _ in pieces) > 2 * self.clusters:
-            pieces = [_merged(pieces)]
+        if sum(len(piece.codes) for piece in pieces) > 2 * self.clusters:
+            pieces = [_Scores.merged(pieces)]
         return _Waiting(pieces, self.clusters)
 
 
@@ -463,11 +484,14 @@ def _light_sums(
         return gram, waiting
     X = block.X if len(rows) == block.X.n else block.X.take(rows)
     scores, direct = _weighted_scores(block, terms, rows)
-    for present, records in _cluster_scores(X, scores, direct, codes[rows], z, u):
-        complete = records[:, 0] == counts[present]
-        sums = records[complete, 1:]
+    for part in X.chunks(len(u), len(u) ** 2):
+        found = _Scores.of(
+            X[part].matmat(z.vectors), scores[part], direct[part], codes[rows[part]], u
+        )
+        complete = found.counts == counts[found.codes]
+        sums = found.sums[complete]
         gram += sums.T @ sums
-        waiting.pieces.append((present[~complete], records[~complete]))
+        waiting.pieces.append(_Scores(*(field[~complete] for field in found)))
     return gram, waiting
 
 
@@ -478,8 +502,8 @@ def _longest_run(width: int) -> int:
 
 def _heavy_sums(
     block: Block, terms: Terms, codes: Array, chosen: Array, z: _Whitened, u: Array
-) -> Any:
-    """Return the records of the `chosen` clusters, and rows whose Gram matrix is their Hessian."""
+) -> tuple[list[_Scores], list[tuple[Array, Array]]]:
+    """Return the `chosen` clusters' scores, and coded rows whose Gram matrix is their Hessian."""
     rows = np.flatnonzero((block.weights > 0) & chosen.take(codes))
     if not len(rows):
         return [], []
@@ -490,25 +514,25 @@ def _heavy_sums(
     # A long run of a cluster's rows is summed first, and stands as the root of its Gram matrix.
     is_long = lengths > _longest_run(len(u))
     scores, direct = _weighted_scores(block, terms, rows)
-    records, roots = [], []
+    pieces, roots = [], []
     for start, length in zip(starts[is_long], lengths[is_long], strict=True):
         run = slice(start, start + length)
         score = X[run].rmatvec(scores[run]) @ z.vectors + direct[run].sum() * u
-        records.append((labels[run][:1], np.append(length, score)[None]))
+        pieces.append(_Scores(labels[run][:1], np.array([length]), score[None]))
         values, axes = np.linalg.eigh(z.finished(z.gram_part(X[run], weights[run])))
         roots.append((np.full(len(u), labels[start]), (axes * np.sqrt(values.clip(0))).T))
     if len(short := np.flatnonzero(np.repeat(~is_long, lengths))):
-        X = X.take(short)
-        records += _cluster_scores(X, scores[short], direct[short], labels[short], z, u)
-        roots.append((labels[short], X.matmat(z.vectors) * np.sqrt(weights[short, None])))
-    return records, roots
+        whitened = X.take(short).matmat(z.vectors)
+        pieces.append(_Scores.of(whitened, scores[short], direct[short], labels[short], u))
+        roots.append((labels[short], whitened * np.sqrt(weights[short, None])))
+    return pieces, roots
 
 
-def _level_products(block: Block, terms: Terms, codes: Array, code: int, thetas: Array) -> Any:
+def _level_products(block: Block, terms: Terms, codes: Array, code: int, thetas: Array) -> Array:
     """Multiply one cluster's Hessian by `thetas`."""
     rows = np.flatnonzero(codes == code)
     if not len(rows):
-        return None
+        return np.zeros(thetas.shape)
     return row_products(block.X.take(rows), (block.weights * terms.h)[rows], thetas)[0]
 
 
@@ -533,9 +557,9 @@ class _Jackknife:
         self._hessian, self._unseen, self._concentration = np.zeros((3, width, width))
         self._shares, self._heavy = np.zeros((4, len(directions))), 0
 
-    def add(self, records: list[tuple[Array, Array]], roots: list[tuple[Array, Array]]) -> None:
+    def add(self, pieces: list[_Scores], roots: list[tuple[Array, Array]]) -> None:
         """Add whole clusters, as `_heavy_sums` gives them."""
-        scores = _merged(records)[1][:, 1:]
+        scores = _Scores.merged(pieces).sums
         labels, rows = map(np.concatenate, zip(*roots, strict=True))
         order = np.argsort(labels, kind="stable")
         found = []
@@ -584,6 +608,10 @@ def _two_way(one_way: Array, two_way: Array) -> Array:
     shares, directions = np.linalg.eigh((axes / roots).T @ two_way @ (axes / roots))
     directions = axes * roots @ directions
     return directions * np.where(shares < _LEAST_TWO_WAY_SHARE, 1.0, shares) @ directions.T
+
+
+# The sandwich
+# ------------
 
 
 class _Sandwich:
@@ -644,54 +672,64 @@ class _Sandwich:
         self, clusters: list[Clustering], shared_rank: int
     ) -> tuple[Covariance, float, Array]:
         """Return the covariance, the excess and the reported coefficients' degrees of freedom."""
-        problem, influence, z, size = self._problem, self._influence, self._z, self._size
-        width, given = z.vectors.shape[1], self._row_pass(bool(clusters))
-        (sums, gram, threshold, shares), norms = problem.scan_map(_row_sums, influence.terms, given)
-        u, v, cross = np.array(threshold[:3]) @ z.vectors if threshold else np.zeros((3, width))
+        z, given = self._z, self._row_pass(bool(clusters))
+        sums, norms = self._problem.scan_map(_row_sums, self._influence.terms, given)
+        zeros = np.zeros(len(z.vectors))
+        threshold = sums.threshold or _ThresholdSums(zeros, zeros, zeros, 0.0)
+        u, v, cross = np.array([threshold.u, threshold.v, threshold.cross]) @ z.vectors
 
         # Few rows may decide a coefficient, whether or not they are clustered.
         df, expected, concentration = np.full(len(self._reported), np.inf), None, None
-        if shares is not None:
-            spare = max(size - self._rank - sum(self._ranks.values()), 1.0)
-            df = _degrees_of_freedom(shares, size).clip(1, spare) * influence.df_per_row
-            df = np.where(df < _LEAST_DF, np.nan, np.where(df < NORMAL_DF, df.clip(1), np.inf))
-            concentration, unseen = problem.scan(_leverage_grams, influence.terms, norms, given)
-            concentration = z.finished(concentration) / influence.df_per_row
-            expected = None if unseen is None else np.eye(width) - z.finished(unseen)
+        if sums.shares is not None:
+            df = self._rows_df(sums.shares)
+            gram, unseen = self._problem.scan(_leverage_grams, self._influence.terms, norms, given)
+            concentration = z.finished(gram) / self._influence.df_per_row
+            expected = None if unseen is None else np.eye(len(u)) - z.finished(unseen)
 
         # The meat is the covariance of the scores, with their pull through the threshold.
-        if clusters:
-            ways, way_dfs = zip(*(self._clustered(way, u) for way in clusters), strict=True)
-            meat, expected = ways[0].matrix, ways[0].expected
-            if len(ways) == 3:  # Cameron, Gelbach and Miller (2011)
-                first, second, both = ways
-                meat = first.matrix + second.matrix
-                meat = _two_way(meat / 2, meat - both.matrix)
-                expected = first.expected + second.expected - both.expected
-            meat = meat * size / (size - shared_rank)
-            for way, way_df in zip(ways[:2], way_dfs[:2], strict=True):
-                df = np.minimum(df, way_df)
-                concentration = add(concentration, way.concentration)
+        if sums.gram is not None:
+            meat = z.finished(sums.gram) + np.outer(u, cross) + np.outer(cross, u)
+            meat += np.outer(u, u) * threshold.variance
         else:
-            meat = z.finished(gram) + np.outer(u, cross) + np.outer(cross, u)
-            meat += np.outer(u, u) * (threshold[3] if threshold else 0.0)
-
-        # The bread is `(I + u vᵀ)⁻¹`, by the formula of Sherman and Morrison.
-        bread = np.eye(width) - np.outer(u, v) / max(1 + dot(u, v), LEAST_FEEDBACK)
-        if not influence.convex and width:
-            values, axes = np.linalg.eigh(self._gram("curvatures"))
-            bread = (axes / np.maximum(values, _LEAST_CURVATURE)) @ axes.T @ bread
+            of_clusters, clusters_df = self._all_ways(clusters, u)
+            meat = of_clusters.matrix * self._size / (self._size - shared_rank)
+            expected, df = of_clusters.expected, np.minimum(df, clusters_df)
+            concentration = add(concentration, of_clusters.concentration)
+        bread = self._bread(u, v)
         covariance = Covariance(bread @ meat @ bread.T, expected, concentration)
 
-        variances = covariance.variances(self._reported) * size
+        variances = covariance.variances(self._reported) * self._size
         squares = np.einsum("jk,jk->j", self._reported, self._reported)
-        is_seen = variances > _NO_VARIANCE * sums[1] * squares
+        is_seen = variances > _NO_VARIANCE * sums.scores.variance * squares
         if not clusters:
-            is_seen &= variances < _ON_OUTLIERS * influence.largest_score**2 * squares
-        return covariance, _excess(z.vectors, *sums), np.where(is_seen, df, np.nan)
+            is_seen &= variances < _ON_OUTLIERS * self._influence.largest_score**2 * squares
+        return covariance, sums.scores.excess(z.vectors), np.where(is_seen, df, np.nan)
 
-    def _clustered(self, way: Clustering, u: Array) -> tuple[Any, Array]:
-        """Return `_Jackknife.result` for one way of clustering."""
+    def _rows_df(self, shares: Array) -> Array:
+        spare = max(self._size - self._rank - sum(self._ranks.values()), 1.0)
+        df = _degrees_of_freedom(shares, self._size).clip(1, spare) * self._influence.df_per_row
+        return np.where(df < _LEAST_DF, np.nan, np.where(df < NORMAL_DF, df.clip(1), np.inf))
+
+    def _bread(self, u: Array, v: Array) -> Array:
+        """Return `(H + u vᵀ)⁻¹`, by the formula of Sherman and Morrison."""
+        bread = np.eye(len(u)) - np.outer(u, v) / max(1 + dot(u, v), LEAST_FEEDBACK)
+        if self._influence.convex or not len(u):  # Then H is the identity.
+            return bread
+        values, axes = np.linalg.eigh(self._gram("curvatures"))
+        return (axes / np.maximum(values, _LEAST_CURVATURE)) @ axes.T @ bread
+
+    def _all_ways(self, clusters: list[Clustering], u: Array) -> tuple[Covariance, Array]:
+        """Combine two ways and their intersection as Cameron, Gelbach and Miller (2011) do."""
+        if len(clusters) == 1:
+            return self._one_way(clusters[0], u)
+        (first, first_df), (second, second_df), (both, _) = (self._one_way(c, u) for c in clusters)
+        total = add(first, second)
+        matrix = _two_way(total.matrix / 2, total.matrix - both.matrix)
+        combined = Covariance(matrix, total.expected - both.expected, total.concentration)
+        return combined, np.minimum(first_df, second_df)
+
+    def _one_way(self, way: Clustering, u: Array) -> tuple[Covariance, Array]:
+        """Return the scores' covariance and the degrees of freedom, for one column of clusters."""
         problem, z, counts = self._problem, self._z, way.counts
         state = self._influence.terms, way.codes
         lengths = np.linalg.norm(self._reported, axis=1, keepdims=True)
@@ -714,7 +752,7 @@ class _Sandwich:
             may_be_heavy = traces > _HEAVY_CLUSTER
         if counts[~may_be_heavy].any():
             gram, waiting = problem.scan(_light_sums, *state, counts * ~may_be_heavy, z, u)
-            scores = _merged(waiting.pieces)[1][:, 1:]
+            scores = _Scores.merged(waiting.pieces).sums
             jackknife.gram += gram + scores.T @ scores
         # A block gives at most a few rows for each coefficient and cluster.
         kept_rows = np.minimum(counts, len(way.codes) * _longest_run(len(u))) * may_be_heavy

@@ -12,8 +12,10 @@ and Hoorelbeke (2003).
 """
 
 import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,47 +32,58 @@ from .._solvers.threshold import TUNING, UNBOUNDED
 
 # A row with no curvature keeps this share of its IRLS weight, so that a level which has only
 # outliers can still be partialled out. It changes nothing else.
-LEAST_CURVATURE = 1e-7
+_LEAST_CURVATURE = 1e-7
 _CONCAVE_CURVATURE = 0.1  # Where the bisquare is concave, a row keeps this share of that weight.
 _SAMPLE_ROWS = 100_000  # This many residuals give any quantile that is needed to about 1%.
 
 
-class Terms(Protocol):
+@dataclass
+class Terms(ABC):
     """The terms of an estimator's equations, for the rows of one block.
 
-    It stores little but their residuals, and computes the rest on demand. Scores are in the
+    It stores little but their residuals, and computes the rest on demand. Both are in the
     influence's unit.
     """
 
+    r: Array
+
     @property
+    @abstractmethod
     def scores(self) -> Array:
-        """Each row's ψ, the derivative of the loss at its residual."""
+        """Each row's ψ."""
 
     @property
-    def curvatures(self) -> Array:
-        """Each row's ψ′, which may be negative."""
-
-    @property
+    @abstractmethod
     def h(self) -> Array:
         """Each row's weight in the Hessian: ψ′, but positive unless the fit rejects the row."""
 
     @property
+    def curvatures(self) -> Array:
+        """Each row's ψ′, which may be negative."""
+        return self.h
+
+    @property
     def expected_h(self) -> Array:
-        """The mean of `h` at the row's columns, where a model of the noise gives it. Else `h`."""
+        """The mean of `h` at the row's columns, where a model of the noise gives it."""
+        return self.h
 
     def variances(self, scores: Array) -> Array:
         """Estimate each score's variance, before a correction for leverage."""
+        return scores * scores
 
     @property
     def threshold_scores(self) -> Array | None:
         """Each row's `e`, or None if the threshold is not estimated."""
+        return None
 
     def threshold_slopes(self, block: Block, scores: Array) -> Array:
         """Sum the block's parts of `u` and `v`, and return them as the two rows of an array."""
+        return np.zeros((2, block.X.d + 1))
 
     @property
     def unscored(self) -> Array:
         """The rows that a quantile fit passes through. Their scores may be anything up to ±1."""
+        return np.empty(0, np.intp)
 
 
 class Influence(NamedTuple):
@@ -100,11 +113,11 @@ def _sample(block: Block, values: Array, share: float) -> list[tuple[Array, Arra
     return [(values, weights)]
 
 
-def residuals_of(problem: Problem, theta: Array, unit: float) -> RowState:
+def _residuals_of(problem: Problem, theta: Array, unit: float) -> RowState:
     return problem.scan_map(_residuals, theta, unit)[1]
 
 
-def sample_of_values(problem: Problem, values: RowState) -> tuple[Array, Array]:
+def _sample_of_values(problem: Problem, values: RowState) -> tuple[Array, Array]:
     """Sample the blocks' values, or take all if they are few. The weights returned sum to 1."""
     pieces = problem.sum(_sample, values, _SAMPLE_ROWS / problem.count)
     sample, weights = map(np.concatenate, zip(*pieces, strict=True))
@@ -112,6 +125,7 @@ def sample_of_values(problem: Problem, values: RowState) -> tuple[Array, Array]:
 
 
 # Huber
+# -----
 
 
 class _MedianWindow(NamedTuple):
@@ -123,8 +137,8 @@ class _MedianWindow(NamedTuple):
     share: float  # the share of the weight, from `low` to `high`
 
 
-class _HuberTerms(NamedTuple):
-    r: Array
+@dataclass
+class _HuberTerms(Terms):
     loss: Huber
     window: _MedianWindow | None  # None if the threshold was given
 
@@ -140,15 +154,8 @@ class _HuberTerms(NamedTuple):
     def h(self) -> Array:
         magnitudes = np.abs(self.r)
         h = np.maximum(magnitudes, self.loss.high)
-        np.divide(LEAST_CURVATURE * self.loss.high, h, out=h)
+        np.divide(_LEAST_CURVATURE * self.loss.high, h, out=h)
         return np.maximum(h, magnitudes <= self.loss.high, out=h)
-
-    @property
-    def expected_h(self) -> Array:
-        return self.h
-
-    def variances(self, scores: Array) -> Array:
-        return scores * scores
 
     @property
     def threshold_scores(self) -> Array | None:
@@ -173,12 +180,10 @@ class _HuberTerms(NamedTuple):
             v = block.X.take(near).rmatvec(block.weights[near] * signs / (share * middle))
         return np.array([u, v])
 
-    @property
-    def unscored(self) -> Array:
-        return np.empty(0, np.intp)
 
-
-def _huber_terms(_: Block, r: Array, loss: Huber, window: _MedianWindow | None) -> Any:
+def _huber_terms(
+    _: Block, r: Array, loss: Huber, window: _MedianWindow | None
+) -> tuple[None, Terms]:
     return None, _HuberTerms(r, loss, window)
 
 
@@ -191,10 +196,10 @@ def huber_influence(
     unit = min(delta, scale)
     threshold = min(delta / unit, UNBOUNDED)
     loss = Huber(-threshold, threshold)
-    residuals = residuals_of(problem, theta, unit)
+    residuals = _residuals_of(problem, theta, unit)
     window = None
     if estimated:
-        r, weights = sample_of_values(problem, residuals)
+        r, weights = _sample_of_values(problem, residuals)
         half = median_window(min(size, _SAMPLE_ROWS))
         magnitudes = np.abs(r)
         low, middle, high = weighted_quantiles(magnitudes, weights, [0.5 - half, 0.5, 0.5 + half])
@@ -206,12 +211,17 @@ def huber_influence(
 
 
 # MM
+# --
 
 
-class _BisquareTerms(NamedTuple):
-    r: Array
+@dataclass
+class _BisquareTerms(Terms):
     loss: Bisquare
-    threshold_scores: Array
+    influences: Array  # on the scale
+
+    @property
+    def threshold_scores(self) -> Array:
+        return self.influences
 
     @property
     def scores(self) -> Array:
@@ -226,21 +236,10 @@ class _BisquareTerms(NamedTuple):
         irls_weights = bisquare_root_weight(self.r, self.loss.c) ** 2
         return np.maximum(self.curvatures, _CONCAVE_CURVATURE * irls_weights)
 
-    @property
-    def expected_h(self) -> Array:
-        return self.h
-
-    def variances(self, scores: Array) -> Array:
-        return scores * scores
-
     def threshold_slopes(self, block: Block, scores: Array) -> Array:
         """The S-estimate minimises the scale, so that doesn't move with it, and `v` is 0."""
         u = block.X.rmatvec(block.weights * (scores - self.r * self.curvatures))
         return np.array([u, np.zeros_like(u)])
-
-    @property
-    def unscored(self) -> Array:
-        return np.empty(0, np.intp)
 
 
 def _bisquare_terms(
@@ -251,7 +250,7 @@ def _bisquare_terms(
     loss: Bisquare,
     mean: float,
     slope: float,
-) -> Any:
+) -> tuple[None, Terms]:
     r = np.clip(block.residuals(theta) / scale, -loss.c, loss.c)
     s_losses = Bisquare(TUNING).value(np.clip(s_residuals, -TUNING, TUNING))
     return None, _BisquareTerms(r, loss, (s_losses - mean) / slope)
@@ -263,8 +262,8 @@ def mm_influence(
     """`s_theta` is the S-estimate, whose residuals gave the scale. None takes that as known."""
     loss = Bisquare(delta / scale)
     s_loss = Bisquare(TUNING)
-    s_residuals = residuals_of(problem, theta if s_theta is None else s_theta, scale)
-    r, weights = sample_of_values(problem, s_residuals)
+    s_residuals = _residuals_of(problem, theta if s_theta is None else s_theta, scale)
+    r, weights = _sample_of_values(problem, s_residuals)
     r = np.clip(r, -TUNING, TUNING)
     mean = dot(weights, s_loss.value(r))
     slope = dot(weights, s_loss.derivative(r) * r) or np.inf
@@ -273,7 +272,9 @@ def mm_influence(
     return Influence("MM regression", scale, terms, scale, loss.c, convex=False)
 
 
-# Quantiles. Their influence needs the noise's density at the quantile, which differs between rows.
+# Quantiles
+# ---------
+# A quantile's influence needs the noise's density at the quantile, which differs between rows.
 # A regression of `log |r|` on the columns gives each row a scale. The rows within a few scales of
 # the fit then show the density (Powell, 1991), and their share follows Hall and Sheather (1988).
 # The result is consistent even where the regression is wrong.
@@ -294,7 +295,7 @@ _NO_DENSITY = (
 )
 
 
-def bandwidth(size: float, quantile: float) -> float:
+def _bandwidth(size: float, quantile: float) -> float:
     """The share of the rows, on each side of the fit, that show the density at it."""
     normal = NormalDist()
     x, z = normal.inv_cdf(quantile), normal.inv_cdf((1 + _LEVEL) / 2)
@@ -312,8 +313,8 @@ class _Density(NamedTuple):
     variance_factor: float
 
 
-class _QuantileTerms(NamedTuple):
-    r: Array
+@dataclass
+class _QuantileTerms(Terms):
     scales: Array
     density: _Density
 
@@ -338,21 +339,10 @@ class _QuantileTerms(NamedTuple):
     def expected_h(self) -> Array:
         return self.density.mean / self.scales
 
-    @property
-    def curvatures(self) -> Array:
-        return self.h
-
     def variances(self, scores: Array) -> Array:
         variances, quantile = self.density.variance_factor * scores**2, self.density.quantile
         variances[self.unscored] = quantile * (1 - quantile)
         return variances
-
-    @property
-    def threshold_scores(self) -> Array | None:
-        return None
-
-    def threshold_slopes(self, block: Block, scores: Array) -> Array:
-        return np.zeros((2, block.X.d + 1))
 
 
 def _log_sizes(block: Block, r: Array, zero: float, least: float) -> tuple[Array, Curvatures]:
@@ -384,7 +374,9 @@ def _log_scales(block: Block, theta: Array) -> tuple[None, Array]:
     return None, block.X.matvec(theta[:-1], theta[-1])
 
 
-def _terms(_: Block, r: Array, log_scales: Array, bounds: Array, density: _Density) -> Any:
+def _terms(
+    _: Block, r: Array, log_scales: Array, bounds: Array, density: _Density
+) -> tuple[None, Terms]:
     return None, _QuantileTerms(r, np.exp(log_scales.clip(*bounds)), density)
 
 
@@ -393,12 +385,12 @@ def quantile_influence(
 ) -> Influence:
     """The noise's scale may depend on `columns`."""
     parameters = count_parameters(problem)  # The fit passes through a row for each.
-    residuals = residuals_of(problem, theta, 1.0)
-    r, weights = sample_of_values(problem, residuals)
+    residuals = _residuals_of(problem, theta, 1.0)
+    r, weights = _sample_of_values(problem, residuals)
     sizes, on_fit = np.abs(r), int(parameters * len(r) / problem.count)
     if on_fit >= len(r):
         raise ValueError(f"The sample has {problem.count} rows: it must exceed p = {parameters}")
-    ordered, share = np.sort(sizes), 2 * bandwidth(size, quantile)
+    ordered, share = np.sort(sizes), 2 * _bandwidth(size, quantile)
     middle, mean_size = ordered[(on_fit + len(r)) // 2], dot(weights, sizes)
     zero = max(
         ordered[on_fit - 1] if on_fit else 0.0, _TIED * middle if len(r) == problem.count else 0.0
@@ -412,7 +404,7 @@ def quantile_influence(
 
     model = _scale_model(problem, residuals, columns, zero, _TIED * middle, size)
     log_scales = problem.scan_map(_log_scales, model)[1]
-    logs = sample_of_values(problem, log_scales)[0]
+    logs = _sample_of_values(problem, log_scales)[0]
     bounds, off_fit = np.quantile(logs, [_TRIMMED, 1 - _TRIMMED]), sizes > zero
     relative, weights = (sizes / np.exp(logs.clip(*bounds)))[off_fit], weights[off_fit]
     share = min(max(share, _LEAST_NEAR_ROWS / (size * weights.sum())), 1.0)
@@ -438,5 +430,5 @@ def quantile_influence(
     )
     terms = problem.map(_terms, residuals, log_scales, bounds, density)[1]
     # An error is inversely proportional to the count of near rows, so two make a degree of freedom.
-    name, df = f"Quantile regression at {quantile:g}", bandwidth(size, quantile)
+    name, df = f"Quantile regression at {quantile:g}", _bandwidth(size, quantile)
     return Influence(name, 0.0, terms, 2 * reach, np.inf, smooth=False, df_per_row=df)

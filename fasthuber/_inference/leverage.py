@@ -5,7 +5,7 @@ squared deviations. The fit has already found a bound on each column's values. A
 only if that bound is far beyond its typical deviation: first in a sample, and then in all rows.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,7 +48,9 @@ def _has_far_value(block: Block, columns: Array, medians: Array, limits: Array) 
     return (largest > limits).astype(int)
 
 
-def _far_rows(block: Block, columns: Array, medians: Array, limits: Array) -> Any:
+def _far_rows(
+    block: Block, columns: Array, medians: Array, limits: Array
+) -> tuple[Array, tuple[list[int], ...]]:
     """Return four sums for each column, and the numbers of its first far rows.
 
     The sums are the far rows' weight, their variation, all rows' variation, and the far rows'

@@ -1,16 +1,15 @@
 """Define the `Array` type, and the small numerical helpers that every layer uses."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-# Arrays
-# ------
-# Define the `Array` type, weighted quantiles, and small array helpers that every layer uses.
-
 Array = NDArray[Any]
+Values = Any  # an array in NumPy, and a single number in a kernel
+# The rounding error of a sum of a few terms, as a share of their size.
+ROUNDING = 4 * float(np.finfo(np.float64).eps)
 _BLAS_THREADS_FROM = 10_000  # OpenBLAS starts threads for vectors longer than this.
 
 
@@ -34,6 +33,14 @@ def symmetric(upper: Array) -> Array:
 # A running sum of weights counts as equal to a quantile's share if they differ by at most this
 # fraction of the total weight. It is a generous allowance for rounding in the sum.
 TIE = 1e-9
+
+
+class Weighted(NamedTuple):
+    values: Array
+    weights: Array
+
+    def scaled(self, factor: float) -> "Weighted":
+        return Weighted(self.values, self.weights * factor)
 
 
 def weighted_quantiles(values: Array, weights: Array, shares: Sequence[float]) -> Array:
@@ -72,38 +79,28 @@ def weighted_median(values: Array, weights: Array | None) -> float:
     return float(weighted_quantiles(values, weights, [0.5])[0])
 
 
-# Rounding
-# --------
-# Define the floating-point rounding error that all solvers allow for.
-
-# The rounding error of a sum of a few terms, as a share of their size.
-ROUNDING = 4 * float(np.finfo(np.float64).eps)
-
-
 # Elementwise functions
 # ---------------------
-# Define functions that work on arrays in NumPy, and on single numbers in a compiled kernel.
-#
 # A formula that uses only these and arithmetic is written once and serves both back ends.
 # `compiled/rows.py` gives Numba their scalar forms.
 
 
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: Values, b: Values) -> Values:
     return np.minimum(a, b)
 
 
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: Values, b: Values) -> Values:
     return np.maximum(a, b)
 
 
-def clip(value: Any, low: Any, high: Any) -> Any:
+def clip(value: Values, low: Values, high: Values) -> Values:
     return np.minimum(np.maximum(value, low), high)
 
 
-def square(value: Any) -> Any:
+def square(value: Values) -> Values:
     """Use this for `value ** 2`, which Numba compiles to a loop that prevents vectorising."""
     return value * value
 
 
-def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+def where(condition: Values, if_true: Values, if_false: Values) -> Values:
     return np.where(condition, if_true, if_false)

@@ -9,9 +9,9 @@ value is an estimate of its ψ at the optimum. Dual values give the duality gap,
 the objective is above its minimum; docs/derivations.md derives it.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from .arrays import clip, maximum, minimum, square, where
+from .arrays import Values, clip, maximum, minimum, square, where
 
 # Huber's loss has no curvature beyond its bounds. Newton's model gives such an outlier its IRLS
 # weight times a "slack" from 0 to 1, which falls as its dual value nears the bound.
@@ -34,7 +34,14 @@ _ASSUMED_CURVATURE = 0.05
 
 
 class Loss(Protocol):
-    """What the solvers ask of a loss. Residuals are arrays in NumPy and numbers in a kernel."""
+    """What the solvers ask of a loss."""
+
+    @property
+    def low(self) -> float:
+        """A lower bound on ψ. Only solvers that keep dual values need the bounds."""
+
+    @property
+    def high(self) -> float: ...
 
     @property
     def convex(self) -> bool: ...
@@ -46,28 +53,30 @@ class Loss(Protocol):
     def scaled(self, factor: float) -> "Loss":
         """Return the same loss with its threshold multiplied by `factor`."""
 
-    def value(self, r: Any) -> Any: ...
+    def value(self, r: Values) -> Values: ...
 
-    def derivative(self, r: Any) -> Any:
+    def derivative(self, r: Values) -> Values:
         """The first derivative, which is called ψ."""
 
-    def curvature(self, r: Any) -> Any:
+    def curvature(self, r: Values) -> Values:
         """The second derivative."""
 
-    def difference(self, r: Any, move: Any) -> Any:
+    def difference(self, r: Values, move: Values) -> Values:
         """`value(r + move) − value(r)`, exact even where a huge `r` would round `move` away."""
 
-    def fenchel_gap(self, r: Any, dual: Any) -> Any:
+    def fenchel_gap(self, r: Values, dual: Values) -> Values:
         """A row's part of the duality gap: `value(r) + conjugate(dual) − dual · r`.
 
         `conjugate` is the loss's convex conjugate. A loss that is not convex uses that of a local
         quadratic model.
         """
 
-    def infeasibility(self, dual: Any) -> Any:
+    def infeasibility(self, dual: Values) -> Values:
         """How far a dual value lies outside the conjugate's domain, times the threshold."""
 
-    def newton_weight(self, r: Any, old_loss: Any, old_r: Any, dual: Any, old_weight: Any) -> Any:
+    def newton_weight(
+        self, r: Values, old_loss: "Loss", old_r: Values, dual: Values, old_weight: Values
+    ) -> Values:
         """The positive curvature that Newton's model gives a row.
 
         The other arguments come from the last step, which predicted the dual value `dual`.
@@ -94,18 +103,18 @@ class Huber(NamedTuple):
     def scaled(self, factor: float) -> "Huber":
         return Huber(self.low * factor, self.high * factor)
 
-    def value(self, r: Any) -> Any:
+    def value(self, r: Values) -> Values:
         psi = clip(r, self.low, self.high)
         return psi * (r - 0.5 * psi)
 
-    def derivative(self, r: Any) -> Any:
+    def derivative(self, r: Values) -> Values:
         return clip(r, self.low, self.high)
 
-    def curvature(self, r: Any) -> Any:
+    def curvature(self, r: Values) -> Values:
         # The product turns the test into a float, for an array and for a single number alike.
         return 1.0 * ((self.low <= r) & (r <= self.high))
 
-    def difference(self, r: Any, move: Any) -> Any:
+    def difference(self, r: Values, move: Values) -> Values:
         # A residual that stays beyond one bound, or stays inside, has a formula with no
         # cancellation. Only one that crosses a bound needs the difference of two values.
         moved = r + move
@@ -114,17 +123,19 @@ class Huber(NamedTuple):
         crossing = new * (moved - 0.5 * new) - old * (r - 0.5 * old)
         return where(old == new, old * move, where(stays_inside, move * (r + 0.5 * move), crossing))
 
-    def fenchel_gap(self, r: Any, dual: Any) -> Any:
+    def fenchel_gap(self, r: Values, dual: Values) -> Values:
         psi = clip(r, self.low, self.high)
         feasible = clip(dual, self.low, self.high)
         gap = (psi - feasible) * (0.5 * (psi - feasible) + (r - psi))
         # A dual value beyond a bound is charged for the overstep, in proportion to the residual.
         return gap + 2.0 * maximum((feasible - dual) * r, 0.0)
 
-    def infeasibility(self, dual: Any) -> Any:
+    def infeasibility(self, dual: Values) -> Values:
         return abs(dual - clip(dual, self.low, self.high)) * maximum(self.high, -self.low)
 
-    def newton_weight(self, r: Any, old_loss: Any, old_r: Any, dual: Any, old_weight: Any) -> Any:
+    def newton_weight(
+        self, r: Values, old_loss: "Loss", old_r: Values, dual: Values, old_weight: Values
+    ) -> Values:
         """Give an inlier the curvature 1, and an outlier its IRLS weight times a slack.
 
         The slack is the relative distance of the row's dual value from the bound on its side
@@ -154,24 +165,24 @@ class Pinball(NamedTuple):
     def huber_threshold(self) -> float | None:
         return None
 
-    def value(self, r: Any) -> Any:
+    def value(self, r: Values) -> Values:
         return r * where(r > 0.0, self.high, self.low)
 
-    def derivative(self, r: Any) -> Any:
+    def derivative(self, r: Values) -> Values:
         return where(r > 0.0, self.high, self.low)
 
-    def curvature(self, r: Any) -> Any:
+    def curvature(self, r: Values) -> Values:
         """1 marks the rows at the kink."""
         return 1.0 * (r == 0.0)
 
-    def fenchel_gap(self, r: Any, dual: Any) -> Any:
+    def fenchel_gap(self, r: Values, dual: Values) -> Values:
         return r * (where(r > 0.0, self.high, self.low) - dual)
 
-    def infeasibility(self, dual: Any) -> Any:
+    def infeasibility(self, dual: Values) -> Values:
         return 0.0 * dual  # The one solver of this loss keeps its dual values within the bounds.
 
 
-def bisquare_root_weight(r: Any, c: Any) -> Any:
+def bisquare_root_weight(r: Values, c: Values) -> Values:
     """`1 − (r/c)²` within the threshold `c`, and 0 beyond. Its square is the IRLS weight."""
     u = r * (1.0 / c)
     return maximum(1.0 - u * u, 0.0)
@@ -181,6 +192,14 @@ class Bisquare(NamedTuple):
     """Tukey's loss `c²/6 · (1 − (1 − (r/c)²)³)`, which is constant beyond the threshold `c`."""
 
     c: float
+
+    @property
+    def low(self) -> float:
+        return -self.c
+
+    @property
+    def high(self) -> float:
+        return self.c
 
     @property
     def convex(self) -> bool:
@@ -193,18 +212,18 @@ class Bisquare(NamedTuple):
     def scaled(self, factor: float) -> "Bisquare":
         return Bisquare(self.c * factor)
 
-    def value(self, r: Any) -> Any:
+    def value(self, r: Values) -> Values:
         root = bisquare_root_weight(r, self.c)
         return minimum(r * r, self.c * self.c) * (1.0 + root + root * root) * (1 / 6)
 
-    def derivative(self, r: Any) -> Any:
+    def derivative(self, r: Values) -> Values:
         return r * square(bisquare_root_weight(r, self.c))
 
-    def curvature(self, r: Any) -> Any:
+    def curvature(self, r: Values) -> Values:
         root = bisquare_root_weight(r, self.c)
         return root * (5.0 * root - 4.0)
 
-    def difference(self, r: Any, move: Any) -> Any:
+    def difference(self, r: Values, move: Values) -> Values:
         # The difference is `c²/6 · (old³ − new³)`, which is factored here. `squares` is
         # `c² · (old − new)`, in a form without cancellation if both residuals are within `c`.
         old = bisquare_root_weight(r, self.c)
@@ -212,14 +231,16 @@ class Bisquare(NamedTuple):
         squares = where(old * new > 0.0, move * (2.0 * r + move), (old - new) * self.c * self.c)
         return squares * (old * old + old * new + new * new) * (1 / 6)
 
-    def fenchel_gap(self, r: Any, dual: Any) -> Any:
+    def fenchel_gap(self, r: Values, dual: Values) -> Values:
         psi = r * square(bisquare_root_weight(r, self.c))
         return square(psi - dual) * (0.5 / _ASSUMED_CURVATURE)
 
-    def infeasibility(self, dual: Any) -> Any:
+    def infeasibility(self, dual: Values) -> Values:
         return 0.0 * dual  # Every dual value is feasible. The product keeps the shape of `dual`.
 
-    def newton_weight(self, r: Any, old_loss: Any, old_r: Any, dual: Any, old_weight: Any) -> Any:
+    def newton_weight(
+        self, r: Values, old_loss: "Loss", old_r: Values, dual: Values, old_weight: Values
+    ) -> Values:
         """Use the true curvature, but with a positive floor where that is small or negative."""
         root = bisquare_root_weight(r, self.c)
         rejected = _REJECTED_WEIGHT / (1.0 + square(minimum(abs(r / self.c), _FARTHEST)))
@@ -231,6 +252,8 @@ class Bisquare(NamedTuple):
 class ReweightedBisquare(Bisquare):
     """The same loss, on which Newton's method takes the shorter steps of IRLS."""
 
-    def newton_weight(self, r: Any, old_loss: Any, old_r: Any, dual: Any, old_weight: Any) -> Any:
+    def newton_weight(
+        self, r: Values, old_loss: "Loss", old_r: Values, dual: Values, old_weight: Values
+    ) -> Values:
         rejected = _REJECTED_WEIGHT * square(self.c / maximum(abs(r), self.c))
         return maximum(square(bisquare_root_weight(r, self.c)), rejected)

@@ -9,12 +9,12 @@ or no noise, is left to the general solver.
 This is the NumPy definition. `compiled/small.py` has the kernel, which `fit_many` runs too.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
 
-from .arrays import Array, dot, minimum, weighted_median
+from .arrays import Array, Values, dot, minimum, weighted_median
 
 COLLAPSE = 1e-6  # A threshold that falls to this share of the first may be on its way to 0.
 # As a safeguard, the secant's threshold stays within this factor of the implied threshold.
@@ -243,7 +243,7 @@ def median_window(sample_size: float) -> float:
     return minimum(sample_size ** (-1 / 3), 0.25)
 
 
-def satterthwaite(first: Any, second: Any, fourth: Any) -> Any:
+def satterthwaite(first: Values, second: Values, fourth: Values) -> Values:
     """Return the degrees of freedom of a coefficient's estimated variance.
 
     The arguments are sums over the units, of powers of `share / (1 − leverage)`. The units'

@@ -100,8 +100,10 @@ class System(ABC):
         residual, last_gap = rhs, np.inf
         for _ in range(_MOST_REFINEMENTS):
             more = inverse(residual)
-            move, product = move + more, product + self.matvec(more)
-            residual = (rhs - product - self.penalty.curvature * move) * free
+            change = self.matvec(more)
+            move, product = move + more, product + change
+            # Computed afresh from `rhs`, it would have rounding errors for the inverse to magnify.
+            residual = (residual - change - self.penalty.curvature * more) * free
             gap = self.gap(residual)
             may_be_rough = not self.exact and dot(move, rhs) / 2 > accuracy.exact_below
             if may_be_rough or not accuracy.of_solve < gap <= _STALLED_GAP_SHARE * last_gap:

@@ -126,7 +126,7 @@ class _Band:
         """Write the solution for these levels to their rows of `out`."""
         out[self._order] = lapack.dpbtrs(self._cholesky, rhs[self._order], lower=True)[0]
 
-    def _block(self) -> Any:
+    def _block(self) -> "sp.csr_array | None":
         """Build the block without its `counts`, or return None if it has too many entries.
 
         Many products can add up to one entry, so the number of entries isn't known beforehand.
@@ -145,7 +145,7 @@ class _Band:
         return sp.vstack(pieces, format="csr")
 
     @cached_property
-    def _ordered(self) -> tuple[Array, Any, int] | None:
+    def _ordered(self) -> tuple[Array, sp.coo_array, int] | None:
         """Order the levels for a small bandwidth, by the reverse Cuthill–McKee method.
 
         Return the order, the block's lower triangle in that order, and its bandwidth.
@@ -304,7 +304,7 @@ class _Cells(NamedTuple):
     indptr: Array
     width: int
 
-    def table(self, weights: Array) -> Any:
+    def table(self, weights: Array) -> sp.csr_array:
         """Add up the rows' weights in each cell, as a CSR matrix."""
         sums = sum(np.bincount(cells, weights, len(self.indices)) for cells in self.of_rows)
         return sp.csr_array((sums, self.indices, self.indptr), (len(self.indptr) - 1, self.width))
@@ -338,7 +338,7 @@ def _find_cells(block: Block, factors: list[range]) -> tuple[None, _Cells]:
     return None, _Cells(of_rows, np.concatenate(indices), indptr, width)
 
 
-def _sum_of_tables(tables: list[Any]) -> Any:
+def _sum_of_tables(tables: list[sp.csr_array]) -> sp.csr_array:
     """Add up sparse tables by halves, since each addition copies all the cells so far."""
     if len(tables) < 2:
         return tables[0]

@@ -1,4 +1,10 @@
-"""Hold the Hessian of the loss: in full, as a diagonal, or as the rows themselves."""
+"""Hold the Hessian of the loss: in full, as a diagonal, or as the rows themselves.
+
+It is `Aᵀ diag(s · h) A`, kept as the quadratic form `total · (b + mean·w)² + wᵀ scatter w` in the
+coefficients `w` and the intercept `b`. With each row weighted by `s · h`, `total` is the weights'
+sum and `mean` the columns' mean. In this form the intercept is easy to eliminate, and a column such
+as a timestamp keeps its digits. `thetas` has a theta in each column.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,16 +18,6 @@ from .._data.blocks import Block, RowState, add
 from .._data.design import Design
 from .._data.problem import Problem
 from .._kernels.arrays import ROUNDING, Array, symmetric
-
-# Stored Hessians
-# ---------------
-# Define the Hessian interface, and the kinds that are stored: in full, or as a diagonal.
-#
-# A Hessian is the quadratic form `total · (b + mean·w)² + wᵀ scatter w`, for coefficients `w` and
-# an intercept `b`. With each row weighted by the loss's curvature there, `total` is the weights'
-# sum, `mean` the columns' mean, and `scatter` the Gram matrix of the centred columns. In this form
-# the intercept is easy to eliminate, and a column such as a timestamp keeps its digits. A vector
-# `theta` holds `w` and then `b`, and `thetas` has one such vector in each column.
 
 Products = Callable[[Array], tuple[Array, Array]]
 _FAINTEST = 1e-250  # A variance below this would underflow in the products that follow.
@@ -217,8 +213,8 @@ class FullHessian(StoredHessian):
         total, mean, between = self.pooled(other)
         scatter = self.scatter + self.like(other).scatter + between[:, None] * between
 
-        def exact(thetas: Array) -> Any:
-            return tuple(map(np.add, self.products(thetas), other.products(thetas)))
+        def exact(thetas: Array) -> tuple[Array, Array]:
+            return add(self.products(thetas), other.products(thetas))
 
         return type(self)(total, mean, scatter.diagonal(), scatter, exact if self.exact else None)
 
@@ -261,10 +257,7 @@ def restricted(hessian: Hessian, columns: Array) -> Products:
 
 # Matrix-free Hessians
 # --------------------
-# Multiply by the Hessian through passes over the rows of X, without storing the matrix.
-#
-# The Hessian is `Aᵀ diag(weights · h) A`, where A is X with a last column of ones, and `h` is the
-# loss's curvature in each row. The scatter is the weighted Gram matrix of the centred columns.
+# These multiply by passes over the rows, and store only the diagonal.
 
 
 def _weighted(block: Block, rows: "Curvatures", function: Callable[..., Any], *args: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Minimise a quadratic plus a penalty that has kinks: L1, or the bound `w ≥ 0`."""
+"""Minimise a quadratic plus a penalty that has kinks: L1, or the bound `w ≥ 0`.
+
+A gain is a decrease of the objective. Once the total gain exceeds `Accuracy.exact_below`, this
+Newton step won't be the last, so the solve may be rough: it ends as soon as progress is slow.
+"""
 
 from typing import NamedTuple
 
@@ -13,16 +17,11 @@ from .hessian import Curvatures, MatrixFreeHessian
 
 # Active sets
 # -----------
-# Minimise a quadratic plus a penalty with kinks at 0, by an active-set method.
-#
 # The method guesses the coefficients' signs, solves the linear system for those signs, and drops
 # (sets to 0) the coefficients that change sign, as in the feature-sign search of Lee and others
 # (2006). Dropping all at once is quick, but can raise the objective. If it does, a direct system
 # tries again with one coefficient at a time, and an iterative system with more damping, which is a
 # ridge on the move.
-#
-# A gain is a decrease of the objective. Once the total gain exceeds `Accuracy.exact_below`, this
-# Newton step won't be the last, so the solve may be rough: it ends as soon as progress is slow.
 
 
 class _Effort(NamedTuple):
@@ -146,15 +145,10 @@ def _solve_signs(
 
 # Coordinate descent
 # ------------------
-# Minimise a quadratic plus an L1 penalty on wide sparse data, by coordinate descent.
-#
 # The descent runs on a copy of a working set of columns, which doubles until no other column
 # violates its optimality condition. An epoch updates each of those columns once, and every few
 # epochs Anderson's extrapolation is tried. Both ideas are those of celer and skglm (Massias and
 # others, 2018; Bertrand and Massias, 2021).
-#
-# A gain is a decrease of the objective. Once the total gain exceeds `Accuracy.exact_below`, this
-# Newton step won't be the last, so the solve may be rough: it ends as soon as progress is slow.
 
 # At least this many columns may enter a working set, since each set costs a pass.
 _LEAST_COLUMNS = 200

@@ -7,10 +7,6 @@ import numpy as np
 from .._kernels.arrays import ROUNDING, Array, dot
 from .._kernels.operands import Prox, Totals
 
-# The elastic net
-# ---------------
-# Compute the elastic-net penalty on the coefficients `w`.
-
 # A line search that lengthens a step goes at most this share of the way to where a coefficient
 # reaches 0. It stops just short, because the slope jumps there.
 _SHORT_OF_ZERO = 0.999
@@ -125,8 +121,6 @@ NO_PENALTY = Penalty()
 
 # The duality gap
 # ---------------
-# Compute the duality gap, which bounds how far the objective is above its minimum.
-#
 # The gap is the sum of three Fenchel gaps and of what rounding hides. The three are those of the
 # rows' loss, of the penalty, and of the surrogates (quadratics that stand for rows no longer
 # held). Any dual values, one for each row, give a bound. docs/derivations.md has the proof.

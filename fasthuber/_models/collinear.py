@@ -10,8 +10,6 @@ Collinear columns leave an unpenalised fit open, and that matters for new rows. 
 Each step moves the coefficients in a null direction, which changes no fitted value.
 """
 
-from typing import Any
-
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import lsmr
@@ -93,7 +91,7 @@ class _Columns:
         rounding = (ROUNDING * np.abs(hessian.mean[places]) @ np.abs(suspects @ axes)) ** 2
         return thetas @ axes[:, variances <= _NULL + rounding + ROUNDING * variances.max()]
 
-    def _parts(self, k: int, other: int) -> Any:
+    def _parts(self, k: int, other: int) -> sp.csr_array:
         """Find null directions of two factors: one for each connected part of their levels."""
         d, fine, coarse = self._problem.d, self.factors[k], self.factors[other]
         parts = connected_parts(self._problem, k, other)
@@ -133,7 +131,7 @@ class _Columns:
         return theta - null @ np.linalg.lstsq(scaled, theta[self._border] * units)[0]
 
 
-def _least_squares(A: Any, values: Array) -> Array:
+def _least_squares(A: sp.csr_array, values: Array) -> Array:
     norms = np.sqrt((A * A).sum(axis=0))
     # A direction that doesn't concern these levels has only rounding error in them.
     scales = np.divide(1, norms, out=np.zeros(len(norms)), where=norms > 1e-7)

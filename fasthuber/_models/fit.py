@@ -7,9 +7,9 @@ import numpy as np
 
 from .._data.blocks import Block
 from .._data.problem import Problem, median
-from .._kernels.arrays import TIE, Array
+from .._kernels.arrays import TIE, Array, Weighted
 from .._solvers.loop import Fit, History, Report
-from .._solvers.state import State, Weighted
+from .._solvers.state import State
 from .._solvers.task import Guess, Task
 from .._solvers.threshold import GAUSSIAN_MAD, FixedThreshold, MedianRule
 from .collinear import canonical, is_determined
@@ -18,10 +18,9 @@ from .solve import Continuation, check_solver, has_gram, solve
 
 # Tied targets
 # ------------
-# Find a scale where most targets tie, as spending and claims do at 0.
-#
-# The threshold's rule then has no positive solution. The threshold falls to its floor, and the fit
-# ignores the other rows, which are those of interest. So their median residual sets the scale.
+# Where most targets tie, as spending and claims do at 0, the threshold's rule has no positive
+# solution. The threshold falls to its floor, and the fit ignores the other rows, which are those of
+# interest. So their median residual sets the scale.
 
 # Rows that fit exactly are left off the fit by a few thresholds at its floor, and never by so many.
 _FLOORS_OF_ZERO = 1000
@@ -37,7 +36,7 @@ def tied_share(problem: Problem) -> float:
 
 
 def _off_tie(block: Block, r: Array, tie: float) -> Weighted:
-    return np.abs(r), block.weights * (block.y != tie)
+    return Weighted(np.abs(r), block.weights * (block.y != tie))
 
 
 def scale_off_ties(problem: Problem, state: State) -> float:

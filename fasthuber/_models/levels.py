@@ -5,7 +5,7 @@ the index of the column of its level. `weights` holds the weight of each column'
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -38,7 +38,7 @@ def factor_ranks(problem: Problem, chosen: Iterable[int], precision: float) -> d
     return ranks
 
 
-def _links(block: Block, finer: int, coarser: int) -> Any:
+def _links(block: Block, finer: int, coarser: int) -> sp.csr_array:
     """Return a graph on the levels that has the same connected parts as the rows' pairs."""
     codes, factor = _live_codes(block), block.X.factors[coarser]
     fine, coarse = codes[:, finer], codes[:, coarser].astype(np.intp) - factor.start

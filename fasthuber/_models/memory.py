@@ -1,4 +1,8 @@
-"""Hold what a stream remembers of its earlier rows."""
+"""Hold what a stream remembers of its earlier rows.
+
+Most rows are settled: they survive only in the surrogate, and in a histogram of their absolute
+residuals. The others are kept whole in the reserve.
+"""
 
 from dataclasses import dataclass, replace
 from statistics import NormalDist
@@ -13,17 +17,15 @@ from .._data.design import Design
 from .._data.encoding import Encoding
 from .._data.layouts import dense_design, trusted_csr
 from .._data.problem import Problem
-from .._kernels.arrays import Array, frozen, symmetric
+from .._kernels.arrays import Array, Weighted, dot, frozen, symmetric
 from .._kernels.loss import Loss
 from .._linalg.hessian import DiagonalHessian, FullHessian, Hessian, StoredHessian
 from .._solvers.loop import Fit
-from .._solvers.state import Surrogate, Weighted
+from .._solvers.state import Surrogate
 from .fit import tied_share
 
 # A Hessian for many levels
 # -------------------------
-# Summarise a table of many levels by a Hessian that stores only what is not 0.
-#
 # The numeric columns are few, and their columns of the scatter, the border, are stored whole. Two
 # levels have a product only if some row has both, so the levels' block is sparse until it is
 # centred.
@@ -51,7 +53,7 @@ def border_sums(X: Design, centre: Array, weights: Array, columns: Array) -> Arr
     return sums
 
 
-def level_products(X: Design, weights: Array, columns: Array) -> Any:
+def level_products(X: Design, weights: Array, columns: Array) -> sp.csr_array:
     """Sum the products of all levels, as a sparse matrix with zeros for the numeric `columns`."""
     levels = X.array() @ sp.diags_array(_is_level(X.d, columns))
     return sp.csr_array(levels.T @ (sp.diags_array(weights) @ levels))
@@ -73,18 +75,18 @@ class BorderedHessian(DiagonalHessian):
 
     columns: Array  # the numeric columns
     border: Array
-    pairs: Any  # sparse
+    pairs: sp.csr_array
     loose: Array  # the mean of the rows that are in the coarse form, times the root of their weight
 
     @classmethod
-    def coarse(cls, hessian: Hessian, columns: Array, border: Array) -> "BorderedHessian":
+    def coarse(cls, hessian: Hessian, columns: Array, border: Array) -> Self:
         """Keep only a Hessian's diagonal and its `border`."""
         is_level = _is_level(len(border), columns)
         products = sp.diags_array(hessian.diagonal * is_level, format="csr")
         loose = hessian.total**0.5 * hessian.mean * is_level
         return cls(hessian.total, hessian.mean, hessian.diagonal, columns, border, products, loose)
 
-    def coarsened(self) -> "BorderedHessian":
+    def coarsened(self) -> Self:
         """Drop the products of different levels, and shrink the border to stay semidefinite.
 
         Factors that go together explain the same variance, which would now be counted twice.
@@ -128,11 +130,11 @@ class BorderedHessian(DiagonalHessian):
         scatter = _columns_of(self, columns)[columns]
         return FullHessian(self.total, self.mean[columns], scatter.diagonal(), scatter)
 
-    def __add__(self, other: Hessian) -> Any:
+    def __add__(self, other: Hessian) -> Self:
         """At most one of the two may have rows in the coarse form."""
         other = self.around(other, self.columns)
         total, mean, between = self.pooled(other)
-        both = BorderedHessian(
+        both = type(self)(
             total,
             mean,
             self.diagonal + other.diagonal + between**2,
@@ -156,11 +158,6 @@ class BorderedHessian(DiagonalHessian):
 
 # The memory
 # ----------
-# Hold what a stream keeps of its rows, and convert that for pickling.
-#
-# Most rows are settled: they survive only in the surrogate, a quadratic approximation of their
-# loss, and in a histogram of their absolute residuals. The others are kept whole in the reserve. ψ
-# is the derivative of the loss.
 
 # Up to this many columns a stream keeps a whole Hessian, which then takes 8 MB.
 GRAM_COLUMNS = 1024
@@ -199,7 +196,7 @@ def _surrogate_sums(
     centre: Array,
     bordered: Array,
     with_pairs: bool,
-) -> Any:
+) -> tuple[Array, Array, Any, Any]:
     r = block.residuals(theta)
     psi, h = loss.derivative(r), loss.curvature(r)
     # Huber's curvature `h` is 1 for an inlier and 0 for an outlier. ψ(r) / r is the IRLS weight.
@@ -275,23 +272,31 @@ def _rows_of_columns(fit: Fit, hessian: Hessian) -> Array:
 
 
 class Tie(NamedTuple):
-    """Where most targets tie, this is what sets the scale."""
+    """What sets the scale where most targets tie."""
 
     value: float
     share: float  # the share of the settled rows' weight that ties
-    sizes: Weighted  # the other settled rows' distances from the value
+    abs_residuals: Weighted  # the other settled rows' distances from the value
+
+    def including(self, data: Block, weight: float) -> "Tie":
+        """Add the targets of `data` to those of earlier rows, which have this total `weight`."""
+        weights, is_tied = data.weights_or_ones, data.y == self.value
+        total = weight + weights.sum()
+        new = Weighted(np.abs(data.y - self.value), weights * ~is_tied / total)
+        share = (self.share * weight + dot(weights, is_tied)) / total
+        return Tie(self.value, share, binned(self.abs_residuals.scaled(weight / total), new))
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Holds the rows so far: the settled ones as weighted means, and the reserve as it is."""
+    """The rows so far: the settled ones as weighted means, and the reserve as it is."""
 
     weight: float  # the weight of the settled rows
     rows: float  # their number
     past: Surrogate  # their loss, about the current fit
     drift: float  # the curvature-weighted square of how far their residuals have since moved
     drift_gradient: Array  # half of the drift's gradient
-    sizes: Weighted  # their absolute residuals, rounded to bins
+    abs_residuals: Weighted  # their absolute residuals, rounded to bins
     seen: Array  # for each column, at least how many settled inliers it is not 0 in
     reserve: Block | None = None  # the rows that haven't settled
     lag: float = 0.0  # for wide data, the share of late chunks' ψ² that their updates removed
@@ -303,7 +308,7 @@ class Memory:
         zeros = np.zeros(d + 1)
         nothing = np.empty(0)
         past = Surrogate(zeros, zeros, DiagonalHessian(0.0, zeros[1:], zeros[1:]))
-        return cls(0.0, 0.0, past, 0.0, zeros, (nothing, nothing), np.zeros(d))
+        return cls(0.0, 0.0, past, 0.0, zeros, Weighted(nothing, nothing), np.zeros(d))
 
     @classmethod
     def of_fit(cls, fit: Fit, scale: float) -> "Memory":
@@ -319,12 +324,12 @@ class Memory:
         seen = (
             np.sign(past.hessian.diagonal) if is_diagonal else _rows_of_columns(fit, past.hessian)
         )
-        sizes = (_GAUSSIAN * scale, _EQUAL)
+        abs_residuals = Weighted(_GAUSSIAN * scale, _EQUAL)
         no_drift = np.zeros(problem.d + 1)
-        memory = cls(problem.weight, float(problem.count), past, 0.0, no_drift, sizes, seen)
+        memory = cls(problem.weight, float(problem.count), past, 0.0, no_drift, abs_residuals, seen)
         if fit.tied_scale:
             share = tied_share(problem)
-            others = _GAUSSIAN * scale, _EQUAL * (1 - share)
+            others = abs_residuals.scaled(1 - share)
             memory = replace(memory, tie=Tie(problem.median_target, share, others))
         return memory
 
@@ -369,12 +374,12 @@ class Memory:
             "past": {**past, "scatter": hessian.entries, "border": border},
             "drift": self.drift,
             "drift_gradient": self.drift_gradient,
-            "sizes": self.sizes,
+            "sizes": tuple(self.abs_residuals),
             "seen": self.seen,
             "reserve": reserve,
             "lag": self.lag,
             "discounted": self.discounted,
-            "tie": self.tie and tuple(self.tie),
+            "tie": self.tie and (self.tie.value, self.tie.share, tuple(self.tie.abs_residuals)),
         }
 
     @classmethod
@@ -390,18 +395,17 @@ class Memory:
             hessian = BorderedHessian(total, mean, scatter, columns, border, pairs, loose)
         past = Surrogate(past["theta"], past["gradient"], hessian)
         reserve = reserve and _reserve_of(reserve, len(mean))
-        drift = state["drift"], state["drift_gradient"]
+        tie = None
+        if state["tie"]:
+            value, share, others = state["tie"]
+            tie = Tie(value, share, Weighted(*others))
+        plain = ("weight", "rows", "drift", "drift_gradient", "seen", "lag", "discounted")
         return cls(
-            state["weight"],
-            state["rows"],
-            past,
-            *drift,
-            state["sizes"],
-            state["seen"],
-            reserve,
-            state["lag"],
-            state["discounted"],
-            state["tie"] and Tie(*state["tie"]),
+            past=past,
+            abs_residuals=Weighted(*state["sizes"]),
+            reserve=reserve,
+            tie=tie,
+            **{name: state[name] for name in plain},
         )
 
 
@@ -422,21 +426,21 @@ def _reserve_of(state: dict[str, Any], d: int) -> Block:
     return Block(X, frozen(y), None if weights is None else frozen(weights))
 
 
-def binned(sizes: Array, weights: Array) -> Weighted:
+def binned(*parts: Weighted) -> Weighted:
     """Merge absolute residuals into bins, and return each bin's middle and weight.
 
     The bits of floats that aren't negative sort as their values do, so the leading bits name a bin.
     """
+    values, weights = map(np.concatenate, zip(*parts, strict=True))
     keep = weights > _NEGLIGIBLE
-    bins, places = np.unique(sizes[keep].view(np.int64) >> _BIN_SHIFT, return_inverse=True)
+    bins, places = np.unique(values[keep].view(np.int64) >> _BIN_SHIFT, return_inverse=True)
     # The lowest bin is represented by 0 and not by its middle, so that exact fits stay exact.
     middles = (bins << _BIN_SHIFT) + (bins > 0) * (1 << _BIN_SHIFT - 1)
-    return middles.view(np.float64), np.bincount(places, weights[keep]).astype(np.float64)
+    return Weighted(middles.view(np.float64), np.bincount(places, weights[keep]).astype(np.float64))
 
 
 # New levels and columns
 # ----------------------
-# Add to a stream's memory the categorical levels that come late or had only one row.
 
 
 def with_columns(

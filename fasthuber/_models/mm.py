@@ -1,11 +1,20 @@
-"""Compute an MM-estimate: a search finds a start, and two descents follow from it."""
+"""Compute an MM-estimate (Yohai, 1987) in two stages, both with the bisquare loss.
+
+The first stage is the S-estimate: the fit whose residuals have the least M-scale. That is the scale
+at which their mean loss is a given `share` of the greatest. A random search (`mm_search.py`) finds
+its start. The second stage holds the scale fixed, and descends from that fit with a wider
+threshold, which is more efficient.
+
+`numeric` lists the columns that are neither dummies nor levels. A fit whose threshold is below
+`least_threshold` is exact.
+"""
 
 from dataclasses import replace
-from typing import Any
+from functools import reduce
 
 import numpy as np
 
-from .._data.blocks import Block, outside
+from .._data.blocks import Block, add, outside
 from .._data.design import Design
 from .._data.layouts import dense_design
 from .._data.problem import Problem
@@ -32,8 +41,6 @@ from .solve import solve
 
 # Dummies
 # -------
-# Tell the dummies of an MM fit from its numeric columns, and fit the dummies by Huber's loss.
-#
 # A dummy holds only 0 and 1, as does each level of a categorical column. Its values can't be
 # outliers, so a convex loss is robust enough for it.
 
@@ -50,9 +57,9 @@ _LOST = 0.75
 _WORTHWHILE = 0.1
 
 
-def _count_nonbinary(X: Design) -> Any:
+def _count_nonbinary(X: Design) -> Array:
     """Count each column's values that are neither 0 nor 1."""
-    return sum(X[part].count(lambda x: (x != 0) & (x != 1), 0) for part in X.chunks(0))
+    return reduce(add, (X[part].count(lambda x: (x != 0) & (x != 1), 0) for part in X.chunks(0)))
 
 
 def _count_in_block(block: Block) -> Array:
@@ -194,14 +201,6 @@ def partial_out(problem: Problem, numeric: Array, sample: Block) -> tuple[Array,
 
 # Starts
 # ------
-# Find the points from which to descend to the S-estimate, the fit with the least robust scale.
-#
-# A random search needs a start that is fitted to inliers alone, which many dummies make unlikely.
-# They are then partialled out first (Maronna and Yohai, 2000): each numeric column is replaced by
-# its residuals from a robust fit on the dummies, and only those columns are searched.
-#
-# `numeric` lists the columns that aren't dummies. The scale is that at which the mean bisquare
-# loss is `share` of the greatest. A fit whose threshold is below `least_threshold` is exact.
 
 _SEARCHED_COLUMNS = 40  # Up to this many columns, dummies take part in the search.
 _FINALISTS = 2  # This many minima of the partialled problem are compared on the real one.
@@ -304,13 +303,6 @@ def _refine_rare_directions(
 
 # The two stages
 # --------------
-# Compute an MM-estimate (Yohai, 1987) in two stages, both with the bisquare loss.
-#
-# The first stage is the S-estimate: the fit whose residuals have the least M-scale. That is the
-# scale at which their mean loss is a given `share` of the greatest loss. The second stage holds
-# the scale fixed, and descends from that fit with a wider threshold, which is more efficient.
-#
-# `numeric` lists the columns that are neither dummies nor levels of a categorical column.
 
 # The median behind a first threshold is found to this relative error, as it is only a guess.
 _GUESS_RTOL = 0.1

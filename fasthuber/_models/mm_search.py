@@ -1,4 +1,8 @@
-"""Search a sample for the start of an S-estimate."""
+"""Search a sample for the start of an S-estimate, by fast-S (Salibián-Barrera and Yohai, 2006).
+
+The S-estimate has the least M-scale. Its bisquare threshold is a fixed multiple of that scale, so
+fits are compared by their thresholds.
+"""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -17,8 +21,6 @@ from .solve import solve
 
 # The sample
 # ----------
-# Draw the sample for an MM fit's random search, so that it has rows along every direction.
-#
 # A uniform sample misses a column that is mostly 0, or two columns that rarely differ. So rows are
 # also drawn in proportion to their leverage (Drineas, Mahoney and Muthukrishnan, 2006), and
 # weighted by one over their chance. Each row is first scaled to unit length, or a few huge values
@@ -143,11 +145,7 @@ def search_sample(problem: Problem, columns: Array, numeric: Array, rows: int, s
 
 # The steps
 # ---------
-# Take the steps of fast-S (Salibián-Barrera and Yohai, 2006), for many starts at once.
-#
-# Fast-S looks for the fit with the least M-scale: the scale at which the mean bisquare loss is a
-# given share of the greatest. Here `r` has a row of residuals for each fit, and `c` holds each
-# fit's threshold, which is a fixed multiple of its scale.
+# Many starts take their steps at once: `r` has a row of residuals for each, and `c` a threshold.
 #
 # A start fits a few random rows exactly. A row that adds no new direction is passed over, so rare
 # dummies make no start singular (Koller and Stahel, 2017). Each refinement is one step towards the
@@ -332,14 +330,9 @@ def _project_out(vectors: Array, bases: Array) -> Array:
 
 # The search
 # ----------
-# Find a start for the S-estimate by fast-S (Salibián-Barrera and Yohai, 2006) on a sample.
-#
-# The S-estimate is the fit whose residuals have the least robust scale. Its bisquare threshold is
-# a fixed multiple of that scale, so fits are compared by their thresholds.
-#
-# Random starts are ranked by the scale, on which a direction that few rows share has little
-# effect. So the best of them may be wrong along such a direction. It is then mended: each rejected
-# row proposes the least change that would fit it, and a proposal is kept if it lowers the scale.
+# Random starts are ranked by the scale, on which a direction that few rows share has little effect.
+# So the best of them may be wrong along such a direction. Each rejected row then proposes the least
+# change that would fit it, and a proposal is kept if it lowers the scale.
 
 STARTS = 500  # As in R's lmrob, this many random starts are tried.
 _GROUPS = 5  # They are split into this many groups, each with its own rows.

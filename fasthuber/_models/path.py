@@ -1,7 +1,7 @@
 """Fit and score a path of penalties."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -21,8 +21,6 @@ from .solve import Continuation, check_solver
 
 # The grid
 # --------
-# Choose a geometric grid of penalties from the data.
-#
 # The grid starts at a penalty that leaves next to nothing of the coefficients, and ends at one
 # that hardly acts. Its ends come from the columns' variances and from the gradient at the null
 # fit, which is the best constant. Rough fits, which have a loose tolerance and may use a sample,
@@ -59,7 +57,7 @@ _WORTH_LOWERING = 3
 
 
 class _Depth(NamedTuple):
-    """Says by what factor a grid's end lies below a reference penalty."""
+    """By what factor a grid's end lies below a reference penalty."""
 
     # The reference is the total variance over n: about the best at a signal-to-noise ratio of 1.
     ridge: float
@@ -98,7 +96,7 @@ def _without_columns(block: Block) -> Block:
     return Block(dense_design(np.zeros((len(block.y), 1))), block.y, block.weights)
 
 
-def _null_sums(block: Block, level: float, loss: Loss, centre: Array) -> Any:
+def _null_sums(block: Block, level: float, loss: Loss, centre: Array) -> tuple[Array, Array]:
     """Sum the gradient at the constant fit `level`, and the terms of the columns' variances."""
     gradient = block.X.rmatvec(block.weights * loss.derivative(level - block.y))
     return gradient, block.X.gram_diagonal(centre, block.weights)
@@ -194,7 +192,6 @@ def _sampled(problem: Problem) -> Problem:
 
 # The path
 # --------
-# Fit a path of falling penalties, starting each fit from the one before.
 
 
 def follow_path(problem: Problem, task: Task, alphas: Array, first: Guess | None) -> Iterator[Fit]:
@@ -213,8 +210,6 @@ def follow_path(problem: Problem, task: Task, alphas: Array, first: Guess | None
 
 # Held-out losses
 # ---------------
-# Compute the cross-validation losses of a path's fits.
-#
 # Predictions are clipped, so that one bad value in X can't decide which fit wins. The scale of the
 # pooled out-of-fold residuals gives all fits one threshold, so their losses can be compared.
 
@@ -228,7 +223,7 @@ _PLAINLY_WORSE = 1.003
 
 
 class Fold(NamedTuple):
-    """Holds the held-out rows of positive weight, and the path that was fitted without them.
+    """The held-out rows of positive weight, and the path that was fitted without them.
 
     Each fit has a column of `thetas`, a threshold in `deltas` and a scale in `scales`.
     """

@@ -1,7 +1,15 @@
-"""Fit a quantile: a smoothed loss, solved on the rows near a fit to a sample."""
+"""Fit a quantile. On tall data, only the rows near it are solved (Portnoy and Koenker, 1997).
+
+The solvers minimise a smoothed loss, which is quadratic within a threshold `delta` of 0. The rule
+`Smoothing` shrinks that until it no longer matters, so a residual within it counts as 0. `tol` is
+relative to the median nonzero absolute residual.
+
+A fit to a sample shows which rows lie surely above or below. Each of those two sets becomes one
+row, at its mean. By Jensen's inequality that can only lower the objective, and it changes nothing
+while every row stays on its side. So the smaller problem's duality gap holds for the whole.
+"""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -26,10 +34,9 @@ from .solve import is_narrow, needs_no_smoothing, solve
 
 # The band
 # --------
-# After a quantile fit to a sample, find the rows whose residuals may change sign in the full fit.
-#
-# They form a band around the fit. A residual is judged against the standard error of the sample's
-# fitted value at that row, as in Portnoy and Koenker (1997).
+# The band holds the rows whose residuals may yet change sign. A residual is judged against the
+# standard error of the sample's fitted value at that row. A row's side is 0 within the band, and
+# otherwise the sign of its residual.
 
 # The bandwidth of the kernel that estimates the residuals' density at 0, as a share of the median
 # absolute residual. It leaves about a sixth of the rows within one bandwidth of the fit.
@@ -69,7 +76,9 @@ def _gradient(block: Block, errors: Array, most_error: float, theta: Array, loss
     return block.X.rmatvec(weights * loss.derivative(block.residuals(theta)))
 
 
-def _sides(block: Block, errors: Array, theta: Array, low: float, high: float, tie: float) -> Any:
+def _sides(
+    block: Block, errors: Array, theta: Array, low: float, high: float, tie: float
+) -> tuple[None, Array]:
     """A row is in the band if its residual over its error is between `low` and `high`."""
     r = block.residuals(theta)
     return None, (r > high * errors + tie).astype(np.int8) - (r < low * errors - tie)
@@ -136,18 +145,13 @@ def _assign_sides(
 
 # The reduced problem
 # -------------------
-# Reduce a quantile fit to the rows near it, and one mean row for each side of them.
-#
-# This is the preprocessing of Portnoy and Koenker (1997). Each row has a side: 1 or −1 if its
-# residual is beyond the band, with that sign, and 0 if it is near the fit. A residual of at most
-# `tie` in magnitude counts as 0.
 
 # The median nonzero residual is only the unit of `tol`, so this relative accuracy is enough.
 _MEDIAN_RTOL = 0.02
 _MEDIAN_WINDOW = 2.0  # The search for that median starts within this factor of its guess.
 
 
-def _near_rows_and_sums(block: Block, sides: Array) -> Any:
+def _near_rows_and_sums(block: Block, sides: Array) -> tuple[list[Block], Array]:
     """Return the near rows, and a row of weighted sums for each side: of X's columns, 1 and y."""
     near = np.flatnonzero((sides == 0) & (block.weights > 0))
     shares = [block.weights * (sides == side) for side in (-1, 1)]
@@ -205,17 +209,6 @@ def _uncrossed(block: Block, line: Line, sides: Array) -> tuple[int, Array]:
 
 # The fit
 # -------
-# Fit a quantile. On tall data, only the rows near it are solved (Portnoy and Koenker, 1997).
-#
-# The solvers minimise a smoothed check loss, which is quadratic within a threshold `delta` of 0.
-# The rule `Smoothing` shrinks that threshold until the smoothing no longer matters, so a residual
-# within it counts as 0. The tolerance `tol` is relative to the median magnitude of the nonzero
-# residuals.
-#
-# A fit to a sample shows which rows lie surely above or below. Each of those two sets becomes one
-# row, at its mean. By Jensen's inequality that can only lower the objective, and it changes
-# nothing while every row stays on its side. So the smaller problem's duality gap holds for the
-# whole.
 
 # The sample is fitted to this `tol`, which is well within its own sampling error.
 _SAMPLE_TOL = 1e-3
@@ -319,21 +312,11 @@ def _solve(problem: Problem, task: Task, history: History) -> Fit:
     return solve(problem, task, guess, history)
 
 
-def fit_quantile(problem: Problem, task: Task, report: Report = None) -> Fit:
-    assert isinstance(task.rule, Smoothing)
-    found = fit(problem, task, report, _solve)
-    found.coefficients = _snapped(problem, found, task.rule.quantile)
-    return found
-
-
 # Tied targets
 # ------------
-# Move a quantile fit onto tied targets, so that it equals their value exactly.
-#
-# The fit minimises a loss whose kink is smoothed within a small threshold, so it ends within a few
-# thresholds of that value. It is then moved to pass exactly through its inliers, and a coefficient
-# that is within rounding of a round number takes that number. Neither change is made if the exact
-# objective would rise.
+# Where targets tie, the smoothed fit ends within a few thresholds of their value. It is then moved
+# to pass exactly through its inliers, and a coefficient that is within rounding of a round number
+# takes that number. Neither change is made if the exact objective would rise.
 
 # The smoothing may have moved a coefficient's effect by this many thresholds.
 _SMOOTHING_ERROR = 30
@@ -368,26 +351,19 @@ def _inliers(block: Block, theta: Array, reach: float) -> tuple[Array, Curvature
     return block.X.rmatvec(block.weights * inliers * r), Curvatures(inliers + _OUTLIER_WEIGHT)
 
 
-def _through_inliers(problem: Problem, fit: Fit) -> Array:
-    """Fit least squares to the rows that may lie on the exact fit. What they don't determine stays
-    as it is.
-    """
-    gradient, curvatures = problem.scan_map(
-        _inliers, fit.coefficients, _SMOOTHING_ERROR * fit.delta
-    )
-    subproblem, delta = Subproblem.least_squares(WeightedRows(problem, curvatures)), fit.delta
-    return (
-        fit.coefficients
-        + subproblem.solve(fit.coefficients, gradient, delta, Accuracy(delta**2)).move
-    )
+def _through_inliers(problem: Problem, theta: Array, delta: float) -> Array:
+    """Fit least squares to the rows that may lie on the exact fit, and move nothing else."""
+    gradient, curvatures = problem.scan_map(_inliers, theta, _SMOOTHING_ERROR * delta)
+    least_squares = Subproblem.least_squares(WeightedRows(problem, curvatures))
+    return theta + least_squares.solve(theta, gradient, delta, Accuracy(delta**2)).move
 
 
-def _snapped(problem: Problem, fit: Fit, quantile: float) -> Array:
+def _snapped(problem: Problem, found: Fit, quantile: float) -> Array:
     """Return the fit's theta, or a rounder one that is as good on all of the problem's rows."""
-    theta, delta, size = fit.coefficients, fit.delta, fit.unit / fit.delta
-    is_smoothed = not isinstance(fit.objective.loss, Pinball)
+    theta, delta, size = found.coefficients, found.delta, found.unit / found.delta
+    is_smoothed = not isinstance(found.objective.loss, Pinball)
     if not is_smoothed:  # Where targets tie, the error of such a fit is about its gap.
-        delta = fit.task.tol * size
+        delta = found.task.tol * size
     if delta > _TIED * size:
         return theta
     squares, presence = problem.column_moments[:-1, 1], problem.level_weights
@@ -401,12 +377,21 @@ def _snapped(problem: Problem, fit: Fit, quantile: float) -> Array:
     def is_no_worse(new: Array) -> bool:
         move = new - theta
         rise = problem.scan(_rise, theta, move, quantile) if move.any() else 0.0
-        return rise + fit.task.penalty.difference(theta[:-1], move[:-1]) <= _SLACK * size
+        return rise + found.task.penalty.difference(theta[:-1], move[:-1]) <= _SLACK * size
 
-    if is_smoothed and not fit.task.penalty.shrinks:
+    if is_smoothed and not found.task.penalty.shrinks:
         pinned = references(problem.shape.factors, presence, problem.fit_intercept)
-        exact = rounded(_through_inliers(problem.with_pinned(pinned), fit), _LEFT_ERROR * delta)
+        exact = _through_inliers(problem.with_pinned(pinned), theta, delta)
+        exact = rounded(exact, _LEFT_ERROR * delta)
         if is_no_worse(exact):
             return exact
     near = rounded(theta, _SMOOTHING_ERROR * delta)
     return near if is_no_worse(near) else theta
+
+
+def fit_quantile(problem: Problem, task: Task, report: Report = None) -> Fit:
+    """Fit the quantile of the task's rule."""
+    assert isinstance(task.rule, Smoothing)
+    found = fit(problem, task, report, _solve)
+    found.coefficients = _snapped(problem, found, task.rule.quantile)
+    return found

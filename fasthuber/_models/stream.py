@@ -1,6 +1,9 @@
-"""Learn from a stream of chunks, for `partial_fit`.
+"""Learn from a stream of chunks, with a state that doesn't grow with their number.
 
-`learn` fits each chunk beside a quadratic that stands in for the earlier rows.
+`learn` fits each chunk together with the surrogate, a quadratic that stands in for the loss of the
+earlier rows. Rows then settle: their loss is added to the surrogate, and they are dropped. The
+threshold follows a weighted histogram of the settled rows' absolute residuals. The details depend
+on whether the stream is narrow enough to keep a whole Hessian.
 """
 
 from dataclasses import replace
@@ -15,12 +18,12 @@ from .._data.design import Design
 from .._data.layouts import dense_design, trusted_csr
 from .._data.pool import Pool
 from .._data.problem import FLOOR, Problem
-from .._kernels.arrays import Array, dot, weighted_median
+from .._kernels.arrays import Array, Weighted, dot, weighted_median
 from .._kernels.loss import Loss
-from .._linalg.hessian import DiagonalHessian, FullHessian, StoredHessian
+from .._linalg.hessian import DiagonalHessian, FullHessian
 from .._linalg.subproblem import Subproblem
 from .._solvers.loop import Fit
-from .._solvers.state import State, Surrogate, Weighted, evaluate
+from .._solvers.state import State, Surrogate, evaluate
 from .._solvers.task import Guess, Task
 from .._solvers.threshold import GAUSSIAN_MAD, FixedThreshold, MedianRule, ScaleRule
 from .fit import scale_off_ties
@@ -39,18 +42,7 @@ from .memory import (
 )
 from .solve import solve
 
-# What all streams share
-# ----------------------
-# Learn from chunks of rows, with a state that doesn't grow with their number.
-#
-# Each chunk is fitted together with the surrogate, a quadratic that stands in for the loss of the
-# earlier rows. Rows then settle: their loss is added to the surrogate, and they are dropped. The
-# threshold follows `sizes`, a weighted histogram of the settled rows' absolute residuals.
-#
-# This file has the steps that all streams share. The rest depends on whether the surrogate has a
-# whole Hessian or a diagonal.
-
-MOST_STEPS = 50  # A chunk gets at most this many Newton steps.
+_MOST_STEPS = 50  # A chunk gets at most this many Newton steps.
 # With fewer rows per parameter than this, the fit may still move far, and outliers may become
 # inliers.
 _YOUNG_ROWS_PER_PARAMETER = 20
@@ -61,15 +53,17 @@ _LEAST_SHARE = 1e-9
 _SCALE_RTOL = 1e-3  # The running scale is found to this share, like that of `fit`.
 
 
-def with_rows(tie: Tie, weight: float, data: Block) -> Tie:
-    """Add the targets of `data` to a tie of earlier rows, which have this total `weight`."""
-    weights = data.weights_or_ones
-    total, is_tied = weight + weights.sum(), data.y == tie.value
-    sizes = np.append(tie.sizes[0], np.abs(data.y - tie.value))
-    shares = np.append(tie.sizes[1] * weight, weights * ~is_tied) / total
-    return Tie(
-        tie.value, (tie.share * weight + dot(weights, is_tied)) / total, binned(sizes, shares)
-    )
+class Update(NamedTuple):
+    """A stream's state after a chunk, and what the estimator reports of it."""
+
+    memory: Memory
+    delta: float
+    scale: float  # 0 at the threshold's floor
+    floor: float  # the least threshold that is allowed
+    inexact: bool  # whether the threshold is at its floor although some rows aren't fitted exactly
+    far: bool  # whether the chunks show the fit to be far from the optimum
+    steps: int
+    tie: Tie | None  # the tie that has just taken the threshold to its floor, if one has
 
 
 class Stream(NamedTuple):
@@ -103,28 +97,30 @@ class Stream(NamedTuple):
         theta, gradient, hessian = self.memory.past
         return Surrogate(theta, gradient * self.share, stored_form(hessian).scaled(self.share))
 
-    def running_rule(self, sizes: Weighted) -> ScaleRule:
-        """Return a rule that pools new residuals with `sizes`, unless the threshold is fixed."""
+    @property
+    def abs_residuals(self) -> Weighted:
+        """The settled rows' absolute residuals, with their shares of the whole weight."""
+        return self.memory.abs_residuals.scaled(self.share)
+
+    def running_rule(self, earlier: Weighted) -> ScaleRule:
+        """Return a rule that pools new residuals with `earlier` ones, unless `delta` is fixed."""
         rule = self.task.rule
-        return MedianRule(rule.ratio * GAUSSIAN_MAD, sizes) if rule.ratio else rule
+        return MedianRule(rule.ratio * GAUSSIAN_MAD, earlier) if rule.ratio else rule
 
     def solve(self, rule: ScaleRule, past: Surrogate, tol: float) -> Fit:
-        """Minimise the loss of the task's rows together with the surrogate `past`."""
+        """Minimise the loss of the rows at hand together with the surrogate `past`."""
         problem, penalty = self.problem, self.task.penalty
-        sizes = self.memory.sizes
         # The tolerance is relative to at least the chunk's share of a typical squared residual.
-        typical = (
-            min(weighted_median(*sizes), rule.first(problem, past.theta, self.delta))
-            if self.share
-            else 0.0
-        )
+        typical = 0.0
+        if self.share:
+            delta = rule.first(problem, past.theta, self.delta)
+            typical = min(weighted_median(*self.memory.abs_residuals), delta)
         unit = max(1 - self.share, _LEAST_SHARE) * typical**2
         task = Task(
-            rule, penalty, tol=tol, max_iter=MOST_STEPS, surrogates=(past,), least_unit=unit
+            rule, penalty, tol=tol, max_iter=_MOST_STEPS, surrogates=(past,), least_unit=unit
         )
-        theta = np.append(
-            penalty.project(past.theta[:-1]), past.theta[-1] if problem.fit_intercept else 0.0
-        )
+        intercept = past.theta[-1] if problem.fit_intercept else 0.0
+        theta = np.append(penalty.project(past.theta[:-1]), intercept)
         return solve(problem, task, Guess(theta, self.delta))
 
     def drift(self, theta: Array) -> tuple[float, Array]:
@@ -139,88 +135,66 @@ class Stream(NamedTuple):
         return max(self.share * memory.drift + dot(move, 2 * slope + product), 0.0), slope + product
 
     def settled(
-        self, theta: Array, loss: Loss, data: Block, gradient: Array, sizes: Weighted
+        self, data: Block, theta: Array, loss: Loss, gradient: Array, abs_residuals: Weighted
     ) -> Memory:
         """Return the memory with the rows of `data` added to its surrogate and its histogram.
 
-        `gradient` and `sizes` are those of the rows that settled earlier.
+        `gradient` and `abs_residuals` are those of the rows that settled earlier.
         """
         memory, problem = self.memory, self.problem
         blocks = LocalBlocks(data, problem.blocks.pool)
         both = Problem(blocks, problem.fit_intercept, earlier_weight=memory.weight)
         rows = memory.rows + both.count
-        # This turns shares of the task's total weight into shares of the settled rows' weight.
+        # This turns shares of the problem's total weight into shares of the settled rows' weight.
         growth = problem.weight / both.weight
+
         # Early outliers may yet become inliers, so they keep more of their curvature.
         outlier_curvature = min(1.0, _YOUNG_ROWS_PER_PARAMETER * (problem.d + 1) / rows)
         new = surrogate_of(both, theta, loss, outlier_curvature)
-        earlier = self.past.hessian
-        assert isinstance(earlier, StoredHessian)
-        gradient = new.gradient + growth * gradient
-        past = Surrogate(theta, gradient, new.hessian + earlier.scaled(growth))
-        absolute_residuals = np.abs(data.X.predict(theta[:-1], theta[-1], blocks.pool) - data.y)
-        weights = data.weights_or_ones
-        is_inlier = (weights > 0) & (loss.curvature(absolute_residuals) > 0)
-        weights = np.append(sizes[1] * growth, weights / both.weight)
+        hessian = new.hessian + stored_form(self.past.hessian).scaled(growth)
         drift, slope = self.drift(theta)
-        sizes = binned(np.append(sizes[0], absolute_residuals), weights / weights.sum())
+
+        r = np.abs(data.X.predict(theta[:-1], theta[-1], blocks.pool) - data.y)
+        shares = data.weights_or_ones / both.weight
+        histogram = binned(abs_residuals.scaled(growth), Weighted(r, shares))
         return replace(
             memory,
             weight=both.weight,
             rows=rows,
-            past=past,
+            past=Surrogate(theta, new.gradient + growth * gradient, hessian),
             drift=drift * growth,
             drift_gradient=slope * growth,
-            sizes=sizes,
-            tie=memory.tie and with_rows(memory.tie, memory.weight, data),
-            seen=memory.seen + count_nonzeros(data.X, is_inlier),
+            abs_residuals=histogram.scaled(1 / histogram.weights.sum()),
+            tie=memory.tie and memory.tie.including(data, memory.weight),
+            seen=memory.seen + count_nonzeros(data.X, (shares > 0) & (loss.curvature(r) > 0)),
         )
 
-    def update(self, state: Fit, memory: Memory, sizes: Weighted, far: bool = False) -> "Update":
-        """Report a chunk's result, with the threshold and scale from the pooled median |r|."""
-        problem, rule, theta = self.problem, self.task.rule, state.theta
-        residuals = state.point
-        median = residuals.median(_SCALE_RTOL, sizes if len(sizes[0]) else None)
-        delta = state.delta
-        scale = median / GAUSSIAN_MAD
-        inexact, tie = False, None
-        if rule.ratio:
-            delta = problem.floored(rule.ratio * median, theta)
-            scale = scale if delta == rule.ratio * median else 0.0
+    def update(self, found: Fit, memory: Memory, earlier: Weighted, far: bool = False) -> Update:
+        """Report a chunk's fit, with the scale of its residuals and the `earlier` ones together."""
+        problem, ratio, theta = self.problem, self.task.rule.ratio, found.theta
+        median = found.point.median(_SCALE_RTOL, earlier if len(earlier.values) else None)
+        delta, scale, inexact, tie = found.delta, median / GAUSSIAN_MAD, False, None
+        if ratio:
+            delta = problem.floored(ratio * median, theta)
+            scale = scale if delta == ratio * median else 0.0
             young = self.memory.rows + problem.count <= _YOUNG_ROWS_PER_PARAMETER * (problem.d + 1)
-            inexact = not (scale or young or residuals.is_exact_fit())
-            # The rule of ties counts shares of this task's rows alone.
+            inexact = not (scale or young or found.point.is_exact_fit())
+            # The rule of ties counts shares of the rows at hand alone.
             alone = replace(problem, earlier_weight=0.0)
-            if not scale and scale_off_ties(alone, replace(state, at_floor=True)):
-                tie = Tie(alone.median_target, 1.0, (np.empty(0), np.empty(0)))
+            if not scale and scale_off_ties(alone, replace(found, at_floor=True)):
+                tie = Tie(alone.median_target, 1.0, Weighted(np.empty(0), np.empty(0)))
         floor = problem.floored(0.0, theta)
-        return Update(memory, delta, scale, floor, inexact, far, state.n_iter, tie)
-
-
-class Update(NamedTuple):
-    """Holds a stream's state after a chunk, and what the estimator reports of it."""
-
-    memory: Memory
-    delta: float
-    scale: float  # 0 at the threshold's floor
-    floor: float  # the least threshold that is allowed
-    inexact: bool  # whether the threshold is at its floor although some rows aren't fitted exactly
-    far: bool  # whether the chunks show the fit to be far from the optimum
-    steps: int
-    tie: Tie | None  # the tie that has just taken the threshold to its floor, if one has
+        return Update(memory, delta, scale, floor, inexact, far, found.n_iter, tie)
 
 
 # Narrow chunks
 # -------------
-# Learn from a chunk that has few enough columns for the stream to keep a whole Hessian.
+# A row settles as an inlier or as an outlier, and stays one. That is sound only once other rows
+# decide its fitted value, so until then it is kept whole in a reserve, and fitted with each chunk.
 #
-# The surrogate is a quadratic that stands in for the loss of earlier rows. A row settles into it
-# as an inlier or as an outlier, and stays one. That is sound only once other rows decide the row's
-# fitted value, so until then the row is kept whole in a reserve and fitted with each chunk.
-#
-# The surrogate also needs the drift, which is how far the settled rows' residuals have since
-# moved, to stay below the threshold. Past that, those rows are discounted, as Huber's loss would
-# discount them.
+# The surrogate also needs the drift, which is how far the settled rows' residuals have since moved,
+# to stay below the threshold. Past that, those rows are discounted, as Huber's loss would discount
+# them.
 
 # The reserve takes at most this many bytes, which bounds the size of a stream.
 RESERVE_BYTES = 32_000_000
@@ -253,27 +227,27 @@ _BROKEN = 3.0  # A threshold this many times that of a constant fit has been set
 def _learn_narrow(stream: Stream, data: Block) -> Update:
     """Fit `data`, which holds the reserve and the new chunk, and settle the rows that are ready."""
     joined = stream.joined(data)
-    state = _fit(joined)
+    found = _fit(joined)
     # Discount the settled rows and refit, while the fit has drifted too far from them.
     for _ in range(_DISCOUNTS):
-        if (deserved := _discount_factor(joined, state)) >= _TRUSTED:
+        if (factor := _discount_factor(joined, found)) >= _TRUSTED:
             break
-        memory = stream.memory.faded(deserved if deserved > _FORGOTTEN else 0.0)
+        memory = stream.memory.faded(factor if factor > _FORGOTTEN else 0.0)
         stream = stream._replace(memory=replace(memory, discounted=True))
         joined = stream.joined(data)
-        state = _fit(joined)
+        found = _fit(joined)
     # Split the rows into those that wait in the reserve and those that settle.
     data = joined.problem.local
-    memory, theta = joined.memory, state.theta
-    sizes = memory.sizes[0], memory.sizes[1] * joined.share
-    waiting = _waiting(joined, state, data)
-    live = np.ones(len(data.y), bool) if data.weights is None else data.weights > 0
-    settling = np.flatnonzero(live & ~waiting)
+    memory, theta = joined.memory, found.theta
+    waiting = _waiting(joined, found, data)
+    settling = np.flatnonzero((data.weights_or_ones > 0) & ~waiting)
     if len(settling):
-        state = state if memory.weight else _refit_if_scale_inflated(joined, state)
+        found = found if memory.weight else _refit_if_scale_inflated(joined, found)
         rows = data if len(settling) == len(data.y) else data.take(settling)
-        gradient = joined.past.gradient_at(state.theta)
-        memory = joined.settled(state.theta, state.objective.loss, rows, gradient, sizes)
+        gradient = joined.past.gradient_at(found.theta)
+        memory = joined.settled(
+            rows, found.theta, found.objective.loss, gradient, joined.abs_residuals
+        )
     else:
         # No row settles, so the surrogate is only expanded about the new fit.
         drift, slope = joined.drift(theta)
@@ -281,59 +255,59 @@ def _learn_narrow(stream: Stream, data: Block) -> Update:
         growth = 1 / (joined.share or 1.0)
         memory = replace(memory, past=past, drift=drift * growth, drift_gradient=slope * growth)
     kept = _compact(data.take(np.flatnonzero(waiting))) if waiting.any() else None
-    return joined.update(state, replace(memory, reserve=kept), sizes)
+    return joined.update(found, replace(memory, reserve=kept), joined.abs_residuals)
 
 
 def _fit(stream: Stream) -> Fit:
-    """Fit the task's rows, together with the surrogate if any rows have settled."""
+    """Fit the rows at hand, together with the surrogate if any rows have settled."""
     memory = stream.memory
     if not memory.weight:
-        task = Task(stream.task.rule, stream.task.penalty, tol=_FIRST_TOL, max_iter=MOST_STEPS)
+        task = Task(stream.task.rule, stream.task.penalty, tol=_FIRST_TOL, max_iter=_MOST_STEPS)
         return solve(stream.problem, task)
     past = stream.past
     ridge = DiagonalHessian(0.0, past.hessian.mean, _RIDGE * past.hessian.diagonal)
-    rule = stream.running_rule((memory.sizes[0], memory.sizes[1] * stream.share))
+    rule = stream.running_rule(stream.abs_residuals)
     return stream.solve(rule, past._replace(hessian=past.hessian + ridge), _NARROW_TOL)
 
 
-def _refit_if_scale_inflated(stream: Stream, state: Fit) -> Fit:
-    """Refit at the threshold of a constant fit, if outliers have inflated that of `state`.
+def _refit_if_scale_inflated(stream: Stream, found: Fit) -> Fit:
+    """Refit at the threshold of a constant fit, if outliers have inflated that of `found`.
 
     A full reserve makes rows settle while there are few for each column, and outliers can then take
     over.
     """
     task = stream.task
-    constant_delta = task.rule.first(stream.problem, state.theta, 0.0)
-    if state.delta <= _BROKEN * constant_delta:
-        return state
+    constant_delta = task.rule.first(stream.problem, found.theta, 0.0)
+    if found.delta <= _BROKEN * constant_delta:
+        return found
     return _fit(stream._replace(task=task._replace(rule=FixedThreshold(constant_delta))))
 
 
-def _discount_factor(stream: Stream, state: Fit) -> float:
+def _discount_factor(stream: Stream, found: Fit) -> float:
     """Return the share of their weight that the settled rows deserve.
 
     It is below 1 where their residuals have typically moved by more than the threshold. After a
     shift their old residuals hold the threshold up, so that of the new rows counts if it is lower.
     """
-    drift = stream.drift(state.theta)[0]
-    delta = state.delta
+    drift = stream.drift(found.theta)[0]
+    delta = found.delta
     ratio = stream.task.rule.ratio  # the threshold over the median |r|, unless it is fixed
     if ratio and drift > (_STALE * delta) ** 2 * stream.past.hessian.total:
-        new_rows_delta = ratio * state.point.median(_STALE_RTOL)
+        new_rows_delta = ratio * found.point.median(_STALE_RTOL)
         delta = min(max(new_rows_delta, _STALE * delta), delta)
-    allowed = max(delta, _ROUNDINGS * stream.problem.rounding(state.theta)) ** 2
+    allowed = max(delta, _ROUNDINGS * stream.problem.rounding(found.theta)) ** 2
     return allowed * stream.past.hessian.total / drift if drift > 0 else 1.0
 
 
-def _waiting(stream: Stream, state: Fit, data: Block) -> Array:
+def _waiting(stream: Stream, found: Fit, data: Block) -> Array:
     """Mark the rows to keep in the reserve: those of most leverage, as far as there is room."""
-    problem, objective = stream.problem, state.objective
+    problem, objective = stream.problem, found.objective
     weights = data.weights_or_ones
     if not stream.memory.weight and problem.count <= _FIRST_ROWS:
         return weights > 0  # With at most 1,024 columns, the reserve has room for them all.
-    model = state.model
+    model = found.model
     if not (model and model.hessian.complete):
-        new_rows = surrogate_of(problem, state.theta, objective.loss)
+        new_rows = surrogate_of(problem, found.theta, objective.loss)
         model = new_rows._replace(hessian=new_rows.hessian + stream.past.hessian)
     basis = Subproblem(problem, FullHessian.like(model.hessian), objective.penalty).whitening()
     leverage = weights / problem.weight * data.X.projected_norms(basis)
@@ -372,14 +346,9 @@ def _compact(rows: Block) -> Block:
 
 # Wide chunks
 # -----------
-# Learn from a chunk that has too many columns for the stream to keep a whole Hessian.
-#
-# A quadratic stands in for the loss of the earlier rows. For a table its Hessian is sparse, and
-# otherwise a diagonal. A diagonal overstates the curvature of correlated columns, so it counts
-# half, which doubles the steps.
-#
-# Early chunks of wide data overfit, so later residuals count for more in the scale. No rows are
-# discounted or kept, since such a Hessian can tell neither their drift nor their leverage.
+# The surrogate's Hessian is sparse for a table, and otherwise a diagonal. Early chunks of wide data
+# overfit, so later residuals count for more in the scale. No rows are discounted or kept, since
+# such a Hessian can tell neither their drift nor their leverage.
 
 # A chunk is fitted to this tolerance, which is far below the error of a diagonal Hessian.
 _WIDE_TOL = 1e-4
@@ -405,18 +374,18 @@ def _learn_wide(stream: Stream, chunk: Block) -> Update:
     stream = stream.joined(chunk)
     memory, problem, task, share = stream.memory, stream.problem, stream.task, stream.share
     chunk = chunk.on(problem.blocks.compiled)
-    live = np.ones(len(chunk.y)) if chunk.weights is None else np.sign(chunk.weights)
+    live = np.sign(chunk.weights_or_ones)
     seen = memory.seen + chunk.X.presence(live)
     # `share` is the earlier rows' share of the weight. In the histogram of absolute residuals they
     # get `share**3` of the total, since the chunk has `1 − share`.
-    sizes = memory.sizes[0], memory.sizes[1] * share**3 / (1 + share + share**2)
+    abs_residuals = memory.abs_residuals.scaled(share**3 / (1 + share + share**2))
     past, hessian = stream.past, stream.past.hessian
     is_table = len(border_columns(problem.d, problem.shape.factors)) > 0
     damping = _damping(stream, chunk, live, seen) * (_TABLE_DAMPING if is_table else 1.0)
     damping -= 0.0 if is_table else (1 - _DIAGONAL_SHARE) * hessian.diagonal
     extra = DiagonalHessian(0.0, hessian.mean, damping)
     past = past._replace(hessian=hessian + extra if share else extra)
-    rule = stream.running_rule(sizes) if share else task.rule
+    rule = stream.running_rule(abs_residuals) if share else task.rule
     # The first chunk starts from a constant fit.
     if not share:
         past = past._replace(theta=np.append(np.zeros(problem.d), problem.median_target))
@@ -426,10 +395,10 @@ def _learn_wide(stream: Stream, chunk: Block) -> Update:
     if share:  # Estimate the scale before updating, since in-sample residuals understate it.
         rule.apply(problem, unfitted := State(objective, before), _WIDE_TOL**0.5)
         rule = FixedThreshold(unfitted.implied_delta)
-    state = stream.solve(rule, past, _WIDE_TOL)
+    found = stream.solve(rule, past, _WIDE_TOL)
     # Update the lag. A chunk that was already fitted exactly divides by infinity, and isn't
     # counted.
-    gain = 1 - state.point.totals.squares / (before.totals.squares or np.inf)
+    gain = 1 - found.point.totals.squares / (before.totals.squares or np.inf)
     is_informative = (
         share > _GROWN and before.totals.squares > problem.floored(0.0, past.theta) ** 2
     )
@@ -437,9 +406,9 @@ def _learn_wide(stream: Stream, chunk: Block) -> Update:
     lag = memory.lag + rate * ((gain if is_informative else 0.0) - memory.lag)
     # An exact Hessian lets later chunks undo the damping. With any other, that could diverge.
     is_exact = is_table and not (isinstance(hessian, BorderedHessian) and hessian.loose.any())
-    gradient = (stream.past if is_exact else past).gradient_at(state.theta)
-    memory = stream.settled(state.theta, state.objective.loss, chunk, gradient, sizes)
-    return stream.update(state, replace(memory, lag=lag), sizes, lag > _FAR)
+    gradient = (stream.past if is_exact else past).gradient_at(found.theta)
+    memory = stream.settled(chunk, found.theta, found.objective.loss, gradient, abs_residuals)
+    return stream.update(found, replace(memory, lag=lag), abs_residuals, lag > _FAR)
 
 
 def _damping(stream: Stream, chunk: Block, live: Array, seen: Array) -> Array:
@@ -461,7 +430,6 @@ def _damping(stream: Stream, chunk: Block, live: Array, seen: Array) -> Array:
 
 # One chunk
 # ---------
-# Learn from chunks for `partial_fit`, with a quadratic that stands in for the earlier rows.
 
 
 def _learn(stream: Stream) -> Update:
@@ -471,12 +439,12 @@ def _learn(stream: Stream) -> Update:
     # While all rows are at hand, they decide afresh whether ties set the scale.
     tie = memory.tie if memory.weight and ratio else None
     learn_rows = _learn_narrow if chunk.X.d <= GRAM_COLUMNS else _learn_wide
-    if tie is None or with_rows(tie, memory.weight, chunk).share <= 0.5:
+    if tie is None or tie.including(chunk, memory.weight).share <= 0.5:
         update = learn_rows(stream._replace(memory=replace(memory, reserve=None, tie=None)), chunk)
         if not (tie := update.tie):
             return update
     assert ratio
-    median = weighted_median(*with_rows(tie, memory.weight, chunk).sizes)
+    median = weighted_median(*tie.including(chunk, memory.weight).abs_residuals)
     task = stream.task._replace(rule=FixedThreshold(ratio * median))
     memory = replace(memory, reserve=None, tie=tie)
     update = learn_rows(Stream(memory, ratio * median, False, stream.problem, task), chunk)
@@ -502,11 +470,10 @@ def learn(stream: Stream, earlier_weights: Array) -> tuple[Update, Array, Array]
 
 # Storing a stream
 # ----------------
-# Take out of a stream's memory all that would give a row away, before it is stored.
-#
-# The rows of the reserve settle into the summary. And a column that few rows share loses its
-# products with the other columns, since those are the sums of just these rows. The other columns
-# keep the curvature that it doesn't explain (the Schur complement), so those rows gain no weight.
+# A pickle must give no row away. So the rows of the reserve settle. And a column that few rows
+# share loses its products with the other columns, since those are the sums of just these rows. The
+# other columns keep the curvature that it doesn't explain (the Schur complement), so those rows
+# gain no weight.
 
 _KEPT = 0.01  # This share of what hidden columns explain is kept, so that no curvature falls to 0.
 
@@ -520,8 +487,8 @@ def without_rows(memory: Memory, delta: float, ridge: float, factors: tuple[rang
         )
         problem, memory = Problem(LocalBlocks(reserve, Pool()), True), replace(memory, reserve=None)
         stream = Stream(memory, rule.fixed, False, problem, Task(rule)).joined(reserve)
-        sizes = stream.memory.sizes[0], stream.memory.sizes[1] * stream.share
-        memory = stream.settled(theta, rule.loss(rule.fixed), reserve, stream.past.gradient, sizes)
+        loss, gradient = rule.loss(rule.fixed), stream.past.gradient
+        memory = stream.settled(reserve, theta, loss, gradient, stream.abs_residuals)
 
     hessian, hidden = memory.past.hessian, _telling_columns(memory.seen, factors)
     if isinstance(hessian, FullHessian):

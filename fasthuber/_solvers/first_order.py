@@ -6,14 +6,13 @@ square of its gradient over the ridge. The intercept has no ridge, and a column 
 to none. So the dual values are first balanced: moved a little, so that those gradients vanish.
 """
 
-from typing import Any
-
 import numpy as np
 
 from .._data.blocks import Block
 from .._data.design import Design
 from .._data.problem import Problem
 from .._kernels.arrays import ROUNDING, Array, dot
+from .._kernels.loss import Loss
 from .._linalg.direct import SUM_ROUNDING
 from .._linalg.hessian import DiagonalHessian
 from .._linalg.penalty import DualPoint
@@ -30,7 +29,7 @@ def weighted_sum(block: Block, values: Array) -> Array:
     return block.X.rmatvec(block.weights * values[block.part])
 
 
-def _duals(block: Block, r: Array, loss: Any, given: Array | None) -> tuple[Array, Array]:
+def _duals(block: Block, r: Array, loss: Loss, given: Array | None) -> tuple[Array, Array]:
     """Return the dual values, and the room between each and its nearer bound, from 0 to 1/2."""
     duals = np.clip(r if given is None else given[block.part], loss.low, loss.high)
     return duals, np.minimum(loss.high - duals, duals - loss.low) / (loss.high - loss.low)
@@ -43,7 +42,7 @@ def _centred_columns(X: Design, columns: Array, centre: Array) -> Array:
 
 
 def _imbalance(
-    block: Block, r: Array, loss: Any, given: Array | None, columns: Array, centre: Array
+    block: Block, r: Array, loss: Loss, given: Array | None, columns: Array, centre: Array
 ) -> tuple[Array, Array]:
     """Sum the gradient of some columns and the intercept, and their Gram matrix by room."""
     duals, room = _duals(block, r, loss, given)
@@ -56,7 +55,9 @@ def _imbalance(
     return gradient, gram
 
 
-def _balanced_sums(block: Block, r: Array, loss: Any, given: Array | None, shift: Array) -> Any:
+def _balanced_sums(
+    block: Block, r: Array, loss: Loss, given: Array | None, shift: Array
+) -> tuple[Array, float, float]:
     """Lower each dual value by its room times its fitted value under `shift`.
 
     Return their gradient, their mean square, and the rows' part of the gap.

@@ -9,13 +9,12 @@ the loss's two slopes, with the slacks `high − ν` and `ν − low`. Each part
 the optimum the pairs' products are 0, and the steps lower them all together.
 """
 
-from typing import Any
-
 import numpy as np
 from scipy.linalg import lapack
 
 from .._data.blocks import Block
 from .._kernels.arrays import Array, dot
+from .._kernels.loss import Loss
 from .._linalg.penalty import rows_gap
 from .first_order import FirstOrder, weighted_sum
 from .state import State, evaluate
@@ -88,7 +87,7 @@ class InteriorPoint(FirstOrder):
             duals += self._curvatures * self._least_squares(duals)[1]
         state.bound = self.gaps(state.objective, state.point, duals)[0]
 
-    def _duals(self, loss: Any) -> Array:
+    def _duals(self, loss: Loss) -> Array:
         """Take each dual value from its nearer bound, which keeps its digits."""
         to_high, to_low = self._slacks
         return np.where(to_high < to_low, loss.high - to_high, loss.low + to_low)
@@ -97,7 +96,7 @@ class InteriorPoint(FirstOrder):
         shrinking = max((-part_moves / self._parts).max(), (-slack_moves / self._slacks).max())
         return _TO_BOUNDARY / max(shrinking, _TO_BOUNDARY)
 
-    def _direction(self, changes: Array, loss: Any) -> tuple[Array, Array, Array]:
+    def _direction(self, changes: Array, loss: Loss) -> tuple[Array, Array, Array]:
         """Return Newton's moves of theta, the parts and the slacks, for these `changes` of the
         products.
         """

@@ -1,7 +1,8 @@
 """Minimise the objective by Newton's method.
 
-`Newton` serves any loss, penalty and start. `JointNewton` and `SmallNewton` are quicker for Huber's
-loss on tall and on small data, and hand over to it if they can't prove their result.
+`Newton` serves any loss, penalty and start. For Huber's loss, `JointNewton` is up to twice as quick
+on tall data, and `fit_in_one_call` on small data. If they can't prove their result, `Newton` goes
+on.
 """
 
 from collections.abc import Callable
@@ -42,10 +43,8 @@ from .task import Goal, Guess, Patience, Solver, Task
 
 # The line search
 # ---------------
-# Choose a step's length by Newton's method in one variable, kept within a bracket.
-#
-# At the length `t` the residuals are `r + t · q`, so the search reads `r` and `q` alone, and never
-# X.
+# This is Newton's method in one variable, kept within a bracket. At the length `t` the residuals
+# are `r + t · q`, so the search never reads X.
 
 # This many trials can cross the range of a float in steps of `_MOST_GROWTH`, and then bisect.
 _TRIALS = 60
@@ -113,16 +112,9 @@ def _line_search(
 
 # The general method
 # ------------------
-# Minimise any loss and penalty by a primal-dual semismooth Newton method.
-#
-# `r` is the residuals, ψ the derivative of the loss, and `h` each row's curvature in Newton's
-# model. A step takes two passes: one for the gradient and the Hessian, and one for the change `q`
-# of the residuals along the step. Only rows whose `h` changed are added to the Hessian again. The
-# step also predicts dual values `ψ(r) + h·q`, which balance the penalty. Their duality gap bounds
-# how far the objective is above its minimum.
-#
-# The Hessian's "form" is its class. `FullHessian` stores the Gram matrix, and the others store
-# less.
+# This is a primal-dual semismooth Newton method. A step takes two passes: one for the gradient and
+# the Hessian, and one for the change `q` of the residuals along the step. The step also predicts
+# the dual values `ψ(r) + h·q`, which balance the penalty and so give a duality gap.
 
 # A running sum that has fallen to this share of its peak has lost four digits, and is summed
 # afresh.
@@ -353,12 +345,10 @@ def measure(
 
 # One pass a step
 # ---------------
-# Fit Huber's loss by Newton's method at one pass a step, from a start near the optimum.
-#
-# This serves data with few enough columns for a Gram matrix. The Hessian is the Gram matrix of the
-# "core": the rows whose residuals lie within the threshold by a margin. If a step moves no
-# residual by more than that margin, they all stay inliers, and the step gives a bound on the
-# duality gap.
+# This needs a start near the optimum, and few enough columns for a Gram matrix. The Hessian is the
+# Gram matrix of the "core": the rows whose residuals lie within the threshold by a margin. If a
+# step moves no residual by more than that margin, they all stay inliers, and the step gives a bound
+# on the duality gap.
 #
 # Each pass also shows how the optimum moves with the threshold, and the median residual with both.
 # So a step can aim at the threshold that the next point will ask for, which makes this Newton's
@@ -554,10 +544,7 @@ class JointNewton(Solver):
 
 # Rows that fit in the cache
 # --------------------------
-# Fit Huber's loss in one kernel call, for rows that fit in the cache.
-#
-# The kernel, `fit_small`, runs Newton's method in the coefficients and the threshold together.
-# This file packs a dense, centred copy of the data for it, and turns its result into a `State`.
+# On these, Python's calls would take most of the time, so one kernel does the whole fit.
 
 # Data counts as small up to this many values, whose dense copy takes 8 MB.
 MOST_SMALL_VALUES = 1 << 20

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._data.blocks import Block, RowState
 from .._data.problem import Problem, median
-from .._kernels.arrays import Array, dot
+from .._kernels.arrays import Array, Weighted, dot
 from .._kernels.loss import Loss
 from .._kernels.operands import Distribution, Line, Totals
 from .._linalg.hessian import Hessian
@@ -22,7 +22,6 @@ _FLOAT32_ROUNDING = 1e-6  # This is float32's precision, with room for a sum of 
 _MOST_ROUNDINGS = 16  # One residual's rounding error may be this many times the typical one.
 
 T = TypeVar("T")
-Weighted = tuple[Array, Array]  # values and their weights
 
 # The point
 # ---------
@@ -52,7 +51,7 @@ def _residual_line(block: Block, theta: Array) -> tuple[None, Line]:
 
 
 def _evaluate(
-    block: Block, theta: Array, loss: Any, expected_median: float | None, duals: Array | None
+    block: Block, theta: Array, loss: Loss, expected_median: float | None, duals: Array | None
 ) -> tuple[tuple[Totals, Distribution | None], Line]:
     r = block.residuals(theta)
     duals = None if duals is None else np.clip(duals[block.part], loss.low, loss.high)
@@ -66,13 +65,13 @@ def _with_residuals(
 
 
 def _abs_residuals(block: Block, r: Array) -> Weighted:
-    return np.abs(r), block.weights
+    return Weighted(np.abs(r), block.weights)
 
 
 def residuals_above(block: Block, r: Array, least: float) -> Weighted:
     """Give `median` the absolute residuals that exceed `least`."""
     abs_residuals = np.abs(r)
-    return abs_residuals, block.weights * (abs_residuals > least)
+    return Weighted(abs_residuals, block.weights * (abs_residuals > least))
 
 
 def _count_misses(block: Block, r: Array, median_target: float, margin: float) -> int:

@@ -1,7 +1,8 @@
-"""Find the loss's threshold.
+"""Find the loss's threshold, `delta`.
 
-A rule says which threshold a fit's residuals ask for, and a search moves the threshold until the
-two agree. There is a rule for each estimator.
+A scale rule says which loss to use at a threshold, and which threshold a fit's residuals imply. The
+fit depends on the threshold in turn, so a search moves it until the two agree. There is a rule for
+each estimator.
 """
 
 import math
@@ -13,16 +14,14 @@ import numpy as np
 
 from .._data.blocks import Block
 from .._data.problem import Problem, median
-from .._kernels.arrays import Array
+from .._kernels.arrays import Array, Values, Weighted
 from .._kernels.loss import Bisquare, Huber, Loss, Pinball
 from .._kernels.operands import BiasSums, Line
 from .._linalg.penalty import Penalty
-from .state import Objective, Point, State, Weighted, residuals_above
+from .state import Objective, Point, State, residuals_above
 
 # The search
 # ----------
-# Search for a threshold `delta` that equals the one that its own fit asks for, `implied`.
-#
 # The shortfall `implied − delta` is known only as well as the fit has converged. While the fit's
 # error could explain it, the threshold is simply set to `implied` after every step, as long as that
 # makes quick progress. Otherwise each threshold is held until its fit can be trusted, and the next
@@ -143,10 +142,6 @@ class Search(NamedTuple):
 
 # Rules, and a threshold that is given
 # ------------------------------------
-# Define the interface of a scale rule, and its simplest kind: a threshold that is given.
-#
-# A scale rule says which loss to use at a threshold `delta`, and which threshold the residuals of
-# a fit ask for. The fit's loop changes the threshold until the two agree.
 
 # This is the median of `|r|` for Gaussian noise with a standard deviation of 1.
 GAUSSIAN_MAD = 0.6744897501960817
@@ -208,11 +203,7 @@ class FixedThreshold(ScaleRule):
 
 # Huber's rule
 # ------------
-# Set the threshold `delta` to `epsilon` times a scale of the fit's own residuals.
-#
-# The fit depends on the threshold in turn, so the solution is a fixed point. `delta_error` is
-# the relative difference between the threshold and the one that the residuals ask for. The "floor"
-# is the least threshold, which the problem sets from rounding and the targets' spread.
+# The threshold is `epsilon` times a scale of the fit's own residuals.
 
 # The scale is first found to this share, which one histogram gives wherever the median lies.
 _FIRST_RTOL = 0.02
@@ -296,8 +287,6 @@ class JointRule(FixedPointRule):
 
 # The MM rules
 # ------------
-# Set the threshold of Tukey's bisquare loss in the two stages of an MM-estimate.
-#
 # The first stage, the S-estimate, minimises the M-scale: the scale at which the mean loss is a
 # given share of the loss's maximum. The second stage holds that scale fixed.
 
@@ -307,7 +296,7 @@ TUNING = 1.54764  # This threshold, in scales, gives the S-estimate a breakdown 
 _MOST_LOG_STEP = 2.0
 
 
-def log_step(loss: Any, products: Any, c: Any, share: float) -> Any:
+def log_step(loss: Values, products: Values, c: Values, share: float) -> Values:
     """Return Newton's step in `log c` towards a mean loss of `share` times the greatest, `c²/6`.
 
     `c` is the threshold, and `loss` the mean loss there. `products` is the mean of `ψ(r) · r`, for
@@ -365,12 +354,11 @@ class FixedBisquare(FixedThreshold):
 
 # A quantile's smoothed loss
 # --------------------------
-# Fit a quantile's loss as the limit of an asymmetric Huber loss whose threshold shrinks.
-#
-# Divided by the threshold `delta`, the smoothed problem's dual values are feasible for the exact
-# one. The exact duality gap is then the smoothed one plus a bias, and `delta` shrinks until that
-# bias is a small enough share of `tol`. Both are measured against the typical residual: the median
-# absolute residual of the rows beyond the threshold. docs/derivations.md has the proof.
+# A quantile's loss is the limit of an asymmetric Huber loss, divided by its threshold. The smoothed
+# problem's dual values are feasible for the exact one. So the exact duality gap is the smoothed one
+# plus a bias, and `delta` shrinks until that is a small enough share of `tol`. Both are measured
+# against the typical residual: the median absolute residual of the rows beyond the threshold.
+# docs/derivations.md has the proof.
 
 _MOST_SHRINK = 8.0  # The threshold falls by at most this factor at once.
 _BIAS_SHARE = 0.4  # The smoothing's bias may take this share of `tol`.
@@ -393,7 +381,7 @@ def _bias_sums(block: Block, line: Line, t: float, loss: Huber) -> BiasSums:
 
 
 def _outliers(block: Block, r: Array, loss: Huber) -> Weighted:
-    return np.abs(r), block.weights * ((r < loss.low) | (loss.high < r))
+    return Weighted(np.abs(r), block.weights * ((r < loss.low) | (loss.high < r)))
 
 
 class Smoothing(ScaleRule):
@@ -451,8 +439,6 @@ class Smoothing(ScaleRule):
 
 # A quantile's exact loss
 # -----------------------
-# Fit a quantile's exact loss, for the one solver that needs no smoothing.
-#
 # The loss has no threshold. It is multiplied by a constant `delta`, the targets' spread, which
 # gives its slopes the unit of the residuals, as those of Huber's loss have.
 

@@ -16,10 +16,8 @@ from .._kernels.backend import compiled_kernels
 
 # Alias tables
 # ------------
-# Draw rows with given probabilities, each in constant time, by Walker's (1977) alias method.
-#
-# The table has a slot for each row. A draw picks a slot uniformly, and a biased coin then chooses
-# between the slot's own row and one other row, its alias.
+# Walker's (1977) table has a slot for each row. A draw picks a slot uniformly, and a biased coin
+# then chooses between the slot's own row and one other row, its alias.
 
 # A kernel call handles at most this many rows, so that Ctrl-C acts quickly.
 ROWS_PER_CALL = 1 << 21
@@ -121,8 +119,6 @@ def check_sampling(sampling: Any, *also: str) -> Any:
 
 # The order of an epoch
 # ---------------------
-# Choose which rows a stochastic method visits in each epoch, and in what order.
-#
 # A `Sampler` draws `n` rows an epoch with known chances, so that a gradient can be made unbiased.
 # `Sweeps` visits every row that matters at least once. A row's importance is the number to which
 # its chance should be proportional. A run is a stretch of neighbouring rows, which is quick to

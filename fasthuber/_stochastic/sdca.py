@@ -17,18 +17,17 @@ LIBLINEAR's shrinking: of a quantile's rows, that is usually most.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
 from .._data.blocks import Block
 from .._data.problem import Problem, median
-from .._kernels.arrays import Array, dot
-from .._kernels.loss import Pinball
+from .._kernels.arrays import Array, Weighted, dot
+from .._kernels.loss import Loss, Pinball
 from .._linalg.penalty import Penalty, rows_gap
 from .._linalg.subproblem import MOST_GRAM_COLUMNS
 from .._solvers.first_order import weighted_sum
-from .._solvers.state import State, Weighted
+from .._solvers.state import State
 from .._solvers.task import Goal, Patience, Task
 from .epochs import CALL_ROWS, Stochastic
 from .samplers import RowOrder, Sweeps, sampler_for
@@ -56,7 +55,7 @@ _PATIENCE, _QUANTILE_PATIENCE = Patience(trial=30, budget=400), Patience(trial=1
 
 
 def _abs_duals(block: Block, duals: Array) -> Weighted:
-    return np.abs(duals[block.part]), block.weights
+    return Weighted(np.abs(duals[block.part]), block.weights)
 
 
 class Sdca(Stochastic):
@@ -197,7 +196,7 @@ class Sdca(Stochastic):
         self._last_look, self._delta_error = None, np.inf
         return super().resume(task, last, goal)
 
-    def _epoch(self, loss: Any) -> None:
+    def _epoch(self, loss: Loss) -> None:
         """Step through the rows that are awake, and estimate the two parts of the gap."""
         kernels, order = self.kernels.sdca, self._order
         if self._rest_left and isinstance(order, Sweeps):

@@ -19,11 +19,9 @@ from .textbook import Callback, Loop, Method, Result, RidgeObjective, as_data, r
 
 # Batches that threads share
 # --------------------------
-# Run SGD on batches so large that threads can share their rows.
-#
-# A step has two phases. Each slice of the batch, called a share, sums its gradient. Then each
-# range of the coefficients is updated from those sums. A share or a range is one turn, which any
-# thread may take. Work is counted in stored values, with `ROW_COST` more for each row.
+# The kernel cuts each step into turns, which any thread may take: first the shares of the batch,
+# and then ranges of the coefficients. Work is counted in stored values, with `ROW_COST` more for
+# each row.
 
 # A share has about this much work or more, which hides the cache misses at its start.
 _SHARE_WORK = 1 << 15
@@ -125,9 +123,8 @@ class LargeBatches(Method):
         return self.iterate.theta.copy()
 
 
-# The Huber loss
-# --------------
-# Minimise the Huber loss by stochastic and mini-batch gradient descent.
+# Single rows and small batches
+# -----------------------------
 
 # A kernel call takes this many rows, so that its draws and steps stay in the cache.
 _BLOCK_ROWS = 1 << 14
@@ -294,7 +291,6 @@ def sgd(
 
 # Any finite sum
 # --------------
-# Minimise a sum that the caller defines, by stochastic gradient descent.
 
 # A kernel call takes at most this many terms and values, so that Ctrl-C acts quickly.
 _BLOCK_TERMS, _TERM_VALUES = 1024, 1 << 22

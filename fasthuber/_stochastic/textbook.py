@@ -217,8 +217,6 @@ def lipschitz(X: Any, *, fit_intercept: bool = False, sample_weight: Any = None)
 
 # The loop
 # --------
-# Run the epochs of `sgd`, `gradient_descent` and `finite_sum_sgd`.
-#
 # The loop applies the step schedule, records progress, calls the callback and detects divergence.
 # An access is the reading of one row, and an epoch has `n` of them. `L` is the Lipschitz constant
 # of the gradient, and `1/L` is the default step.
@@ -434,7 +432,6 @@ class Loop:
 
 # Gradient descent
 # ----------------
-# Minimise the Huber loss by full-gradient descent, with an optional Armijo line search.
 
 # A step must gain this share of the decrease that the gradient predicts. Every step up to 1/L then
 # passes, where L is the gradient's Lipschitz constant, so halving ends by 1/(2L).

@@ -88,7 +88,7 @@ def test_mapped_arrays_equal_those_in_memory(folder, tmp_path, options):
     [
         ("part-4", b"1 1:2\n1 x\n", "part-4: line 2"),
         ("part-4", b"1 1:2\n1 2:", "part-4: line 2"),
-        ("part-4.gz", gzip.compress(b"1 1:2\n" * 99)[:-9], "part-4.gz: .*truncated"),
+        ("part-4.gz", gzip.compress(b"1 1:2\n" * 99, mtime=0)[:-9], "part-4.gz: .*truncated"),
     ],
 )
 def test_a_damaged_part_is_named_and_leaves_no_arrays(folder, tmp_path, name, text, message):

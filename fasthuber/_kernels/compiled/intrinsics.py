@@ -1,4 +1,8 @@
-"""Give kernels what Numba lacks, in portable LLVM IR."""
+"""Give kernels what Numba lacks, in portable LLVM IR.
+
+Each operation comes as a pair. The private function declares its types and emits its IR. The public
+one says in Python what it does, and runs only when compilation is turned off.
+"""
 
 import sys
 import threading
@@ -14,10 +18,6 @@ from .jit import in_llvm
 
 # Scalars
 # -------
-# Give kernels the scalar operations that Numba lacks, in portable LLVM IR.
-#
-# Each operation comes as a pair. The private function declares its types and emits its IR. The
-# public one says in Python what it does, and runs only when compilation is turned off.
 
 I32 = ir.IntType(32)
 _LOCK = threading.Lock()  # In plain Python, this lock stands in for atomic instructions.
@@ -193,11 +193,8 @@ def swap_shared(counts: Array, k: int, old: int, new: int) -> bool:
 
 # Vectors
 # -------
-# Write out, in portable LLVM IR, the inner loops that LLVM won't vectorise well by itself.
-#
-# Each loop comes as a pair. The private function declares its types and emits its IR. The public
-# one says in NumPy what it does, and runs only when compilation is turned off. A lane is one
-# number's place in a vector register, and a panel is a small block of a matrix product.
+# These are the inner loops that LLVM won't vectorise well by itself. A lane is one number's place
+# in a vector register, and a panel is a small block of a matrix product.
 
 LANES = 8  # The widest vector holds this many doubles, and lengths are padded to a multiple of it.
 # A panel of this shape has 12 sums and 4 operands, which fill AVX2's 16 registers.

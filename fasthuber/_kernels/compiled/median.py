@@ -9,10 +9,8 @@ from ..arrays import TIE, Array, frozen
 from .intrinsics import float_bits
 from .jit import helper, kernel, routine, uint
 
-# Filling a histogram
-# -------------------
-# Build weighted histograms of the values in a window `[low, high]`.
-#
+# Histograms
+# ----------
 # Bins are equally spaced in a float's bit pattern, so their scale is roughly logarithmic. Each row
 # of `bins` holds a bin's total weight, minimum and maximum. The first row holds only the weight
 # below the window, and the last row only the weight above it.
@@ -68,10 +66,6 @@ def fill_bins(
         part = slice(first, first + STRETCH)
         add_to_bins(values[part], weights[part], low, high, chosen, bins)
 
-
-# Zooming in
-# ----------
-# Find the weighted median of values spread over blocks, by zooming in on a histogram.
 
 _BINS = 2048  # With this many bins, a window of ±30% gives the median to 0.1% in one pass.
 _EMPTY = np.tile([0.0, np.inf, -np.inf], (_BINS + 2, 1))
@@ -143,7 +137,7 @@ def distribution(values: Array, weights: Array, low: float, high: float) -> Hist
 
 # Selection
 # ---------
-# Find a weighted quantile of values in the cache, by Hoare's selection without branches.
+# This is Hoare's method, without branches, for values that lie in the cache.
 
 # The quantile usually lies within this relative distance of its guess, and few other values do.
 _NEAR_GUESS = 0.06

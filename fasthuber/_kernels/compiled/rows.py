@@ -1,4 +1,7 @@
-"""Give a kernel its row of X, its loss and its penalty, whatever their kinds."""
+"""Give a kernel its row of X, its loss and its penalty, whatever their kinds.
+
+Only this file and `tiles.py` know how X is stored.
+"""
 
 from typing import Any
 
@@ -13,11 +16,6 @@ from .jit import ANY_ORDER, IN_ORDER, by_type, compile_as, helper, method_named,
 
 # Rows
 # ----
-# Read the rows of a matrix in any layout. Only this file and `tiles.py` know how X is stored.
-#
-# The layouts are `Dense` (row-major), `Columns` (column-major), `Csr` and `Renumbered` (sparse),
-# and `Coded`, whose rows hold numeric columns and a level's code for each categorical column.
-#
 # A kernel walks row `i` of any layout the same way, and Numba picks the code at compile time:
 #
 #     start, count = span(X, i)
@@ -271,9 +269,7 @@ def look_ahead(X: Rows, rows: Array, p: int, records: Array, w: Array) -> int:
 
 # Losses
 # ------
-# Let kernels call the methods of any loss in `_kernels/loss.py`, as in `value(loss, r)`.
-#
-# Numba picks the code by the loss's type, at no cost at run time.
+# A kernel calls a loss's method as `value(loss, r)`. Numba picks the code by the loss's type.
 
 
 def _clip(value: float, low: float, high: float) -> float:
@@ -301,7 +297,6 @@ newton_weight = method_named("newton_weight")
 
 # The penalty
 # -----------
-# Apply the penalty's proximal operator: soft-threshold, clip at the lower bound, and shrink.
 
 
 @helper

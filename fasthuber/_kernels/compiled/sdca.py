@@ -51,8 +51,8 @@ def take_steps(
         i = rows[p]
         old, weight = table[uint(i), DUAL], table[uint(i), WEIGHT]
         error = centred_dot(X, i, w, centre, ahead) + (b - table[uint(i), TARGET] - curvature * old)
-        wanted = old + error * table[uint(i), RATE]
-        new = low if wanted < low else wanted
+        unclipped = old + error * table[uint(i), RATE]
+        new = low if unclipped < low else unclipped
         new = high if new > high else new
         if new == old:
             awake[uint(i)] = abs(error) <= margin
@@ -65,7 +65,7 @@ def take_steps(
             j, x = entry(X, start, k)
             w[j] += change * centred(x, centre, j) * scales[j]
         b += change * b_scale
-        weight = weight if new == wanted else 0.0
+        weight = weight if new == unclipped else 0.0
         free += weight
         errors += weight * abs(error)
         squares += weight * error * error

@@ -11,8 +11,6 @@ from .jit import helper, kernel, signed, uint
 
 # Numbers
 # -------
-# Convert decimal text to the nearest float.
-#
 # The method is that of Lemire (2021), Number Parsing at a Gigabyte per Second.
 #
 # Up to 19 digits are multiplied by the leading 128 bits of a power of ten. That product is a

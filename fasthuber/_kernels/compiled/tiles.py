@@ -1,4 +1,8 @@
-"""Compute weighted Gram matrices, a tile of a few hundred rows at a time."""
+"""Compute weighted Gram matrices of `A = [X − centre, 1]`, a few hundred rows at a time.
+
+Dense rows are centred and transposed into a tile, so that vectors run across rows. Sparse rows are
+used where they lie. Subtracting the centre first keeps the digits of a column such as a timestamp.
+"""
 
 from typing import Any, NamedTuple
 
@@ -24,8 +28,6 @@ from .rows import centred, centred_dot, entry, span, streamed
 
 # Products with a tile
 # --------------------
-# Multiply by a tile, which holds centred rows of X, transposed so that vectors run across rows.
-#
 # `tile[j, p]` is column `j` of row `p`. After the `d` columns comes one of ones, and then `SPARE`
 # of zeros, which let a panel overhang. The number of rows is padded to `LANES`, with weight zero.
 # A panel is a block of `PANEL_ROWS` by `PANEL_COLUMNS` dot products, which are summed in
@@ -80,13 +82,8 @@ def add_tile_gram(tile: Array, weights: Array, n: int, vectors: Array, out: Arra
                 add_panel(out, tile, vectors, i, j, start, depth)
 
 
-# Filling a tile
-# --------------
-# Sum over a few hundred rows of `A = [X − centre, 1]` at a time, for every layout of X.
-#
-# Dense rows are centred and transposed into a tile. Sparse rows are used where they lie, and only
-# their stored values are centred, so `centre` must be 0 for a column that some row leaves out.
-# Subtracting the centre first keeps the digits of a column such as a timestamp.
+# Sums over a tile, for every layout
+# ----------------------------------
 
 # It prefetches this many values ahead, since the hardware doesn't follow four rows at a time.
 _PREFETCH_VALUES = 1024
@@ -321,8 +318,6 @@ add_gram = _by_density(_dense_gram, _sparse_gram, _coded_gram, ANY_ORDER)
 
 # Scratch arrays
 # --------------
-# Allocate the scratch arrays in which kernels hold a tile, a few hundred rows of X.
-#
 # Their shapes depend on the layout. Coded rows, which hold numeric columns and the level codes of
 # categorical ones, also keep a part of the Gram matrix there until `finish_gram` moves it.
 
@@ -377,11 +372,6 @@ def finish_gram(rows: Rows, tile: Tile, out: Array, places: Array | None = None)
 
 # Gram matrices
 # -------------
-# Sum weighted moments of `A = [X − centre, 1]`: its Gram matrix, or parts of that.
-#
-# Only stored values are read, so `centre` must be 0 for a column that some row leaves out. A row
-# of weight 0 is skipped. For products of columns, a few hundred rows at a time are copied into a
-# tile.
 
 # Below this share of nonzeros, multiplying only those is quicker than BLAS on all values.
 _SPARSE_SHARE = 0.2
