@@ -207,7 +207,7 @@ class FastHuberRegressor(ScaledResiduals, Regressor):
         draft.n_dropped_ = origin.dropped + (getattr(self, "n_dropped_", 0) if old else 0)
         if old:
             draft._name_columns(self._fitted_names(), old.width)
-        warn_of_stream(update, was_discounted=stream.memory.discounted or decay < 1)
+        warn_of_stream(stream.memory, update, has_decay=decay < 1)
         return self._adopt(draft)
 
     def _stream(

@@ -13,8 +13,9 @@ from .._data.problem import Problem
 from .._data.table import column_label
 from .._kernels.loss import Bisquare
 from .._models.levels import count_parameters
+from .._models.memory import Memory
 from .._models.path import first_alpha
-from .._models.stream import Update
+from .._models.stream import Update, was_stored_too_often
 from .._solvers.loop import Fit, Record, Report
 from .._solvers.task import Task
 
@@ -37,6 +38,12 @@ _DISCOUNT_WARNING = (
     "their relation shifts. Those rows now count for less, so the result will differ from that of "
     "fit. Shuffle the rows, or for the exact fit from disk give fit a memory map, such as "
     "load_svmlight(..., memmap=folder) makes. To follow a shift on purpose, give decay"
+)
+_REOPENED_WARNING = (
+    "This stream was pickled and reopened again and again while most of its levels had gained few "
+    "rows. A pickle leaves out what would give such rows away, so the slopes may now be many "
+    "standard errors from those of fit. Go on with the model in memory, and pickle only copies of "
+    "it; or reopen it only after most levels have gained five rows"
 )
 
 
@@ -95,9 +102,11 @@ def check_determined(problem: Problem, task: Task) -> None:
         options.warn(f"{counts}, so it overfits, and may predict worse than a constant. {advice}")
 
 
-def warn_of_stream(update: Update, was_discounted: bool) -> None:
-    if update.memory.discounted and not was_discounted:
+def warn_of_stream(earlier: Memory, update: Update, has_decay: bool) -> None:
+    if update.memory.discounted and not (earlier.discounted or has_decay):
         options.warn(_DISCOUNT_WARNING)
+    if was_stored_too_often(earlier):
+        options.warn(_REOPENED_WARNING)
     if update.inexact:
         options.warn(ZERO_SCALE_WARNING)
     if update.far:

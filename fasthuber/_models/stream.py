@@ -476,6 +476,8 @@ def learn(stream: Stream, earlier_weights: Array) -> tuple[Update, Array, Array]
 # gain no weight.
 
 _KEPT = 0.01  # This share of what hidden columns explain is kept, so that no curvature falls to 0.
+# With this share of the rows in levels that were hidden twice, slopes can be many errors off.
+_OFTEN_HIDDEN = 0.2
 
 
 def without_rows(memory: Memory, delta: float, ridge: float, factors: tuple[range, ...]) -> Memory:
@@ -499,6 +501,19 @@ def without_rows(memory: Memory, delta: float, ridge: float, factors: tuple[rang
         return memory
     # The products of a hidden column will hold only later rows, so its count starts again.
     return replace(memory, past=memory.past._replace(hessian=hessian), seen=memory.seen * ~hidden)
+
+
+def was_stored_too_often(memory: Memory) -> bool:
+    """Whether repeated pickles have cost a wide table's levels the products that its slopes need.
+
+    A level with enough rows is hidden only if it was hidden before, which began its count again.
+    """
+    hessian = memory.past.hessian
+    if not isinstance(hessian, BorderedHessian):
+        return False
+    rows = memory.rows * hessian.total * hessian.mean
+    rows[hessian.columns] = 0.0
+    return bool(rows[(rows > FEW_ROWS) & (memory.seen == 0)].sum() > _OFTEN_HIDDEN * memory.rows)
 
 
 def _whole_without(hessian: FullHessian, hidden: Array, ridge: float) -> FullHessian:

@@ -1,4 +1,5 @@
 import pickle
+import warnings
 from itertools import pairwise
 
 import numpy as np
@@ -325,3 +326,20 @@ def test_too_many_pairs_of_levels_are_dropped(monkeypatch):
     model = stream(table, targets, 7500)
     assert len(pickle.dumps(vars(model))) < 200 * len(model.coef_)
     assert_allclose(model.coef_[:2], [2, -1], atol=0.1)
+
+
+@pytest.mark.parametrize(("rows_between_pickles", "warns"), [(1000, True), (12_000, False)])
+def test_a_table_that_is_reopened_too_often_says_so(rows_between_pickles, warns):
+    rng, n = np.random.default_rng(0), 16_000
+    level, effects = rng.integers(1500, size=n), rng.normal(size=1500)
+    table = pd.DataFrame({"x": rng.normal(size=n) + effects[level], "f": pd.Categorical(level)})
+    targets = table.x.to_numpy() + 2 * effects[level] + rng.normal(size=n)
+    model = FastHuberRegressor()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for stop in range(1000, n + 1, 1000):
+            model.partial_fit(table[stop - 1000 : stop], targets[stop - 1000 : stop])
+            if stop % rows_between_pickles == 0:
+                model = pickle.loads(pickle.dumps(model))
+    assert any("reopened" in str(warning.message) for warning in caught) == warns
+    assert warns or model.coef_[0] == pytest.approx(1, abs=0.03)
