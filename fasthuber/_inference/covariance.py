@@ -448,12 +448,12 @@ class _Scores(NamedTuple):
 
     @classmethod
     def merged(cls, pieces: list[Self]) -> Self:
-        codes = np.unique(np.concatenate([piece.codes for piece in pieces]))
-        counts, sums = np.zeros(len(codes), int), np.zeros((len(codes), pieces[0].sums.shape[1]))
+        codes, places = np.unique(np.concatenate([p.codes for p in pieces]), return_inverse=True)
+        counts = np.bincount(places, np.concatenate([p.counts for p in pieces]))
+        sums, start = np.zeros((len(codes), pieces[0].sums.shape[1])), 0
         for piece in pieces:
-            places = codes.searchsorted(piece.codes)
-            counts[places] += piece.counts
-            sums[places] += piece.sums
+            sums[places[start : start + len(piece.codes)]] += piece.sums
+            start += len(piece.codes)
         return cls(codes, counts, sums)
 
 
