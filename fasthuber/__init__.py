@@ -24,7 +24,7 @@ if TYPE_CHECKING:
         objective,
     )
 
-__version__ = "0.4.0"
+__version__ = "0.4.1"
 __all__ = [
     "AliasTable",
     "DivergenceError",

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .._kernels.arrays import Array, frozen
-from .._kernels.backend import is_small_job, should_compile
+from .._kernels.backend import is_small_job, kernels_of, should_compile
 from .design import Design
 from .inputs import LARGEST, Origin
 from .layouts import stack
@@ -52,7 +52,7 @@ class Block(NamedTuple):
 
     @property
     def kernels(self) -> ModuleType:
-        return self.X.kernels
+        return kernels_of(self.X.compiled)
 
     @property
     def weights_or_ones(self) -> Array:

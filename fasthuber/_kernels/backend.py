@@ -37,6 +37,7 @@ def should_compile(large_job: bool) -> bool:
     return named == "numba" if named else large_job
 
 
+@cache
 def kernels_of(compiled: bool) -> ModuleType:
     """Return the module of a back end's operations. Numba is imported only when it is needed."""
     return compiled_kernels() if compiled else reference

@@ -1,19 +1,19 @@
 """Turn a solver's result into a fit, for tied targets and for factors too."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from .._data.blocks import Block
 from .._data.problem import Problem, median
 from .._kernels.arrays import TIE, Array, Weighted
+from .._linalg.penalty import NO_PENALTY
 from .._solvers.loop import Fit, History, Report
 from .._solvers.state import State
 from .._solvers.task import Guess, Task
 from .._solvers.threshold import GAUSSIAN_MAD, FixedThreshold, MedianRule
 from .collinear import canonical, is_determined
-from .levels import Singletons, level_weights, references, with_references
+from .levels import Singletons, references, with_references
 from .solve import Continuation, check_solver, has_gram, solve
 
 # Tied targets
@@ -89,29 +89,30 @@ def fit(problem: Problem, task: Task, report: Report = None, procedure: Procedur
     """
     check_solver(problem, task)
     factors, intercept = problem.shape.factors, problem.fit_intercept
+    whole = rows = problem
+    if task.penalty == NO_PENALTY:
+        # A factor's dummies sum to 1, so an intercept changes no fitted value. The solver always
+        # gets one, since that lets it centre the columns.
+        whole = rows = Problem(problem.blocks, True) if factors and not intercept else problem
+        alone = Singletons.of(whole.blocks)
+        if len(alone.rows) and not alone.everything:
+            rows = Problem(alone.left_out(whole.blocks), True)
+    elif factors and not task.penalty.shrinks:
+        # Under a constraint, the choice of reference changes the fit.
+        rows = problem.with_pinned(references(factors, problem.level_weights, intercept))
+    found = procedure(rows, task, History(rows, report))
+    found.problem, found.task = rows, task
+    if task.penalty == NO_PENALTY:
+        found.coefficients = _settled(found, whole, alone, intercept)
+    return found
 
-    def run(rows: Problem) -> Fit:
-        return replace(procedure(rows, task, History(rows, report)), problem=rows, task=task)
 
-    if task.penalty.shrinks:
-        return run(problem)
-    if task.penalty.positive:  # Under a constraint, the choice of reference changes the fit.
-        pinned = references(factors, level_weights(problem), intercept)
-        return run(problem.with_pinned(pinned) if factors else problem)
-
-    # A factor's dummies sum to 1, so an intercept changes no fitted value. The solver always gets
-    # one, since that lets it centre the columns.
-    whole = Problem(problem.blocks, True) if factors and not intercept else problem
-    alone = Singletons.of(whole.blocks)
-    blocks = whole.blocks if alone.everything else alone.left_out(whole.blocks)
-    found = run(whole if blocks is whole.blocks else Problem(blocks, True))
-    theta = alone.fitted(whole.blocks, found.theta)
+def _settled(found: Fit, whole: Problem, alone: Singletons, intercept: bool) -> Array:
+    """Fit the lone rows, and choose among the coefficients that fit the `whole` equally well."""
+    theta, factors = alone.fitted(whole.blocks, found.theta), whole.shape.factors
     # On wide sparse columns, conjugate gradients find the shortest solution by themselves.
-    if factors or has_gram(whole, task):
+    if factors or has_gram(whole, found.task):
         hessian = found.model.hessian if found.model else None
         if len(alone.rows) or not is_determined(found.problem, hessian):
             theta = canonical(whole, theta)
-    if factors:
-        theta = with_references(theta, factors, whole.level_weights, intercept)
-    found.coefficients = theta
-    return found
+    return with_references(theta, factors, whole.level_weights, intercept) if factors else theta
