@@ -190,11 +190,10 @@ class Blocks(ABC):
         """Take about `size` rows of positive weight from all over. Values may be unchecked."""
 
     @abstractmethod
-    def check(self, extents: Array | None = None) -> Array:
-        """Refuse values of X that aren't finite, and return a bound on each column's magnitudes.
+    def check(self, largest: float = np.nan) -> float:
+        """Refuse values of X that aren't finite, and return a bound on their magnitudes.
 
-        A pass that has seen every value may give such bounds as `extents`, which saves another
-        pass.
+        A pass that has seen every value may give such a bound as `largest`, which saves a pass.
         """
 
     def distribute(self, values: Array) -> RowState:
@@ -223,7 +222,7 @@ class LocalBlocks(Blocks):
         self.shape = Shape.of(data.X)
         self.compiled = should_compile(self.shape.is_large if large is None else large)
         self.local = data.on(self.compiled)
-        self._extents: Array | None = None
+        self._largest: float | None = None
 
     @cached_property
     def _blocks(self) -> list[Block]:
@@ -254,9 +253,9 @@ class LocalBlocks(Blocks):
         return total, states
 
     def derive(self, function: Callable[..., Block], *args: Any) -> Blocks:
-        extents = self.check()
+        largest = self.check()
         derived = LocalBlocks(function(self.local, *args), self.pool, self.origin, self.compiled)
-        derived.check(extents if derived.local.X is self.local.X else None)
+        derived.check(largest if derived.local.X is self.local.X else np.nan)
         return derived
 
     def distribute(self, values: Array) -> RowState:
@@ -266,11 +265,9 @@ class LocalBlocks(Blocks):
     def sample(self, size: int, seed: int = 0) -> Block:
         return sample_of(self.local, size, seed)
 
-    def check(self, extents: Array | None = None) -> Array:
-        if self._extents is None:
-            if extents is None or not extents.max() <= LARGEST:
-                X = self.local.X
-                largest = self.origin.check(X, self.pool) if self.origin else LARGEST
-                extents = np.broadcast_to(largest, X.d)
-            self._extents = extents
-        return self._extents
+    def check(self, largest: float = np.nan) -> float:
+        if self._largest is None:
+            if not largest <= LARGEST:
+                largest = self.origin.check(self.local.X, self.pool) if self.origin else LARGEST
+            self._largest = largest
+        return self._largest

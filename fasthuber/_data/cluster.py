@@ -409,8 +409,8 @@ class DaskBlocks(Blocks):
     def sample(self, size: int, seed: int = 0) -> Block:
         return join(self.sum(_sample, size / self._weighted_rows, seed))
 
-    def check(self, extents: Array | None = None) -> Array:
-        return np.broadcast_to(self._largest, self.shape.d) if extents is None else extents
+    def check(self, largest: float = np.nan) -> float:
+        return self._largest
 
 
 def _apply(function: Callable[[Any], Array], X: Any, start: float) -> Array:

@@ -126,7 +126,7 @@ class Problem:
     pinned: Array = field(default_factory=lambda: np.empty(0, np.intp))  # columns held at 0
     earlier_weight: float = 0.0  # the total weight of a stream's earlier rows, no longer held
     target_cap: float = np.inf  # In the threshold's floor, targets count as no larger than this.
-    _cache: dict[Callable[..., Any], Any] = field(default_factory=dict, init=False)
+    _cache: dict[object, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if not self.count:
@@ -249,6 +249,18 @@ class Problem:
         centre = np.zeros(self.d)
         centre[self.dense_columns] = self.column_medians * self.always_stored[self.dense_columns]
         return centre
+
+    def note_extents(self, extents: Array) -> None:
+        """Take from a pass a bound on each column's distance from `centre`, and so check X."""
+        self.blocks.check(float(np.max(extents + np.abs(self.centre))))
+        self._cache["extents"] = extents
+
+    def deviation_bounds(self) -> Array:
+        """Bound how far each of the `dense_columns` strays from its median."""
+        columns, medians = self.dense_columns, self.column_medians
+        if "extents" not in self._cache:
+            return self.blocks.check() + np.abs(medians)
+        return self._cache["extents"][columns] + np.abs(medians - self.centre[columns])
 
     @property
     def collinear(self) -> Array:

@@ -37,11 +37,12 @@ class Predictor(NamedTuple):
     intercept: float
     weights: Array  # for each coefficient of a level, the weight that the level had in the fit
 
-    def read(self, X: Any, y: Any, pool: Pool) -> tuple[Array, Array]:
-        """Return each row's target and prediction, with NaN for a row that was dropped.
+    def predict(self, X: Any, pool: Pool | None = None, y: Any = None) -> Array:
+        """Return each row's prediction, or given `y`, its residual. A dropped row gets NaN.
 
         A level that the fit did not see gets the weighted mean of its column's effects.
         """
+        pool = pool or Pool()
         data, origin = self.reader.read(as_table(X), self.encoding, y, None, pool, lenient=True)
         origin.check(data.X, pool)
         fitted = data.X.predict(self.coef, self.intercept, pool) if len(data.y) else np.empty(0)
@@ -53,10 +54,7 @@ class Predictor(NamedTuple):
                 fitted[rows] += dot(effects, weights) / weights.sum() - effects[0]
         if origin.unseen:
             warn_of_unseen(origin)
-        return origin.spread(data.y), origin.spread(fitted)
-
-    def predict(self, X: Any, pool: Pool | None = None) -> Array:
-        return self.read(X, None, pool or Pool())[1]
+        return origin.spread(fitted if y is None else data.y - fitted)
 
 
 # A fit replaces these attributes. Any other attribute is a subclass's or the user's, and stays.

@@ -36,7 +36,7 @@ from .._data.table import as_table
 from .._kernels.arrays import Array, frozen
 from .._models.levels import level_weights, with_mean_effects
 from .._models.path import Fold, follow_path, held_out_loss, shared_scale, until_past_best
-from .._models.solve import is_narrow, is_sparse_ridge
+from .._models.solve import is_sparse_ridge, uses_gram
 from .._solvers.task import Task
 from .._solvers.threshold import GAUSSIAN_MAD, ScaleRule
 from .facade import ScaledResiduals, TableModel, penalty_name
@@ -371,7 +371,7 @@ def _fit_fold(
     weights = frozen(np.bincount(train, minlength=data.X.n) * data.weights_or_ones)
     blocks = LocalBlocks(data._replace(weights=weights), Pool(1, whole.blocks.pool))
     problem = Problem(blocks, whole.fit_intercept)
-    if not is_narrow(problem, task):
+    if not uses_gram(problem, task):
         tol = max(task.tol, min(_FOLD_LOOSENING * task.tol, _FOLD_TOL))
         task = task._replace(tol=tol, certified=False)
     path = follow_path(problem, task, alphas, None)

@@ -164,8 +164,8 @@ class ScaledResiduals(LinearModel):
         X = as_table(X)
         predictor = self._predictor(X)
         with self._pool() as pool:
-            y, fitted = predictor.read(X, require_targets(y), pool)
-        return (y - fitted) / (self.scale_ or self._least_scale)
+            residuals = predictor.predict(X, pool, require_targets(y))
+        return residuals / (self.scale_ or self._least_scale)
 
 
 class Regressor(TableModel):

@@ -19,6 +19,11 @@ from .._models.stream import Update, was_stored_too_often
 from .._solvers.loop import Fit, Record, Report
 from .._solvers.task import Task
 
+# With more sparse columns than this share of the rows, an unpenalised fit of clicks or text
+# predicts worse than a constant.
+_CROWDED = 0.25
+_MOST_FREE_COLUMNS = 100  # An exact fit of so few columns is quick, and may be what the user wants.
+
 ZERO_SCALE_WARNING = (
     "Over half of the rows fit exactly (counted by weight), so scale_ is 0 and the other rows "
     "have almost no say. Give delta, in the units of y, to let them count. A Huber fit is not a "
@@ -29,10 +34,6 @@ _FAR_STREAM_WARNING = (
     "rows a great deal. With over 1,024 columns, partial_fit needs many rows per column. Go on "
     "with more rows, raise alpha, or use fit, on a memory map if need be"
 )
-# With more sparse columns than this share of the rows, an unpenalised fit of clicks or text
-# predicts worse than a constant.
-_CROWDED = 0.25
-_MOST_FREE_COLUMNS = 100  # An exact fit of so few columns is quick, and may be what the user wants.
 _DISCOUNT_WARNING = (
     "This stream's fit has moved far since its earlier rows, as it does when rows are sorted or "
     "their relation shifts. Those rows now count for less, so the result will differ from that of "
@@ -49,15 +50,20 @@ _REOPENED_WARNING = (
 
 def convergence_message(found: Fit, where: str = "") -> str:
     """Say how far a fit is from `tol`, and what may help."""
-    task, excess, delta_error = found.task, found.excess, found.delta_error
-    shown = f"of about {excess:.2g}" if excess > 1.1 * task.tol else "that is a little higher"
-    result = f"an excess {shown}, against a goal of {task.tol:g}"
-    if excess <= task.tol:
-        result = f"an excess of {excess:.2g}, but a threshold {delta_error:.2%} off"
+    task, objective = found.task, found.objective
+    if found.excess <= task.tol:
+        result = f"an excess of {found.excess:.2g}, but a threshold {found.delta_error:.2%} off"
+    elif found.excess > 1.1 * task.tol:
+        result = f"an excess of about {found.excess:.2g}, against a goal of {task.tol:g}"
+    else:
+        result = f"an excess that is a little higher than the goal of {task.tol:g}"
     if found.n_iter < task.max_iter:
-        has_delta = found.objective.loss.huber_threshold and found.objective.factor == 1
-        remedy = "alpha or tol, or give a larger delta" if has_delta else "alpha or tol"
-        remedy = "tol" if isinstance(found.objective.loss, Bisquare) else remedy
+        if isinstance(objective.loss, Bisquare):
+            remedy = "tol"
+        elif objective.loss.huber_threshold and objective.factor == 1:
+            remedy = "alpha or tol, or give a larger delta"
+        else:
+            remedy = "alpha or tol"
         advice = (
             f"It had stopped making progress: raise {remedy}. If X "
             "holds fill values such as 1e30, or raw powers, rounding may be the cause: drop those "
@@ -82,6 +88,7 @@ def check_determined(problem: Problem, task: Task) -> None:
     if task.penalty.shrinks or problem.d + 1 <= rows * (_CROWDED if is_sparse else 1):
         return
     p = count_parameters(problem)
+    # Count X's columns: put back each reference level, and leave out the intercept.
     columns = p + len(problem.shape.factors) - bool(problem.fit_intercept or problem.shape.factors)
     widest = max(problem.shape.factors, key=len, default=range(0))
     advice = (
@@ -107,7 +114,7 @@ def warn_of_stream(earlier: Memory, update: Update, has_decay: bool) -> None:
         options.warn(_DISCOUNT_WARNING)
     if was_stored_too_often(earlier):
         options.warn(_REOPENED_WARNING)
-    if update.inexact:
+    if update.lost_scale:
         options.warn(ZERO_SCALE_WARNING)
     if update.far:
         options.warn(_FAR_STREAM_WARNING, ConvergenceWarning)

@@ -54,7 +54,7 @@ class FastMMRegressor(ScaledResiduals, Regressor):
     It is the default estimator of R's `robustbase::lmrob`. A random search finds the S-estimate,
     which gives `scale_`. From there the fit descends on Tukey's bisquare loss, which ignores rows
     that are far off. The problem is not convex, so `converged_` means a local minimum. X may have
-    200 numeric columns, besides categories and dummies.
+    at most 200 numeric columns, besides categories and dummies.
 
     Parameters
     ----------
@@ -135,11 +135,11 @@ class FastMMRegressor(ScaledResiduals, Regressor):
             The targets.
         """
         standardized = self.standardized_residuals(X, y)
-        abs_residuals = np.abs(standardized) * (self.scale_ or self._least_scale)
-        return (1 - (np.minimum(abs_residuals, self.delta_) / self.delta_) ** 2) ** 2
+        c = self.delta_ / (self.scale_ or self._least_scale)
+        return (1 - (np.minimum(np.abs(standardized), c) / c) ** 2) ** 2
 
     def _influence(self, problem: Problem, theta: Array, reported: Array, size: float) -> Influence:
-        s_theta = theta  # If the model has no S-estimate, the final fit stands in for it.
+        s_theta = theta  # An exact fit has no S-estimate, and nor has a pickle of format 2.
         if (first := self._s_theta) is not None:
             s_theta = np.append(problem.origin.encoding.narrowed(first[:-1]), first[-1])
         scale = self._positive_scale()

@@ -34,13 +34,6 @@ class LeverageWarning(UserWarning):
     """A few rows hold nearly all of a column's variation, and so decide its coefficient."""
 
 
-class Finding(NamedTuple):
-    column: int
-    number: int  # the number of such rows
-    rows: list[int]  # the first of them
-    share: float  # the share of the variation
-
-
 def _has_far_value(block: Block, columns: Array, medians: Array, limits: Array) -> Array:
     """Return 1 for each column that has a far value in this block, and 0 for the others."""
     values = block.X.transposed_columns(columns)
@@ -48,72 +41,69 @@ def _has_far_value(block: Block, columns: Array, medians: Array, limits: Array) 
     return (largest > limits).astype(int)
 
 
-def _far_rows(
-    block: Block, columns: Array, medians: Array, limits: Array
-) -> tuple[Array, tuple[list[int], ...]]:
-    """Return four sums for each column, and the numbers of its first far rows.
+class _FarSums(NamedTuple):
+    """Sums over the rows, for each column."""
 
-    The sums are the far rows' weight, their variation, all rows' variation, and the far rows'
-    count.
-    """
+    weight: Array  # that of the far rows
+    number: Array  # their number
+    far_variation: Array
+    variation: Array  # that of all rows
+    first_rows: tuple[list[int], ...]
+
+
+def _far_sums(block: Block, columns: Array, medians: Array, limits: Array) -> _FarSums:
     deviations = np.abs(block.X.columns(columns).toarray() - medians) / limits
-    far = (deviations > 1) & (block.weights > 0)[:, None]
-    sums = [block.weights @ terms for terms in (far, far * deviations**2, deviations**2)]
-    rows = tuple((np.flatnonzero(column)[:_LISTED] + block.start).tolist() for column in far.T)
-    return np.array([*sums, far.sum(axis=0)]), rows
-
-
-def _find_leverage(problem: Problem) -> list[Finding]:
-    """Return a finding for each column whose variation lies in a few far rows."""
-    # Screen the columns by the bound on their values, which costs no pass. Here twice the median
-    # deviation stands in for the tail, which is three times that in a normal column.
-    beyond = problem.blocks.check()[problem.dense_columns] - np.abs(problem.column_medians)
-    columns = np.flatnonzero(
-        (problem.column_deviations > 0) & (beyond > 2 * _FAR * problem.column_deviations)
+    is_far, squares = (deviations > 1) & (block.weights > 0)[:, None], deviations**2
+    return _FarSums(
+        weight=block.weights @ is_far,
+        number=is_far.sum(axis=0),
+        far_variation=block.weights @ (is_far * squares),
+        variation=block.weights @ squares,
+        first_rows=tuple((np.flatnonzero(c)[:_LISTED] + block.start).tolist() for c in is_far.T),
     )
+
+
+def _suspects(problem: Problem) -> tuple[Array, Array, Array]:
+    """Return the columns that have a far value, their medians, and the deviations that are far."""
+    # Screen the columns by their bounds, which costs no pass. Here twice the median deviation
+    # stands in for the tail, which is three times that in a normal column.
+    bounds, rough_deviations = problem.deviation_bounds(), problem.column_deviations
+    may_stray = (rough_deviations > 0) & (bounds > 2 * _FAR * rough_deviations)
+    columns, bounds = problem.dense_columns[may_stray], bounds[may_stray]
     if not len(columns):
-        return []
+        return columns, bounds, bounds
     # Estimate from a sample at what deviation a value is far out.
     sample = problem.blocks.sample(_SAMPLE_ROWS).X
-    values = np.sort(sample.transposed_columns(problem.dense_columns[columns]).astype(np.float64))
-    medians = values[:, values.shape[1] // 2]
+    values = np.sort(sample.transposed_columns(columns).astype(np.float64))
+    medians = values[:, sample.n // 2]
     deviations = np.sort(np.abs(values - medians[:, None]))
-    median_deviation = deviations[:, deviations.shape[1] // 2]
-    tail = deviations[:, int((deviations.shape[1] - 1) * _TAIL)]
-    limits = tail * np.maximum(
-        _FAR, np.square(tail / np.where(median_deviation > 0, median_deviation, np.inf))
-    )
-    kept = (median_deviation > 0) & (beyond[columns] > limits)
-    if kept.any():
-        arguments = problem.dense_columns[columns[kept]], medians[kept], limits[kept]
-        blocks_with_far_values = problem.sum(_has_far_value, *arguments)
-        kept[np.flatnonzero(kept)[blocks_with_far_values == 0]] = False
-    if not kept.any():
-        return []
-    columns = problem.dense_columns[columns[kept]]
-    # Weigh the far rows of the columns that have any.
-    (weight, far, whole, counts), rows = problem.sum(
-        _far_rows, columns, medians[kept], limits[kept]
-    )
-    found = np.flatnonzero((weight <= _TINY_SHARE) & (far > _NEARLY_ALL * whole))
-    return [
-        Finding(int(columns[k]), int(counts[k]), rows[k][:_LISTED], far[k] / whole[k])
-        for k in found
-    ]
+    typical, tail = deviations[:, sample.n // 2], deviations[:, int((sample.n - 1) * _TAIL)]
+    limits = tail * np.maximum(_FAR, np.square(tail / np.where(typical > 0, typical, np.inf)))
+    kept = np.flatnonzero((typical > 0) & (bounds > limits))
+    if len(kept):
+        kept = kept[problem.sum(_has_far_value, columns[kept], medians[kept], limits[kept]) > 0]
+    return columns[kept], medians[kept], limits[kept]
 
 
 def warn_of_leverage(problem: Problem) -> None:
     """Warn of the columns of X whose variation comes mostly from a few rows."""
-    findings, origin = [], problem.origin
-    for column, count, rows, share in _find_leverage(problem)[:_MOST_FINDINGS]:
-        listed = ", ".join(str(row if origin.rows is None else origin.rows[row]) for row in rows)
-        findings.append(
-            f"{count} of {problem.count} rows ({listed}{', ...' if count > len(rows) else ''}) "
-            f"hold {share:.1%} of the variation of X's {origin.encoding.label(column)}. "
+    columns, medians, limits = _suspects(problem)
+    if not len(columns):
+        return
+    sums, origin = problem.sum(_far_sums, columns, medians, limits), problem.origin
+    shares = sums.far_variation / sums.variation
+    findings = ""
+    for k in np.flatnonzero((sums.weight <= _TINY_SHARE) & (shares > _NEARLY_ALL))[:_MOST_FINDINGS]:
+        rows = np.array(sums.first_rows[k][:_LISTED], int)
+        rows = rows if origin.rows is None else origin.rows[rows]
+        listed = ", ".join(map(str, rows)) + (", ..." if sums.number[k] > len(rows) else "")
+        findings += (
+            f"{sums.number[k]} of {problem.count} rows ({listed}) hold {shares[k]:.1%} of the "
+            f"variation of X's {origin.encoding.label(int(columns[k]))}. "
         )
     if findings:
         advice = (
             "They decide its coefficient, since this loss resists outliers in y only. Check those "
             "rows, or use FastMMRegressor"
         )
-        options.warn("".join(findings) + advice, LeverageWarning)
+        options.warn(findings + advice, LeverageWarning)

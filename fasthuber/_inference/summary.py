@@ -80,8 +80,12 @@ class Summary:
     def __init__(
         self, params: Array, df: Array, names: list[str], joint: dict[str, Any], title: str
     ) -> None:
-        """`joint` has the fields of a `Covariance`, the `vectors` that give `params` in its basis,
-        and its `unit`. A row of NaN in `vectors` marks a coefficient that has no standard error.
+        """`joint` is a plain dict, since it is pickled. It has the fields of a `Covariance`, and:
+
+        - `vectors`, which give `params` in its basis, with NaN for those that have no error;
+        - `unit`, that of the covariance's root, and `nobs` and `n_clusters`;
+        - `terms`, the places of each factor's levels;
+        - `target` and `absorbed`, the names of y and of the absorbed factors.
         """
         self.params: Array = params
         self._names, self._joint, self._title = names, joint, title
@@ -101,9 +105,9 @@ class Summary:
         return Covariance(self._matrix, joint.get("expected"), joint.get("concentration"))
 
     def _df_of(self, vectors: Array, least_of_terms: Array | float) -> Array:
-        """Return the degrees of freedom of combinations: the better of two cautious figures."""
+        """Bound the combinations' degrees of freedom by the covariance, or by their terms'."""
         df = np.maximum(self._covariance().least_df(vectors), least_of_terms)
-        return np.minimum(df, self._freedom)
+        return np.minimum(df, self.df_resid)
 
     def _allow_fitted_intervals(self, reading: dict[str, Any], theta: Array, basis: Array) -> None:
         """Keep what `fitted_interval` needs.
@@ -118,8 +122,8 @@ class Summary:
         """Return an entry of `joint`, which a Summary pickled before version 0.3.0 doesn't have."""
         if not self._joint:
             raise ValueError(
-                "This Summary was stored before version 0.3.0, which lacked that: call summary "
-                "again"
+                "This Summary was stored before version 0.3.0, and lacks what this needs: call "
+                "summary again"
             )
         return self._joint[name]
 
@@ -178,21 +182,21 @@ class Summary:
         """
         if isinstance(terms, Mapping):
             raise TypeError("wald_test takes a list of names: give weights to contrast")
-        vectors, groups = self._stored("vectors"), self._stored("terms")
+        vectors, levels_of = self._stored("vectors"), self._stored("terms")
         if terms is None:
             # The key None, where present, lists all coefficients but the intercept.
-            places = groups.get(None, range(len(self._names)))
+            places = levels_of.get(None, range(len(self._names)))
         else:
             places = [
                 k
                 for name in ([terms] if isinstance(terms, str) else terms)
-                for k in places_of(name, self._names, groups)
+                for k in places_of(name, self._names, levels_of)
             ]
         chosen = np.unique(np.array(places, np.intp))
         self._require_errors(chosen)
         estimates = self.params[chosen] / self._unit
-        statistic = _wald_statistic(estimates, vectors[chosen], self._covariance(), self._freedom)
-        pvalue = _wald_pvalue(statistic, self.df[chosen], self._freedom)
+        statistic = _wald_statistic(estimates, vectors[chosen], self._covariance(), self.df_resid)
+        pvalue = _wald_pvalue(statistic, self.df[chosen], self.df_resid)
         return WaldTest(statistic, len(chosen), pvalue)
 
     def _require_errors(self, places: Array) -> None:
@@ -222,23 +226,23 @@ class Summary:
         check_names("the model", reading["names"], table.names)
         used = reading.pop("used", None)
         data, origin = reader.read(table, Encoding(**reading), None, None, Pool())
-        matrix = data.X
-        origin.check(matrix, Pool())
-        if used is not None and len(data.y):
-            matrix = matrix.columns(used)
-        out = np.empty((len(data.y), 3))  # a row's fitted value, variance / unit², and df
-        least_df = np.fmin.reduce(self.df, initial=np.inf)
-        for part in matrix.chunks(len(self._matrix)) if len(out) else ():
-            whitened = matrix[part].matmat(self._basis)
-            out[part, 0] = matrix[part].predict(self._theta[:-1], self._theta[-1], Pool())
-            out[part, 1] = self._covariance().variances(whitened)
-            out[part, 2] = self._df_of(whitened, least_df)
-        fitted, variances, df = origin.spread(out).T
-        return intervals(fitted, self._unit * np.sqrt(np.maximum(variances, 0.0)), df, level)
+        origin.check(data.X, Pool())
+        fitted, variances, df = np.empty((3, len(data.y)))
+        if len(data.y):
+            matrix = data.X if used is None else data.X.columns(used)
+            fitted = matrix.predict(self._theta[:-1], self._theta[-1], Pool())
+            least_df = np.fmin.reduce(self.df, initial=np.inf)
+            for part in matrix.chunks(len(self._matrix)):
+                whitened = matrix[part].matmat(self._basis)
+                variances[part] = self._covariance().variances(whitened)
+                df[part] = self._df_of(whitened, least_df)
+        errors = self._unit * np.sqrt(np.maximum(variances, 0.0))
+        return origin.spread(intervals(fitted, errors, df, level))
 
     def _table(self) -> dict[str, Array]:
         low, high = self.conf_int().T
-        ratio = {"z" if self._freedom == np.inf else "t": self.tvalues}
+        # Programs select this column by name, so that depends on the clusters alone.
+        ratio = {"z" if self.df_resid == np.inf else "t": self.tvalues}
         first = {"coef": self.params, "std_err": self.bse}
         return {**first, **ratio, "p_value": self.pvalues, "lower_95": low, "upper_95": high}
 
@@ -363,18 +367,18 @@ def _wald_pvalue(statistic: float, df: Array, cluster_df: float) -> float:
     return float(special.fdtrc(count, min(denominator, cluster_df - count + 1), statistic / count))
 
 
-def places_of(name: Any, names: list[str], groups: Mapping[Any, Sequence[int]]) -> Sequence[int]:
+def places_of(name: Any, names: list[str], levels_of: Mapping[Any, Sequence[int]]) -> Sequence[int]:
     """Return the positions in `names` of a coefficient, or of a categorical column's levels.
 
-    `groups` holds the positions of each categorical column's levels.
+    `levels_of` holds the positions of each categorical column's levels.
     """
     if str(name) in names:
         return [names.index(str(name))]
-    if str(name) not in groups:
+    if str(name) not in levels_of:
         raise ValueError(
             f"{name!r} is not among the reported coefficients: see the summary's names"
         )
-    return groups[str(name)]
+    return levels_of[str(name)]
 
 
 def as_contrasts(weights: Any, names: list[str]) -> Array:

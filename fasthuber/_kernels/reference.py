@@ -193,12 +193,12 @@ def evaluate(loss: Loss, s: Array, r: Array, duals: Array | None) -> tuple[Total
     psi = loss.derivative(r)
     weighted_psi = s * psi
     totals = Totals(
-        dot(s, loss.value(r)),
-        dot(weighted_psi, psi),
-        dot(weighted_psi, r),
-        dot(s, loss.curvature(r) == 0),
-        0.0 if duals is None else dot(s, loss.fenchel_gap(r, duals)),
-        0.0 if duals is None else dot(s, loss.infeasibility(duals)),
+        loss=dot(s, loss.value(r)),
+        squares=dot(weighted_psi, psi),
+        products=dot(weighted_psi, r),
+        outlying=dot(s, loss.curvature(r) == 0),
+        fenchel_gap=0.0 if duals is None else dot(s, loss.fenchel_gap(r, duals)),
+        infeasibility=0.0 if duals is None else dot(s, loss.infeasibility(duals)),
     )
     return totals, np.abs(r)
 
@@ -210,10 +210,10 @@ def follow(loss: Loss, s: Array, line: Line, t: float) -> tuple[LineSums, Array,
     weighted_q = s * line.q
     r = line.r + move
     sums = LineSums(
-        dot(s, loss.difference(line.r, move)),
-        dot(weighted_q, loss.derivative(r)),
-        dot(weighted_q, loss.curvature(r) * line.q),
-        dot(s, np.abs(line.q)),
+        difference=dot(s, loss.difference(line.r, move)),
+        slope=dot(weighted_q, loss.derivative(r)),
+        curvature=dot(weighted_q, loss.curvature(r) * line.q),
+        travel=dot(s, np.abs(line.q)),
     )
     return sums, r, loss.derivative(line.r) + line.h * line.q
 
@@ -231,15 +231,17 @@ def reweigh(loss: Loss, old: Loss, s: Array, line: Line, t: float) -> tuple[Arra
 
 @np.errstate(all="ignore")
 def smoothing_bias(loss: Huber, s: Array, line: Line, t: float) -> BiasSums:
-    """Compare `loss` with the quantile's loss that it smooths, `max(low · r, high · r)`."""
+    """Compare `loss` with the quantile's loss that it smooths, as docs/derivations.md does."""
     r = line.r + t * line.q
     predicted = loss.derivative(line.r) + line.h * line.q
     psi = loss.derivative(r)
     duals = loss.derivative(predicted)  # Huber's ψ clips them to their bounds.
     return BiasSums(
-        dot(s * loss.curvature(r), np.maximum(loss.low * psi, loss.high * psi) - psi * psi),
-        dot(s, 0.5 * (psi - duals) * (psi + duals)),
-        dot(s, np.abs(predicted - duals)),
+        of_inliers=dot(
+            s * loss.curvature(r), np.maximum(loss.low * psi, loss.high * psi) - psi * psi
+        ),
+        of_duals=dot(s, 0.5 * (psi - duals) * (psi + duals)),
+        overstep=dot(s, np.abs(predicted - duals)),
     )
 
 

@@ -28,7 +28,7 @@ class _Effort(NamedTuple):
     guesses: int  # the number of guesses of the signs
     drops: int  # rounds of dropping columns, for one guess
     damping: float  # the damping of the first guess
-    least_gain: float  # A rough solve ends when one guess gains this share of the total.
+    least_gain: float  # A rough solve ends when a guess gains at most this share of the total.
 
 
 # A direct solve costs little beside the Hessian, so it may be repeated often.
@@ -197,9 +197,7 @@ class CoordinateDescent:
         self._root_weights = np.sqrt(np.concatenate(problem.sum(_curvatures, curvatures)))
 
     def minimise(self, w: Array, gradient: Array, accuracy: Accuracy) -> tuple[Array, Array, bool]:
-        """Return the move from `w`, the quadratic's gradient after it, and whether the move is as
-        accurate as was asked.
-        """
+        """Return the move from `w`, the gradient after it, and whether it is accurate enough."""
         system, penalty = self._system, self._system.penalty
         current = w
         gained = 0.0
@@ -272,8 +270,7 @@ class CoordinateDescent:
     def _descend(
         self, columns: Array, matrix: sp.csc_array, w: Array, gradient: Array, accuracy: Accuracy
     ) -> tuple[Array, bool]:
-        """Return the best coefficients for `columns`, and whether they are as accurate as was
-        asked.
+        """Return the best coefficients for `columns`, and whether they are accurate enough.
 
         The quadratic is `gradient · m + (‖V m‖² − (V.means · m)²) / 2` for a move `m`, where V
         holds the columns with each row scaled by the root of its weight. An iterate is one vector:
@@ -294,19 +291,12 @@ class CoordinateDescent:
         gap_per_square = float(np.max(diagonal / system.convexity[columns], initial=0.0)) / 2
 
         def objective(iterate: Array) -> float:
-            move = iterate[: len(w)] - w
-            fitted = iterate[len(w) :]
-            # `fitted` ends with `V.means · m`, so the dot product adds half of that entry's square.
-            # Subtracting the whole square leaves minus a half, as the quadratic requires.
-            return (
-                dot(gradient, move)
-                + (dot(fitted, fitted) / 2 - fitted[-1] ** 2)
-                + system.penalty.difference(w, move)
-            )
+            move, fitted, mean_move = iterate[: len(w)] - w, iterate[len(w) : -1], iterate[-1]
+            quadratic = (dot(fitted, fitted) - mean_move**2) / 2
+            return dot(gradient, move) + quadratic + system.penalty.difference(w, move)
 
-        # Each row holds one of the latest iterates.
-        iterates = np.zeros((_ANDERSON_EPOCHS + 1, len(w) + len(self._root_weights) + 1))
-        iterate = np.append(w, iterates[0, len(w) :])
+        iterate = np.append(w, np.zeros(len(self._root_weights) + 1))
+        iterates = np.zeros((_ANDERSON_EPOCHS + 1, len(iterate)))  # the latest ones
         gained = 0.0
         for epoch in range(_MOST_EPOCHS):
             iterates[epoch % _ANDERSON_EPOCHS] = iterate
@@ -337,4 +327,5 @@ def _anderson(iterates: Array, n_coefficients: int, diagonal: Array) -> Array:
     """
     steps = np.diff(iterates[:, :n_coefficients], axis=0)
     shares = np.linalg.lstsq((steps * diagonal) @ steps.T, np.ones(len(steps)))[0]
-    return iterates[-1] + shares / (shares.sum() or 1.0) @ (iterates[1:] - iterates[-1])
+    shares /= shares.sum() or 1.0
+    return iterates[-1] + shares @ (iterates[1:] - iterates[-1])

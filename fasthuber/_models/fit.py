@@ -14,7 +14,7 @@ from .._solvers.task import Guess, Task
 from .._solvers.threshold import GAUSSIAN_MAD, FixedThreshold, MedianRule
 from .collinear import canonical, is_determined
 from .levels import Singletons, references, with_references
-from .solve import Continuation, check_solver, has_gram, solve
+from .solve import Continuation, check_solver, is_narrow, solve
 
 # Tied targets
 # ------------
@@ -111,7 +111,7 @@ def _settled(found: Fit, whole: Problem, alone: Singletons, intercept: bool) -> 
     """Fit the lone rows, and choose among the coefficients that fit the `whole` equally well."""
     theta, factors = alone.fitted(whole.blocks, found.theta), whole.shape.factors
     # On wide sparse columns, conjugate gradients find the shortest solution by themselves.
-    if factors or has_gram(whole, found.task):
+    if factors or is_narrow(whole, found.task):
         hessian = found.model.hessian if found.model else None
         if len(alone.rows) or not is_determined(found.problem, hessian):
             theta = canonical(whole, theta)

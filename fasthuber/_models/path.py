@@ -31,8 +31,7 @@ _TOP_MARGIN = 1.001
 # A ridge of this many times the total variance leaves next to nothing of the coefficients.
 _STRONG = 10
 _LARGE = 100  # In that total, a column's values count as at most this many typical squares.
-# A ridge this many times `first_alpha` fits at most one parameter for so many rows, which is as
-# good as none. A ridge so many times below it is as good as no penalty.
+# Ridges span this factor on each side of `first_alpha`: from almost no fit to almost no penalty.
 _REACH = 1000.0
 # With more rows for each column than this, a grid may end at a nearly unpenalised fit.
 _TALL_ROWS_PER_COLUMN = 2
@@ -66,19 +65,15 @@ class _Depth(NamedTuple):
 
 
 _TALL_DEPTH, _WIDE_DEPTH = _Depth(100, 1000), _Depth(10, 100)
-# Where rows are plenty, the grid ends this far below the gradient of a column that doesn't matter.
-_BELOW_NOISE = 30
-
-
-class Grid(NamedTuple):
-    alphas: Array
-    null: Guess  # the fit with no coefficient
+# With this many rows for each column, the grid ends this far below a column's gradient by chance.
+_PLENTY_ROWS_PER_COLUMN, _BELOW_NOISE = 20, 30
 
 
 def first_alpha(problem: Problem) -> float:
-    """Guess a ridge: a typical row's squared norm, without any raw columns, over the rows' number.
+    """Guess a ridge: the median squared value, times the nonzeros in a row, over the rows' number.
 
-    On clicks and text, cross-validation chooses about that.
+    The median ignores a few columns in large units. On clicks and text, cross-validation chooses
+    about that ridge.
     """
     X = problem.typical_rows
     values = sp.csr_array(X.array()).data.astype(np.float64)
@@ -102,61 +97,75 @@ def _null_sums(block: Block, level: float, loss: Loss, centre: Array) -> tuple[A
     return gradient, block.X.gram_diagonal(centre, block.weights)
 
 
-def grid(problem: Problem, task: Task, count: int) -> Grid:
+def grid(problem: Problem, task: Task, count: int) -> tuple[Array, Guess]:
     """Return `count` falling multiples of the task's penalty, and the null fit."""
-    penalty = task.penalty
-    # Find the null fit, so exactly that the error of its gradient is well within `_TOP_MARGIN`.
-    constant = problem.derive(_without_columns)
-    null = descend(constant, Task(task.rule, tol=1e-9), History(constant))
-    guess = Guess(np.append(np.zeros(problem.d), null.theta[-1]), null.delta)
-    gradient, sums = problem.scan(_null_sums, null.theta[-1], null.objective.loss, problem.centre)
-    columns = DiagonalHessian.of(sums, problem.centre)
-    columns = columns.of_model(problem.fit_intercept)
+    null, gradient, columns = _null_fit(problem, task)
     variances = columns.diagonal[columns.varies]
-    n = max(problem.weight, problem.count)
     if not len(variances):
-        return Grid(np.geomspace(1.0, 1 / _TALL_DEPTH.lasso, count), guess)
-    tall = n > _TALL_ROWS_PER_COLUMN * len(variances)
-    typical_variance = float(np.median(variances))
-    depth = _TALL_DEPTH if tall else _WIDE_DEPTH
-    gradient = gradient[:-1] - columns.mean * gradient[-1]
-    # Find the weakest ridge, the strongest lasso, and from them the grid's first ends.
-    ridge = min(variances.sum(), typical_variance * len(variances)) / n / depth.ridge
-    if tall:  # The grid must also go low enough to free a dense column in small units.
-        typical_variance = np.min(
-            columns.diagonal[problem.always_stored & columns.varies], initial=typical_variance
-        )
-        ridge = min(ridge, typical_variance / depth.ridge)
-    strongest = penalty.scaled(0.0).violation(gradient).max()
-    lasso = _TOP_MARGIN * (strongest if strongest > 0 else np.abs(gradient).max())
-    # A few columns in large units would waste the grid on penalties that leave nothing else.
+        return np.geomspace(1.0, 1 / _TALL_DEPTH.lasso, count), null
+    n = max(problem.weight, problem.count)
+    is_tall = n > _TALL_ROWS_PER_COLUMN * len(variances)
+    depth = _TALL_DEPTH if is_tall else _WIDE_DEPTH
+
+    # A few columns in large units would waste the grid on ridges that leave nothing else.
     presence = problem.level_weights[columns.varies]
-    total_variance = np.minimum(
-        variances, _LARGE * np.median(variances / presence) * presence
-    ).sum()
-    top, bottom = penalty.grid_ends((_STRONG * total_variance, ridge), (lasso, lasso / depth.lasso))
+    capped = np.minimum(variances, _LARGE * np.median(variances / presence) * presence)
+    variance = float(np.median(variances))
+    least_ridge = min(variances.sum(), variance * len(variances)) / n / depth.ridge
+    if is_tall:  # The grid must also go low enough to free a dense column in small units.
+        variance = np.min(
+            columns.diagonal[problem.always_stored & columns.varies], initial=variance
+        )
+        least_ridge = min(least_ridge, variance / depth.ridge)
+    # The lasso that leaves no coefficient is the largest gradient, on one side under `positive`.
+    lasso = (-gradient).max() if task.penalty.positive else 0.0
+    lasso = _TOP_MARGIN * (lasso if lasso > 0 else np.abs(gradient).max())
+    ridges, lassos = (_STRONG * capped.sum(), least_ridge), (lasso, lasso / depth.lasso)
+    top, bottom = task.penalty.grid_ends(ridges, lassos)
+
     # A rough fit has only to show the size of the noise.
-    sample = _sampled(problem)
-    rough = Task(task.rule, penalty, "auto", tol=1e-2, max_iter=30, certified=False)
-    if penalty.l1 and lasso > 0 and not tall:
-        bottom = _wide_lasso_end(sample, rough, top, guess, columns.diagonal)
-    # On tall data, fit at the lower end, and lower that if the noise calls for a weaker penalty.
-    for _ in range(_LOWERINGS if tall else 0):
-        found = descend(sample, rough._replace(penalty=penalty.scaled(bottom)), History(sample))
-        w = found.theta[:-1]
-        squares = found.point.totals.squares  # the mean of ψ², where ψ is the loss's derivative
+    rough = Task(task.rule, task.penalty, "auto", tol=1e-2, max_iter=30, certified=False)
+    if is_tall:
+        # Where rows are plenty, the grid goes far below the gradient that noise gives a column.
+        below = _BELOW_NOISE if n > _PLENTY_ROWS_PER_COLUMN * len(variances) else 1
+        bottom = _tall_end(_sampled(problem), rough, bottom, lasso, variance / below**2, n)
+    elif task.penalty.l1 and lasso > 0:
+        bottom = _wide_lasso_end(_sampled(problem), rough, top, null, columns.diagonal)
+    return np.geomspace(top, bottom, count), null
+
+
+def _null_fit(problem: Problem, task: Task) -> tuple[Guess, Array, DiagonalHessian]:
+    """Return the best constant fit, the coefficients' gradient there, and the columns' moments."""
+    constant = problem.derive(_without_columns)
+    # It is so exact that the error of the gradient is well within `_TOP_MARGIN`.
+    found = descend(constant, Task(task.rule, tol=1e-9), History(constant))
+    level, loss = found.theta[-1], found.objective.loss
+    gradient, sums = problem.scan(_null_sums, level, loss, problem.centre)
+    columns = DiagonalHessian.of(sums, problem.centre).of_model(problem.fit_intercept)
+    null = Guess(np.append(np.zeros(problem.d), level), found.delta)
+    return null, gradient[:-1] - columns.mean * gradient[-1], columns
+
+
+def _tall_end(
+    sample: Problem, task: Task, alpha: float, lasso: float, variance: float, n: float
+) -> float:
+    """Fit at the grid's end `alpha`, and lower that while the noise calls for a weaker penalty.
+
+    An L1 part should reach the gradient that a column of this `variance` has by chance in `n` rows.
+    """
+    for _ in range(_LOWERINGS):
+        found = descend(sample, task._replace(penalty=task.penalty.scaled(alpha)), History(sample))
+        w, squares = found.theta[:-1], found.point.totals.squares
         if found.at_floor or not 0 < _TALL_ROWS_PER_COLUMN * np.count_nonzero(w) <= n:
             break
-        # This is the standard error of an irrelevant column's gradient.
-        noise = (squares * typical_variance / n) ** 0.5
-        noise /= _BELOW_NOISE if n > _SAMPLE_ROWS_A_COLUMN * len(variances) else 1
+        by_chance = (squares * variance / n) ** 0.5
         # The best ridge is near the noise's variance / (n · the mean squared nonzero coefficient).
-        ridge = squares * np.count_nonzero(w) / dot(w, w) / n / depth.ridge
-        lower = penalty.grid_ends((top, ridge), (lasso, noise))[1]
-        if lower > bottom / _WORTH_LOWERING:
+        ridge = squares * np.count_nonzero(w) / dot(w, w) / n / _TALL_DEPTH.ridge
+        lower = task.penalty.grid_ends((np.inf, ridge), (lasso, by_chance))[1]
+        if lower > alpha / _WORTH_LOWERING:
             break
-        bottom = lower
-    return Grid(np.geomspace(top, bottom, count), guess)
+        alpha = lower
+    return alpha
 
 
 def _wide_lasso_end(
@@ -220,6 +229,7 @@ _SCALE_ROWS = 100_000
 _CLIPPING_FACTOR = 10
 # A path has passed its best penalty once two fits in a row have this multiple of its least loss.
 _PLAINLY_WORSE = 1.003
+_MOST_THRESHOLDS = 10  # In that loss, a residual counts as at most this many thresholds.
 
 
 class Fold(NamedTuple):
@@ -236,8 +246,7 @@ class Fold(NamedTuple):
     def predictions(self, problem: Problem, every: int = 1) -> Iterator[tuple[Array, Array, Array]]:
         """Yield predictions (a row for each fit), targets and weights, in batches.
 
-        One row in `every` is used. Huber's loss is unbounded, so one extreme prediction could
-        decide the comparison. It is clipped, to where it still costs more than any usual error.
+        One row in `every` is used.
         """
         data = problem.local
         values_per_row = data.X.stored // data.X.n + self.thetas.shape[1]
@@ -270,7 +279,7 @@ def until_past_best(fits: Iterable[Fit], held_out: Array, weights: Array | None)
         delta = delta or found.delta  # All fits are judged at the first threshold.
         r = np.concatenate(found.point.sum(_all_residuals))[held_out]
         values = Huber(-delta, delta).value(
-            r.clip(-_CLIPPING_FACTOR * delta, _CLIPPING_FACTOR * delta)
+            r.clip(-_MOST_THRESHOLDS * delta, _MOST_THRESHOLDS * delta)
         )
         losses.append(np.average(values, weights=None if weights is None else weights[held_out]))
         if min(losses[-2:]) > _PLAINLY_WORSE * min(losses):

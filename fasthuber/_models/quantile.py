@@ -30,7 +30,7 @@ from .._solvers.task import Guess, Task
 from .._solvers.threshold import ExactQuantile, Smoothing
 from .fit import fit
 from .levels import references
-from .solve import is_narrow, needs_no_smoothing, solve
+from .solve import needs_no_smoothing, solve, uses_gram
 
 # The band
 # --------
@@ -263,7 +263,7 @@ def _solve(problem: Problem, task: Task, history: History) -> Fit:
         return _solve_exactly(problem, task, quantile, history)
     sample_rows, band_share = _sample_and_band(problem, quantile)
     saves_time = sample_rows / problem.count + 2 * band_share <= _MOST_ROW_SHARE
-    if not (problem.count >= _LEAST_ROWS and saves_time and is_narrow(problem, task)):
+    if not (problem.count >= _LEAST_ROWS and saves_time and uses_gram(problem, task)):
         return solve(problem, task, Guess(problem.constant_fit(), near=False), history)
 
     # A fit to a sample gives the band. The seed is made odd, because 0 would select a fixed

@@ -10,7 +10,7 @@ from .._data.problem import Problem, stratified_sample
 from .._kernels.arrays import Array
 from .._linalg.subproblem import MOST_GRAM_COLUMNS, first_form
 from .._solvers.interior import InteriorPoint
-from .._solvers.loop import NEAR_DISTANCE, Descent, Fit, History, judged
+from .._solvers.loop import NEAR_DISTANCE, Descent, Fit, History, judge
 from .._solvers.newton import MOST_SMALL_VALUES, JointNewton, Newton, fit_in_one_call, measure
 from .._solvers.task import Guess, Solver, Task
 from .._solvers.threshold import ExactQuantile
@@ -22,7 +22,7 @@ from .._stochastic.sdca import Sdca
 
 SOLVERS = ("auto", "sgd", "saga", "sdca", "newton")
 # With more columns than this, and fewer rows for each, `fit_small` meets too many weak pivots.
-_ALWAYS_SMALL_COLUMNS, _TALL_ROWS_PER_COLUMN = 64, 10
+_ALWAYS_SMALL_COLUMNS, _SMALL_ROWS_PER_COLUMN = 64, 10
 # With more columns than this, and fewer rows for each, a smoothed quantile takes too many steps.
 _FEW_COLUMNS, _CROWDED_ROWS_PER_COLUMN = 100, 60
 _NAMED: dict[str, type[Solver]] = {"sgd": AveragedSgd, "saga": Saga, "sdca": Sdca}
@@ -52,12 +52,12 @@ def check_solver(problem: Problem, task: Task) -> None:
         raise ValueError("solver='sdca' takes one row a step: for batch_size, use 'saga'")
 
 
-def is_narrow(problem: Problem, task: Task) -> bool:
+def uses_gram(problem: Problem, task: Task) -> bool:
     """Whether Newton's method will run with a Gram matrix."""
-    return not _draws_rows(task) and has_gram(problem, task)
+    return not _draws_rows(task) and is_narrow(problem, task)
 
 
-def has_gram(problem: Problem, task: Task) -> bool:
+def is_narrow(problem: Problem, task: Task) -> bool:
     """Whether a Gram matrix costs little beside the fit."""
     return first_form(problem.shape, task.penalty).complete
 
@@ -69,14 +69,14 @@ def is_small(problem: Problem, task: Task) -> bool:
         return False
     if problem.blocks.compiled and problem.shape.is_large:
         return False
-    if d > max(_ALWAYS_SMALL_COLUMNS, n / _TALL_ROWS_PER_COLUMN):
+    if d > max(_ALWAYS_SMALL_COLUMNS, n / _SMALL_ROWS_PER_COLUMN):
         return False
     is_plain = task.penalty.smooth and not len(problem.pinned) and not task.surrogates
     return (
         is_plain
         and task.has_huber_loss
         and task.rule.ratio is not None
-        and is_narrow(problem, task)
+        and uses_gram(problem, task)
     )
 
 
@@ -95,7 +95,7 @@ def solvers_for(
         return (Newton,)
     if _draws_rows(task):
         return (_NAMED.get(task.solver, Saga),)
-    if is_narrow(problem, task):
+    if uses_gram(problem, task):
         return (JointNewton, Newton) if tall_and_near else (Newton,)
     may_compile = task.solver == "auto" and problem.blocks.compiled
     return (Sdca, Newton) if may_compile and is_sparse_ridge(problem, task) else (Newton,)
@@ -105,7 +105,7 @@ def needs_no_smoothing(problem: Problem, task: Task) -> bool:
     """Whether a quantile's exact loss is the quicker one to minimise."""
     d = problem.d
     # Newton's method eliminates large factors, which beats any full Gram matrix.
-    affords_gram = is_narrow(problem, task) or (
+    affords_gram = uses_gram(problem, task) or (
         d <= MOST_GRAM_COLUMNS and not problem.shape.factors
     )
     is_crowded = d > _FEW_COLUMNS and problem.count < _CROWDED_ROWS_PER_COLUMN * d
@@ -115,10 +115,10 @@ def needs_no_smoothing(problem: Problem, task: Task) -> bool:
 
 def is_sparse_ridge(problem: Problem, task: Task) -> bool:
     """Whether this is a ridge on sparse rows that are at hand, and too wide for a Gram matrix."""
-    shape, penalty = problem.shape, task.penalty
-    is_ridge = penalty.smooth and penalty.curvature > 0
-    is_sparse = shape.is_sparse
-    return is_ridge and is_sparse and problem.is_local and not is_narrow(problem, task)
+    is_ridge = task.penalty.smooth and task.penalty.curvature > 0
+    return (
+        is_ridge and problem.shape.is_sparse and problem.is_local and not uses_gram(problem, task)
+    )
 
 
 # Running
@@ -145,7 +145,7 @@ def solve(
 
 
 class Continuation:
-    """Solves tasks that differ only in their penalty, each from where the last one ended."""
+    """Solves a task, and then any that differ from it in their penalty, each from the last fit."""
 
     def __init__(self, problem: Problem, start: Guess | None, is_warm: bool = False) -> None:
         """A warm start may be optimal already, or may be the fit of other data."""
@@ -155,36 +155,39 @@ class Continuation:
 
     def solve(self, task: Task, history: History | None = None) -> Fit:
         problem, history = self._problem, history or History(self._problem)
-        if self._descent and self._is_worth_resuming(self._descent, task):
-            self._descent.resume(task)
+        if self._start and self._is_warm:
+            self._start = Guess(_feasible(problem, task, self._start.theta), self._start.delta)
+        found = self._try_one_call(task, history) if is_small(problem, task) else None
+        if not found:
+            if self._descent and self._is_worth_resuming(self._descent, task):
+                self._descent.resume(task)
+            else:
+                self._descent = self._new_descent(task)
             found = self._descent.run(history)
-        else:
-            found = self._solve_afresh(task, history)
         self._start = Guess(found.theta, 0.0 if found.at_floor else found.delta)
-        self._is_warm, self._tall_and_near = (
-            False,
-            bool(_sample_rows(problem)) and not found.at_floor,
-        )
+        self._is_warm = False
+        self._tall_and_near = bool(_sample_rows(problem)) and not found.at_floor
         return found
+
+    def _try_one_call(self, task: Task, history: History) -> Fit | None:
+        """Return the fit if it is proved. Otherwise it may still serve as the start."""
+        problem, self._descent = self._problem, None
+        state = fit_in_one_call(problem, task, self._start or Guess(problem.constant_fit()))
+        if not state.estimate < np.inf:
+            return None
+        judge(problem, task, state)
+        history.add(state, state.converged)
+        self._start = Guess(state.theta, state.delta, state.distance <= NEAR_DISTANCE)
+        return Fit.of(state, problem, task, Newton.name, history) if state.converged else None
 
     def _is_worth_resuming(self, descent: Descent, task: Task) -> bool:
         """Narrow data goes back to the first, quicker solver if that has handed over."""
         solvers = solvers_for(self._problem, task, self._tall_and_near)
         has_handed_over = len(descent.successors) + 1 < len(solvers)
-        is_quick = is_narrow(self._problem, task) and has_handed_over
-        return not (is_quick or is_small(self._problem, task))
+        return not (has_handed_over and uses_gram(self._problem, task))
 
-    def _solve_afresh(self, task: Task, history: History) -> Fit:
-        problem, start, self._descent = self._problem, self._start, None
-        if start and self._is_warm:
-            start = Guess(feasible(problem, task, start.theta), start.delta)
-        if is_small(problem, task):
-            state = fit_in_one_call(problem, task, start or Guess(problem.constant_fit()))
-            if state.estimate < np.inf:
-                history.add(judged(problem, task, state), state.converged)
-                if state.converged:
-                    return Fit.of(state, problem, task, Newton.name, history)
-                start = Guess(state.theta, state.delta, state.distance <= NEAR_DISTANCE)
+    def _new_descent(self, task: Task) -> Descent:
+        problem, start = self._problem, self._start
         descent = None if start else _descent_from_sample(problem, task)
         if not descent:
             descent = Descent(problem, task, solvers_for(problem, task, self._tall_and_near), start)
@@ -192,12 +195,12 @@ class Continuation:
         if self._is_warm and state.settled and state.estimate == np.inf:
             # The solver gave no gap for its first point, so check whether that is optimal already.
             checked = measure(problem, task, state.theta, task.goal(state.delta, state))
-            descent.state = checked if judged(problem, task, checked).converged else state
-        self._descent = descent
-        return descent.run(history)
+            judge(problem, task, checked)
+            descent.state = checked if checked.converged else state
+        return descent
 
 
-def feasible(problem: Problem, task: Task, theta: Array) -> Array:
+def _feasible(problem: Problem, task: Task, theta: Array) -> Array:
     """Make the coefficients of an earlier fit meet the constraints of this one."""
     theta = np.append(task.penalty.project(theta[:-1]), theta[-1] if problem.fit_intercept else 0.0)
     theta[problem.pinned] = 0.0
@@ -218,7 +221,7 @@ def _sample_rows(problem: Problem) -> int:
 
 def _descent_from_sample(problem: Problem, task: Task) -> Descent | None:
     """Start tall data from a sample's fit. Return None if there is no sample or it misleads."""
-    rows = _sample_rows(problem) if is_narrow(problem, task) and task.has_huber_loss else 0
+    rows = _sample_rows(problem) if uses_gram(problem, task) and task.has_huber_loss else 0
     if not rows:
         return None
     # The sample is fitted roughly, but well within its own sampling error.

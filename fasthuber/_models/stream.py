@@ -60,7 +60,9 @@ class Update(NamedTuple):
     delta: float
     scale: float  # 0 at the threshold's floor
     floor: float  # the least threshold that is allowed
-    inexact: bool  # whether the threshold is at its floor although some rows aren't fitted exactly
+    lost_scale: (
+        bool  # whether the threshold is at its floor although some rows aren't fitted exactly
+    )
     far: bool  # whether the chunks show the fit to be far from the optimum
     steps: int
     tie: Tie | None  # the tie that has just taken the threshold to its floor, if one has
@@ -173,18 +175,18 @@ class Stream(NamedTuple):
         """Report a chunk's fit, with the scale of its residuals and the `earlier` ones together."""
         problem, ratio, theta = self.problem, self.task.rule.ratio, found.theta
         median = found.point.median(_SCALE_RTOL, earlier if len(earlier.values) else None)
-        delta, scale, inexact, tie = found.delta, median / GAUSSIAN_MAD, False, None
+        delta, scale, lost_scale, tie = found.delta, median / GAUSSIAN_MAD, False, None
         if ratio:
             delta = problem.floored(ratio * median, theta)
             scale = scale if delta == ratio * median else 0.0
             young = self.memory.rows + problem.count <= _YOUNG_ROWS_PER_PARAMETER * (problem.d + 1)
-            inexact = not (scale or young or found.point.is_exact_fit())
+            lost_scale = not (scale or young or found.point.is_exact_fit())
             # The rule of ties counts shares of the rows at hand alone.
             alone = replace(problem, earlier_weight=0.0)
             if not scale and scale_off_ties(alone, replace(found, at_floor=True)):
                 tie = Tie(alone.median_target, 1.0, Weighted(np.empty(0), np.empty(0)))
         floor = problem.floored(0.0, theta)
-        return Update(memory, delta, scale, floor, inexact, far, found.n_iter, tie)
+        return Update(memory, delta, scale, floor, lost_scale, far, found.n_iter, tie)
 
 
 # Narrow chunks

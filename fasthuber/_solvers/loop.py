@@ -100,7 +100,7 @@ class Fit(State):
 # ------------
 
 
-def judged(problem: Problem, task: Task, state: State, apply_rule: bool = True) -> State:
+def judge(problem: Problem, task: Task, state: State, apply_rule: bool = True) -> None:
     """Apply the scale rule to a state, and add its excess and its verdict.
 
     Turn off `apply_rule` at a point whose residuals say nothing of the optimum's.
@@ -121,7 +121,6 @@ def judged(problem: Problem, task: Task, state: State, apply_rule: bool = True) 
         state.excess = min(state.excess, state.estimated_excess)
     state.settled = state.delta_error <= task.rtol
     state.converged = bool(state.settled and state.excess <= task.tol)
-    return state
 
 
 def _unit_and_hidden_gap(problem: Problem, task: Task, state: State) -> tuple[float, float]:
@@ -236,15 +235,16 @@ class Descent:
         self.successors = list(solvers)  # those that have not run yet
         theta, delta, near = start or Guess(problem.constant_fit(), near=False)
         self._solver = self.successors.pop(0)(problem, task)
-        state = self._solver.start(theta, task.goal(task.rule.first(problem, theta, delta)), near)
-        self._search = Search(state.delta)
-        self.state = judged(problem, task, state, apply_rule=start is not None)
+        delta = task.rule.first(problem, theta, delta)
+        self.state = self._solver.start(theta, task.goal(delta), near)
+        self._search = Search(delta)
+        judge(problem, task, self.state, apply_rule=start is not None)
 
     def resume(self, task: Task) -> None:
         """Turn to another penalty. The solver keeps what it has learnt."""
         last, self.task = self.state, task
-        state = self._solver.resume(task, last, task.goal(last.delta, last))
-        self.state = judged(self.problem, task, state, apply_rule=state.estimate < np.inf)
+        self.state = self._solver.resume(task, last, task.goal(last.delta, last))
+        judge(self.problem, task, self.state, apply_rule=self.state.estimate < np.inf)
         delta = task.rule.first(self.problem, last.theta, 0.0 if last.at_floor else last.delta)
         self._search = self._search.restarted(delta)
 
@@ -258,14 +258,15 @@ class Descent:
             # If the estimate meets `tol` but the bound doesn't, try for a tighter bound.
             if state.settled and state.estimated_excess <= task.tol < state.excess:
                 self._solver.certify(state, task.goal(state.delta, state))
-                judged(problem, task, state)
+                judge(problem, task, state)
             history.add(state, state.converged)
             if state.converged:
                 break
             stalled = monitor.is_stalled(state, goal, problem.passes)
             iterations_left = task.max_iter - history.iterations
             if iterations_left <= 0 or (stalled and not self.successors):
-                state = judged(problem, task, self._give_up(monitor.best, state))
+                state = self._give_up(monitor.best, state)
+                judge(problem, task, state)
                 history.add(state, True)
                 break
             if stalled:
@@ -273,7 +274,7 @@ class Descent:
                 monitor.watch(self._solver.patience, problem.passes)
             else:
                 goal, state = self._step(state, iterations_left)
-            judged(problem, task, state)
+            judge(problem, task, state)
         self.state = state
         return Fit.of(state, problem, task, self._solver.name, history)
 

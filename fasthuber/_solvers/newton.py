@@ -440,7 +440,7 @@ class JointNewton(Solver):
         sums, self._core = problem.scan_map(_sweep, self._core, centre, query)
         if is_first:
             self._extents = np.max(sums.extents, axis=0)  # each centred column's largest magnitude
-            problem.blocks.check(self._extents + np.abs(centre))
+            problem.note_extents(self._extents)
         rows = WeightedRows(problem, self._core)
         gram, products = self._running.add(sums.gram_change, rows), sums.products
         # The last entry is the core's total weight, which is kept positive even with no core.
@@ -579,7 +579,7 @@ def fit_in_one_call(problem: Problem, task: Task, start: Guess) -> State:
     np.subtract(X.toarray().T, centre[:, None], out=columns[:-1])
     columns[-1] = problem.fit_intercept
     extents = np.maximum(columns[:-1].max(axis=1), -columns[:-1].min(axis=1))
-    problem.blocks.check(extents + np.abs(centre))
+    problem.note_extents(extents + np.abs(problem.centre - centre))
     shares = np.full(X.n, 1 / X.n) if weights is None else weights / problem.weight
     centred_theta = np.append(theta[:-1], theta[-1] - offset + dot(centre, theta[:-1]))
     kernels = problem.kernels

@@ -16,7 +16,7 @@ from .._data.blocks import Block
 from .._data.problem import Problem, median
 from .._kernels.arrays import Array, Values, Weighted
 from .._kernels.loss import Bisquare, Huber, Loss, Pinball
-from .._kernels.operands import BiasSums, Line
+from .._kernels.operands import BiasSums, Distribution, Line
 from .._linalg.penalty import Penalty
 from .state import Objective, Point, State, residuals_above
 
@@ -212,7 +212,7 @@ _ERROR_SHARE = 0.02
 # The floor moves with the coefficients, so it need be met only to this share.
 _FLOOR_RTOL = 0.01
 # With more rows for each column than this, the median hardly feels the error of a Newton step.
-_TALL_ROWS_PER_COLUMN = 200
+_VERY_TALL_ROWS_PER_COLUMN = 200
 # On such tall data, the fit's error is divided by this before the search judges it.
 _TALL_DISCOUNT = 100
 
@@ -245,7 +245,9 @@ class FixedPointRule(ScaleRule, ABC):
     def advance(self, problem: Problem, search: Search, state: State) -> Search:
         if not state.iterations:  # No step was taken, so this is a start near the optimum.
             return search if state.at_floor else search.restarted(state.implied_delta)
-        tall = state.decrease is not None and problem.shape.n > _TALL_ROWS_PER_COLUMN * problem.d
+        tall = (
+            state.decrease is not None and problem.shape.n > _VERY_TALL_ROWS_PER_COLUMN * problem.d
+        )
         search = search.after(state.implied_delta, state.estimate / (_TALL_DISCOUNT if tall else 1))
         if search.delta >= state.implied_delta:
             return search
@@ -376,8 +378,14 @@ _TYPICAL_RTOL = 0.1  # The typical residual is needed only to this share.
 _TYPICAL_WINDOW = 2.0**20
 
 
-def _bias_sums(block: Block, line: Line, t: float, loss: Huber) -> BiasSums:
-    return block.kernels.smoothing_bias(loss, block.weights, line, t)
+def _bias_sums(
+    block: Block, line: Line, t: float, loss: Huber, window: tuple[float, float] | None
+) -> tuple[BiasSums, Distribution | None]:
+    """With a `window`, the same pass gives the distribution of the outliers' `|r|`."""
+    sums = block.kernels.smoothing_bias(loss, block.weights, line, t)
+    if not window:
+        return sums, None
+    return sums, block.kernels.distribution(*_outliers(block, line.r + t * line.q, loss), *window)
 
 
 def _outliers(block: Block, r: Array, loss: Huber) -> Weighted:
@@ -404,13 +412,15 @@ class Smoothing(ScaleRule):
     def apply(self, problem: Problem, state: State, rtol: float) -> None:
         """Measure the bias of smoothing, and ask for a lower threshold if it is too large."""
         point, theta, delta = state.point, state.theta, state.delta
-        loss = state.objective.loss
-        from_inliers, from_duals, overstep = problem.sum(_bias_sums, point.lines, point.t, loss)
-        typical = self._typical_residual
+        loss, typical, window = state.objective.loss, self._typical_residual, None
         if not typical:
-            spread = problem.target_spread
-            window = spread / _TYPICAL_WINDOW, spread * _TYPICAL_WINDOW
-            typical = median(point.sum, _outliers, loss, window=window, rtol=_TYPICAL_RTOL)
+            window = (
+                problem.target_spread / _TYPICAL_WINDOW,
+                problem.target_spread * _TYPICAL_WINDOW,
+            )
+        sums, outliers = problem.sum(_bias_sums, point.lines, point.t, loss, window)
+        if window:
+            typical = median(point.sum, _outliers, loss, rtol=_TYPICAL_RTOL, first=outliers)
             typical /= 1 + _TYPICAL_RTOL
         # Keep the typical residual above 0, and above what rounding lets a fit resolve.
         rounding = problem.rounding(theta)
@@ -420,10 +430,10 @@ class Smoothing(ScaleRule):
         state.unit = delta * typical
         # The bias in the bound also counts the dual values that differ from the loss's slope or
         # overstep their bounds. The bias that steers the threshold doesn't.
-        state.bias = max((from_inliers + from_duals) / state.unit, 0.0)
-        state.bias += _FARTHEST_MOVE * overstep / delta
+        state.bias = max((sums.of_inliers + sums.of_duals) / state.unit, 0.0)
+        state.bias += _FARTHEST_MOVE * sums.overstep / delta
         of_ties = _TIE_MARGIN * (1 - point.totals.outlying) ** 2 * delta / typical
-        bias, allowed = max(from_inliers / state.unit, of_ties), _BIAS_SHARE * self._tol
+        bias, allowed = max(sums.of_inliers / state.unit, of_ties), _BIAS_SHARE * self._tol
         if bias <= allowed or delta <= _NEAR_ROUNDING * rounding:
             state.implied_delta, state.delta_error = delta, 0.0
         else:  # The bias falls as the square of the threshold.

@@ -16,6 +16,7 @@ from .samplers import RowOrder
 # A kernel call takes at most this many rows, so that their numbers stay in the cache.
 CALL_ROWS = 1 << 16
 _CALL_VALUES = 1 << 22  # It reads at most this many values, so that Ctrl-C acts quickly.
+_TARGET, _WEIGHT = range(2)  # Every kernel's `table` begins with these columns.
 
 
 class Stochastic(FirstOrder):
@@ -29,17 +30,16 @@ class Stochastic(FirstOrder):
         X, y, weights, _ = problem.local
         self.X = X.row_major()
         self.kernels = compiled_kernels()
-        # A row's four values lie side by side, so they cost one cache miss. The first two are its
-        # target and its weight, and the others belong to the solver.
+        # A row's four values lie side by side, so they cost one cache miss.
         self.table = np.zeros((X.n, 4))
-        self.table[:, 1] = (1.0 if weights is None else weights) / problem.weight
+        self.table[:, _WEIGHT] = (1.0 if weights is None else weights) / problem.weight
         self.centre = self.columns.mean * problem.always_stored
         self.squares = self.columns.diagonal + (self.columns.mean - self.centre) ** 2
         self.kernel_centre = frozen(self.centre) if self.centre.any() else None
         self.w = np.append(theta[:-1] * self.usable, 0.0)
         # The first intercept is taken out of the targets, since a large one would cost digits.
         self._first_intercept = theta[-1] + dot(self.centre, theta[:-1])
-        self.table[:, 0] = y - self._first_intercept
+        self.table[:, _TARGET] = y - self._first_intercept
         self.penalty: Penalty | None = None  # the penalty that the steps were prepared for
         self.epochs = 0
         return State(goal.objective, self.evaluate(self.w, goal))
@@ -61,7 +61,7 @@ class Stochastic(FirstOrder):
 
         list(self.problem.blocks.pool.map(run, self.X.parts()))
         out += scales[-1]
-        out *= self.table[:, 1]
+        out *= self.table[:, _WEIGHT]
         self.problem.blocks.passes += 1
         return out
 

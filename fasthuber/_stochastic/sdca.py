@@ -3,13 +3,13 @@
 Each row has a dual value `ν`, and `z = Σ sᵢ νᵢ xᵢ` for the rows' weights `s`. Plain dual coordinate
 ascent (SDCA; Shalev-Shwartz and Zhang, 2013) keeps `w = −z / alpha`. It crawls where `alpha` is
 faint beside the rows' squared norms, and can't fit an intercept. So a column may get a proximal
-term, which is an extra ridge about a centre of its own:
+term, which is an extra ridge about an anchor of its own:
 
-    w = (pull − z) / (alpha + proximal),    pull = proximal · centre
+    w = (pull − z) / (alpha + proximal),    pull = proximal · anchor
 
-The centres follow `w` many times an epoch, as in PURE-CD (Alacaoglu, Fercoq and Cevher, 2020), so
+The anchors follow `w` many times an epoch, as in PURE-CD (Alacaoglu, Fercoq and Cevher, 2020), so
 the terms change the speed and not the answer. Strong terms make the dual values quick, and the
-centres slow, so their strength is adjusted until both make like progress.
+anchors slow, so their strength is adjusted until both make like progress.
 
 The same steps serve Huber's loss and a quantile's exact one. Huber's threshold is found on the way,
 from the dual values. A row whose dual value presses on a bound rests for a few epochs, as in
@@ -35,7 +35,7 @@ from .samplers import RowOrder, Sweeps, sampler_for
 # The constants of the steps were tuned on text, one-hots and hashed crosses. The time hardly
 # depends on them, except that near an exact fit a relaxation of 1.4 diverges.
 _DUAL_RELAXATION = 1.1  # A dual step is this multiple of the best one for its row alone.
-_CENTRE_RELAXATION = 1.5  # A frequent column's centre moves this many times its way in an epoch.
+_ANCHOR_RELAXATION = 1.5  # A frequent column's anchor moves this many times its way in an epoch.
 _MOVES = 8  # It does so in this many moves. A column of fewer rows than that moves once.
 _PROXIMAL_SHARE = 1 / 6  # This scales all proximal terms, until `_rebalanced` adjusts them.
 # Each row beyond one for each column gives about this share of a row's curvature, as a ridge would.
@@ -44,6 +44,7 @@ _CURVATURE_OF_ROWS = 0.3
 _RESTING_EPOCHS = 3  # A row rests for at most this many epochs in a row.
 _RESTING_MARGIN = 2.0  # It must press on its bound by this many typical errors of the other rows.
 _STEP_PASSES = 10  # The residuals cost a pass, so they are computed after at most this much work.
+_SEARCH_PASSES = 2  # The loop's own search for the threshold needs the residuals this often.
 _FAR_THRESHOLD = 0.03  # A threshold that is further off than this share is moved after each epoch.
 # The gap overstates a column's error by its proximal term over the ridge. Where that ratio is above
 # this, as for a raw number, the proof first balances the column exactly. It takes at most 256.
@@ -76,7 +77,7 @@ class Sdca(Stochastic):
         problem, loss = self.problem, goal.objective.loss
         self._duals = self.table[:, self.kernels.sdca.DUAL]
         self._weights = self.table[:, self.kernels.sdca.WEIGHT].copy()
-        self._curvature = float(not isinstance(loss, Pinball))  # that of the loss's conjugate
+        self._conjugate_curvature = float(not isinstance(loss, Pinball))
         self._awake, self._margin = np.ones(self.X.n, bool), np.inf
         self._balance = 1.0  # the factor by which the proximal terms have been adjusted
         self._last_look: tuple[Array, Array] | None = None  # `w` and the dual values a step ago
@@ -87,7 +88,7 @@ class Sdca(Stochastic):
         # Clipped dual values show the median residual only if that is well within the threshold.
         self._steers = (self.task.rule.ratio or 0.0) > 1.2
         # Until `_prepare` gives the columns a ridge or a proximal term, `pull` equals `z`.
-        self._convexity = self._pull = np.zeros_like(self.w)
+        self._total_ridges = self._pull = np.zeros_like(self.w)
         if not near:
             return state
         self._duals[:] = np.concatenate([loss.derivative(line.r) for line in state.point.lines])
@@ -124,15 +125,16 @@ class Sdca(Stochastic):
         least_curvature = ridge + self._rows_ridge
         strength = (least_curvature / problem.count) ** 0.5 * self._row_norm**0.5
         terms = _PROXIMAL_SHARE * self._balance * strength * self._proportions
-        # A term above the column's own curvature would hold its centre back for nothing.
+        # A term above the column's own curvature would hold its anchor back for nothing.
         terms = np.minimum(terms, np.append(self.squares, 1.0))
         ridges = np.append(np.full(problem.d, ridge), 0.0)
-        convexity = np.maximum(ridges, terms)
+        total_ridges = np.maximum(ridges, terms)
         may_move = np.append(self.usable, problem.fit_intercept)
-        self._pull = (self._pull + (convexity - self._convexity) * self.w) * may_move
-        self._convexity, self._proximal = convexity, convexity - ridges
-        scales = may_move / convexity
-        # A sparse row finds a column's two values in one cache line; a dense one wants vectors.
+        self._pull = (self._pull + (total_ridges - self._total_ridges) * self.w) * may_move
+        self._total_ridges, self._proximal = total_ridges, total_ridges - ridges
+        scales = may_move / total_ridges
+        # These become views of one array. For sparse rows they are interleaved, so that a column's
+        # two values share a cache line. Dense rows want whole vectors.
         self.w, self._scales = np.array([self.w, scales], order="F" if self.X.is_sparse else "C")
 
         has_term = self._proximal > 0
@@ -142,7 +144,7 @@ class Sdca(Stochastic):
         large = np.flatnonzero(self._proximal[:-1] > _LARGE_RATIO * ridge)
         self._large = np.sort(large[np.argsort(self._proximal[large])[-_MOST_LARGE:]])
 
-        constants = self.row_constants(scales) + self._curvature
+        constants = self.row_constants(scales) + self._conjugate_curvature
         # An empty row of a quantile without an intercept has no constant, and goes to its bound.
         self.table[:, self.kernels.sdca.RATE] = _DUAL_RELAXATION / np.maximum(constants, 1e-12)
         seed, has_weight = self.task.seed + self.epochs, self._weights > 0
@@ -162,35 +164,44 @@ class Sdca(Stochastic):
         delta = last.delta if steers else goal.objective.delta
         if delta != last.delta:
             self._rest_left = 0
-        # The loop's own search for the threshold needs the residuals more often.
-        most_passes = _STEP_PASSES if steers or not task.rule.ratio or goal.final else 2
-        first_pass, passes = self.problem.passes, 0.0
+        loop_searches = task.rule.ratio and not (steers or goal.final)
+        # An iteration is a pass's worth of rows. An epoch may visit more or fewer than that, so
+        # none begins with under half an iteration left.
+        most = min(_SEARCH_PASSES if loop_searches else _STEP_PASSES, goal.most_iterations - 0.5)
+        first_pass = self.problem.passes
         while True:
             self._epoch(task.rule.loss(delta))
-            passes = self.problem.passes - first_pass
-            is_near = self._calibration * (self._rows_gap + self._columns_gap) <= aim
-            if passes >= min(most_passes, goal.most_iterations - 0.5):
+            passes, is_near = self.problem.passes - first_pass, self._estimate <= aim
+            if passes >= most:
                 break
-            # A new threshold wakes all rows, so a small change waits until they wake anyway.
-            is_due = is_near or not self._rest_left or self._delta_error > _FAR_THRESHOLD
-            if steers and is_due and self.epochs > 1:
-                implied = self._implied_threshold(delta)
-                self._delta_error = abs(implied / delta - 1)
-                if self._delta_error > task.rtol / 2:
-                    # A change that undoes the last one shows an overshoot, and is halved.
-                    change = implied - delta
-                    self._change = change / 2 if change * self._change < 0 else change
-                    delta, self._rest_left = delta + self._change, 0
-                    continue
-            if is_near:
+            change = self._threshold_change(delta, is_near) if steers else 0.0
+            if is_near and not change:
                 break
-        iterations = min(math.ceil(passes), goal.most_iterations)
-        goal = task.goal(delta)
-        point = self.evaluate(self.w, goal, self._duals)
+            delta += change
+        reached = task.goal(delta)
+        point = self.evaluate(self.w, reached, self._duals)
         self._rows_gap = rows_gap(point.totals)
-        estimate = self._calibration * (self._rows_gap + self._columns_gap)
-        model = self.model(goal.objective, point)
-        return State(goal.objective, point, iterations, estimate, model=model)
+        iterations = min(math.ceil(passes), goal.most_iterations)
+        model = self.model(reached.objective, point)
+        return State(reached.objective, point, iterations, self._estimate, model=model)
+
+    @property
+    def _estimate(self) -> float:
+        """The gap, as the last epoch and the last proof suggest."""
+        return self._calibration * (self._rows_gap + self._columns_gap)
+
+    def _threshold_change(self, delta: float, is_near: bool) -> float:
+        """A new threshold wakes all rows, so a small change waits until they wake anyway."""
+        is_due = is_near or not self._rest_left or self._delta_error > _FAR_THRESHOLD
+        if not is_due or self.epochs < 2:
+            return 0.0
+        change = self._implied_threshold(delta) - delta
+        self._delta_error = abs(change / delta)
+        if self._delta_error <= self.task.rtol / 2:
+            return 0.0
+        # A change that undoes the last one shows an overshoot, and is halved.
+        self._change, self._rest_left = change / 2 if change * self._change < 0 else change, 0
+        return self._change
 
     def resume(self, task: Task, last: State, goal: Goal) -> State:
         self._last_look, self._delta_error = None, np.inf
@@ -205,19 +216,31 @@ class Sdca(Stochastic):
         else:
             order.next_epoch()
             self._rest_left = _RESTING_EPOCHS if isinstance(order, Sweeps) else 0
-        columns = self._proximal, self._pull, self.w, self._scales
-        rule = kernels.Rule(loss.low, loss.high, self._curvature, self._margin)
+        proximal, pull, w, scales = self._proximal, self._pull, self.w, self._scales
+        rule = kernels.Rule(loss.low, loss.high, self._conjugate_curvature, self._margin)
         sums = np.zeros(3)
-        kernels.move_centres(self._rare, 1.0, *columns)
+        kernels.move_anchors(self._rare, 1.0, proximal, pull, w, scales)
         for rows in self.stretches(order, min(CALL_ROWS, order.n // _MOVES + 1)):
-            kernels.move_centres(self._frequent, _CENTRE_RELAXATION * len(rows) / order.n, *columns)
-            arrays = self.kernel_centre, self.table, rows, rule, self.w, self._scales
-            kernels.take_steps(self.X.rows, *arrays, self._awake, sums)
+            share = _ANCHOR_RELAXATION * len(rows) / order.n
+            kernels.move_anchors(self._frequent, share, proximal, pull, w, scales)
+            kernels.take_steps(
+                self.X.rows,
+                self.kernel_centre,
+                self.table,
+                rows,
+                rule,
+                w,
+                scales,
+                self._awake,
+                sums,
+            )
         free_weight, errors, squares = sums.tolist()
         self._margin = _RESTING_MARGIN * (squares / free_weight) ** 0.5 if free_weight else np.inf
         if not free_weight:  # No row that is awake can move.
             self._rest_left = 0
-        self._rows_gap = squares / 2 if self._curvature else errors * (loss.high - loss.low) / 2
+        self._rows_gap = (
+            squares / 2 if self._conjugate_curvature else errors * (loss.high - loss.low) / 2
+        )
         self._columns_gap = self._gap_of_columns()
 
     def _gap_of_columns(self) -> float:
@@ -238,10 +261,10 @@ class Sdca(Stochastic):
         if not self.epochs:
             return False
         last, self._last_look = self._last_look, (self.w.copy(), self._duals.copy())
-        if last is None or self._calibration * (self._rows_gap + self._columns_gap) < 2 * aim:
+        if last is None or self._estimate < 2 * aim:
             return False
         rates = self.table[:, self.kernels.sdca.RATE]
-        primal = dot(self._convexity, (self.w - last[0]) ** 2)
+        primal = dot(self._total_ridges, (self.w - last[0]) ** 2)
         dual = dot(self._weights / rates, (self._duals - last[1]) ** 2)
         factor = min(max((dual / primal) ** 0.25, 0.5), 2.0) if primal and dual else 1.0
         if 0.7 < factor < 1.4:

@@ -98,9 +98,9 @@ class LargeBatches(Method):
         total = np.zeros(X.d + 1 if rule.average else 0)
         self.iterate = kernels.Shared(theta, total, sums, ranges)
         shares_a_call = min(self.pool.threads, self.shares) * max(1, _CALL_WORK // share_work)
-        self.block = max(1, shares_a_call // self.shares)
-        self.turns_a_call = shares_a_call + self.block * ranges
-        self.rows = np.empty(min(self.n, self.block * self.batch), np.int64)
+        self.steps_per_call = max(1, shares_a_call // self.shares)
+        self.turns_a_call = shares_a_call + self.steps_per_call * ranges
+        self.rows = np.empty(min(self.n, self.steps_per_call * self.batch), np.int64)
 
     def start_epoch(self) -> None:
         self.sampler.next_epoch()
@@ -152,7 +152,7 @@ class _Sgd(Method):
         rows = max(
             min(_BLOCK_ROWS, _BLOCK_VALUES // per_row), min(X.d // per_row, _WIDE_BLOCK_ROWS)
         )
-        self.block = max(1, rows // self.batch)
+        self.steps_per_call = max(1, rows // self.batch)
         total = np.zeros(X.d if rule.average else 0)
         scalars = np.array([1.0, theta[-1], 0.0])  # the scale, the intercept and its total
         self.iterate = kernels.Iterate(theta[:-1].copy(), total, scalars, np.empty(self.batch))
@@ -163,7 +163,7 @@ class _Sgd(Method):
     def start_epoch(self) -> None:
         self.sampler.next_epoch()
 
-    def start_block(self, steps: Array) -> None:
+    def start_call(self, steps: Array) -> None:
         if self.rule.average:
             self.tails = np.empty(len(steps))
             kernels.fill_tails(steps, self.rule.alpha, self.tails)
@@ -302,7 +302,7 @@ class _FiniteSum(Method):
     def __init__(self, gradient: Gradient, sampler: Sampler, batch: int, w: Array) -> None:
         self.gradient, self.sampler, self.w = gradient, sampler, w
         self.n, self.batch = sampler.n, min(batch, sampler.n)
-        self.block = max(1, min(_BLOCK_TERMS, _TERM_VALUES // len(w)) // self.batch)
+        self.steps_per_call = max(1, min(_BLOCK_TERMS, _TERM_VALUES // len(w)) // self.batch)
         self.factors = sampler.factors()  # They multiply the gradients, to undo unequal chances.
 
     def start_epoch(self) -> None:

@@ -1,6 +1,6 @@
-"""Hold what the textbook methods share: the objective, the loop over epochs, and full gradients.
+"""Define the public objective and its gradient, the textbook loop, and gradient descent.
 
-These methods run exactly as stated, with no rescaling, stopping rule or hidden averaging.
+The textbook methods run exactly as stated, with no rescaling, stopping rule or hidden averaging.
 """
 
 import math
@@ -218,8 +218,8 @@ def lipschitz(X: Any, *, fit_intercept: bool = False, sample_weight: Any = None)
 # The loop
 # --------
 # The loop applies the step schedule, records progress, calls the callback and detects divergence.
-# An access is the reading of one row, and an epoch has `n` of them. `L` is the Lipschitz constant
-# of the gradient, and `1/L` is the default step.
+# An access is the reading of one row, and an epoch has `n` of them. `L`, the mean of the rows'
+# constants plus `alpha`, bounds the gradient's Lipschitz constant, and `1/L` is the default step.
 
 Callback = Callable[[dict[str, Any], Array], Any]
 
@@ -281,12 +281,12 @@ class Result:
 
 
 class Method(ABC):
-    """An optimisation method. The loop runs it in fixed blocks of steps, and pauses to record."""
+    """An optimisation method. The loop runs it in calls of fixed length, and pauses to record."""
 
     n: int  # the number of rows
     batch: int  # rows in a step
-    block: int  # steps in a block
-    smoothness: float  # the Lipschitz constant L
+    steps_per_call: int
+    smoothness: float  # L
     objective: RidgeObjective | None = None
     searched = 0  # rows read by line searches
     accepted: float | None = None  # the last step of a line search
@@ -294,7 +294,7 @@ class Method(ABC):
     def start_epoch(self) -> None:  # noqa: B027
         pass
 
-    def start_block(self, steps: Array) -> None:  # noqa: B027
+    def start_call(self, steps: Array) -> None:  # noqa: B027
         pass
 
     def value(self, theta: Array) -> float | None:
@@ -303,7 +303,7 @@ class Method(ABC):
 
     @abstractmethod
     def advance(self, start: int, stop: int, steps: Array) -> None:
-        """Take the block's next steps, over the epoch's accesses from `start` to `stop`."""
+        """Take the call's next steps, over the epoch's accesses from `start` to `stop`."""
 
     @abstractmethod
     def point(self) -> Array:
@@ -338,6 +338,7 @@ class Loop:
             self._every = min(options.number("record_every", record_every), LARGEST)
         self._history: list[dict[str, Any]] = []
         self._n_steps = self._accesses = 0
+        self._stopped = False  # whether the callback has asked for that
 
     def run(self, method: Method) -> Result:
         """Run all epochs, and warn if the objective ends above where it started."""
@@ -368,21 +369,21 @@ class Loop:
         )
 
     def _iterate(self) -> None:
-        """Take each epoch's steps block by block, splitting a block where a record is due."""
+        """Take each epoch's steps call by call, and split a call where a record is due."""
         method = self._method
         n, batch = method.n, method.batch
         per_epoch = -(-n // batch)
-        # `due` is the count of accesses at the next record, or -1 once the callback says to stop.
+        # `due` is the count of accesses at the next record.
         due = math.inf if self._every == math.inf else self._record()
         for epoch in range(self._epochs):
             method.start_epoch()
-            for first in range(0, per_epoch, method.block):
-                count = min(method.block, per_epoch - first)
+            for first in range(0, per_epoch, method.steps_per_call):
+                count = min(method.steps_per_call, per_epoch - first)
                 k = np.arange(self._n_steps, self._n_steps + count, dtype=np.float64)
                 steps = self._step * self._schedule(k, per_epoch * self._epochs)
-                method.start_block(steps)
+                method.start_call(steps)
                 while len(steps):
-                    if due < 0:
+                    if self._stopped:
                         return
                     start = self._accesses - epoch * n
                     n_steps = math.ceil(min(len(steps), (due - self._accesses) / batch))
@@ -397,7 +398,7 @@ class Loop:
             self._finite(method.point())
 
     def _record(self) -> float:
-        """Add a record. Return the count of accesses at which the next is due, or -1 to stop."""
+        """Add a record. Return the count of accesses at which the next is due."""
         paused = time.perf_counter()
         theta, value = self._evaluate()
         record = {
@@ -407,11 +408,11 @@ class Loop:
             "seconds": paused - self._clock,
         }
         self._history.append(record)
-        stop = self._callback is not None and self._callback(dict(record), theta[:-1])
+        self._stopped = bool(self._callback and self._callback(dict(record), theta[:-1]))
         self._clock += time.perf_counter() - paused
         interval = max(self._every * self._method.n, 1.0)
         due = (math.floor((self._accesses + _RECORD_SLACK_ROWS) / interval) + 1) * interval
-        return -1 if stop else max(math.ceil(due - _RECORD_SLACK_ROWS), self._accesses + 1)
+        return max(math.ceil(due - _RECORD_SLACK_ROWS), self._accesses + 1)
 
     def _evaluate(self) -> tuple[Array, float | None]:
         theta = self._finite(self._method.point())
@@ -441,7 +442,7 @@ _LONGEST = 1e300  # No step is longer, since halving an infinite one would never
 
 class _Descent(Method):
     objective: RidgeObjective
-    block = 1
+    steps_per_call = 1
 
     def __init__(
         self, objective: RidgeObjective, intercept: bool, search: bool, theta: Array
@@ -518,7 +519,6 @@ def gradient_descent(
             raise ValueError(f"schedule must be 'constant' for a line search, got {schedule!r}")
     loop = Loop(None if isinstance(step, str) else step, schedule, epochs, record_every, callback)
     with Pool(n_jobs) as pool:
-        objective = RidgeObjective(as_data(X, y, sample_weight, pool), delta, alpha, pool)
-        return loop.run(
-            _Descent(objective, fit_intercept, search, objective.start(w0, fit_intercept))
-        )
+        function = RidgeObjective(as_data(X, y, sample_weight, pool), delta, alpha, pool)
+        theta = function.start(w0, fit_intercept)
+        return loop.run(_Descent(function, fit_intercept, search, theta))

@@ -1,12 +1,13 @@
 """`converged_` against a fit by QR, across condition numbers and fill values."""
 
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from fasthuber import FastHuberRegressor
+from fasthuber import FastHuberRegressor, LeverageWarning
 from tests import judge
 from tests.estimators.test_optimum import words
 
@@ -84,5 +85,6 @@ def test_near_collinear_dense_columns_in_wide_data(absent):
     (X, y), rng = words(12_000, 7000), np.random.default_rng(1)
     start, length = rng.uniform(1.7e9, 1.73e9, 12_000), rng.exponential(30, 12_000)
     times = np.c_[start, start + length] * (rng.random((12_000, 1)) >= absent)
-    model = FastHuberRegressor(alpha=1e-4).fit(sp.hstack([X, times], format="csr"), y + length / 5)
+    with pytest.warns(LeverageWarning, match="column 700") if absent else nullcontext():
+        model = FastHuberRegressor(alpha=1e-4).fit(sp.hstack([X, times], "csr"), y + length / 5)
     assert model.coef_[-1] == pytest.approx(0.2, abs=0.01)

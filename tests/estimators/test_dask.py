@@ -132,8 +132,8 @@ class Measured(Blocks):
         assert size <= 2000
         return self.blocks.sample(size, seed)
 
-    def check(self, extents=None):
-        return self.blocks.check(extents)
+    def check(self, *args):
+        return self.blocks.check(*args)
 
 
 def test_only_summaries_and_a_sample_travel(one_process):

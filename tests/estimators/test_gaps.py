@@ -112,3 +112,13 @@ def test_dropping_takes_the_rows_with_a_gap_and_no_others(text, numeric_columns)
     table.loc[7, ["x0", "x1"]] = np.inf, -np.inf
     with pytest.raises(ValueError, match="infinity at row 7"):
         FastHuberRegressor(missing="drop").fit(table, y)
+
+
+def test_a_path_shares_the_effect_of_gaps_that_come_together_as_a_fit_does():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"a": rng.normal(size=300), "g": rng.choice(list("pqr"), 300)})
+    targets = table.a.to_numpy() + 5 * (np.arange(300) < 40) + rng.normal(size=300)
+    table.loc[:39] = None
+    path = huber_path(table, targets, alphas=[0], missing="indicator")
+    model = FastHuberRegressor(missing="indicator").fit(table, targets)
+    assert_allclose(path.coefs[0], model.coef_, atol=1e-6)

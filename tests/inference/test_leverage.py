@@ -34,3 +34,13 @@ def test_skewed_columns_and_rare_dummies_are_quiet(n):
 def test_rows_of_no_weight_are_quiet():
     X = np.r_[[[1e9]], np.random.default_rng(0).normal(size=(999, 1))]
     assert FastHuberRegressor().fit(X, np.sin(np.arange(1000)), np.arange(1000) > 0).converged_
+
+
+@pytest.mark.parametrize("options", [{}, {"solver": "saga", "tol": 0.1}, {"positive": True}])
+def test_a_missing_year_written_as_0_is_found_by_every_solver(options):
+    rng = np.random.default_rng(0)
+    year = rng.integers(1995, 2005, 500).astype(float)
+    y = 0.1 * year + rng.normal(size=500)
+    year[7] = 0.0
+    with pytest.warns(LeverageWarning, match=r"1 of 500 rows \(7\)"):
+        FastHuberRegressor(**options).fit(year[:, None], y)

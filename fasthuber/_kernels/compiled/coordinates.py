@@ -20,9 +20,9 @@ class WeightedColumns(NamedTuple):
     data: Array
     indices: Array
     indptr: Array
-    means: Array
+    means: Array  # the columns' means, times the root of the total weight
     gradient: Array
-    inverse_curvatures: Array
+    inverse_curvatures: Array  # 0 for a column that may not move
 
 
 @kernel
@@ -32,7 +32,7 @@ def run_epoch(V: WeightedColumns, penalty: Prox, w: Array, fitted: Array) -> flo
     Return the sum of each change's square times its curvature, which is about twice the decrease.
     """
     data, indices = V.data, V.indices
-    level = fitted[-1]  # means · m
+    mean_move = fitted[-1]  # means · m
     total = 0.0
     for j in range(len(w)):
         start, stop = signed(V.indptr[j]), signed(V.indptr[j + 1])
@@ -42,7 +42,7 @@ def run_epoch(V: WeightedColumns, penalty: Prox, w: Array, fitted: Array) -> flo
             odd += data[uint(k + 1)] * fitted[indices[uint(k + 1)]]
         if (stop - start) & 1:
             even += data[uint(stop - 1)] * fitted[indices[uint(stop - 1)]]
-        slope = V.gradient[j] + (even + odd) - V.means[j] * level
+        slope = V.gradient[j] + (even + odd) - V.means[j] * mean_move
         step = V.inverse_curvatures[j]
         new = prox(penalty, w[j] - step * slope, step)
         change = new - w[j]
@@ -50,7 +50,7 @@ def run_epoch(V: WeightedColumns, penalty: Prox, w: Array, fitted: Array) -> flo
             for k in range(start, stop):
                 fitted[indices[uint(k)]] += change * data[uint(k)]
             w[j] = new
-            level += change * V.means[j]
+            mean_move += change * V.means[j]
             total += change * change / step
-    fitted[-1] = level
+    fitted[-1] = mean_move
     return total

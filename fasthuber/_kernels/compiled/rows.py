@@ -1,6 +1,6 @@
 """Give a kernel its row of X, its loss and its penalty, whatever their kinds.
 
-Only this file and `tiles.py` know how X is stored.
+Only this file and `tiles.py` know how X is stored, but that `passes.py` transposes `Columns`.
 """
 
 from typing import Any
@@ -26,7 +26,13 @@ from .jit import ANY_ORDER, IN_ORDER, by_type, compile_as, helper, method_named,
 
 
 def _by_layout(
-    dense: Any, columns: Any, csr: Any, coded: Any, options: Any = IN_ORDER, renumbered: Any = None
+    *,
+    dense: Any,
+    columns: Any,
+    csr: Any,
+    coded: Any,
+    options: Any = IN_ORDER,
+    renumbered: Any = None,
 ) -> Any:
     kinds = {Dense: dense, Columns: columns, Csr: csr, Renumbered: renumbered or csr, Coded: coded}
     return by_type(kinds, options)
@@ -53,17 +59,17 @@ def _coded_entry(X: Coded, i: int, k: int) -> tuple[Any, float]:
 
 
 span = _by_layout(
-    lambda X, i: (i * X.stride, X.width),
-    lambda X, i: (i, X.width),
-    _csr_span,
-    lambda X, i: (i, len(X.numeric) + X.factors),
+    dense=lambda X, i: (i * X.stride, X.width),
+    columns=lambda X, i: (i, X.width),
+    csr=_csr_span,
+    coded=lambda X, i: (i, len(X.numeric) + X.factors),
 )
 
 entry = _by_layout(
-    lambda X, start, k: (uint(k), np.float64(X.data[uint(start + k)])),
-    lambda X, start, k: (uint(k), np.float64(X.data[uint(start + k * X.stride)])),
-    lambda X, start, k: (uint(X.indices[uint(start + k)]), np.float64(X.data[uint(start + k)])),
-    _coded_entry,
+    dense=lambda X, start, k: (uint(k), np.float64(X.data[uint(start + k)])),
+    columns=lambda X, start, k: (uint(k), np.float64(X.data[uint(start + k * X.stride)])),
+    csr=lambda X, start, k: (uint(X.indices[uint(start + k)]), np.float64(X.data[uint(start + k)])),
+    coded=_coded_entry,
     renumbered=lambda X, start, k: (
         rank(X.ranks, X.indices[uint(start + k)]),
         np.float64(X.data[uint(start + k)]),
@@ -71,12 +77,14 @@ entry = _by_layout(
 )
 
 # Whether a row's columns lie scattered, so that it pays to prefetch their coefficients.
-_is_sparse = _by_layout(lambda X: False, lambda X: False, lambda X: True, lambda X: True)
+_is_sparse = _by_layout(
+    dense=lambda X: False, columns=lambda X: False, csr=lambda X: True, coded=lambda X: True
+)
 
 _PREFETCH_VALUES = 512  # A pass in storage order prefetches this many values ahead.
-# With random draws, coefficients are prefetched `_SOON` draws ahead, rows `NEAR`, and row pointers
-# `FAR`. Each must have arrived before the address of the one before it can be found.
-_SOON, NEAR, FAR = 4, 12, 24
+# With random draws, these three are prefetched so many draws ahead. Each must have arrived before
+# the address of the one before it can be found.
+_COEFFICIENT_LEAD, _ROW_LEAD, _POINTER_LEAD = 4, 12, 24
 # Coefficients of up to this size stay in the cache, so prefetching them would only cost time.
 _CACHED_BYTES = 2 << 20
 _FAR_BYTES = 8192  # At most this much of dense rows is being prefetched at once.
@@ -98,9 +106,16 @@ def _locate_coded(X: Coded, i: int) -> None:
 
 # `_fetch` prefetches the values at an offset, and `_fetch_stream` does so only for CSR.
 # `_locate` prefetches a CSR row's pointer, or the start of a coded row.
-_fetch = _by_layout(lambda X, offset: prefetch(X.data, offset), _nothing, _fetch_csr, _nothing)
-_fetch_stream = _by_layout(_nothing, _nothing, _fetch_csr, _nothing)
-_locate = _by_layout(_nothing, _nothing, lambda X, i: prefetch(X.indptr, i), _locate_coded)
+_fetch = _by_layout(
+    dense=lambda X, offset: prefetch(X.data, offset),
+    columns=_nothing,
+    csr=_fetch_csr,
+    coded=_nothing,
+)
+_fetch_stream = _by_layout(dense=_nothing, columns=_nothing, csr=_fetch_csr, coded=_nothing)
+_locate = _by_layout(
+    dense=_nothing, columns=_nothing, csr=lambda X, i: prefetch(X.indptr, i), coded=_locate_coded
+)
 
 
 @helper
@@ -162,7 +177,9 @@ def _dot_coded(X: Coded, i: int, w: Array, centre: Array | None, ahead: int) -> 
 
 # `centred_dot(X, i, w, centre, ahead)` returns `(X[i] - centre) @ w` over the stored values.
 # Meanwhile it prefetches as many values of X from the offset `ahead` on.
-centred_dot = _by_layout(_dot_in_lanes, _dot_in_fours, _dot_in_fours, _dot_coded)
+centred_dot = _by_layout(
+    dense=_dot_in_lanes, columns=_dot_in_fours, csr=_dot_in_fours, coded=_dot_coded
+)
 
 
 @helper
@@ -180,7 +197,9 @@ def _square(X: Rows, i: int) -> float:
     return total
 
 
-row_square = _by_layout(_square, _square, _square, _square, ANY_ORDER)
+row_square = _by_layout(
+    dense=_square, columns=_square, csr=_square, coded=_square, options=ANY_ORDER
+)
 
 
 def _axpy(X: Rows, i: int, factor: float, w: Array) -> None:
@@ -207,7 +226,7 @@ def _axpy_coded(X: Coded, i: int, factor: float, w: Array) -> None:
 
 
 # `row_axpy(X, i, factor, w)` does `w += factor * X[i]`, for a row that has just been read.
-row_axpy = _by_layout(_axpy_in_lanes, _axpy, _axpy, _axpy_coded)
+row_axpy = _by_layout(dense=_axpy_in_lanes, columns=_axpy, csr=_axpy, coded=_axpy_coded)
 
 
 def _add_in_fours(X: Dense, factors: Array, out: Array) -> int:
@@ -231,14 +250,14 @@ def _add_none(X: Rows, factors: Array, out: Array) -> int:
 
 # `add_in_fours(X, factors, out)` does `out += factors[i] * X[i]` for four rows at a time, and
 # returns how many rows it has added. That is 0 unless X is row-major; the caller adds the rest.
-add_in_fours = _by_layout(_add_in_fours, _add_none, _add_none, _add_none)
+add_in_fours = _by_layout(dense=_add_in_fours, columns=_add_none, csr=_add_none, coded=_add_none)
 
 # This gives the number of draws by which a row's values are prefetched.
 _lead = _by_layout(
-    lambda X: min(_FAR_BYTES // (X.width * X.data.itemsize) + 1, NEAR),
-    lambda X: 0,
-    lambda X: NEAR,
-    lambda X: 0,
+    dense=lambda X: min(_FAR_BYTES // (X.width * X.data.itemsize) + 1, _ROW_LEAD),
+    columns=lambda X: 0,
+    csr=lambda X: _ROW_LEAD,
+    coded=lambda X: 0,
 )
 
 
@@ -256,14 +275,14 @@ def look_ahead(X: Rows, rows: Array, p: int, records: Array, w: Array) -> int:
     Return the offset from which `centred_dot` should go on prefetching.
     """
     last = len(rows) - 1
-    far = rows[uint(min(p + FAR, last))]
+    far = rows[uint(min(p + _POINTER_LEAD, last))]
     prefetch(records, far * records.shape[1])
     _locate(X, far)
     start, count = span(X, rows[uint(min(p + _lead(X), last))])
     _fetch(X, start)
     _fetch(X, start + count - 1)
     if _is_sparse(X) and len(w) * w.strides[0] > _CACHED_BYTES:
-        _prefetch_coefficients(X, rows[uint(min(p + _SOON, last))], w)
+        _prefetch_coefficients(X, rows[uint(min(p + _COEFFICIENT_LEAD, last))], w)
     return start
 
 

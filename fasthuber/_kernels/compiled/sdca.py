@@ -16,6 +16,7 @@ from .jit import kernel, uint
 from .rows import centred, centred_dot, entry, look_ahead, span
 
 TARGET, WEIGHT, RATE, DUAL = range(4)  # These are the columns of `table`.
+FREE_WEIGHT, ERRORS, SQUARES = range(3)  # These are the places in `sums`.
 
 
 class Rule(NamedTuple):
@@ -65,21 +66,21 @@ def take_steps(
             j, x = entry(X, start, k)
             w[j] += change * centred(x, centre, j) * scales[j]
         b += change * b_scale
-        weight = weight if new == unclipped else 0.0
-        free += weight
-        errors += weight * abs(error)
-        squares += weight * error * error
+        free_weight = weight if new == unclipped else 0.0
+        free += free_weight
+        errors += free_weight * abs(error)
+        squares += free_weight * error * error
     w[-1] = b
-    sums[0] += free
-    sums[1] += errors
-    sums[2] += squares
+    sums[FREE_WEIGHT] += free
+    sums[ERRORS] += errors
+    sums[SQUARES] += squares
 
 
 @kernel
-def move_centres(
+def move_anchors(
     columns: Array, share: float, proximal: Array, pull: Array, w: Array, scales: Array
 ) -> None:
-    """Move the proximal centres of some `columns` this `share` of the way to `w`."""
+    """Move the anchors of some `columns` this `share` of the way to `w`."""
     for k in range(len(columns)):
         j = columns[k]
         change = share * (proximal[j] * w[j] - pull[j])
