@@ -1,7 +1,8 @@
 """Convert a pandas, polars, Arrow or NumPy column of labels to integer codes and levels.
 
-Each library finds its own distinct values. `_tidy` then converts those to built-in types, merges
-equal ones and orders them, so that labels match by value across libraries.
+Each library finds its own distinct values, since narwhals' common way takes ten times as long on
+pandas. `_tidy` then converts those to built-in types, merges equal ones and orders them, so that
+labels match by value across libraries.
 """
 
 import datetime

@@ -1,4 +1,7 @@
-"""Check a caller's options and a job's memory, and show warnings and progress to the caller."""
+"""Check a caller's options and a job's memory, and show warnings and progress to the caller.
+
+scikit-learn's `check_scalar` would let NaN and booleans pass, and make `sgd` import scikit-learn.
+"""
 
 import contextlib
 import math
