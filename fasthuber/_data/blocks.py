@@ -25,6 +25,7 @@ T = TypeVar("T")
 # A sample with seed 0 cycles through this many random offsets. The count is a prime, so that a
 # period in the rows is unlikely to line up with it.
 _JITTERS = 1021
+
 # The dummies of a small factor are treated as numeric columns, whose dense products are quicker.
 _MOST_SMALL_LEVELS = 256  # A small factor has at most this many levels.
 # A small factor's table against the largest factor has at most this many cells for each row of X.

@@ -31,7 +31,8 @@ class Origin(NamedTuple):
     total: int = 0  # the number of rows given
     dropped: int = 0  # the number of those that were left out for a gap
     rows: Array | None = None  # the caller's numbers of the others, if any were left out
-    void: Array = np.empty(0, np.intp)  # Such rows of a memory map stay, with no weight.
+    # Rows of a memory map that lack a target. They get no weight, which saves copying the others.
+    void: Array = np.empty(0, np.intp)
     worst_gaps: str = ""  # a remark on the column with the most gaps, if most rows were left out
     hint: str = ""  # advice for missing values
     # By column: a mask of the rows whose level or gap the fit did not see, and the first such

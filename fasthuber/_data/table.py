@@ -44,12 +44,16 @@ _MOST_COLUMNS_BY_ROWS = 7
 # ------
 
 
-def float_array(value: Any, name: str) -> Array:
-    """Convert to float32 or float64, with NaN for missing values, and copy only if needed."""
+def _rectangular(value: Any, name: str) -> Array:
     try:
-        array = np.asarray(value)
+        return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
+
+
+def float_array(value: Any, name: str) -> Array:
+    """Convert to float32 or float64, with NaN for missing values, and copy only if needed."""
+    array = _rectangular(value, name)
     if array.dtype.kind == "O":
         array = _from_objects(array, name)
     check_kind(array.dtype, name)
@@ -346,10 +350,7 @@ def as_table(X: Any) -> Table:
 
 
 def _as_array(X: Any) -> Array:
-    try:
-        array = np.asarray(X)
-    except ValueError as error:
-        raise ValueError(f"X is not a rectangular array: {error}") from None
+    array = _rectangular(X, "X")
     # NumPy would turn the numbers of a list that also has text into text.
     return np.array(X, object) if array.dtype.kind in "US" and not hasattr(X, "dtype") else array
 

@@ -315,7 +315,8 @@ class FastHuberRegressorCV(ScaledResiduals, TableModel):
             best = best._fit_draft(model, problem, checked_task(vars(best)))
         if failure:
             options.warn(failure, ConvergenceWarning)
-        if np.ndim(self.alphas) == 0 and chosen == len(alphas) - 1 > 1 and best.scale_:
+        is_at_grid_end = len(alphas) > 2 and chosen == len(alphas) - 1
+        if np.ndim(self.alphas) == 0 and is_at_grid_end and best.scale_:
             _warn_if_falling(losses.mean(axis=0), alphas)
         # Repeat the fitted attributes of the best estimator on this one.
         fitted = {

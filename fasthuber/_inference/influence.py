@@ -390,7 +390,8 @@ def quantile_influence(
     sizes, on_fit = np.abs(r), int(parameters * len(r) / problem.count)
     if on_fit >= len(r):
         raise ValueError(f"The sample has {problem.count} rows: it must exceed p = {parameters}")
-    ordered, share = np.sort(sizes), 2 * _bandwidth(size, quantile)
+    ordered, bandwidth = np.sort(sizes), _bandwidth(size, quantile)
+    share = 2 * bandwidth
     middle, mean_size = ordered[(on_fit + len(r)) // 2], dot(weights, sizes)
     zero = max(
         ordered[on_fit - 1] if on_fit else 0.0, _TIED * middle if len(r) == problem.count else 0.0
@@ -429,6 +430,6 @@ def quantile_influence(
         variance / shown,
     )
     terms = problem.map(_terms, residuals, log_scales, bounds, density)[1]
+    name = f"Quantile regression at {quantile:g}"
     # An error is inversely proportional to the count of near rows, so two make a degree of freedom.
-    name, df = f"Quantile regression at {quantile:g}", _bandwidth(size, quantile)
-    return Influence(name, 0.0, terms, 2 * reach, np.inf, smooth=False, df_per_row=df)
+    return Influence(name, 0.0, terms, 2 * reach, np.inf, smooth=False, df_per_row=bandwidth)

@@ -102,7 +102,8 @@ class System(ABC):
             more = inverse(residual)
             change = self.matvec(more)
             move, product = move + more, product + change
-            # Computed afresh from `rhs`, it would have rounding errors for the inverse to magnify.
+            # Update the residual. Recomputing it from `rhs` would add rounding errors, which the
+            # next solve would magnify.
             residual = (residual - change - self.penalty.curvature * more) * free
             gap = self.gap(residual)
             may_be_rough = not self.exact and dot(move, rhs) / 2 > accuracy.exact_below

@@ -376,9 +376,8 @@ class FactorSums(NamedTuple):
     levels: Array  # the levels of the large factors, beginning with the largest
     gram: Array  # the upper triangle of the border's own block
     cross: Array  # the products of each level with the border
-    crosstab: (
-        sp.csr_array
-    )  # the products of each level with those of later factors, or None for one factor
+    # the products of each level with those of later factors, or None for one factor
+    crosstab: sp.csr_array
 
     @classmethod
     def of(cls, rows: WeightedRows, usable: Array) -> "FactorSums":
@@ -505,7 +504,8 @@ class FactorSystem(IterativeSystem):
         limits = np.array([accuracy.of_inner_solve * self._least_share])
 
         def inverse(residual: Array) -> Array:
-            rtol = _ROUGH_RTOL if residual is rhs else ROUNDED_GAP_SHARE**0.5
+            is_first_solve = residual is rhs
+            rtol = _ROUGH_RTOL if is_first_solve else ROUNDED_GAP_SHARE**0.5
             return elimination.solve(residual[:, None], limits, rtol)[:, 0]
 
         return self._refined(inverse, rhs, free, accuracy)

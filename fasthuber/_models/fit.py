@@ -77,7 +77,8 @@ def descend(problem: Problem, task: Task, history: History, start: Guess | None 
     """Minimise a convex loss. `start`, if given, comes from a user's earlier fit."""
     found = Continuation(problem, start, is_warm=True).solve(task, history)
     if not (start or found.n_iter):  # Finding the start was a step too.
-        found.n_iter, found.history[-1]["epoch"] = 1, 1.0
+        found.n_iter = 1
+        found.history[-1]["epoch"] = 1.0
     return past_ties(found, history)
 
 

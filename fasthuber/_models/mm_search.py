@@ -382,9 +382,8 @@ def are_different(differences: Array, weights: Array | None, threshold: float) -
 def _huber_start(A: Array, y: Array, weights: Array) -> Array:
     """Fit Huber's loss roughly, at the usual 1.345 scales. `A` includes the intercept's column."""
     problem = Problem(LocalBlocks(Block(dense_design(A), y, weights), Pool(), large=False), False)
-    return solve(problem, Task(MedianRule(1.345), tol=1e-4, max_iter=20, certified=False)).theta[
-        :-1
-    ]
+    task = Task(MedianRule(1.345), tol=1e-4, max_iter=20, certified=False)
+    return solve(problem, task).theta[:-1]
 
 
 class RandomSearch:

@@ -60,9 +60,8 @@ class Update(NamedTuple):
     delta: float
     scale: float  # 0 at the threshold's floor
     floor: float  # the least threshold that is allowed
-    lost_scale: (
-        bool  # whether the threshold is at its floor although some rows aren't fitted exactly
-    )
+    # whether the threshold is at its floor although some rows aren't fitted exactly
+    lost_scale: bool
     far: bool  # whether the chunks show the fit to be far from the optimum
     steps: int
     tie: Tie | None  # the tie that has just taken the threshold to its floor, if one has

@@ -133,9 +133,8 @@ def _unit_and_hidden_gap(problem: Problem, task: Task, state: State) -> tuple[fl
     residual_size = (2 * state.unit or point.totals.squares) ** 0.5
     unavoidable = problem.unavoidable_rounding(point.theta, residual_size)
     residual_size = max(residual_size, unavoidable / max(task.tol, FINEST_TOL) ** 0.5)
-    if (
-        not point.totals.outlying
-    ):  # Only an exact fit needs the floor, which gross outliers can set.
+    # Only an exact fit needs the floor, which gross outliers can set.
+    if not point.totals.outlying:
         residual_size = problem.floored(residual_size, point.theta)
     hidden = (_TYPICAL_ROUNDING * (problem.rounding(point.theta) - unavoidable)) ** 2 / 2
     return max(residual_size**2 / 2, task.least_unit), hidden

@@ -80,9 +80,8 @@ def draw_alias(table: Array, bits: int, seed: int, first: int, out: Array) -> No
         word = _random(seed, first + k)
         row = multiply_high(word, n)
         slot = table[row]
-        keep = uint(0) - uint(
-            word * n < (slot & ~mask)
-        )  # All ones or none: a branch would mispredict.
+        # `keep` has all bits set or none, since a branch would mispredict.
+        keep = uint(0) - uint(word * n < (slot & ~mask))
         out[k] = (row & keep) | (slot & mask & ~keep)
 
 
